@@ -1,0 +1,19 @@
+# scope-flwr run method=fedavg
+# FedAvg (McMahan et al., 2017). The other methods extend this file.
+strategy: scope_flwr.strategies.fedavg:FedAvgStrategy
+client: scope_flwr.clients.fedavg:FedAvgClient
+model: network
+networks: [vit_adapters, cnn, resnet, focalnet]
+protocols: [unseen, per_site]
+recipe_of: scope
+fixed:
+  private_blocks_count: 0
+  do_drift: false
+  agg_strategy: fedavg
+  ttablend_target: none
+# On the ViT it is SCOPE with every part switched off, so that nothing else differs.
+on_vit:
+  strategy: scope_flwr.strategies.scope:ScopeStrategy
+  client: scope_flwr.clients.scope:ScopeClient
+  model: adapters
+  reads: [common_start, compile, cuda_graphs]

@@ -1,0 +1,7 @@
+# scope-flwr run method=fedprox
+# FedProx (Li et al., 2020): FedAvg, with a pull towards the received model.
+extends: fedavg
+on_vit: null
+client: scope_flwr.clients.fedprox:FedProxClient
+recipe_of: fedpall
+reads: [prox_mu]

@@ -1,0 +1,9 @@
+# scope-flwr run method=local
+# A baseline: each site trains alone, from the same start.
+extends: fedavg
+on_vit: null
+protocols: [per_site]
+recipe_of: fedpall
+private: all
+fixed:
+  head_init: random

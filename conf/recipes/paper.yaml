@@ -1,0 +1,28 @@
+# scope-flwr run recipe=paper
+# The published settings, where they differ from the tuned recipe.
+model: clip_moe_style
+private_blocks_count: 4
+adapter_blocks: 1+3+6+8+10+11
+train_rule: true
+common_start: false
+head_init: random
+
+flip_prob: 0.5
+
+comm: 20
+local_epochs: 10
+optimizer: sgd
+lr: 0.001
+relative_lr: false
+head_lr_scale: 1
+lr_policy: step
+weight_decay: 0.0005
+balanced_loss: false
+private_dropout: 0
+
+drift_lambda_mean: 5
+drift_lambda_var: 5
+drift_form: raw
+moments: exact
+tta_scope: batch
+tta_correction: false

@@ -1,0 +1,7 @@
+# scope-flwr benchmark paper_officehome
+# The paper's main table, with our baselines. Its headline is comparable with selection=oracle.
+dataset: officehome
+recipe: paper
+method: [scope, fedavg, frozen, centralized]
+seeds: [0, 1, 2]
+test_every_round: true

@@ -1,0 +1,3 @@
+from scope_flwr.cli.main import main
+
+main()

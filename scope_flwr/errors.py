@@ -1,0 +1,43 @@
+"""The error that users are meant to read."""
+
+import difflib
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class ScopeError(Exception):
+    """A problem that the user can fix. Commands print its text without a traceback."""
+
+
+class SharedError(ScopeError):
+    """Its text names no file, so a site may tell it to the server."""
+
+
+WORKER_DIED = (
+    "A Ray worker died, most often for lack of memory. "
+    "Lower batch_size, image_size or parallel_clients."
+)
+
+
+@contextmanager
+def told_as(cause: str) -> Iterator[None]:
+    """Put `cause` in the place of any error whose text might name a site's files."""
+    try:
+        yield
+    except SharedError:
+        raise
+    except Exception as error:
+        kind = os.strerror(error.errno) if isinstance(error, OSError) and error.errno else ""
+        kind = kind or ("" if isinstance(error, ScopeError) else type(error).__name__)
+        detail = f" ({kind})" if kind else ""
+        raise SharedError(f"{cause}{detail}. The site's log has the details.") from error
+
+
+def suggest(name: str, valid: Iterable[str]) -> str:
+    """Return a sentence naming the nearest valid name, or all of them if none is near."""
+    by_lower = {choice.lower(): choice for choice in valid}
+    near = difflib.get_close_matches(name.lower(), by_lower, n=1)
+    if near:
+        return f"Did you mean '{by_lower[near[0]]}'?"
+    return f"Choose from: {', '.join(by_lower.values())}."

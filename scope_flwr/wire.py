@@ -1,0 +1,77 @@
+"""What goes between the server and a site, defined once for both.
+
+A `NumPyClient` exchanges a bare list of arrays and a flat dictionary. The dictionary carries the
+arrays' names, and the other fields as JSON.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from scope_flwr.algorithms import Arrays
+
+# The kinds of exchange.
+HELLO = "hello"  # up, from a deployed node: its name, classes, counts and consent
+COUNT = "count"  # up: class counts
+HEAD = "head"  # down: class weights; up: the closed-form head's sums
+TRAIN = "train"  # down: the model, DRIFT targets; up: the trained model, moments, scores
+MIX = "mix"  # FedPall. Down: the prototypes; up: a mixed feature and a label for each image
+JOIN = "join"  # TransFed. As TRAIN, for a site that comes after training has ended
+SCORE = "score"  # down: the last model; up: its score
+FINISH = "finish"  # down: the chosen model; up: the private trunk, if released
+CLOSING = (SCORE, JOIN, FINISH)
+
+# The plug-in's fields. They are public: docs/plugin.md lists them.
+SITE, ACCURACY, MOMENTS, TARGETS = "scope-site", "scope-accuracy", "scope-moments", "scope-targets"
+
+
+class Step(NamedTuple):
+    """One exchange. A round of training may take several, and set-up is round 0."""
+
+    kind: str
+    round: int
+    part: int = 0
+
+
+@dataclass
+class Packet:
+    """Named arrays in sections, such as "model" and "moments", and small JSON fields."""
+
+    sections: dict[str, Arrays] = field(default_factory=dict)
+    fields: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def values(self) -> int:
+        return sum(array.size for array in flatten(self.sections).values())
+
+
+def flatten(sections: Mapping[str, Arrays]) -> Arrays:
+    return {
+        f"{section}/{name}": array
+        for section, arrays in sections.items()
+        for name, array in arrays.items()
+    }
+
+
+def unflatten(flat: Arrays) -> dict[str, Arrays]:
+    sections: dict[str, Arrays] = {}
+    for key, array in flat.items():
+        section, _, name = key.rpartition("/")
+        sections.setdefault(section, {})[name] = array
+    return sections
+
+
+def pack(packet: Packet) -> tuple[list[np.ndarray], dict[str, Any]]:
+    flat = flatten(packet.sections)
+    return list(flat.values()), {
+        "names": json.dumps(list(flat)),
+        "fields": json.dumps(packet.fields),
+    }
+
+
+def unpack(arrays: Sequence[np.ndarray], header: Mapping[str, Any]) -> Packet:
+    flat = dict(zip(json.loads(header["names"]), arrays, strict=True))
+    return Packet(unflatten(flat), dict(json.loads(header["fields"])))

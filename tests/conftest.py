@@ -1,0 +1,58 @@
+import os
+
+import pytest
+import torch
+
+from scope_flwr.config import resolve
+from scope_flwr.federation.simulation import simulate
+from scope_flwr.launch.environment import switches
+from tests.helpers import write_domains, write_tiny_vit
+
+
+def pytest_configure():
+    os.environ.pop("RAY_ADDRESS", None)
+    os.environ.update(switches())
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    os.environ["SCOPE_FLWR_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory, own_cache):
+    """Settings for a run of about a second: a small random ViT, and four tinted domains."""
+    root = tmp_path_factory.mktemp("tiny")
+    return {
+        "model": str(write_tiny_vit(root / "vit")),
+        "dataset": str(write_domains(root / "data")),
+        "test_domain": "grey",
+        "image_size": 16,
+        "private_blocks_count": 2,
+        "adapter_blocks": "odd",
+        "comm": 2,
+        "batch_size": 8,
+        "val_fraction": 0.2,
+        "device": "cpu",
+    }
+
+
+@pytest.fixture(scope="session")
+def run(tiny, tmp_path_factory):
+    """Simulate in this process, and return the run folder."""
+
+    def run(**changes):
+        folder = tmp_path_factory.mktemp("run")
+        return simulate(resolve(tiny | {"output_dir": str(folder)} | changes))
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def finished(run):
+    return run()

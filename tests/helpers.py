@@ -1,0 +1,114 @@
+"""Small backbones and data sets, and the installed command."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import timm
+import torch
+from PIL import Image
+from safetensors.numpy import load_file
+from safetensors.torch import save_file
+
+from scope_flwr.algorithms.layout import Layout
+from scope_flwr.algorithms.start import starting_values
+from scope_flwr.federation.simulation import simulate
+from scope_flwr.models.adapted_vit import AdaptedViT
+from scope_flwr.models.backbone import load_backbone
+from scope_flwr.runs.resume import reopen, resumed_settings
+
+ROOT = Path(__file__).parent.parent
+COMMAND = [sys.executable, "-m", "scope_flwr"]
+TINTS = {"blue": (0, 0, 90), "green": (0, 90, 0), "grey": (30, 30, 30), "red": (90, 0, 0)}
+
+
+def write_tiny_vit(folder, seed=0):
+    arguments = {"embed_dim": 128, "depth": 6, "num_heads": 2, "patch_size": 8, "mlp_ratio": 1}
+    torch.manual_seed(seed)
+    vit = timm.create_model("vit_tiny_patch16_224", img_size=16, **arguments)
+    folder.mkdir(parents=True)
+    save_file(vit.state_dict(), folder / "model.safetensors")
+    config = {"architecture": "vit_tiny_patch16_224", "model_args": arguments}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def picture(domain, label, rng):
+    """A class is a brightness pattern, and a domain a tint."""
+    pattern = np.zeros((16, 16, 1))
+    pattern[[np.s_[::2], np.s_[:, ::2], np.s_[:0]][label]] = 120
+    return (pattern + TINTS[domain] + rng.integers(0, 40, (16, 16, 3))).astype(np.uint8)
+
+
+def write_domains(folder, counts=None):
+    rng = np.random.default_rng(0)
+    counts = counts or {"across": 10, "down": 10, "plain": 6}
+    for domain in TINTS:
+        for label, (name, count) in enumerate(counts.items()):
+            (folder / domain / name).mkdir(parents=True)
+            for number in range(count):
+                path = folder / domain / name / f"{name}{number}.png"
+                Image.fromarray(picture(domain, label, rng)).save(path)
+    return folder
+
+
+def random_values(layout, seed=0):
+    """Far from the start, where B = 0 would hide any mistake in the experts."""
+    rng = np.random.default_rng(seed)
+    return {
+        name: (value + rng.normal(0, 0.05, value.shape)).astype(np.float32)
+        for name, value in starting_values(layout, 0).items()
+    }
+
+
+def random_model(settings, classes=3):
+    backbone = load_backbone(settings.model, settings.image_size)
+    model = AdaptedViT(backbone, Layout.of(settings, backbone.width, backbone.depth, classes))
+    model.load(random_values(model.layout))
+    return model
+
+
+def tensors(folder):
+    return load_file(folder.model)
+
+
+def same(first, second):
+    return first.keys() == second.keys() and all(
+        first[name].tobytes() == second[name].tobytes() for name in first
+    )
+
+
+def resume(folder, **changes):
+    """Go on in this process."""
+    reopen(folder, settings := resumed_settings(folder, changes))
+    return simulate(settings, begun=True)
+
+
+def arguments(settings):
+    return [f"{key}={value}" for key, value in settings.items()]
+
+
+def command(*words, **options):
+    words = [*COMMAND, *map(str, words)]
+    return subprocess.run(words, capture_output=True, text=True, timeout=900, **options)
+
+
+def wait_for(condition, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.1)
+
+
+def running(processes):
+    def alive(process):
+        try:
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return [process for process in processes if alive(process)]

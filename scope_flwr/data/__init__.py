@@ -1,0 +1,1 @@
+"""Sources, decoding, the image cache and splits. Nothing here imports torch."""

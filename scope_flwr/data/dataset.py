@@ -1,0 +1,150 @@
+"""A catalog together with its pixels, decoded once into the cache."""
+
+import hashlib
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import PIL
+
+from scope_flwr.data.cache import Cache, Hold, entry_key, file_stamp
+from scope_flwr.data.catalog import Catalog, Problem, Sample, raise_errors
+from scope_flwr.data.checks import check_duplicates
+from scope_flwr.data.decode import DECODE_RULES, pixel_digest, read_images
+from scope_flwr.data.names import fold, some
+from scope_flwr.errors import ScopeError
+from scope_flwr.files import write_json
+
+_ATTEMPTS = 4
+_IMAGES = "images.npy"
+_DIGESTS = "digests.json"  # one for each row, empty for an image that could not be read
+
+
+@dataclass(eq=False)
+class Dataset:
+    """Sample `i` of the catalog is `np.load(images_path, mmap_mode="r")[rows[i]]`."""
+
+    catalog: Catalog
+    images_path: Path
+    rows: np.ndarray
+    labels: np.ndarray
+    digests: list[str]
+    fingerprint: str
+    holds: list[Hold] = field(default_factory=list, repr=False)
+
+    def close(self) -> None:
+        """Let the cache evict the images."""
+        for hold in self.holds:
+            hold.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def load_dataset(
+    catalog: Catalog, size: int, cache: Cache, *, skip_bad_images: bool = False
+) -> Dataset:
+    """Decode the images, or find them in the cache. One error names everything that is wrong."""
+    if not catalog.samples:
+        raise_errors([*catalog.problems, Problem("error", "empty", "There are no images.")])
+    # Rows are in file order, so shards stream and any listing of the same files shares an entry.
+    by_place = {(sample.path, sample.row): sample for sample in catalog.samples}
+    stored = [by_place[place] for place in sorted(by_place)]
+    row_of = {(sample.path, sample.row): row for row, sample in enumerate(stored)}
+    hold, digests, bad = _decoded(stored, size, cache)
+    try:
+        problems = list(catalog.problems)
+        if bad and skip_bad_images:
+            message = f"Skipped {len(bad)} bad images: {some(text.rstrip('.') for text in bad)}."
+            problems.append(Problem("warning", "skipped", message))
+        else:
+            problems += [Problem("error", "bad-image", text) for text in bad]
+        samples = [sample for sample in catalog.samples if digests[row_of[sample.path, sample.row]]]
+        if not samples:
+            problems.append(Problem("error", "empty", "No image can be read."))
+        advice = "Repair or remove the bad images, or leave them out with skip_bad_images=true."
+        raise_errors(problems, advice if bad and not skip_bad_images else "")
+    except BaseException:
+        hold.close()
+        raise
+    rows = [row_of[sample.path, sample.row] for sample in samples]
+    digests = [digests[row] for row in rows]
+    catalog = replace(catalog, samples=samples, problems=problems, holds=[])
+    problems += check_duplicates(catalog, digests)
+    return Dataset(
+        catalog=catalog,
+        images_path=hold.path / _IMAGES,
+        rows=np.array(rows, dtype=np.int64),
+        labels=np.array([sample.label for sample in samples], dtype=np.int64),
+        digests=digests,
+        fingerprint=_fingerprint(catalog, digests),
+        holds=[hold],
+    )
+
+
+def _decoded(samples: list[Sample], size: int, cache: Cache) -> tuple[Hold, list[str], list[str]]:
+    """Return a hold on the samples' entry, each row's digest, and the bad images' errors."""
+    stamps = {path: file_stamp(path) for path in {sample.path for sample in samples}}
+    files = [(os.path.abspath(s.path), s.row, stamps[s.path]) for s in samples]  # noqa: PTH100
+    key = entry_key("images", [size, DECODE_RULES, PIL.__version__, files])
+    pixel_bytes = len(samples) * size * size * 3
+    for _ in range(_ATTEMPTS):
+        hold = cache.get(key, partial(_write, samples, size), lambda: pixel_bytes)
+        if digests := _read_digests(hold.path, len(samples)):
+            failed = [sample for sample, digest in zip(samples, digests, strict=True) if not digest]
+            bad = [str(item) for item in read_images(failed, size) if isinstance(item, ScopeError)]
+            if len(bad) == len(failed):
+                return hold, digests, bad
+        # The entry is damaged, or it recorded a passing fault such as a network disk's.
+        hold.close()
+        key = entry_key("images", [key])
+    raise ScopeError(
+        f"The images keep changing, or the cache in {cache.folder} is damaged. "
+        "Run `scope-flwr cache --clear` and try again."
+    )
+
+
+def _read_digests(entry: Path, count: int) -> list[str]:
+    """Return the entry's digests, or none if a clean-up of the disk has damaged it."""
+    try:
+        images = np.load(entry / _IMAGES, mmap_mode="r")
+        digests = json.loads((entry / _DIGESTS).read_text())
+    except (OSError, ValueError, EOFError):
+        return []
+    return digests if len(images) == len(digests) == count else []
+
+
+def _write(samples: Sequence[Sample], size: int, folder: Path) -> None:
+    shape = (len(samples), size, size, 3)
+    digests = []
+    # Plain writes, because a full disk kills a process that writes through a memory map.
+    with (folder / _IMAGES).open("wb") as file:
+        header = {"descr": "|u1", "fortran_order": False, "shape": shape}
+        np.lib.format.write_array_header_1_0(file, header)
+        for pixels in read_images(samples, size):
+            if isinstance(pixels, ScopeError):
+                file.write(bytes(size * size * 3))
+                digests.append("")
+            else:
+                file.write(pixels.tobytes())
+                digests.append(pixel_digest(pixels))
+        file.flush()
+        os.fsync(file.fileno())
+    write_json(folder / _DIGESTS, digests)
+
+
+def _fingerprint(catalog: Catalog, digests: Sequence[str]) -> str:
+    facts = sorted(
+        (fold(sample.domain), digest, sample.label, sample.split, sample.group)
+        for sample, digest in zip(catalog.samples, digests, strict=True)
+    )
+    classes = [fold(name) for name in catalog.classes]
+    return hashlib.sha256(json.dumps([classes, facts]).encode()).hexdigest()

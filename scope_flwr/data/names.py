@@ -1,0 +1,84 @@
+"""When two spellings are one name, and which names mean a split."""
+
+import functools
+import os
+import re
+import unicodedata
+from collections.abc import Iterable
+from pathlib import Path
+
+# "full" is a folder or list that repeats the others; the catalog turns it into "no split".
+SPLITS = {
+    "train": "train",
+    "training": "train",
+    "val": "val",
+    "valid": "val",
+    "validation": "val",
+    "crossval": "val",
+    "dev": "val",
+    "test": "test",
+    "testing": "test",
+    "full": "full",
+}
+_GENERIC = {"", "data", "default", "image", "images", "img", "imgs", "kfold", "lists", "splits"}
+_FILLER = {"kfold", "list", "labels", "split", "manifest", "metadata", "annotations", "index"}
+
+
+@functools.lru_cache(maxsize=65536)
+def fold(name: str) -> str:
+    """Return the key under which `Real World`, `real_world` and `Réal-World` are one name."""
+    text = unicodedata.normalize("NFKD", name).casefold()
+    # Exports leave invisible characters, and Windows drops a folder's last full stop.
+    text = "".join(char for char in text if char.isprintable()).strip().rstrip(".")
+    # Only Latin letters lose their accents: in other scripts a mark makes another letter.
+    text = re.sub(r"(?<=[a-z])[\u0300-\u036f]+", "", text)
+    # A hyphen at either end is a sign (`-1`, `HER2-`), and `1_2` is not `12`.
+    text = re.sub(r"(?<=\w)-(?=\w)|[\s_]+", " ", text)
+    return unicodedata.normalize("NFC", re.sub(r"(?<!\d) | (?!\d)", "", text))
+
+
+def sort_key(name: str) -> list[str | int]:
+    """Order by folded name, with numbers in numeric order."""
+    parts = re.split(r"(\d+)", fold(name))
+    key: list[str | int] = [int(part) if i % 2 else part for i, part in enumerate(parts)]
+    # The tail separates `01` from `1`.
+    return [*key, -1, fold(name)]
+
+
+def split_of(name: str) -> str:
+    """Return the split that a folder name or a cell means, or ""."""
+    return SPLITS.get(fold(name), "")
+
+
+def split_in(file_stem: str) -> str:
+    """Return the split that a name such as `photo_train_kfold` mentions, or ""."""
+    words = re.findall(r"[^\W\d_]+", file_stem)
+    splits = {split_of(word) for word in words} - {""}
+    if len(splits) > 1:
+        splits.discard("full")
+    return splits.pop() if len(splits) == 1 else ""  # `train_val` is neither
+
+
+def domain_from(folders: Iterable[str]) -> str:
+    """Name a domain after the innermost folder whose name says something."""
+    telling = [name for name in folders if fold(name) not in _GENERIC and not split_of(name)]
+    return telling[-1] if telling else "data"
+
+
+def domain_of_table(path: Path) -> str:
+    """Name a domain after a list such as `photo_train.txt`, or else after its folder."""
+    words = re.split(r"[_\s.-]+", path.stem)
+    name = "_".join(word for word in words if not split_of(word) and fold(word) not in _FILLER)
+    return domain_from([*absolute(path).parent.parts[-2:], name])
+
+
+def absolute(path: str | Path) -> Path:
+    """Make a path absolute without following links, whose own names carry the labels."""
+    return Path(os.path.normpath(Path(path).absolute()))
+
+
+def some(names: Iterable[str], limit: int = 5) -> str:
+    """Join the first few names, and count the rest."""
+    listed = list(names)
+    rest = f" and {len(listed) - limit} more" if len(listed) > limit else ""
+    return ", ".join(listed[:limit]) + rest

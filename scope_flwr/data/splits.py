@@ -1,0 +1,333 @@
+"""Divide a data set into clients, their validation images and the held-out domain.
+
+Every choice is a sort by hashes of the seed and the pixels. So a source's split depends on its own
+images alone, and nothing depends on the file format, the listing order or the held-out labels.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from scope_flwr.data.catalog import Catalog
+from scope_flwr.data.checks import unrelated_domains
+from scope_flwr.data.dataset import Dataset
+from scope_flwr.data.names import fold
+from scope_flwr.errors import ScopeError
+from scope_flwr.seeding import derive_seed
+
+# Samples that must stay together: a group, or copies of one image.
+Unit = list[int]
+# Given each unit's label, gives each client's units.
+Partition = Callable[[np.ndarray], list[np.ndarray]]
+
+POOL = "client"  # the one domain of a partition by labels
+
+
+@dataclass(frozen=True, eq=False)
+class ClientSplit:
+    name: str
+    domain: str
+    train: np.ndarray  # indices into the catalog's samples
+    val: np.ndarray
+    test: np.ndarray = field(default_factory=lambda: _array([]))  # its own, if it is scored at home
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    classes: list[str]
+    test_domain: str | None
+    clients: list[ClientSplit]
+    test: np.ndarray
+    used: dict[str, Any]  # domain -> purpose -> the given splits that served it
+    warnings: list[str]
+
+
+def split_dataset(
+    dataset: Dataset,
+    *,
+    test_domain: str | None,
+    source_domains: Sequence[str] | None,
+    clients_per_domain: int,
+    val_fraction: float,
+    max_per_class: int | None,
+    max_test_images: int | None,
+    seed: int,
+    test_fraction: float = 0,
+    partition: Partition | None = None,
+) -> Split:
+    """With a `test_fraction` each client keeps test images. A `partition` pools the sources."""
+    catalog = dataset.catalog
+    held_out = catalog.find_domain(test_domain) if test_domain else None
+    sources = _choose_sources(catalog, held_out, source_domains)
+    labelled = defaultdict(list)
+    for index, sample in enumerate(catalog.samples):
+        if sample.label >= 0:
+            labelled[sample.domain].append(index)
+    for domain in [*sources, *filter(None, [held_out])]:
+        if not labelled[domain]:
+            raise ScopeError(f"The domain {domain} has no labelled image that can be read.")
+
+    clients: list[ClientSplit] = []
+    used: dict[str, Any] = {}
+    warnings: list[str] = []
+    if partition:
+        pool = _Source(dataset, POOL, [i for own in sources for i in labelled[own]], seed, warnings)
+        clients = pool.partition(partition, val_fraction, test_fraction, max_per_class)
+    for domain in [] if partition else sources:
+        source = _Source(dataset, domain, labelled[domain], seed, warnings)
+        fractions = (val_fraction, test_fraction)
+        clients += source.divide(clients_per_domain, *fractions, max_per_class, max_test_images)
+        used[domain] = source.used
+    if twice := [name for name, n in Counter(client.name for client in clients).items() if n > 1]:
+        raise ScopeError(f"Two clients would be named {twice[0]}. Rename one of the domains.")
+
+    test: list[int] = []
+    if held_out:
+        distinct = {dataset.digests[index]: index for index in reversed(labelled[held_out])}
+        order = sorted(distinct, key=lambda digest: derive_seed(seed, "test", digest))
+        test = [distinct[digest] for digest in order[:max_test_images]]
+        used[held_out] = {"test": _split_names(catalog, labelled[held_out])}
+    _check_classes(dataset, clients, held_out, labelled[held_out] if held_out else [])
+    clients.sort(key=lambda client: client.name)
+    return Split(list(catalog.classes), held_out, clients, _array(test), used, warnings)
+
+
+def _choose_sources(
+    catalog: Catalog, held_out: str | None, wanted: Sequence[str] | None
+) -> list[str]:
+    if not wanted:
+        if catalog.domains == [held_out]:
+            raise ScopeError(
+                f"{held_out} is the only domain, so holding it out leaves nothing to train on. "
+                "Leave test_domain empty, or lay the data out as <domain>/<class>/<image>."
+            )
+        return [domain for domain in catalog.domains if domain != held_out]
+    chosen = {catalog.find_domain(name) for name in wanted}
+    if held_out in chosen:
+        raise ScopeError(f"{held_out} is both test_domain and one of source_domains.")
+    return [domain for domain in catalog.domains if domain in chosen]
+
+
+def _check_classes(
+    dataset: Dataset, clients: list[ClientSplit], held_out: str | None, held_images: list[int]
+) -> None:
+    classes = dataset.catalog.classes
+    labels: dict[str, set[int]] = defaultdict(set)
+    for client in clients:
+        labels[client.domain].update(dataset.labels[client.train].tolist())
+    trained = set().union(*labels.values())
+    if held_out:
+        labels[held_out] = set(dataset.labels[held_images].tolist())
+    names = {domain: [classes[i] for i in sorted(found)] for domain, found in labels.items()}
+    if message := unrelated_domains(names):
+        raise ScopeError(message)
+    if held_out and (unseen := sorted(labels[held_out] - trained)):
+        raise ScopeError(
+            f"Only the held-out domain {held_out} has these classes, so no client can learn them: "
+            f"{', '.join(classes[i] for i in unseen)}. Remove them, or hold out another domain."
+        )
+
+
+class _Source:
+    """One source domain on its way to becoming clients."""
+
+    def __init__(
+        self, dataset: Dataset, domain: str, indices: list[int], seed: int, warnings: list[str]
+    ) -> None:
+        self.samples = dataset.catalog.samples
+        self.digests = dataset.digests
+        self.domain = domain
+        self.warnings = warnings
+        self.used: dict[str, Any] = {}
+        self.rank = {i: derive_seed(seed, "split", fold(domain), self.digests[i]) for i in indices}
+        self.indices = sorted(indices, key=lambda i: (self.rank[i], self.samples[i].label))
+
+    def partition(
+        self, partition: Partition, val_fraction: float, test_fraction: float, cap: int | None
+    ) -> list[ClientSplit]:
+        """Given splits are ignored, so that a client's test images have its own mix of classes."""
+        units = self._units(self.indices)
+        units = units if cap is None else self._capped(units, [], cap)[0]
+        parts = partition(np.array([self.samples[unit[0]].label for unit in units]))
+        clients = []
+        for number, part in enumerate(parts, start=1):
+            train, test = self._evenly([units[index] for index in part], test_fraction)
+            indices = map(self._in_seeded_order, (*self._evenly(train, val_fraction), test))
+            name = f"{self.domain}-{number:0{len(str(len(parts)))}}"
+            clients.append(ClientSplit(name, self.domain, *indices))
+        return clients
+
+    def divide(
+        self,
+        count: int,
+        val_fraction: float,
+        test_fraction: float,
+        cap: int | None,
+        most_test: int | None,
+    ) -> list[ClientSplit]:
+        train, val = self._given_splits()
+        train, test = self._own_test(train, val, test_fraction)
+        test = [[index] for index in self._in_seeded_order(test)[:most_test]]
+        has_val = bool(val)
+        if cap is not None:
+            train, val = self._capped(train, val, cap)
+        if len(train) < count:
+            raise ScopeError(
+                f"{self.domain} has {len(train)} training images or groups, too few for "
+                f"clients_per_domain={count}."
+            )
+        clients = []
+        shares = zip(*(self._deal(units, count) for units in (train, val, test)), strict=True)
+        for number, (own_train, own_val, own_test) in enumerate(shares, start=1):
+            if not has_val:
+                own_train, own_val = self._set_aside(own_train, val_fraction)
+            name = self.domain if count == 1 else f"{self.domain}-{number}"
+            if not own_val and (has_val or val_fraction > 0):
+                self.warnings.append(f"{name} has too few images to keep any for validation.")
+            indices = map(self._in_seeded_order, (own_train, own_val, own_test))
+            clients.append(ClientSplit(name, self.domain, *indices))
+        if not has_val:
+            self.used["val_fraction"] = val_fraction
+        return clients
+
+    def _own_test(
+        self, train: list[Unit], val: list[Unit], fraction: float
+    ) -> tuple[list[Unit], list[Unit]]:
+        """The given test split, less what it shares with the others, or else a share of `train`."""
+        if not fraction or "test" not in self.used["unused"]:
+            return self._set_aside(train, fraction)
+        self.used["unused"].remove("test")
+        self.used["test"] = ["test"]
+        taken = {index for unit in train + val for index in unit}
+        given = [i for i in self.indices if i in taken or self.samples[i].split == "test"]
+        return train, [unit for unit in self._units(given) if taken.isdisjoint(unit)]
+
+    def _given_splits(self) -> tuple[list[Unit], list[Unit]]:
+        """Return the units to train on, and those of the domain's own validation split."""
+        given = {self.samples[i].split for i in self.indices}
+        for_train = next(s & given for s in ({"train", ""}, {"val"}, {"test"}) if s & given)
+        for_val = (given & {"val"}) - for_train
+        usable = [i for i in self.indices if self.samples[i].split in for_train | for_val]
+        train, val, moved = [], [], 0
+        for unit in self._units(usable):
+            in_val = sum(self.samples[i].split in for_val for i in unit)
+            if in_val == len(unit):
+                val.append(unit)
+            else:
+                train.append(unit)
+                moved += in_val
+        if moved:
+            self.warnings.append(
+                f"{moved} validation images of {self.domain} move to training, because their "
+                "group or a copy of them is there."
+            )
+        self.used = {
+            "train": sorted(split or "all" for split in for_train),
+            "val": ["val"] if val else [],
+            "unused": sorted(given - for_train - for_val),
+        }
+        return train, val
+
+    def _units(self, indices: list[int]) -> list[Unit]:
+        """Join samples that share a group or pixels, keeping the seeded order."""
+        parent = {index: index for index in indices}
+
+        def root(index: int) -> int:
+            while parent[index] != index:
+                parent[index] = parent[parent[index]]
+                index = parent[index]
+            return index
+
+        first: dict[tuple[str, str], int] = {}
+        for index in indices:
+            for tie in (("pixels", self.digests[index]), ("group", self.samples[index].group)):
+                if tie[1]:
+                    parent[root(index)] = root(first.setdefault(tie, index))
+        units = defaultdict(list)
+        for index in indices:
+            units[root(index)].append(index)
+        # Hashed again: by their lowest rank, large groups would tend to come first.
+        return sorted(units.values(), key=lambda unit: derive_seed(self.rank[unit[0]]))
+
+    def _labels(self, units: Iterable[Unit]) -> Counter[int]:
+        return Counter(self.samples[index].label for unit in units for index in unit)
+
+    def _capped(
+        self, train: list[Unit], val: list[Unit], cap: int
+    ) -> tuple[list[Unit], list[Unit]]:
+        """Keep `cap` images of each class, shared between train and val as the given splits are."""
+        in_train, in_val = self._labels(train), self._labels(val)
+        val_room = {}
+        for label, count in in_val.items():
+            share = round(cap * count / (count + in_train[label]))
+            val_room[label] = min(count, max(share, 1), cap - bool(in_train[label]))
+        train_room = {label: cap - val_room.get(label, 0) for label in in_train}
+        return self._take(train, train_room), self._take(val, val_room)
+
+    def _take(self, units: list[Unit], room: dict[int, int]) -> list[Unit]:
+        # One image of every unit before a second of any, so that one group cannot fill a class.
+        kept: list[Unit] = [[] for _ in units]
+        turns = ((turn, n, i) for n, unit in enumerate(units) for turn, i in enumerate(unit))
+        for _, number, index in sorted(turns):
+            label = self.samples[index].label
+            if room[label] > 0:
+                room[label] -= 1
+                kept[number].append(index)
+        return [unit for unit in kept if unit]
+
+    def _in_seeded_order(self, units: Iterable[Unit]) -> np.ndarray:
+        """Mix the classes, so that any run of a client's images is a fair sample of them."""
+        return _array(sorted((i for unit in units for i in unit), key=self.rank.__getitem__))
+
+    def _by_class(self, units: list[Unit]) -> list[list[Unit]]:
+        """File each unit under its rarest class, and list the rarest classes first."""
+        sizes = self._labels(units)
+        classes = defaultdict(list)
+        for unit in units:
+            classes[min((sizes[label], label) for label in self._labels([unit]))].append(unit)
+        return [classes[key] for key in sorted(classes)]
+
+    def _deal(self, units: list[Unit], count: int) -> list[list[Unit]]:
+        """Deal each class out in turn, so that clients get like shares."""
+        ordered = [unit for same_class in self._by_class(units) for unit in same_class]
+        return [ordered[number::count] for number in range(count)]
+
+    def _evenly(self, units: list[Unit], fraction: float) -> tuple[list[Unit], list[Unit]]:
+        """Set units aside at even steps through the classes, which keeps a small client's mix."""
+        ordered = [unit for same_class in self._by_class(units) for unit in same_class]
+        count = max(1, round(fraction * len(ordered))) if fraction and len(ordered) > 1 else 0
+        first = derive_seed(self.rank[ordered[0][0]], "evenly") % len(ordered)
+        chosen = {(first + turn * len(ordered)) // count for turn in range(count)}
+        kept = [unit for number, unit in enumerate(ordered) if number not in chosen]
+        return kept, [ordered[number] for number in sorted(chosen)]
+
+    def _set_aside(self, units: list[Unit], fraction: float) -> tuple[list[Unit], list[Unit]]:
+        """Move about `fraction` of each class to validation, but never a class's last unit."""
+        sizes = self._labels(units)
+        in_val: Counter[int] = Counter()
+        chosen = set()
+        for label in sorted(sizes, key=lambda label: (sizes[label], label)) if fraction else ():
+            wanted = max(1, round(fraction * sizes[label]))
+            for number, unit in enumerate(units):
+                if in_val[label] >= wanted:
+                    break
+                if number in chosen or all(self.samples[i].label != label for i in unit):
+                    continue
+                own = self._labels([unit])
+                overshoots = in_val[label] and in_val[label] + own[label] / 2 > wanted
+                if not overshoots and all(in_val[c] + n < sizes[c] for c, n in own.items()):
+                    chosen.add(number)
+                    in_val.update(own)
+        train = [unit for number, unit in enumerate(units) if number not in chosen]
+        return train, [units[number] for number in sorted(chosen)]
+
+
+def _split_names(catalog: Catalog, indices: Iterable[int]) -> list[str]:
+    return sorted({catalog.samples[index].split or "all" for index in indices})
+
+
+def _array(indices: list[int]) -> np.ndarray:
+    return np.array(indices, dtype=np.int64)

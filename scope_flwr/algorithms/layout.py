@@ -1,0 +1,131 @@
+"""The names and shapes of SCOPE's trainable arrays, known to clients and server alike."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from scope_flwr.algorithms.elma import ExpertLayer
+from scope_flwr.config import Settings
+from scope_flwr.errors import ScopeError
+
+SLICES = 64  # p, the number of Kronecker terms
+ROUTER_WIDTH = 256
+HEAD_WEIGHT, HEAD_BIAS, RULE_U, RULE_V = "head.weight", "head.bias", "rule.u", "rule.v"
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+class Slot(NamedTuple):
+    """The place of one adapter: a block, counted from 1, and its "qkv" or "proj" layer."""
+
+    block: int
+    layer: str
+
+    @property
+    def name(self) -> str:
+        return f"block{self.block}_{self.layer}"
+
+    def array(self, field: str) -> str:
+        return f"{self.name}.{field}"
+
+
+@dataclass(frozen=True)
+class Layout:
+    width: int
+    depth: int
+    classes: int
+    blocks: tuple[int, ...]
+    private_blocks: int
+    layers: tuple[str, ...]
+    experts: int
+    rank: int
+    train_rule: bool
+    avg_tokens: bool
+
+    @classmethod
+    def of(cls, settings: Settings, width: int, depth: int, classes: int) -> "Layout":
+        """Fit the settings to a backbone, or raise a ScopeError saying why they do not fit."""
+        if settings.adapter_blocks == "odd":
+            blocks = list(range(1, depth + 1, 2))
+        elif settings.adapter_blocks == "early":  # styles differ most in the first blocks
+            blocks = sorted({1, min(2, depth), *range(1, 3 * depth // 4 + 1, 2)})
+        elif settings.adapter_blocks == "none":
+            blocks = []
+        else:
+            blocks = sorted({int(block) for block in settings.adapter_blocks.split("+")})
+        if width % SLICES:
+            raise ScopeError(f"The backbone's width, {width}, must be a multiple of {SLICES}.")
+        if blocks and blocks[-1] > depth:
+            raise ScopeError(
+                f"adapter_blocks={settings.adapter_blocks}, but the backbone has {depth} blocks."
+            )
+        if settings.private_blocks_count >= depth:
+            raise ScopeError(
+                f"private_blocks_count must be from 0 to {depth - 1}: the backbone has "
+                f"{depth} blocks, and at least one is shared."
+            )
+        return cls(
+            width=width,
+            depth=depth,
+            classes=classes,
+            blocks=tuple(blocks),
+            private_blocks=settings.private_blocks_count,
+            layers=("qkv", "proj") if settings.where == "every" else ("qkv",),
+            experts=settings.num_experts,
+            rank=settings.expert_rank,
+            train_rule=settings.train_rule and bool(blocks),
+            avg_tokens=settings.avg_tokens,
+        )
+
+    @property
+    def slots(self) -> list[Slot]:
+        return [Slot(block, layer) for block in self.blocks for layer in self.layers]
+
+    @property
+    def private_slots(self) -> list[Slot]:
+        return [slot for slot in self.slots if slot.block <= self.private_blocks]
+
+    @property
+    def shared_slots(self) -> list[Slot]:
+        return [slot for slot in self.slots if slot.block > self.private_blocks]
+
+    def fields(self, slot: Slot) -> Shapes:
+        """One adapter's arrays."""
+        m = self.width // SLICES
+        n = 3 * m if slot.layer == "qkv" else m
+        return {
+            "a": (self.experts, SLICES, m, self.rank),
+            "b": (self.experts, SLICES, self.rank, n),
+            "router_weight": (self.width, ROUTER_WIDTH),
+            "router_bias": (ROUTER_WIDTH,),
+            "signatures": (ROUTER_WIDTH, self.experts),
+            "temperature": (1,),
+            "bias": (SLICES * n,),
+        }
+
+    def adapter_shapes(self, slots: Iterable[Slot]) -> Shapes:
+        return {
+            slot.array(field): shape for slot in slots for field, shape in self.fields(slot).items()
+        }
+
+    def shared_shapes(self) -> Shapes:
+        """The parameters that a client uploads."""
+        shapes = self.adapter_shapes(self.shared_slots)
+        shapes |= {HEAD_WEIGHT: (self.classes, self.width), HEAD_BIAS: (self.classes,)}
+        if self.train_rule:
+            shapes |= dict.fromkeys((RULE_U, RULE_V), (SLICES, SLICES))
+        return shapes
+
+    def moment_shapes(self) -> Shapes:
+        return dict.fromkeys(("mean", "var"), (self.depth - self.private_blocks, self.width))
+
+
+def expert_layers(slots: Iterable[Slot]) -> list[ExpertLayer]:
+    return [
+        ExpertLayer(
+            slot.name,
+            slot.array("signatures"),
+            {slot.array("a"): 0, slot.array("b"): 0, slot.array("signatures"): 1},
+        )
+        for slot in slots
+    ]

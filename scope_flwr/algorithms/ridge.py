@@ -1,0 +1,32 @@
+"""A linear head in closed form, from sums that add up across clients."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from scope_flwr.algorithms import Arrays
+
+PENALTY = 0.3  # times the mean diagonal of ZᵀWZ
+LOGIT_SCALE = 8.0  # regression outputs lie near 0 and 1, too close together to serve as logits
+
+
+def class_weights(counts: np.ndarray) -> np.ndarray:
+    """Weights that give every class of the pooled data the same total."""
+    present = counts > 0
+    return np.where(present, counts.sum() / present.sum() / np.maximum(counts, 1), 0.0)
+
+
+def statistics(features: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> Arrays:
+    """Return ZᵀWZ and ZᵀWY, where Z is the features with a column of ones appended."""
+    z = np.hstack([features, np.ones((len(features), 1))]).astype(np.float64)
+    weighted = z * weights[labels, None]
+    return {"gram": weighted.T @ z, "cross": weighted.T @ np.eye(len(weights))[labels]}
+
+
+def solve(parts: Sequence[Arrays]) -> tuple[np.ndarray, np.ndarray]:
+    """Return the weight (classes × width) and the bias that the pooled data would give."""
+    gram = np.stack([part["gram"] for part in parts], dtype=np.float64).sum(axis=0)
+    cross = np.stack([part["cross"] for part in parts], dtype=np.float64).sum(axis=0)
+    penalty = PENALTY * np.trace(gram) / len(gram)
+    solution = LOGIT_SCALE * np.linalg.solve(gram + penalty * np.eye(len(gram)), cross)
+    return np.ascontiguousarray(solution[:-1].T, np.float32), solution[-1].astype(np.float32)

@@ -1,0 +1,21 @@
+"""Accuracy from per-class counts, which add up across clients."""
+
+import numpy as np
+
+
+def tally(labels: np.ndarray, predicted: np.ndarray, classes: int) -> np.ndarray:
+    """Return 2 × classes: the right answers for each class, and its images."""
+    right = np.bincount(labels[labels == predicted], minlength=classes)
+    return np.stack([right, np.bincount(labels, minlength=classes)])
+
+
+def scores(counts: np.ndarray) -> dict[str, float]:
+    """Accuracy, and the mean recall of the classes present. Empty if there are no images."""
+    right, total = counts
+    if not total.any():
+        return {}
+    present = total > 0
+    return {
+        "accuracy": float(right.sum() / total.sum()),
+        "balanced_accuracy": float((right[present] / total[present]).mean()),
+    }

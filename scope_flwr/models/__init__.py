@@ -1,0 +1,1 @@
+"""Backbone loading, the adapter and the adapted ViT."""

@@ -1,0 +1,109 @@
+"""A mixture of Kronecker experts with a cosine router."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+MAX_LOG_TEMPERATURE = math.log(100)
+
+
+class AdapterWeights(NamedTuple):
+    """One adapter's tensors, shaped as `Layout.fields` says."""
+
+    a: Tensor
+    b: Tensor
+    router_weight: Tensor
+    router_bias: Tensor
+    signatures: Tensor
+    temperature: Tensor
+    bias: Tensor
+
+
+class Rule(NamedTuple):
+    """u_i and v_i are the rows of two p × p matrices, shared by the whole model."""
+
+    u: Tensor
+    v: Tensor
+
+
+def adapted_linear(
+    x: Tensor, frozen: nn.Linear, weights: AdapterWeights, rule: Rule, noise: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Return frozen(x) + g_e x H_e + bias, where e is each token's best expert, and the load.
+
+    x is … × d, and `noise` is tokens × M or None. The load is 2 × M: each expert's summed
+    probability without noise, and the number of tokens that it served.
+    """
+    tokens = x.flatten(0, -2)
+    gates, load = route(tokens, weights, noise)
+    bias = weights.bias if frozen.bias is None else weights.bias + frozen.bias
+    out = F.linear(tokens, frozen.weight, bias)
+    if tokens.device.type == "cpu" and not torch.compiler.is_compiling():
+        out = add_sorted_experts(out, tokens, gates, weights, rule)
+    else:
+        out = out + masked_experts(tokens, gates, weights, rule)
+    return out.unflatten(0, x.shape[:-1]), load
+
+
+def route(tokens: Tensor, weights: AdapterWeights, noise: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Return the gates, tokens × M with one entry a row that is not zero, and the load.
+
+    s_e = exp(min(t, ln 100)) cos(x W_r + b_r, S_e), and g = softmax(s + noise).
+    """
+    projected = torch.addmm(weights.router_bias, tokens, weights.router_weight).float()
+    # A token changes experts at the slightest change in its scores, so these stay in float32.
+    with torch.autocast("cuda" if tokens.is_cuda else "cpu", enabled=False):
+        length = torch.linalg.vector_norm(projected, dim=1, keepdim=True).clamp_min(1e-12)
+        cosines = projected @ F.normalize(weights.signatures, dim=0) / length
+        scores = cosines * weights.temperature.clamp_max(MAX_LOG_TEMPERATURE).exp()
+        clean = scores.softmax(dim=1)
+        gates = clean if noise is None else (scores + noise).softmax(dim=1)
+        numbers = torch.arange(gates.shape[1], device=gates.device)
+        chosen = gates.argmax(dim=1, keepdim=True) == numbers
+        return gates * chosen, torch.stack([clean.sum(0), chosen.sum(0).to(clean.dtype)])
+
+
+def masked_experts(tokens: Tensor, gates: Tensor, weights: AdapterWeights, rule: Rule) -> Tensor:
+    """Return Σ_e gates_e x H_e for H_e = Σ_i (u_i v_iᵀ) ⊗ (A_ei B_ei), without building H.
+
+    With x viewed as a p × m matrix X, x H_e is Σ_i v_i (u_iᵀ X A_ei B_ei). This form is for a GPU:
+    its shapes never depend on the routing. The tokens lie on the last axis throughout, so that
+    rows start at aligned addresses whatever the odd sizes m and n are.
+    """
+    count = len(tokens)
+    mixtures, p, m, _ = weights.a.shape
+    z = (rule.u @ tokens.t().reshape(p, m * count)).view(p, 1, m, count)
+    gated = z * gates.t().contiguous().to(z.dtype)[:, None]
+    slices = (weights.a @ weights.b).permute(1, 3, 0, 2).reshape(p, -1, mixtures * m)
+    w = torch.bmm(slices, gated.reshape(p, mixtures * m, count))
+    return (rule.v.t() @ w.view(p, -1)).view(-1, count).t()
+
+
+def add_sorted_experts(
+    out: Tensor, tokens: Tensor, gates: Tensor, weights: AdapterWeights, rule: Rule
+) -> Tensor:
+    """Add the same sum to `out`, in place. This form is for a CPU.
+
+    Each expert sees only its own tokens: half the time, but shapes that a GPU would wait for.
+    """
+    mixtures, p, m, _ = weights.a.shape
+    gate, expert = gates.max(dim=1, keepdim=True)
+    order = expert.flatten().argsort(stable=True)
+    sizes = expert.flatten().bincount(minlength=mixtures).tolist()
+    parts = (tokens * gate).index_select(0, order).split(sizes)
+    for part, rows, slices in zip(parts, order.split(sizes), weights.a @ weights.b, strict=True):
+        if count := len(rows):
+            z = rule.u @ part.view(count, p, m).transpose(0, 1).reshape(p, -1)
+            w = torch.bmm(z.view(p, count, m), slices)
+            added = (rule.v.t() @ w.view(p, -1)).view(p, count, -1).transpose(0, 1)
+            out.index_add_(0, rows, added.reshape(count, -1))
+    return out
+
+
+def balance_loss(loads: Tensor) -> Tensor:
+    """Σ over adapters of the squared coefficient of variation of the experts' probabilities."""
+    importance = loads[:, 0]
+    return (importance.var(dim=1, correction=0) / importance.mean(dim=1).square()).sum()

@@ -1,0 +1,130 @@
+"""The feature extractors that `network=` names. Each turns pixels in [0, 1] into features."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import timm
+import torch
+from timm import data as timm_data
+from timm.models.resnet import ResNet
+from torch import Tensor, nn
+
+from scope_flwr.algorithms.layout import HEAD_BIAS, HEAD_WEIGHT, RULE_U, RULE_V, Layout
+from scope_flwr.algorithms.start import starting_values
+from scope_flwr.config import Settings
+from scope_flwr.config.schema import VIT
+from scope_flwr.errors import ScopeError
+from scope_flwr.models.adapted_vit import AdaptedViT
+from scope_flwr.models.adapter import Rule, balance_loss
+from scope_flwr.models.backbone import Backbone, fingerprint_of, load_backbone, read_weights
+from scope_flwr.models.checkpoints import find_checkpoint
+from scope_flwr.models.focalnet import FocalNet
+from scope_flwr.models.transformers_format import State
+
+
+@dataclass(frozen=True, eq=False)
+class Start:
+    """In the place of a frozen `Backbone`: where a network that is trained whole starts from."""
+
+    fingerprint: str = "random"
+    mean: tuple[float, ...] = (0.5, 0.5, 0.5)
+    std: tuple[float, ...] = (0.5, 0.5, 0.5)
+    architecture: str = ""  # of a ResNet
+    weights: State | None = None
+
+
+def open_backbone(network: str, model: str, image_size: int, pretrained: bool) -> Any:
+    """A `Backbone` or a `Start`. Both have a fingerprint, a mean and a deviation."""
+    if network == VIT:
+        return load_backbone(model, image_size)
+    return _resnet_start(model, pretrained) if network == "resnet" else Start()
+
+
+def _resnet_start(model: str, pretrained: bool) -> Start:
+    checkpoint = find_checkpoint(model, weights=pretrained)
+    name = checkpoint.config.get("architecture", "")
+    with torch.device("meta"):
+        resnet = timm.create_model(name, num_classes=0) if timm.is_model(name) else None
+    if not isinstance(resnet, ResNet):
+        raise ScopeError(f"network=resnet needs one of timm's ResNets, and model={model} is none.")
+    stated = checkpoint.config.get("pretrained_cfg", {})
+    mean = tuple(stated.get("mean", timm_data.IMAGENET_DEFAULT_MEAN))
+    std = tuple(stated.get("std", timm_data.IMAGENET_DEFAULT_STD))
+    if not pretrained:
+        return Start(f"random {name}", mean, std, name)
+    weights = {k: v for k, v in read_weights(checkpoint.weights).items() if k[:3] != "fc."}
+    try:
+        resnet.load_state_dict(weights, assign=True)
+    except RuntimeError as error:
+        cause = " ".join(str(error).split())[:400]
+        raise ScopeError(f"The weights of model={model} do not fit {name}: {cause}") from None
+    return Start(fingerprint_of(weights), mean, std, name, weights)
+
+
+class WholeEncoder(nn.Module):
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, body: nn.Module, width: int, start: Start) -> None:
+        super().__init__()
+        self.body, self.width = body, width
+        for name in ("mean", "std"):
+            value = torch.tensor(getattr(start, name)).view(3, 1, 1)
+            self.register_buffer(name, value, persistent=False)
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the features, and a loss of the encoder's own."""
+        features = self.body((pixels - self.mean) / self.std).float()
+        return features, features.new_zeros(())
+
+
+class AdapterEncoder(nn.Module):
+    """The frozen ViT with SCOPE's adapters. Only these are its parameters."""
+
+    def __init__(self, backbone: Backbone, settings: Settings) -> None:
+        super().__init__()
+        layout = Layout.of(settings, backbone.width, backbone.depth, classes=2)
+        self.vit, self.width = AdaptedViT(backbone, layout), backbone.width
+        self.vit.load(starting_values(layout, settings.seed))
+        self._aux_weight = settings.aux_loss_weight
+        self._names = [name for name in self.vit.trainable if name not in (HEAD_WEIGHT, HEAD_BIAS)]
+        self.adapters = nn.ParameterDict(
+            {self.key(name): self.vit.trainable[name] for name in self._names}
+        )
+
+    @staticmethod
+    def key(name: str) -> str:
+        return name.replace(".", ":")  # a parameter's name may hold no dot
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        vit = self.vit
+        # Looked up on every call, since torch.func.functional_call swaps the parameters.
+        vit.tensors |= {name: self.adapters[self.key(name)] for name in self._names}
+        vit.rule = Rule(vit.tensors[RULE_U], vit.tensors[RULE_V])
+        out = vit.run(vit.embed(pixels), vit.adapters(vit.layout.slots), noisy=self.training)
+        features = vit.pooled(out.tokens)
+        balance = balance_loss(torch.stack(out.loads)) if out.loads else features.new_zeros(())
+        return features, self._aux_weight * balance
+
+
+def build_encoder(settings: Settings, backbone: Any) -> WholeEncoder | AdapterEncoder:
+    width, depth = settings.network_width, settings.network_depth
+    if settings.network == VIT:
+        return AdapterEncoder(backbone, settings)
+    if settings.network == "focalnet":
+        return WholeEncoder(FocalNet(width, depth), width, backbone)
+    if settings.network == "cnn":
+        return WholeEncoder(_digit_network(width, depth), 4 * width, backbone)
+    resnet: Any = timm.create_model(backbone.architecture, num_classes=0, zero_init_last=False)
+    if backbone.weights:
+        resnet.load_state_dict(backbone.weights)
+    return WholeEncoder(resnet, resnet.num_features, backbone)
+
+
+def _digit_network(width: int, depth: int) -> nn.Module:
+    """DualAdapt's network for digits. At 32 px its four blocks end in a 2 × 2 map."""
+    layers: list[nn.Module] = []
+    for number in range(depth):
+        convolution = nn.Conv2d(width if number else 3, width, 5, padding=2)
+        layers += [convolution, nn.BatchNorm2d(width), nn.ReLU(), nn.MaxPool2d(2, ceil_mode=True)]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(2), nn.Flatten())

@@ -1,0 +1,1 @@
+"""Local training and prediction, on whichever device is at hand."""

@@ -1,0 +1,89 @@
+"""Stream batches from the image cache to the device, a few steps ahead of their use."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+AHEAD = 3
+
+
+@dataclass(frozen=True)
+class Images:
+    """Some rows of an array, often memory-mapped, of N × size × size × 3 bytes."""
+
+    pixels: np.ndarray
+    rows: np.ndarray
+    labels: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def read(self, indices: np.ndarray) -> np.ndarray:
+        return np.asarray(self.pixels[self.rows[indices]])
+
+
+def epoch_batches(count: int, batch_size: int, rng: np.random.Generator) -> np.ndarray:
+    """Shuffle into steps × batch indices, filling the last batch up from the first.
+
+    One shape lets every step reuse one compiled graph, and DRIFT never takes moments from a
+    leftover of one or two images.
+    """
+    size = min(batch_size, count)
+    return np.resize(rng.permutation(count), (-(-count // size), size))
+
+
+def round_batches(
+    count: int, batch_size: int, epochs: int, steps: int | None, rng: np.random.Generator
+) -> np.ndarray:
+    """`steps` batches, or else those of `epochs` passes."""
+    passes = -(-steps // -(-count // batch_size)) if steps else epochs
+    return np.concatenate([epoch_batches(count, batch_size, rng) for _ in range(passes)])[:steps]
+
+
+def in_order(images: Images, batch_size: int, device: torch.device) -> Iterator[Tensor]:
+    """Yield unaugmented batches of pixels in [0, 1]."""
+    indices = np.arange(len(images))
+    batches = (indices[start : start + batch_size] for start in range(0, len(images), batch_size))
+    for (raw,) in prefetch(batches, lambda batch: [images.read(batch)], device):
+        yield to_pixels(raw)
+
+
+def to_pixels(raw: Tensor) -> Tensor:
+    return raw.permute(0, 3, 1, 2).float() / 255
+
+
+def prefetch(
+    batches: Iterable[np.ndarray],
+    read: Callable[[np.ndarray], Sequence[np.ndarray]],
+    device: torch.device,
+) -> Iterator[list[Tensor]]:
+    """Call `read` on each batch, in order, in a thread; copy to a GPU without waiting for it."""
+
+    def stage(batch: np.ndarray) -> list[Tensor]:
+        tensors = [torch.from_numpy(array) for array in read(batch)]
+        return [tensor.pin_memory() for tensor in tensors] if device.type == "cuda" else tensors
+
+    # The host runs ahead of a GPU. Without a limit it would pin a whole epoch's images.
+    copies: deque[torch.cuda.Event] = deque()
+
+    def deliver(staged: Future[list[Tensor]]) -> list[Tensor]:
+        tensors = [tensor.to(device, non_blocking=True) for tensor in staged.result()]
+        if device.type == "cuda":
+            copies.append(torch.cuda.current_stream().record_event())
+            if len(copies) > 8 * AHEAD:
+                copies.popleft().synchronize()
+        return tensors
+
+    with ThreadPoolExecutor(max_workers=1) as reader:
+        pending: deque[Future[list[Tensor]]] = deque()
+        for batch in batches:
+            pending.append(reader.submit(stage, batch))
+            if len(pending) > AHEAD:
+                yield deliver(pending.popleft())
+        while pending:
+            yield deliver(pending.popleft())

@@ -1,0 +1,41 @@
+"""Replay a function of tensors as one CUDA graph, in place of hundreds of kernel launches."""
+
+from collections.abc import Callable, Sequence
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+Result = TypeVar("Result")
+
+WARM_UP_CALLS = 2  # the first calls compile and allocate, which a capture must not do
+
+
+class Graphed(Generic[Result]):
+    """`function` must not change its arguments or any state, nor wait for the GPU.
+
+    Each call overwrites the tensors that the last call returned.
+    """
+
+    def __init__(self, function: Callable[..., Result], inputs: Sequence[Tensor]) -> None:
+        self._inputs = [tensor.clone() for tensor in inputs]
+        self._graph = torch.cuda.CUDAGraph()
+        # Whether this client or an earlier one paid for the warm-up must not change its noise.
+        with torch.random.fork_rng(devices=[torch.cuda.current_device()]):
+            side = torch.cuda.Stream()
+            side.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(side):
+                for _ in range(WARM_UP_CALLS):
+                    function(*self._inputs)
+            torch.cuda.current_stream().wait_stream(side)
+        # "thread_local" lets the prefetching thread pin memory during the capture.
+        # The outer block restores the stream, which a capture that fails would leave switched.
+        capture = torch.cuda.graph(self._graph, stream=side, capture_error_mode="thread_local")
+        with torch.cuda.stream(side), capture:
+            self._result = function(*self._inputs)
+
+    def __call__(self, *inputs: Tensor) -> Result:
+        for static, tensor in zip(self._inputs, inputs, strict=True):
+            static.copy_(tensor, non_blocking=True)
+        self._graph.replay()
+        return self._result

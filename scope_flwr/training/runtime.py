@@ -1,0 +1,125 @@
+"""Choose the device, the precision and the compiler, and keep one model a process."""
+
+import functools
+import logging
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import nn
+
+from scope_flwr.algorithms.layout import Layout
+from scope_flwr.config import Settings
+from scope_flwr.errors import ScopeError, SharedError
+from scope_flwr.models.adapted_vit import AdaptedViT
+from scope_flwr.models.backbone import Backbone
+from scope_flwr.models.encoders import open_backbone
+
+log = logging.getLogger(__name__)
+
+# Compiling saves memory traffic, which grows with images × tokens × width × depth. This is
+# 200,000 images of ViT-B/16 at 224 px: about a minute's training on a current GPU.
+COMPILE_REPAID_AT = 200_000 * 197 * 768 * 12
+
+
+@dataclass(frozen=True)
+class Runtime:
+    device: torch.device
+    dtype: torch.dtype
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        # The cast cache would hand a CUDA graph tensors that are freed after the capture.
+        return torch.autocast(
+            "cuda" if self.device.type == "cuda" else "cpu",
+            torch.bfloat16,
+            enabled=self.dtype == torch.bfloat16,
+            cache_enabled=False,
+        )
+
+
+@functools.cache
+def choose_runtime(device: str = "auto", precision: str = "auto") -> Runtime:
+    if device not in ("auto", "cpu", "cuda"):
+        raise ScopeError(f"device must be auto, cpu or cuda, not '{device}'.")
+    if device == "cuda" and not torch.cuda.is_available():
+        raise SharedError("device=cuda, but torch sees no CUDA GPU here. Use device=cpu or auto.")
+    if device == "cpu" or not torch.cuda.is_available():
+        dtype = torch.bfloat16 if precision == "bfloat16" else torch.float32
+        return Runtime(torch.device("cpu"), dtype)
+    if precision != "float32" and torch.cuda.get_device_capability()[0] < 8:
+        say_once(f"{torch.cuda.get_device_name()} has no bfloat16: computing in float32.")
+        precision = "float32"
+    return Runtime(
+        torch.device("cuda"), torch.float32 if precision == "float32" else torch.bfloat16
+    )
+
+
+def should_compile(choice: str, runtime: Runtime, backbone: Backbone, images: int) -> bool:
+    """Whether to compile for a run that trains on `images` images in all."""
+    work = images * backbone.tokens * backbone.width * backbone.depth
+    on_gpu = runtime.device.type == "cuda"
+    if choice == "never" or (choice == "auto" and not (on_gpu and work >= COMPILE_REPAID_AT)):
+        return False
+    if not shutil.which(os.environ.get("CXX", "g++")) and not (
+        "CXX" not in os.environ and shutil.which("clang++")
+    ):
+        say_once("No C++ compiler was found: training without torch.compile.")
+        return False
+    if on_gpu and not find_spec("triton"):
+        say_once("Triton is not installed: training without torch.compile.")
+        return False
+    return True
+
+
+def place(backbone: Backbone, runtime: Runtime) -> Backbone:
+    """Move the backbone to the device. Its products are cast once, rather than at every step."""
+    backbone.vit.to(runtime.device)
+    for module in backbone.vit.modules():
+        if isinstance(module, nn.Linear | nn.Conv2d):
+            module.to(runtime.dtype)
+    return backbone
+
+
+def backbone_of(settings: Settings) -> Any:
+    """Loaded once in each process, and placed on the settings' device."""
+    runtime = choose_runtime(settings.device, settings.precision)
+    return _cached(
+        settings.network, settings.model, settings.image_size, settings.pretrained, runtime
+    )
+
+
+@functools.lru_cache(maxsize=1)
+def _cached(network: str, model: str, image_size: int, pretrained: bool, runtime: Runtime) -> Any:
+    backbone = open_backbone(network, model, image_size, pretrained)
+    return place(backbone, runtime) if isinstance(backbone, Backbone) else backbone
+
+
+@functools.lru_cache(maxsize=1)
+def cached_model(backbone: Backbone, layout: Layout) -> AdaptedViT:
+    """Clients take turns with this model, so each must load all its values before using it."""
+    return AdaptedViT(backbone, layout)
+
+
+@functools.cache
+def say_once(message: str) -> None:
+    log.warning(message)
+
+
+@contextmanager
+def explain_out_of_memory(setting: str) -> Iterator[None]:
+    """Turn running out of memory into advice that names `setting`."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        out = isinstance(error, MemoryError | torch.OutOfMemoryError)
+        if not out and "can't allocate memory" not in str(error):
+            raise
+        raise SharedError(
+            f"Out of memory. Lower {setting} or image_size, or parallel_clients if several "
+            "clients share the device."
+        ) from None

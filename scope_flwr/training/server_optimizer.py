@@ -1,0 +1,60 @@
+"""An optimiser for what a server trains. Its state is arrays, so it lasts through a checkpoint."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from scope_flwr.algorithms import Arrays
+from scope_flwr.config import Settings
+
+
+class ServerOptimizer:
+    def __init__(
+        self,
+        parameters: Mapping[str, Tensor],
+        state: Arrays,
+        kind: str,
+        lr: float,
+        momentum: float = 0,
+        weight_decay: float = 0,
+    ) -> None:
+        self._parameters = parameters
+        self._optimizer: torch.optim.Optimizer
+        if kind == "adam":
+            betas = (momentum, 0.999)
+            self._optimizer = torch.optim.AdamW(parameters.values(), lr, betas, 1e-8, weight_decay)
+        else:
+            self._optimizer = torch.optim.SGD(parameters.values(), lr, momentum, 0, weight_decay)
+        for key, array in state.items():
+            name, _, field = key.rpartition("@")
+            own, value = parameters[name], torch.tensor(array)
+            value = (
+                value.reshape(()) if field == "step" else value.reshape(own.shape).to(own.device)
+            )
+            self._optimizer.state[own][field] = value
+
+    @classmethod
+    def of(
+        cls, parameters: Mapping[str, Tensor], state: Arrays, settings: Settings
+    ) -> "ServerOptimizer":
+        rest = (settings.server_lr, settings.server_momentum, settings.server_weight_decay)
+        return cls(parameters, state, settings.server_optimizer, *rest)
+
+    def lower(self, loss: Tensor) -> None:
+        self._optimizer.zero_grad()
+        loss.backward(inputs=list(self._parameters.values()))
+        self._optimizer.step()
+
+    def follow(self, gradients: Arrays) -> None:
+        for name, own in self._parameters.items():
+            own.grad = torch.tensor(gradients[name], dtype=own.dtype, device=own.device)
+        self._optimizer.step()
+
+    def state(self) -> Arrays:
+        return {
+            f"{name}@{field}": value.cpu().numpy().copy()
+            for name, own in self._parameters.items()
+            for field, value in self._optimizer.state[own].items()
+            if value is not None
+        }

@@ -1,0 +1,66 @@
+import pytest
+import torch
+
+from scope_flwr.algorithms.layout import Slot
+from scope_flwr.config import resolve
+from scope_flwr.models.adapter import add_sorted_experts, balance_loss, masked_experts, route
+from tests.helpers import random_model
+from tests.oracle import dense_adapter, dense_experts, dense_forward
+
+
+def test_the_oracle_is_a_sum_of_kronecker_products():
+    torch.manual_seed(0)
+    a, b, u, v = torch.randn(2, 3, 2, 4), torch.randn(2, 3, 4, 6), *torch.randn(2, 3, 3)
+    expected = sum(torch.kron(torch.outer(u[i], v[i]), a[1, i] @ b[1, i]) for i in range(3))
+    torch.testing.assert_close(dense_experts(a, b, u, v)[1], expected)
+
+
+@pytest.mark.parametrize("tokens", [1, 37])
+@pytest.mark.parametrize("form", ["masked", "sorted"])
+def test_both_factored_forms_give_the_dense_values_and_gradients(tiny, form, tokens):
+    model = random_model(resolve(tiny | {"train_rule": True}))
+    slot = Slot(3, "qkv")
+    weights = model.adapters([slot])[slot]
+    x = torch.randn(tokens, 128, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    gates, _ = route(x, weights, None)
+    if form == "masked":
+        added = masked_experts(x, gates, weights, model.rule) + weights.bias
+    else:
+        added = add_sorted_experts(weights.bias.repeat(tokens, 1), x, gates, weights, model.rule)
+    expected, _ = dense_adapter(x, model.tensors, slot.name, noisy=False)
+    inputs = [x, *weights, *model.rule]
+    found, wanted = (torch.autograd.grad(y.square().mean(), inputs) for y in (added, expected))
+    torch.testing.assert_close(added, expected)
+    torch.testing.assert_close(found, wanted)
+
+
+@pytest.mark.parametrize(
+    "changes", [{}, {"where": "every", "adapter_blocks": "2+6"}, {"avg_tokens": True}]
+)
+def test_the_model_matches_timms_forward_pass_with_dense_adapters(tiny, changes):
+    settings = resolve(tiny | changes)
+    model = random_model(settings)
+    pixels = torch.rand(4, 3, 16, 16, generator=torch.Generator().manual_seed(0))
+    out = model.run(model.embed(pixels), model.adapters(model.layout.slots))
+    found = (
+        model.logits(model.pooled(out.tokens)),
+        out.features,
+        balance_loss(torch.stack(out.loads)),
+    )
+    expected = dense_forward(model.backbone, model.tensors, pixels, 2, settings.avg_tokens)
+    torch.testing.assert_close(found, expected)
+
+
+def test_the_routers_temperature_stops_at_100(tiny):
+    model = random_model(resolve(tiny))
+    weights = model.adapters([Slot(3, "qkv")])[Slot(3, "qkv")]
+    x = torch.randn(9, 128)
+    gates = [
+        route(x, weights._replace(temperature=torch.tensor([t])), None)[0] for t in (4.0, 5.0, 9.0)
+    ]
+    assert not torch.equal(gates[0], gates[1]) and torch.equal(gates[1], gates[2])
+
+
+def test_the_balance_loss_by_hand():
+    loads = torch.tensor([[[3.0, 1.0], [0, 0]], [[2.0, 2.0], [0, 0]]])
+    assert balance_loss(loads) == 0.25

@@ -1,0 +1,171 @@
+import dataclasses
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from typer.testing import CliRunner
+
+import scope_flwr
+from scope_flwr.algorithms.correction import evenness, fit_correction
+from scope_flwr.cli.main import app
+from scope_flwr.config import resolve
+from scope_flwr.errors import ScopeError
+from scope_flwr.runs.model_file import Source, load_model
+from scope_flwr.training.batches import Images
+from scope_flwr.training.blending import Library
+from scope_flwr.training.inference import UnseenSite
+from scope_flwr.training.runtime import backbone_of, choose_runtime
+from tests.helpers import picture, random_model
+
+
+def site_of(tiny, folder, **changes):
+    runtime = choose_runtime("cpu")
+    backbone = backbone_of(resolve(tiny))
+    return UnseenSite(load_model(folder.model)[0], 3, resolve(tiny | changes), backbone, runtime)
+
+
+def pictures(domain, count=24):
+    rng = np.random.default_rng(1)
+    pixels = np.stack([picture(domain, number % 3, rng) for number in range(count)])
+    return Images(pixels, np.arange(count), np.arange(count) % 3)
+
+
+@pytest.mark.parametrize("scope", ["batch", "target"])
+@pytest.mark.parametrize("domain", ["blue", "green", "red"])
+def test_the_source_that_a_batch_comes_from_weighs_most(tiny, finished, domain, scope):
+    site = site_of(tiny, finished, tta_scope=scope)
+    blend = site.blend_by_block(site.classify(pictures(domain)))
+    assert list(blend) == [3, 5]
+    for weights in blend.values():
+        assert max(weights, key=weights.get) == domain and sum(weights.values()) == pytest.approx(1)
+
+
+def test_a_sharp_blend_is_that_sources_own_model(tiny, finished):
+    sharp, plain = (site_of(tiny, finished, **own) for own in ({"inv_temp": 1e5}, {"inv_temp": 0}))
+    images = pictures("red")
+    found, averaged = sharp.classify(images).features, plain.classify(images).features
+    plain.model.load(next(s.adapters for s in plain.trained.library if s.name == "red"))
+    np.testing.assert_allclose(found, plain.features(images), atol=1e-5)
+    assert np.abs(found - averaged).max() > 1e-3
+
+
+def test_the_blending_weights_by_hand(tiny):
+    settings = resolve(tiny | {"adapter_blocks": "none"})
+    moments = [([1, 0], [1, 4]), ([0, 1], [1, 1])]
+    sources = [
+        Source("", 1, {}, {"mean": np.float32([mean]), "var": np.float32([var])})
+        for mean, var in moments
+    ]
+    layout, batch = random_model(settings).layout, torch.tensor([[[6.0, 0], [0, 16]]])
+    for changes, cosines in [
+        ({}, [3 / 5, 8 / 73**0.5]),
+        ({"normalize_features": False}, [3 / 73**0.5, 8 / 73**0.5]),
+        ({"batch_agg_type": "post_similarity"}, [0.5, 0.5]),
+    ]:
+        library = Library(sources, layout, dataclasses.replace(settings, **changes), batch.device)
+        torch.testing.assert_close(library.weights(batch), (2 * torch.tensor([cosines])).softmax(1))
+
+
+@pytest.mark.parametrize("scope", ["batch", "target"])
+def test_the_blocks_below_the_first_shared_adapter_run_once(tiny, finished, scope):
+    site, calls = site_of(tiny, finished, tta_scope=scope), []
+    hooks = [
+        block.norm1.register_forward_hook(lambda *_, number=number: calls.append(number))
+        for number, block in enumerate(site.model.backbone.vit.blocks, 1)
+    ]
+    site.classify(pictures("grey"))
+    for hook in hooks:
+        hook.remove()
+    assert calls == [1, 2, 3, 4, 5, 3, 4, 5, 6]
+
+
+def shifted_site(mix, tilt=1.0):
+    """Clustered features, and noisy logits that are tilted towards class 0."""
+    rng = np.random.default_rng(0)
+    labels = rng.choice(len(mix), 600, p=mix)
+    features = np.eye(len(mix), 16)[labels] + rng.normal(0, 0.3, (600, 16))
+    logits = 2 * np.eye(len(mix))[labels] + rng.normal(0, 1, (600, len(mix)))
+    logits[:, 0] += tilt
+    return features, logits, labels
+
+
+@pytest.mark.parametrize(
+    "mix",
+    [[0.2] * 5, [0.03, 0.45, 0.45, 0.04, 0.03], [0, 1, 0, 0, 0], [0.97, 0.03]],
+    ids=["even", "two classes", "one class", "97 to 3"],
+)
+def test_the_correction_helps_whatever_the_class_mix(mix):
+    features, logits, labels = shifted_site(mix)
+    answers = fit_correction(features[:300], logits[:300]).apply(features, logits)
+    np.testing.assert_allclose(answers.sum(axis=1), 1, atol=1e-5)
+    for part in (np.s_[:300], np.s_[300:]):  # the images that it saw, and new ones
+        before, after = ((own.argmax(1) == labels)[part].mean() for own in (logits, answers))
+        assert after >= before
+
+
+def test_the_offset_is_found_only_where_the_classes_are_even():
+    offset = fit_correction(*shifted_site([0.2] * 5)[:2]).offset
+    assert offset[0] - offset[1:].mean() == pytest.approx(0.7, abs=0.3)  # of a tilt of 1
+    assert not fit_correction(*shifted_site([0, 1, 0, 0, 0])[:2]).offset.any()
+    assert [evenness(np.array(counts)) for counts in ([9, 0, 0], [4, 4, 0], [2, 2, 2])] == [
+        0,
+        0.5,
+        1,
+    ]
+
+
+def test_neighbours_count_only_where_they_agree():
+    features, logits, _ = shifted_site([0.2] * 5, tilt=0)
+    unrelated = np.random.default_rng(1).permutation(features)
+    assert fit_correction(features, logits).share > 0.5
+    assert fit_correction(unrelated, logits).share == 0
+
+
+def test_the_correction_is_on_by_default_and_leaves_a_few_images_alone(tiny, finished):
+    on, off = (site_of(tiny, finished, tta_correction=own) for own in (True, False))
+    for count, differs in [(1, False), (39, False), (60, True)]:
+        answers = [site.classify(pictures("grey", count)).probabilities for site in (on, off)]
+        assert np.array_equal(*answers) != differs
+
+
+def exported(*words):
+    CliRunner().invoke(app, ["export", *map(str, words)], catch_exceptions=False)
+
+
+def table(predictor, images):
+    return np.array([list(own.probabilities.values()) for own in predictor.predict(images)])
+
+
+def test_an_export_stands_alone(run, tiny, tmp_path):
+    model = shutil.copytree(tiny["model"], tmp_path / "vit")
+    folder, images = run(model=str(model), comm=1), pictures("grey", 60).pixels
+    expected = table(scope_flwr.load(folder.path), images)
+    exported(folder.path, tmp_path / "whole")
+    exported(folder.path, tmp_path / "lean", "--no-library")
+    with pytest.raises(ScopeError, match="never overwrites"):
+        exported(folder.path, tmp_path / "whole")
+    shutil.rmtree(model)
+    shutil.rmtree(folder.path)
+    moved = shutil.move(tmp_path / "whole", tmp_path / "moved")
+    np.testing.assert_array_equal(table(scope_flwr.load(moved), images), expected)
+    assert load_model(tmp_path / "lean/model.safetensors")[0].library == []
+    np.testing.assert_allclose(
+        table(scope_flwr.load(tmp_path / "lean"), images), expected, atol=0.1
+    )
+    assert str(tmp_path).encode() not in Path(moved, "model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize(
+    "changes", [{}, {"ttablend_target": "both", "release_private_trunk": True}]
+)
+def test_a_model_adapted_once_no_longer_depends_on_the_batch(run, tiny, tmp_path, changes):
+    folder, site = run(**changes), Path(tiny["dataset"])
+    exported(folder.path, tmp_path / "out", "--adapt", site)
+    frozen, live = scope_flwr.load(tmp_path / "out"), scope_flwr.load(folder.path)
+    np.testing.assert_allclose(table(frozen, site), table(live, site), atol=1e-5)
+    new = pictures("grey", 50).pixels
+    alone = np.concatenate([table(frozen, image) for image in new[:9]])
+    np.testing.assert_allclose(alone, table(frozen, new)[:9], atol=1e-5)
+    assert not np.allclose(table(live, new[0]), table(live, new)[:1], atol=1e-5)

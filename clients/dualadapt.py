@@ -1,0 +1,77 @@
+"""DualAdapt's client. It has no labels, and runs the extractor forward only, once an image."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from scope_flwr.algorithms import Arrays, mixtures
+from scope_flwr.clients.base import Site
+from scope_flwr.clients.fedavg import FedAvgClient
+from scope_flwr.config import Settings
+from scope_flwr.models.network import seeded
+from scope_flwr.seeding import derive_rng, derive_seed
+from scope_flwr.training.batches import round_batches
+from scope_flwr.training.learner import check_finite
+from scope_flwr.training.losses import local_head_loss
+from scope_flwr.wire import Packet, Step
+
+NUDGE = 1e-3
+
+
+class DualAdaptClient(FedAvgClient):
+    def __init__(self, settings: Settings, site: Site, backbone: Any) -> None:
+        super().__init__(settings, site, backbone)
+        self.private = "local_head"
+
+    def work(self, step: Step, request: Packet, reply: Packet) -> None:
+        settings, sections = self.settings, request.sections
+        name = (settings.seed, "dualadapt", step.round, self.site.name)
+        # The local head starts from the global one in every round.
+        self.network.load({key: sections["model"][key] for key in self.network.part(self.private)})
+        with self.timed("training", reply):
+            features = self.learner.features(self.site.train)
+            density = None
+            if settings.mixture_weighting:
+                points = mixtures.reduced(features.cpu().numpy(), sections["reduction"])
+                density = mixtures.log_density(points, sections["source_mixture"])
+                components = settings.mixture_components or 2 * len(self.site.classes)
+                reply.sections["mixture"] = mixtures.fit_mixture(
+                    points, components, settings.mixture_covariance, derive_seed(*name)
+                )
+            with seeded(*name):
+                loss = self._fit_local_head(features, density, derive_rng(*name))
+        own: Arrays = self.network.arrays(self.network.part(self.private))
+        self.site.state.save(step.round, own)
+        reply.sections["model"], reply.fields["losses"] = own, {"loss": loss}
+
+    def _fit_local_head(
+        self, features: Tensor, density: np.ndarray | None, rng: np.random.Generator
+    ) -> float:
+        settings, local_head = self.settings, self.network.local_head
+        assert local_head is not None
+        with torch.no_grad():
+            global_logits = self.network.head(features)
+            if not settings.self_training_weight:  # two equal heads give no gradient
+                for own in local_head.parameters():
+                    own.add_(torch.randn_like(own), alpha=NUDGE)
+        optimizer = torch.optim.SGD(local_head.parameters(), settings.client_lr)
+        sizes = (len(features), settings.batch_size, settings.local_epochs, settings.local_steps)
+        losses = []
+        for batch in round_batches(*sizes, rng):
+            flat = np.zeros(len(batch))
+            weights = mixtures.batch_weights(flat if density is None else density[batch])
+            loss = local_head_loss(
+                global_logits[batch],
+                local_head(features[batch]),
+                torch.tensor(weights, device=features.device),
+                settings.self_training_weight,
+            )
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            losses.append(loss.detach())
+        mean = torch.stack(losses).mean().item()
+        check_finite(mean, local_head.state_dict(), "client_lr")
+        return mean

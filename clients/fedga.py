@@ -1,0 +1,19 @@
+"""The client of Generalization Adjustment: FedAvg's, and its validation loss before and after."""
+
+import numpy as np
+
+from scope_flwr.clients.fedavg import FedAvgClient
+from scope_flwr.wire import Packet, Step
+
+
+class FedGaClient(FedAvgClient):
+    def work(self, step: Step, request: Packet, reply: Packet) -> None:
+        incoming = self._validation_loss()
+        super().work(step, request, reply)
+        reply.fields["validation_losses"] = {"incoming": incoming, "local": self._validation_loss()}
+
+    def _validation_loss(self) -> float:
+        val = self.site.val
+        answers = self.learner.probabilities(self.learner.features(val))
+        right = answers[np.arange(len(val)), val.labels]
+        return float(-np.log(np.maximum(right, 1e-30)).sum() / max(len(val), 1))

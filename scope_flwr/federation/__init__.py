@@ -1,0 +1,1 @@
+"""Run a method over Flower: the plan, the sites and the rounds."""

@@ -1,0 +1,68 @@
+"""Drive a strategy with Flower's server, over sites that are known by name."""
+
+import logging
+from typing import Any, Protocol
+
+from flwr.common import FitIns, FitRes
+from flwr.server import Server, SimpleClientManager
+from flwr.server.client_proxy import ClientProxy
+
+from scope_flwr.strategies.base import BelowQuorum, SiteStrategy
+
+
+class Link(Protocol):
+    """How requests reach the sites."""
+
+    at_once: int  # the most requests that may be under way
+
+    def gather(self, sites: list[str], needed: int) -> None:
+        """Wait, within a limit, until `needed` of `sites` can be reached."""
+
+    def send(self, site: str, ins: FitIns) -> FitRes:
+        """Deliver a request, and wait for the reply within a limit."""
+
+    def may_recover(self, causes: dict[str, str]) -> bool:
+        """Whether an exchange that failed for these causes is worth one more try."""
+
+
+class _SiteProxy(ClientProxy):
+    def __init__(self, site: str, link: Link) -> None:
+        super().__init__(site)
+        self._link = link
+
+    def fit(self, ins: FitIns, timeout: float | None, group_id: int | None) -> FitRes:
+        return self._link.send(self.cid, ins)
+
+    def _unused(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError("Every exchange is a fit.")
+
+    get_properties = get_parameters = evaluate = reconnect = _unused
+
+
+class Exchanges:
+    def __init__(self, strategy: SiteStrategy, link: Link) -> None:
+        self._strategy, self._link = strategy, link
+        manager = SimpleClientManager()
+        for site in strategy.task.sites:
+            manager.register(_SiteProxy(site, link))
+        self._server = Server(client_manager=manager, strategy=strategy)
+        self._server.set_max_workers(link.at_once)
+
+    def do(self, index: int) -> None:
+        try:
+            self._attempt(index)
+        except BelowQuorum as error:
+            if not self._link.may_recover(error.causes):
+                raise
+            print(f"{error}\nTrying once more.", flush=True)
+            self._attempt(index)
+
+    def _attempt(self, index: int) -> None:
+        strategy, flower_log = self._strategy, logging.getLogger("flwr")
+        step, level = strategy.steps[index], flower_log.level
+        self._link.gather(strategy.participants(step), strategy.needed(step))
+        flower_log.setLevel(logging.WARNING)  # its lines count exchanges, and ours count rounds
+        try:
+            self._server.fit_round(index + 1, None)
+        finally:
+            flower_log.setLevel(level)

@@ -1,0 +1,79 @@
+"""Score models on the held-out domain: the only code that reads its labels."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from scope_flwr.algorithms.scores import scores, tally
+from scope_flwr.config import Settings
+from scope_flwr.federation.plan import Plan
+from scope_flwr.runs.folder import RunFolder
+from scope_flwr.runs.held_out_file import HeldOut, save_held_out
+from scope_flwr.runs.model_file import TrainedModel
+from scope_flwr.seeding import derive_rng
+from scope_flwr.training.batches import Images
+from scope_flwr.training.classifiers import Classifier, classifier_of
+from scope_flwr.training.inference import Inference
+
+FEATURES_PER_DOMAIN = 60
+MOST_FEATURE_DOMAINS = 10
+
+
+@dataclass(frozen=True)
+class HeldOutDomain:
+    settings: Settings
+    plan: Plan
+    backbone: Any
+
+    def score(self, trained: TrainedModel) -> dict[str, float]:
+        images = self.plan.images(self.plan.split.test)
+        return self._scores(images, self._site(trained).classify(images))
+
+    def score_and_save(self, trained: TrainedModel, folder: RunFolder) -> dict[str, Any]:
+        """Return the result's fields, and store what a report draws."""
+        split, site = self.plan.split, self._site(trained)
+        images = self.plan.images(split.test)
+        inference = site.classify(images)
+        found = self._scores(images, inference)
+        samples = {}
+        for domain, indices in self._source_samples().items():
+            own = self.plan.images(indices)
+            samples[domain] = (site.features(own), own.labels)
+        shown = slice(FEATURES_PER_DOMAIN)
+        samples[str(split.test_domain)] = (inference.features[shown], images.labels[shown])
+        features, labels = zip(*samples.values(), strict=True)
+        held_out = HeldOut(
+            probabilities=inference.probabilities,
+            labels=images.labels,
+            features=np.concatenate(features).astype(np.float16),
+            feature_labels=np.concatenate(labels),
+            feature_domains=np.repeat(np.arange(len(labels)), [len(own) for own in labels]),
+            domains=list(samples),
+        )
+        save_held_out(folder.held_out, held_out)
+        return {
+            "test_accuracy": found["accuracy"],
+            "test_balanced_accuracy": found["balanced_accuracy"],
+            "test_images": len(images),
+            "blend_weights": site.blend_by_block(inference),
+        }
+
+    def _site(self, trained: TrainedModel) -> Classifier:
+        return classifier_of(trained, len(self.plan.split.classes), self.settings, self.backbone)
+
+    def _scores(self, images: Images, inference: Inference) -> dict[str, float]:
+        predicted = inference.probabilities.argmax(axis=1)
+        return scores(tally(images.labels, predicted, len(self.plan.split.classes)))
+
+    def _source_samples(self) -> dict[str, np.ndarray]:
+        by_domain: dict[str, list[int]] = {}
+        for client in self.plan.split.clients:
+            for index in (*client.train, *client.val):
+                domain = self.plan.dataset.catalog.samples[index].domain
+                by_domain.setdefault(domain, []).append(index)
+        rng = derive_rng(self.settings.seed, "features")
+        return {
+            domain: rng.permutation(indices)[:FEATURES_PER_DOMAIN]
+            for domain, indices in list(by_domain.items())[:MOST_FEATURE_DOMAINS]
+        }

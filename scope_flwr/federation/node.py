@@ -1,0 +1,35 @@
+"""A virtual node's side of an exchange: build the site's client, and let it answer."""
+
+import json
+import pkgutil
+from typing import TYPE_CHECKING
+
+from flwr.common import FitIns, FitRes
+
+from scope_flwr.config import Settings, method_of
+from scope_flwr.errors import ScopeError
+from scope_flwr.federation.messages import failure
+from scope_flwr.runs.folder import RunFolder
+
+if TYPE_CHECKING:
+    from scope_flwr.clients.base import Site
+
+
+def answer(ins: FitIns) -> FitRes:
+    # Imported here: Flower also loads the client app in the server's process, before Ray starts.
+    from scope_flwr.federation.virtual_sites import open_site
+
+    address = json.loads(str(ins.config["address"]))
+    settings = Settings(**address["settings"])
+    try:
+        folder, processes = RunFolder.of(settings), settings.parallel_clients or 1
+        return fit(settings, open_site(folder, address["run"], address["site"], processes), ins)
+    except (ScopeError, OSError) as error:
+        return failure(str(error))
+
+
+def fit(settings: Settings, site: "Site", ins: FitIns) -> FitRes:
+    from scope_flwr.training.runtime import backbone_of
+
+    kind = pkgutil.resolve_name(method_of(settings)["client"])
+    return kind(settings, site, backbone_of(settings)).to_client().fit(ins)

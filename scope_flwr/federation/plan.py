@@ -1,0 +1,194 @@
+"""Check a run's data and backbone, and work out its clients, before anything starts."""
+
+import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from scope_flwr.algorithms.layout import Layout
+from scope_flwr.config import Settings, dataset_source, method_of
+from scope_flwr.config.schema import VIT
+from scope_flwr.data import partitions
+from scope_flwr.data.cache import Cache
+from scope_flwr.data.catalog import Catalog
+from scope_flwr.data.dataset import Dataset, load_dataset
+from scope_flwr.data.sources import open_catalog
+from scope_flwr.data.splits import ClientSplit, Partition, Split, split_dataset
+from scope_flwr.data.unlabelled import open_with_plain_sites, split_unlabelled
+from scope_flwr.errors import ScopeError
+from scope_flwr.seeding import derive_rng
+
+if TYPE_CHECKING:
+    from scope_flwr.training.batches import Images
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    dataset: Dataset
+    split: Split
+    server: ClientSplit | None = None  # the labelled images of protocol=unlabelled
+
+    @property
+    def warnings(self) -> list[str]:
+        problems = self.dataset.catalog.problems
+        expected = ("unlabelled",) if self.server else ()
+        return [own.message for own in problems if own.kind not in expected] + self.split.warnings
+
+    def rows_and_labels(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self.dataset.rows[indices], self.dataset.labels[indices]
+
+    def images(self, indices: np.ndarray) -> "Images":
+        from scope_flwr.training.batches import Images
+
+        pixels = np.load(self.dataset.images_path, mmap_mode="r")
+        return Images(pixels, *self.rows_and_labels(indices))
+
+    def source(self) -> "tuple[Images, ...]":
+        """The server's training and validation images, if it has any."""
+        return (self.images(self.server.train), self.images(self.server.val)) if self.server else ()
+
+
+def cache_of(settings: Settings) -> Cache:
+    return Cache(Path(settings.cache_dir), settings.cache_gb)
+
+
+def catalog_of(settings: Settings) -> Catalog:
+    """List the data without decoding it, and check the names that the settings give."""
+    source, data_dir = dataset_source(settings.dataset, settings.data_dir)
+    cache, pattern, catalog = cache_of(settings), settings.group_pattern, None
+    if settings.source_domain and Path(source).is_absolute() and Path(source).is_dir():
+        catalog = open_with_plain_sites(Path(source), settings.source_domain, cache, pattern)
+    catalog = catalog or open_catalog(source, cache, data_dir=data_dir, group_pattern=pattern)
+    site_domains(settings, catalog)
+    return catalog
+
+
+def site_domains(settings: Settings, catalog: Catalog) -> list[str]:
+    """The domains that clients hold: all but the held-out one, or but the server's."""
+    key, apart = "test_domain", settings.test_domain and catalog.find_domain(settings.test_domain)
+    if settings.protocol == "unlabelled":
+        key, apart = "source_domain", _server_domain(settings, catalog)
+    if not settings.source_domains:
+        return [domain for domain in catalog.domains if domain != apart]
+    named = {catalog.find_domain(name) for name in settings.source_domains.split("+")}
+    if apart in named:
+        raise ScopeError(f"{apart} cannot be both the {key} and one of source_domains.")
+    return sorted(named)
+
+
+@contextmanager
+def make_plan(settings: Settings, catalog: Catalog) -> Iterator[Plan]:
+    """Decode and split the data. The decoded images stay in the cache until the block ends."""
+    with load_dataset(
+        catalog, settings.image_size, cache_of(settings), skip_bad_images=settings.skip_bad_images
+    ) as dataset:
+        check_classes(settings, catalog.classes)
+        if settings.protocol == "unlabelled":
+            yield _plan_unlabelled(settings, dataset)
+            return
+        split = split_dataset(
+            dataset,
+            test_domain=settings.test_domain,
+            source_domains=site_domains(settings, catalog) if settings.source_domains else None,
+            clients_per_domain=settings.clients_per_domain,
+            val_fraction=settings.val_fraction,
+            max_per_class=settings.max_per_class,
+            max_test_images=settings.max_test_images,
+            seed=settings.seed,
+            test_fraction=settings.test_fraction if settings.protocol == "per_site" else 0,
+            partition=_partition(settings),
+        )
+        yield Plan(dataset, _pooled(split) if method_of(settings).get("pooled") else split)
+
+
+def check_classes(settings: Settings, classes: list[str]) -> None:
+    if len(classes) < 2:
+        raise ScopeError(f"A classifier needs two classes or more; the data has {len(classes)}.")
+    if settings.num_classes not in (None, len(classes)):
+        raise ScopeError(
+            f"num_classes={settings.num_classes}, but the data has {len(classes)} classes: "
+            f"{', '.join(classes)}."
+        )
+
+
+def count_clients(settings: Settings, catalog: Catalog) -> int:
+    if method_of(settings).get("pooled"):
+        return 1
+    if settings.partition != "domain":
+        return settings.num_clients
+    return len(site_domains(settings, catalog)) * settings.clients_per_domain
+
+
+def check_backbone(settings: Settings) -> str:
+    """Fetch the weights, see that they load and suit the settings, and give their fingerprint."""
+    from scope_flwr.models.encoders import open_backbone
+
+    backbone = open_backbone(
+        settings.network, settings.model, settings.image_size, settings.pretrained
+    )
+    if settings.network == VIT:
+        Layout.of(settings, backbone.width, backbone.depth, classes=2)
+    return str(backbone.fingerprint)
+
+
+def _server_domain(settings: Settings, catalog: Catalog) -> str:
+    if settings.source_domain:
+        return catalog.find_domain(settings.source_domain)
+    if len(catalog.domains) > 1:
+        raise ScopeError(
+            f"method={settings.method} needs source_domain=, the labelled domain that the server "
+            f"holds: one of {', '.join(catalog.domains)}."
+        )
+    return catalog.domains[0]
+
+
+def _plan_unlabelled(settings: Settings, dataset: Dataset) -> Plan:
+    """In a deployment it has the server's images alone."""
+    catalog, cap = dataset.catalog, settings.max_per_class
+    split = split_dataset(
+        dataset,
+        test_domain=None,
+        source_domains=[_server_domain(settings, catalog)],
+        clients_per_domain=1,
+        val_fraction=settings.val_fraction,
+        max_per_class=cap,
+        max_test_images=None,
+        seed=settings.seed,
+    )
+    clients = [
+        client
+        for domain in ([] if settings.sites else site_domains(settings, catalog))
+        for client in split_unlabelled(
+            dataset,
+            domain,
+            clients=settings.clients_per_domain,
+            test_fraction=settings.test_fraction,
+            most_train=cap and cap * len(catalog.classes),
+            most_test=settings.max_test_images,
+            seed=settings.seed,
+        )
+    ]
+    if not clients and not settings.sites:
+        raise ScopeError("The data has only the server's domain, and none for a site.")
+    clients.sort(key=lambda client: client.name)
+    return Plan(dataset, dataclasses.replace(split, clients=clients), split.clients[0])
+
+
+def _partition(settings: Settings) -> Partition | None:
+    rng, clients = derive_rng(settings.seed, "partition"), settings.num_clients
+    if settings.partition == "pathological":
+        return lambda labels: partitions.pathological(
+            labels, clients, settings.classes_per_client, rng
+        )
+    if settings.partition == "dirichlet":
+        return lambda labels: partitions.dirichlet(labels, clients, settings.dirichlet_beta, rng)
+    return None
+
+
+def _pooled(split: Split) -> Split:
+    train = np.concatenate([client.train for client in split.clients])
+    val = np.concatenate([client.val for client in split.clients])
+    return dataclasses.replace(split, clients=[ClientSplit("pooled", "pooled", train, val)])

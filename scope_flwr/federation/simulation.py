@@ -1,0 +1,91 @@
+"""One simulated run, from settings to a finished run folder."""
+
+import dataclasses
+from typing import Any
+
+from scope_flwr.config import Settings
+from scope_flwr.data.catalog import Catalog
+from scope_flwr.errors import ScopeError
+from scope_flwr.federation.coordinator import Coordinator, coordinate
+from scope_flwr.federation.held_out import HeldOutDomain
+from scope_flwr.federation.own_sites import score_sites
+from scope_flwr.federation.plan import Plan, catalog_of, count_clients, make_plan, site_domains
+from scope_flwr.federation.virtual_link import VirtualLink, VirtualNodes
+from scope_flwr.federation.virtual_sites import write_sites
+from scope_flwr.runs.folder import RunFolder
+from scope_flwr.runs.model_file import TrainedModel
+from scope_flwr.training.runtime import backbone_of
+
+
+def fit_to_nodes(settings: Settings, catalog: Catalog, nodes: int) -> Settings:
+    """Refuse a wrong number of nodes. The demo instead trains on as many domains as fit."""
+    domains = site_domains(settings, catalog)
+    clients = count_clients(settings, catalog)
+    if nodes == clients or not domains:
+        return settings
+    fitting, spare = divmod(nodes, settings.clients_per_domain)
+    by_domain = settings.partition == "domain" and not settings.source_domains
+    if settings.dataset == "demo" and by_domain and nodes < clients and not spare:
+        print(f"With {nodes} nodes the demo trains on {' and '.join(domains[:fitting])} only.")
+        return dataclasses.replace(settings, source_domains="+".join(domains[:fitting]))
+    raise ScopeError(
+        f"This run has {clients} clients, but the federation has {nodes} nodes. "
+        f"Add --federation-config 'num-supernodes={clients}' to `flwr run`."
+    )
+
+
+def simulate(
+    settings: Settings,
+    nodes: VirtualNodes | None = None,
+    catalog: Catalog | None = None,
+    *,
+    begun: bool = False,
+) -> RunFolder:
+    """Without `nodes` the clients take turns in this process. A `begun` run goes on."""
+    with make_plan(settings, catalog or catalog_of(settings)) as plan:
+        backbone = backbone_of(settings.on_server())
+        with coordinate(settings, begun) as coordinator:
+            for warning in plan.warnings:
+                print(f"Warning: {warning}", flush=True)
+            result = _train_and_score(coordinator, plan, backbone, nodes)
+            coordinator.finish(result, plan.warnings)
+    return coordinator.folder
+
+
+def _train_and_score(
+    coordinator: Coordinator, plan: Plan, backbone: Any, nodes: VirtualNodes | None
+) -> dict[str, Any]:
+    settings, folder, split = coordinator.settings, coordinator.folder, plan.split
+    facts = {
+        "classes": split.classes,
+        "clients": {c.name: {"train": len(c.train), "val": len(c.val)} for c in split.clients},
+        "splits": split.used,
+        "data_fingerprint": plan.dataset.fingerprint,
+        "backbone_fingerprint": backbone.fingerprint,
+    }
+    if coordinator.checkpoint:
+        coordinator.checkpoint.check(backbone.fingerprint, plan.dataset.fingerprint)
+    strategy = coordinator.strategy(facts, backbone, plan.source())
+    held_out = HeldOutDomain(settings.on_server(), plan, backbone)
+
+    def score_round(number: int, trained: TrainedModel) -> None:
+        accuracy = held_out.score(trained)["accuracy"]
+        coordinator.record({"event": "test_curve", "round": number, "accuracy": accuracy})
+
+    if settings.test_every_round:
+        strategy.watch = score_round
+    write_sites(folder, plan, coordinator.run)
+    link = VirtualLink(settings, coordinator.run, list(strategy.task.sites), nodes)
+    outcome = coordinator.train(strategy, link, facts)
+
+    result: dict[str, Any] = {"test_domain": split.test_domain}
+    if len(split.test):
+        result |= held_out.score_and_save(outcome.model, folder)
+        curve = {e["round"]: e["accuracy"] for e in folder.events() if e["event"] == "test_curve"}
+        result |= {"test_accuracy_by_round": curve} if curve else {}
+    elif settings.protocol != "unseen":
+        result |= score_sites(settings.on_server(), plan, backbone, folder)
+    if "test_accuracy" in result:
+        number = outcome.summary["selected_round"]
+        coordinator.record({"event": "test", "round": number, "accuracy": result["test_accuracy"]})
+    return result | outcome.summary | facts

@@ -1,0 +1,66 @@
+"""Reach a simulation's virtual clients: on Flower's nodes, or in turn in this process."""
+
+import time
+from dataclasses import dataclass
+
+from flwr.common import FitIns, FitRes
+from flwr.serverapp import Grid
+
+from scope_flwr.config import Settings
+from scope_flwr.errors import WORKER_DIED, ScopeError
+from scope_flwr.federation import node
+from scope_flwr.federation.messages import Post, addressed, result_of
+
+NODE_WAIT_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class VirtualNodes:
+    post: Post
+    ids: list[int]
+
+    @classmethod
+    def of(cls, grid: Grid) -> "VirtualNodes":
+        """A simulation's nodes register as the server starts."""
+        post, deadline = Post(grid, 0.1), time.monotonic() + NODE_WAIT_SECONDS
+        nodes: list[int] = []
+        while (now := post.nodes()) != nodes or not now:
+            if time.monotonic() > deadline:
+                raise ScopeError(
+                    f"No node joined within {NODE_WAIT_SECONDS} s. "
+                    "For a deployment, name its sites with sites=a+b+c."
+                )
+            nodes = now
+            time.sleep(0.3)
+        return cls(post, nodes)
+
+
+class VirtualLink:
+    def __init__(
+        self, settings: Settings, run: str, sites: list[str], nodes: VirtualNodes | None
+    ) -> None:
+        self._settings, self._run, self._nodes = settings, run, nodes
+        self._number = {site: number for number, site in enumerate(sites)}
+        # A few requests wait beside each running one, so that no worker idles between clients.
+        self.at_once = 8 * (settings.parallel_clients or 4) if nodes else 1
+
+    def gather(self, sites: list[str], needed: int) -> None:
+        """Virtual nodes are always there."""
+
+    def may_recover(self, causes: dict[str, str]) -> bool:
+        return False
+
+    def send(self, site: str, ins: FitIns) -> FitRes:
+        ins, timeout = addressed(ins, self._settings, self._run, site), self._settings.round_timeout
+        if self._nodes is None:
+            return node.answer(ins)
+        reply = self._nodes.post.send(self._nodes.ids[self._number[site]], ins, timeout)
+        reason = reply.error.reason or "" if reply and reply.has_error() else ""
+        # Flower never replaces a dead worker, so whatever the quorum this federation is spent.
+        if (
+            "ActorDiedError" in reason
+            or "ActorUnavailable" in reason
+            or "OutOfMemoryError" in reason
+        ):
+            raise ScopeError(WORKER_DIED)
+        return result_of(reply, timeout)

@@ -1,0 +1,68 @@
+"""How a virtual client finds its images: the server lists each site's rows of the image cache."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from scope_flwr.algorithms import Arrays
+from scope_flwr.clients.base import Site
+from scope_flwr.errors import ScopeError
+from scope_flwr.federation.plan import Plan
+from scope_flwr.runs import tensor_file
+from scope_flwr.runs.folder import RunFolder, safe_name
+from scope_flwr.runs.site_state import SiteState
+from scope_flwr.training.batches import Images
+
+FORMAT_VERSION = 1
+
+_ADVICE = "On a Ray cluster, output_dir and cache_dir must be folders that every node shares."
+
+
+def write_sites(folder: RunFolder, plan: Plan, run: str) -> None:
+    """Store what the sites train and validate on: no test image, and no label they lack."""
+    arrays = {}
+    for index, client in enumerate(plan.split.clients):
+        rows, labels = plan.rows_and_labels(client.train)
+        arrays[f"{index}/train"] = np.stack(
+            [rows, np.full_like(rows, -1) if plan.server else labels]
+        )
+        arrays[f"{index}/val"] = np.stack(plan.rows_and_labels(client.val))
+    header = {
+        "run": run,
+        "images": str(plan.dataset.images_path),
+        "classes": plan.split.classes,
+        "sites": [client.name for client in plan.split.clients],
+    }
+    tensor_file.write(folder.splits, "splits", FORMAT_VERSION, arrays, header)
+
+
+def site_folder(folder: RunFolder, index: int, name: str) -> Path:
+    return folder.path / "sites" / f"{index}-{safe_name(name)}"
+
+
+def open_site(folder: RunFolder, run: str, name: str, processes: int) -> Site:
+    if not folder.splits.is_file():
+        raise ScopeError(f"This node cannot see {folder.splits}. {_ADVICE}")
+    # A resumed run writes the file again, perhaps with the images in another place.
+    arrays, header = _read_sites(folder.splits, run, folder.splits.stat().st_mtime_ns)
+    index = header["sites"].index(name)
+    pixels = np.load(header["images"], mmap_mode="r")
+    everyone = sum(array.shape[1] for key, array in arrays.items() if key.endswith("/train"))
+    return Site(
+        name=name,
+        classes=header["classes"],
+        train=Images(pixels, *arrays[f"{index}/train"]),
+        val=Images(pixels, *arrays[f"{index}/val"]),
+        state=SiteState(site_folder(folder, index, name), run, name),
+        process_images=everyone // processes,
+    )
+
+
+@functools.lru_cache(maxsize=1)
+def _read_sites(path: Path, run: str, written: int) -> tuple[Arrays, dict[str, Any]]:
+    arrays, header = tensor_file.read(path, "splits", FORMAT_VERSION)
+    if header["run"] != run or not Path(header["images"]).is_file():
+        raise ScopeError(f"This node cannot see the run's images, {header['images']}. {_ADVICE}")
+    return arrays, header

@@ -1,0 +1,73 @@
+"""The server's checkpoint: one file that is replaced atomically, and the snapshots it names."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from scope_flwr import wire
+from scope_flwr.algorithms import Arrays
+from scope_flwr.errors import ScopeError
+from scope_flwr.runs import tensor_file
+from scope_flwr.wire import Packet
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    run: str
+    round: int
+    done: int  # the exchanges that a resumed run skips
+    metrics_bytes: int  # the lines after these belong to an exchange that will be repeated
+    facts: dict[str, Any]  # what must still hold when the run goes on
+    state: Packet
+    snapshots: Mapping[str, Arrays]
+
+    def check(self, backbone: str, data: str | None) -> None:
+        """Refuse to go on with other weights or images, given their fingerprints."""
+        if self.facts["backbone_fingerprint"] != backbone:
+            raise ScopeError("The backbone's weights are not those that this run began with.")
+        if self.facts.get("data_fingerprint") != data:
+            raise ScopeError("The images are not those that this run began with.")
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    folder: Path
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        """Whenever this is cut short, the last checkpoint and its snapshots are still whole."""
+        self.folder.mkdir(exist_ok=True)
+        for name, arrays in checkpoint.snapshots.items():
+            if not self._path(name).exists():
+                stamp = {"run": checkpoint.run, "name": name}
+                tensor_file.write(self._path(name), "snapshot", FORMAT_VERSION, arrays, stamp)
+        small = {"state": checkpoint.state.fields, "snapshots": list(checkpoint.snapshots)}
+        header = vars(checkpoint) | small
+        arrays = wire.flatten(checkpoint.state.sections)
+        tensor_file.write(self._path("server"), "checkpoint", FORMAT_VERSION, arrays, header)
+        self.keep_only(checkpoint)
+
+    def load(self) -> Checkpoint | None:
+        if not self._path("server").exists():
+            return None
+        arrays, header = tensor_file.read(self._path("server"), "checkpoint", FORMAT_VERSION)
+        snapshots = {}
+        for name in header["snapshots"]:
+            snapshots[name], stamp = tensor_file.read(self._path(name), "snapshot", FORMAT_VERSION)
+            if (stamp["run"], stamp["name"]) != (header["run"], name):
+                raise ScopeError(f"{self._path(name)} belongs to another run or round.")
+        plain = {key: header[key] for key in ("run", "round", "done", "metrics_bytes", "facts")}
+        state = Packet(wire.unflatten(arrays), header["state"])
+        return Checkpoint(**plain, state=state, snapshots=snapshots)
+
+    def keep_only(self, checkpoint: Checkpoint | None) -> None:
+        """Remove older snapshots, and whatever a crash left half done."""
+        names = ["server", *checkpoint.snapshots] if checkpoint else []
+        for path in set(self.folder.glob("*")) - set(map(self._path, names)):
+            if path.suffix in (".safetensors", ".partial"):
+                path.unlink()
+
+    def _path(self, name: str) -> Path:
+        return self.folder / f"{name}.safetensors"

@@ -1,0 +1,31 @@
+"""held_out.safetensors: what a report needs of the held-out domain. It holds no image."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from scope_flwr.runs import tensor_file
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    probabilities: np.ndarray  # held-out images × classes
+    labels: np.ndarray
+    # A sample of every domain, the held-out one included, for the t-SNE.
+    features: np.ndarray  # images × width: final class tokens
+    feature_labels: np.ndarray
+    feature_domains: np.ndarray  # indices into `domains`
+    domains: list[str]
+
+
+def save_held_out(path: Path, held_out: HeldOut) -> None:
+    arrays = {name: value for name, value in vars(held_out).items() if name != "domains"}
+    tensor_file.write(path, "held-out", FORMAT_VERSION, arrays, {"domains": held_out.domains})
+
+
+def load_held_out(path: Path) -> HeldOut:
+    arrays, header = tensor_file.read(path, "held-out", FORMAT_VERSION)
+    return HeldOut(**arrays, domains=header["domains"])

@@ -1,0 +1,77 @@
+"""Write a run's events to metrics.jsonl and to TensorBoard, and put them into words."""
+
+import json
+import os
+import shutil
+import time
+from typing import Any
+
+from scope_flwr.runs.folder import RunFolder
+
+
+class Metrics:
+    """Goes on after the first `kept_bytes` of the file. Later lines are of work that was lost."""
+
+    def __init__(self, folder: RunFolder, kept_bytes: int) -> None:
+        from tensorboard.summary import Writer  # slow to import, and only a server needs it
+
+        self._file = folder.metrics.open("a+b", buffering=0)
+        self._file.seek(0)
+        self._file.truncate(self._file.read(kept_bytes).rfind(b"\n") + 1)
+        shutil.rmtree(folder.path / "tensorboard", ignore_errors=True)
+        self._curves = Writer(str(folder.path / "tensorboard"))
+        earlier = folder.events()
+        for event in earlier:
+            self._draw(event)
+        self._started = time.monotonic() - (earlier[-1]["elapsed"] if earlier else 0)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *exception: object) -> None:
+        self._file.close()
+        self._curves.close()
+
+    def elapsed(self) -> float:
+        """The seconds that the run has worked, over all its resumptions."""
+        return time.monotonic() - self._started
+
+    def record(self, event: dict[str, Any]) -> None:
+        stamped = event | {"elapsed": round(self.elapsed(), 3), "time": time.time()}
+        line = (json.dumps(stamped) + "\n").encode()
+        while line:  # a disk that fills up takes a part first, and only then says so
+            line = line[self._file.write(line) :]
+        self._draw(event)
+        self._curves.flush()
+
+    def sync(self) -> int:
+        """Put the lines safely on disk, and return their size."""
+        os.fsync(self._file.fileno())
+        return os.fstat(self._file.fileno()).st_size
+
+    def _draw(self, event: dict[str, Any]) -> None:
+        groups = {event["event"]: event}
+        groups |= {f"{event['event']}/{site}": own for site, own in event.get("sites", {}).items()}
+        for group, values in groups.items():
+            for name, value in values.items():
+                if isinstance(value, float) and name not in ("elapsed", "time"):
+                    self._curves.add_scalar(f"{group}/{name}", value, event["round"])
+
+
+def describe(event: dict[str, Any]) -> str:
+    """One line of progress."""
+    kind, number = event["event"], event["round"]
+    if kind == "setup":
+        return "set-up: solved the closed-form head"
+    if kind == "resumed":
+        return f"going on after round {number}"
+    if kind == "note":
+        return str(event["text"])
+    if kind == "left_out":
+        causes = (f"{site} was left out. {cause}" for site, cause in event["causes"].items())
+        return f"round {number}: {' '.join(causes)}"
+    if kind == "train":
+        return f"round {number}: training loss {event['loss']:.3f}"
+    accuracy = f"{event['accuracy']:.1%}" if "accuracy" in event else "unknown (no images)"
+    where = "validation" if kind == "validation" else "held-out"
+    return f"round {number}: {where} accuracy {accuracy}"

@@ -1,0 +1,91 @@
+"""model.safetensors: all that prediction needs, apart from the backbone's weights."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from scope_flwr import wire
+from scope_flwr.algorithms import Arrays
+from scope_flwr.algorithms.correction import Correction
+from scope_flwr.config import Settings
+from scope_flwr.config.schema import PLACES
+from scope_flwr.runs import tensor_file
+
+FORMAT_VERSION = 1
+FILE_NAME = "model.safetensors"
+BACKBONE_FOLDER = "backbone"  # in an export
+
+
+@dataclass(frozen=True)
+class Source:
+    """One site's entry in the library: its aligned adapters and its moments."""
+
+    name: str
+    count: int
+    adapters: Arrays
+    moments: Arrays
+
+
+@dataclass(frozen=True)
+class TrainedModel:
+    shared: Arrays
+    library: list[Source]
+    correction: Correction | None = None  # of a model that was adapted to one site and frozen
+
+
+@dataclass(frozen=True)
+class Description:
+    classes: list[str]
+    settings: dict[str, Any]
+    preprocessing: dict[str, Any]
+    backbone: dict[str, str]  # "model" and "fingerprint"; "bundled" if it lies beside this file
+
+
+def describe_model(settings: Settings, classes: list[str], backbone: Any) -> Description:
+    from scope_flwr.data.decode import DECODE_RULES
+
+    # A model is handed on, so it leaves out where its data and its run were kept.
+    places = (*PLACES, "group_pattern", "sites", "late_sites")
+    return Description(
+        classes=classes,
+        settings={key: value for key, value in settings.as_dict().items() if key not in places},
+        preprocessing={
+            "image_size": settings.image_size,
+            "mean": backbone.mean,
+            "std": backbone.std,
+            "decoding": DECODE_RULES,
+        },
+        backbone={"model": settings.model, "fingerprint": backbone.fingerprint}
+        | ({"architecture": backbone.architecture} if settings.network == "resnet" else {}),
+    )
+
+
+def save_model(path: Path, model: TrainedModel, description: Description) -> None:
+    sections = {
+        "shared": model.shared,
+        "correction": vars(model.correction) if model.correction else {},
+    }
+    for index, source in enumerate(model.library):
+        sections |= {f"library/{index}": source.adapters, f"moments/{index}": source.moments}
+    sites = [{"name": source.name, "count": source.count} for source in model.library]
+    header = vars(description) | {"library": sites}
+    tensor_file.write(path, "model", FORMAT_VERSION, wire.flatten(sections), header)
+
+
+def load_model(path: Path) -> tuple[TrainedModel, Description]:
+    arrays, header = tensor_file.read(path, "model", FORMAT_VERSION)
+    sections = wire.unflatten(arrays)
+    library = [
+        Source(
+            site["name"],
+            site["count"],
+            sections.get(f"library/{index}", {}),
+            sections[f"moments/{index}"],
+        )
+        for index, site in enumerate(header["library"])
+    ]
+    description = Description(
+        header["classes"], header["settings"], header["preprocessing"], header["backbone"]
+    )
+    correction = Correction(**sections["correction"]) if "correction" in sections else None
+    return TrainedModel(sections["shared"], library, correction), description

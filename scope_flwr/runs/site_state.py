@@ -1,0 +1,54 @@
+"""A site's private arrays, on disk: nodes move between Ray actors, so memory will not do."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+from scope_flwr.algorithms import Arrays
+from scope_flwr.errors import ScopeError, SharedError
+from scope_flwr.runs import model_file, tensor_file
+from scope_flwr.runs.model_file import Description, TrainedModel
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class SiteState:
+    """One file a round, stamped with its run, site and round."""
+
+    folder: Path
+    run: str
+    site: str
+
+    def save(self, number: int, arrays: Arrays) -> None:
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        stamp = {"run": self.run, "site": self.site, "round": number}
+        tensor_file.write(self._path(number), "site state", FORMAT_VERSION, arrays, stamp)
+
+    def load(self, number: int) -> Arrays:
+        try:
+            arrays, stamp = tensor_file.read(self._path(number), "site state", FORMAT_VERSION)
+        except ScopeError as error:
+            raise SharedError(
+                f"Its private state of round {number} is missing or damaged. Restore its folder."
+            ) from error
+        if (stamp["run"], stamp["site"], stamp["round"]) != (self.run, self.site, number):
+            raise SharedError(f"Its private state of round {number} is of another run or site.")
+        return arrays
+
+    def save_model(self, model: TrainedModel, description: Description) -> None:
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for leftover in self.folder.glob(f".{model_file.FILE_NAME}.*"):
+            leftover.unlink(missing_ok=True)
+        model_file.save_model(self.folder / model_file.FILE_NAME, model, description)
+
+    def keep_only(self, numbers: Collection[int], up_to: int) -> None:
+        """Later rounds are spared: a request that the server gave up on may end after them."""
+        for path in [*self.folder.glob("round-*.safetensors"), *self.folder.glob(".round-*")]:
+            number = int(re.findall(r"\d+", path.name)[0])
+            if number <= up_to and (number not in numbers or path.suffix == ".partial"):
+                path.unlink(missing_ok=True)
+
+    def _path(self, number: int) -> Path:
+        return self.folder / f"round-{number}.safetensors"

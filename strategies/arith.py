@@ -1,0 +1,99 @@
+"""Arith and Fish: the sites train one after another, each from where the last one stopped.
+
+From "Balanced Direction from Multifarious Choices: Arithmetic Meta-Learning for Domain
+Generalization" (CVPR 2025). Running its stages as a federation's sites is our own reading.
+"""
+
+import math
+
+import numpy as np
+import torch
+
+from scope_flwr import wire
+from scope_flwr.algorithms import Arrays
+from scope_flwr.algorithms.arith import arithmetic_direction, uniform_direction
+from scope_flwr.seeding import derive_rng
+from scope_flwr.strategies.base import Reply
+from scope_flwr.strategies.fedavg import FedAvgStrategy, models_of
+from scope_flwr.training.server_optimizer import ServerOptimizer
+from scope_flwr.wire import Packet, Step
+
+
+class ArithStrategy(FedAvgStrategy):
+    def round_steps(self, number: int) -> list[Step]:
+        return [Step(wire.TRAIN, number, part) for part in range(len(self.round_sites(number)))]
+
+    def participants(self, step: Step) -> list[str]:
+        if step.kind != wire.TRAIN:
+            return super().participants(step)
+        sites = self.round_sites(step.round)
+        order = derive_rng(self.settings.seed, "order", step.round).permutation(len(sites))
+        return [sites[order[step.part]]]
+
+    def needed(self, step: Step) -> int:
+        """A stage may be skipped for as long as the round can still reach its quorum."""
+        if step.kind != wire.TRAIN:
+            return super().needed(step)
+        sites = len(self.round_sites(step.round))
+        without_it = self.memory.fields.get("stages", 0) + sites - step.part - 1
+        return int(without_it < self.quorum(sites))
+
+    def ask(self, step: Step, site: str) -> Packet:
+        start = self.model_for(self.latest, site)
+        packet = Packet({"model": self.memory.sections.get("last", start)}, {"steps": self._steps})
+        if "last" in self.memory.sections and self.scores_now(step):
+            packet.sections["scored"] = start
+        return packet
+
+    def learn(self, step: Step, replies: list[Reply]) -> None:
+        arrays, fields = self.memory.sections, self.memory.fields
+        for end in models_of(replies):
+            total = arrays.get("sum", dict.fromkeys(end, np.float64(0)))
+            arrays["sum"] = {name: total[name] + end[name].astype(np.float64) for name in end}
+            arrays["last"], fields["stages"] = end, fields.get("stages", 0) + 1
+        if step.part == len(self.round_sites(step.round)) - 1:
+            stages = fields.pop("stages")
+            mean = {name: own / stages for name, own in arrays.pop("sum").items()}
+            self.advance(step.round, {"model": self._outer_step(mean, arrays.pop("last"), stages)})
+
+    def direction(
+        self, start: np.ndarray, mean: np.ndarray, last: np.ndarray, stages: int
+    ) -> np.ndarray:
+        return arithmetic_direction(start, mean, stages)
+
+    @property
+    def _steps(self) -> int:
+        """The same at every site, whatever its size: by default, the mean site's epochs."""
+        settings = self.settings
+        epoch = math.ceil(
+            sum(self.task.sites.values()) / len(self.task.sites) / settings.batch_size
+        )
+        return settings.local_steps or epoch * settings.local_epochs
+
+    def _outer_step(self, mean: Arrays, last: Arrays, stages: int) -> Arrays:
+        settings, start = self.settings, self.shared_part(self.latest)
+        parameters = {
+            name: torch.tensor(start[name]) for name, _ in self.network.named_parameters()
+        }
+        adam = settings.outer_optimizer == "adam"
+        optimizer = ServerOptimizer(
+            parameters,
+            self.memory.sections.get("optimizer", {}),
+            settings.outer_optimizer,
+            settings.outer_lr or (stages + 1) / 2,
+            momentum=0.9 if adam else 0,
+        )
+        optimizer.follow(
+            {n: self.direction(start[n], mean[n], last[n], stages) for n in parameters}
+        )
+        self.memory.sections["optimizer"] = optimizer.state()
+        # Batch normalisation's statistics have no gradient, and take the end points' mean.
+        buffers = {name: own.astype(np.float32) for name, own in mean.items()}
+        return buffers | {name: own.numpy() for name, own in parameters.items()}
+
+
+class FishStrategy(ArithStrategy):
+    def direction(
+        self, start: np.ndarray, mean: np.ndarray, last: np.ndarray, stages: int
+    ) -> np.ndarray:
+        return uniform_direction(start, last, stages)

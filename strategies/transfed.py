@@ -1,0 +1,150 @@
+"""TransFed's server: it generates each site's projections from a learnt embedding of the site.
+
+From "TransFed: A way to epitomize Focal Modulation using Transformer-based Federated Learning"
+(WACV 2024), with the training rule of FedTP (Li et al., 2023).
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from scope_flwr import wire
+from scope_flwr.algorithms import Arrays
+from scope_flwr.algorithms.averaging import weighted_mean
+from scope_flwr.algorithms.layout import Shapes
+from scope_flwr.errors import ScopeError
+from scope_flwr.models.generator import Generator
+from scope_flwr.models.network import seeded
+from scope_flwr.seeding import derive_rng
+from scope_flwr.strategies.base import Record, Reply, Task
+from scope_flwr.strategies.fedavg import FedAvgStrategy, models_of
+from scope_flwr.strategies.rounds import Outcome, Snapshot
+from scope_flwr.training.learner import check_finite
+from scope_flwr.training.server_optimizer import ServerOptimizer
+from scope_flwr.wire import Packet, Step
+
+
+class TransFedStrategy(FedAvgStrategy):
+    def __init__(self, task: Task, record: Record) -> None:
+        super().__init__(task, record)
+        settings, start = self.settings, self.network.start
+        self._late = late_sites(settings.late_sites, list(task.sites), settings.seed)
+        self.members = [site for site in task.sites if site not in self._late]
+        self._generated, self.shared = (
+            self.network.part("projections"),
+            self.network.besides("projections"),
+        )
+        with seeded(settings.seed, "generator"):
+            self.generator = Generator(
+                settings.embedding_size, {n: start[n] for n in self._generated}
+            )
+        draws = [derive_rng(settings.seed, "embedding", site) for site in self.members]
+        embeddings = np.stack([rng.standard_normal(settings.embedding_size) for rng in draws])
+        self._start = {
+            "generator": self.generator.arrays(),
+            "embeddings": {"all": embeddings.astype(np.float32)},
+        }
+        self._loaded: Snapshot | None = None
+
+    def schedule(self) -> list[Step]:
+        *steps, finish = super().schedule()
+        joins = range(self.settings.join_rounds if self._late else 0)
+        return [*steps, *(Step(wire.JOIN, finish.round, part) for part in joins), finish]
+
+    def participants(self, step: Step) -> list[str]:
+        return self._late if step.kind == wire.JOIN else super().participants(step)
+
+    def model_for(self, snapshot: Snapshot, site: str) -> Arrays:
+        if site in self._late:
+            embedding = self.memory.sections["joined"]["all"][self._late.index(site)]
+        else:
+            embedding = self._embeddings(snapshot)[self.members.index(site)]
+        with torch.no_grad():
+            generated = self._generator_of(snapshot)(torch.tensor(embedding))
+        return self.shared_part(snapshot) | {n: own.numpy() for n, own in generated.items()}
+
+    def prepare(self, step: Step) -> None:
+        if step.kind == wire.JOIN and step.part == 0:
+            mean = self._embeddings(self.chosen).mean(axis=0)
+            self.memory.sections["joined"] = {"all": np.tile(mean, (len(self._late), 1))}
+            self.memory.sections["optimizer/joined"] = {}
+
+    def ask(self, step: Step, site: str) -> Packet:
+        if step.kind == wire.JOIN:  # at the first rate of the schedule
+            return Packet({"model": self.model_for(self.chosen, site)}, {"progress": [0, 0]})
+        return super().ask(step, site)
+
+    def uploads(self, step: Step, site: str) -> dict[str, Shapes]:
+        return {"model": self.network.shapes()}
+
+    def learn(self, step: Step, replies: list[Reply]) -> None:
+        if step.kind == wire.JOIN:
+            self._fit_late_embeddings(replies)
+            return
+        generator = self._generator_of(self.latest)
+        embeddings = torch.tensor(self._embeddings(self.latest), requires_grad=True)
+        counts = [reply.count for reply in replies]
+        rows = [embeddings[self.members.index(reply.site)] for reply in replies]
+        loss = projection_loss(generator, rows, models_of(replies), np.divide(counts, sum(counts)))
+        self._step("members", dict(generator.named_parameters()) | {"all": embeddings}, loss)
+        self._loaded = None
+        trained = [{name: model[name] for name in self.shared} for model in models_of(replies)]
+        sections = {
+            "model": weighted_mean(trained, counts),
+            "generator": generator.arrays(),
+            "embeddings": {"all": embeddings.detach().numpy()},
+        }
+        self.advance(step.round, sections, {"projection_loss": loss.item()})
+
+    def outcome(self) -> Outcome:
+        outcome = super().outcome()
+        return Outcome(outcome.model, outcome.summary | {"late_sites": self._late})
+
+    def _fit_late_embeddings(self, replies: list[Reply]) -> None:
+        """The generator and the shared part stay as they are, so no member's model changes."""
+        embeddings = torch.tensor(self.memory.sections["joined"]["all"], requires_grad=True)
+        rows = [embeddings[self._late.index(reply.site)] for reply in replies]
+        generator = self._generator_of(self.chosen)
+        loss = projection_loss(generator, rows, models_of(replies), np.ones(len(replies)))
+        self._step("joined", {"all": embeddings}, loss)
+        self.memory.sections["joined"] = {"all": embeddings.detach().numpy()}
+
+    def _step(self, name: str, parameters: dict[str, Tensor], loss: Tensor) -> None:
+        state = self.memory.sections.get(f"optimizer/{name}", {})
+        optimizer = ServerOptimizer.of(parameters, state, self.settings)
+        optimizer.lower(loss)
+        check_finite(loss.item(), parameters, "server_lr")
+        self.memory.sections[f"optimizer/{name}"] = optimizer.state()
+
+    def _embeddings(self, snapshot: Snapshot) -> np.ndarray:
+        return (self._start | snapshot.sections)["embeddings"]["all"]
+
+    def _generator_of(self, snapshot: Snapshot) -> Generator:
+        if self._loaded is not snapshot:
+            self.generator.load((self._start | snapshot.sections)["generator"])
+            self._loaded = snapshot
+        return self.generator
+
+
+def projection_loss(
+    generator: Generator, embeddings: list[Tensor], trained: list[Arrays], shares: np.ndarray
+) -> Tensor:
+    """J = ½ Σ_k a_k ‖h(e_k) − P̃_k‖². Its gradients are FedTP's Jacobian products with Δ_k."""
+    parts = [
+        float(share) / 2 * (own - torch.tensor(model[name])).square().sum()
+        for embedding, model, share in zip(embeddings, trained, shares, strict=True)
+        for name, own in generator(embedding).items()
+    ]
+    return torch.stack(parts).sum()
+
+
+def late_sites(given: str | None, sites: list[str], seed: int) -> list[str]:
+    """`given` is names joined with +, or a number of sites to draw."""
+    late = given.split("+") if given else []
+    if given and given.isdigit() and given not in sites:
+        late = derive_rng(seed, "late").permutation(sites)[: int(given)].tolist()
+    if set(late) - set(sites) or set(late) == set(sites):
+        raise ScopeError(
+            f"late_sites={given} must name some of the sites, but not all: {', '.join(sites)}."
+        )
+    return [site for site in sites if site in late]

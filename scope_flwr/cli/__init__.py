@@ -1,0 +1,1 @@
+"""The `scope-flwr` command: one file a subcommand."""

@@ -1,0 +1,89 @@
+"""`scope-flwr data`: what a data set holds, and everything that is wrong with it."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from scope_flwr.errors import ScopeError
+
+if TYPE_CHECKING:
+    from scope_flwr.data.catalog import Catalog
+
+
+def data(
+    path: Annotated[
+        str,
+        typer.Argument(help="A folder, list, CSV, Parquet file, archive, hub id or data set name."),
+    ],
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    data_dir: Annotated[
+        str | None, typer.Option(help="Where the images of lists, a manifest or a named set are.")
+    ] = None,
+    group_pattern: Annotated[
+        str | None, typer.Option(help="A regular expression that finds the group in a file name.")
+    ] = None,
+) -> None:
+    """Count the images by domain and class, and report every problem."""
+    from scope_flwr.config import dataset_source, load_settings
+    from scope_flwr.data.cache import Cache
+    from scope_flwr.data.catalog import Catalog, Problem
+    from scope_flwr.data.checks import check_images
+    from scope_flwr.data.sources import open_catalog
+
+    settings = load_settings([])
+    cache = Cache(Path(settings.cache_dir), settings.cache_gb)
+    try:
+        source, data_dir = dataset_source(path, data_dir)
+        catalog = open_catalog(source, cache, data_dir=data_dir, group_pattern=group_pattern)
+    except ScopeError as error:
+        if not as_json:
+            raise
+        catalog = Catalog([], [], [], [Problem("error", "source", str(error))])
+    catalog.problems += check_images(catalog)
+    if as_json:
+        problems = [asdict(problem) for problem in catalog.problems]
+        typer.echo(json.dumps({"counts": catalog.counts(), "problems": problems}, indent=2))
+    else:
+        _show(catalog)
+    if any(problem.level == "error" for problem in catalog.problems):
+        raise typer.Exit(1)
+
+
+def _show(catalog: "Catalog") -> None:
+    console = Console(markup=False, highlight=False, emoji=False)
+    counts = catalog.counts()
+    # Classes run down the page. Domains that do not fit across it go into further tables.
+    room = console.width - max(map(len, ["class", *catalog.classes])) - 2
+    pages: list[list[str]] = []
+    for domain in catalog.domains:
+        if not pages or sum(max(len(name), 7) + 3 for name in [*pages[-1], domain]) > room:
+            pages.append([])
+        pages[-1].append(domain)
+    for domains in pages:
+        table = Table(box=box.SIMPLE, show_edge=False, show_footer=True)
+        table.add_column("class", footer="total", overflow="fold")
+        for domain in domains:
+            total = f"{sum(counts[domain].values()):,}"
+            table.add_column(_text(domain), footer=total, justify="right", overflow="fold")
+        for name in catalog.classes:
+            table.add_row(_text(name), *(f"{counts[domain][name]:,}" for domain in domains))
+        console.print(table, "")
+    console.print(
+        f"Images: {len(catalog.samples):,}. Domains: {len(catalog.domains)}. "
+        f"Classes: {len(catalog.classes)}. Problems: {len(catalog.problems) or 'none'}."
+    )
+    for problem in catalog.problems:
+        level = (f"{problem.level}: ", "red" if problem.level == "error" else "yellow")
+        console.print(Text.assemble(level, _text(problem.message)), soft_wrap=True)
+
+
+def _text(name: str) -> Text:
+    """Show a name as it is, even one from a disk with another encoding."""
+    return Text(name.encode(errors="replace").decode())

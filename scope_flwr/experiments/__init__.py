@@ -1,0 +1,1 @@
+"""Measurements made of runs: traffic and studies."""

@@ -1,0 +1,58 @@
+"""Do a study's unfinished runs on Flower, going on past those that fail."""
+
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from scope_flwr.data.catalog import Catalog
+from scope_flwr.errors import ScopeError
+from scope_flwr.experiments.jobs import Job
+from scope_flwr.federation.plan import count_clients
+from scope_flwr.launch.resources import find_machines, share
+from scope_flwr.launch.simulations import Simulations
+from scope_flwr.launch.superlink import superlink
+
+Done = Callable[[Job], None]
+
+
+def hold_shard(folder: Path, jobs: list[Job], held: ExitStack) -> None:
+    """Record which runs this process will do, and refuse any that a live process has claimed."""
+    claims = folder / ".claims"
+    claims.mkdir(parents=True, exist_ok=True)
+    names = {job.folder.path.name for job in jobs}
+    with FileLock(claims / "all.lock"):
+        for claim in claims.glob("*.txt"):
+            try:
+                with FileLock(claim.with_suffix(".lock"), timeout=0):
+                    claim.unlink()  # its process is gone
+                claim.with_suffix(".lock").unlink(missing_ok=True)
+            except Timeout:
+                if names & set(claim.read_text().split()):
+                    raise ScopeError(
+                        f"Another process is doing these runs in {folder}. "
+                        "To share the work, give each its own --shard i/n."
+                    ) from None
+        own = claims / uuid.uuid4().hex
+        held.enter_context(FileLock(own.with_suffix(".lock")))
+        own.with_suffix(".txt").write_text("\n".join(names))
+
+
+def run_jobs(folder: Path, jobs: list[Job], catalog: Catalog, done: Done) -> None:
+    """Call `done` as each job ends. A run that was cut short goes on from its checkpoint."""
+    if not jobs:
+        return
+    by_folder = {job.folder: job for job in jobs}
+    for job in jobs:
+        job.folder.clear_error()
+    nodes = max(1, *(count_clients(job.settings, catalog) for job in jobs))
+    (folder / "logs").mkdir(exist_ok=True)
+    log = folder / "logs" / f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}.log"
+    runs = [job.settings for job in jobs]
+    with superlink(runs) as link:
+        simulations = Simulations(runs, nodes, share(runs[0], nodes, find_machines()), log)
+        simulations.on_end = lambda ended: done(by_folder[ended])
+        simulations.run(link)

@@ -1,0 +1,80 @@
+"""Count a client's uploads by running a real one, on random weights and made-up images."""
+
+import dataclasses
+import pkgutil
+import tempfile
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from scope_flwr import wire
+from scope_flwr.algorithms.mixtures import IMAGES_A_COMPONENT
+from scope_flwr.clients.base import Site
+from scope_flwr.config import Settings, method_of
+from scope_flwr.config.schema import VIT
+from scope_flwr.models.backbone import random_backbone
+from scope_flwr.models.encoders import open_backbone
+from scope_flwr.runs.site_state import SiteState
+from scope_flwr.strategies.base import Reply, Task
+from scope_flwr.training.batches import Images
+
+_PARTS = {"a": "experts", "b": "experts", "bias": "adapter biases"}
+
+
+@dataclasses.dataclass
+class Uploads:
+    each_round: Counter[str] = dataclasses.field(default_factory=Counter)
+    each_image: int = 0  # further values a round, for each training image
+    setup: int = 0
+    at_end: int = 0
+
+
+def count_uploads(settings: Settings, classes: int) -> Uploads:
+    # No upload depends on these, and they keep the count quick.
+    quick: dict[str, Any] = {"local_epochs": 1, "local_steps": 1, "pretrain_epochs": 1}
+    quick |= {"device": "cpu", "compile": "never", "precision": "float32", "late_sites": None}
+    settings = dataclasses.replace(settings, comm=min(settings.comm, 1), **quick)
+    if settings.network == VIT:
+        backbone: Any = random_backbone(settings.model)
+        side = backbone.vit.patch_embed.img_size[0]
+    else:
+        backbone, side = open_backbone(settings.network, settings.model, 0, pretrained=False), 8
+    count = 2
+    if settings.protocol == "unlabelled":  # enough for a mixture of full size
+        components = settings.mixture_components or 2 * classes
+        count = max(IMAGES_A_COMPONENT * components, settings.pca_dim)
+    pixels = np.random.default_rng(0).integers(0, 256, (count, side, side, 3), dtype=np.uint8)
+    images = Images(pixels, np.arange(count), np.arange(count) % classes)
+    names, method = [str(number) for number in range(classes)], method_of(settings)
+    task = Task(settings, {"site": count}, names, backbone, (images, images))
+    strategy = pkgutil.resolve_name(method["strategy"])(task, lambda event: None)
+    uploads = Uploads()
+    with tempfile.TemporaryDirectory() as scratch:
+        site = Site("site", names, images, images, SiteState(Path(scratch), "", "site"), count)
+        for step in strategy.steps:
+            strategy.prepare(step)
+            if not strategy.participants(step):
+                continue
+            client = pkgutil.resolve_name(method["client"])(settings, site, backbone)
+            packet = client.answer(step, strategy.request(step, "site"))
+            strategy.absorb(step, [Reply("site", count, packet)])
+            if step.kind in (wire.COUNT, wire.HEAD):
+                uploads.setup += packet.values
+            elif step.kind == wire.FINISH:
+                uploads.at_end += packet.values
+            elif step.kind == wire.MIX:
+                uploads.each_image += packet.values // count
+            else:
+                for name, array in wire.flatten(packet.sections).items():
+                    uploads.each_round[_part(name)] += array.size
+    return uploads
+
+
+def _part(name: str) -> str:
+    section, _, array = name.partition("/")
+    owner, _, field = array.partition(".")
+    if section != "model":
+        return section
+    return _PARTS.get(field, "routers") if owner.startswith("block") else owner.replace("_", " ")

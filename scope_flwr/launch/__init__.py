@@ -1,0 +1,1 @@
+"""Start `flwr run` on a private SuperLink, and leave nothing behind."""

@@ -1,0 +1,35 @@
+"""What a run's events say about its experts, in the federation's numbering."""
+
+from typing import Any, NamedTuple
+
+from scope_flwr.report.run import Run
+
+
+class Permutation(NamedTuple):
+    round: int
+    site: str
+    adapter: str
+    order: list[int]  # order[e] is the site's expert that takes place e
+
+
+def aligned_use(site: dict[str, Any]) -> dict[str, list[float]]:
+    """Each adapter's token shares. A site counts them before ELMA renumbers its experts."""
+    orders = site.get("expert_order", {})
+    return {
+        adapter: [shares[own] for own in orders.get(adapter, range(len(shares)))]
+        for adapter, shares in site.get("expert_use", {}).items()
+    }
+
+
+def matchings(run: Run) -> list[Permutation]:
+    return [
+        Permutation(event["round"], name, adapter, order)
+        for event in run.rounds
+        for name, site in event.get("sites", {}).items()
+        for adapter, order in site.get("expert_order", {}).items()
+    ]
+
+
+def reorderings(run: Run) -> list[Permutation]:
+    """The matchings that moved an expert."""
+    return [own for own in matchings(run) if own.order != sorted(own.order)]

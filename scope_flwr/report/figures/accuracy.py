@@ -1,0 +1,123 @@
+"""Accuracy by round and by held-out domain."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from scope_flwr.report.figures import style
+from scope_flwr.report.run import Run
+from scope_flwr.report.study import Study
+
+MOST_DOMAINS = 12
+VALIDATION = "source validation"
+HELD_OUT = "held-out domain (not used for selection)"
+
+
+@style.styled()
+def accuracy_by_round(run: Run) -> Figure | None:
+    validation, held_out = run.curve("validation"), run.curve("test_curve")
+    numbers = list(validation | held_out)
+    if not run.rounds or not numbers:
+        return None
+    figure = style.canvas(3.3)
+    axes = figure.subplots()
+    entries: list[tuple[Artist, str]] = []
+    if validation:
+        entries.append((_line(axes, validation, style.BLUE, "o-"), VALIDATION))
+    if held_out:
+        entries.append((_line(axes, held_out, style.ORANGE, "s--"), HELD_OUT))
+    if (selected := run.result.get("selected_round")) is not None:
+        mark = axes.axvline(selected, color=style.INK, linestyle=":", linewidth=1, zorder=1)
+        entries.append((mark, f"selected: round {selected}"))
+        numbers.append(selected)
+    style.round_axis(axes, numbers)
+    axes.set_ylabel("Accuracy (%)")
+    style.legend(figure, entries, loc="outside upper center", ncols=3)
+    return figure
+
+
+@style.styled()
+def study_rounds(study: Study) -> Figure | None:
+    """A panel for each held-out domain, and in it each row's mean over seeds."""
+    if not any(run.rounds and _has_curve(run) for run in study.runs):
+        return None
+    domains = [name for name in study.folds if any(row.of_domain(name) for row in study.rows)]
+    domains, rows = domains[:MOST_DOMAINS], study.rows[: len(style.COLOURS)]
+    columns = 2 if len(domains) <= 4 else 3
+    figure = style.canvas(2.3 * -(-len(domains) // columns) + 0.7 + 0.1 * len(rows))
+    numbers = [event["round"] for run in study.runs for event in run.events]
+    for axes, domain in zip(style.panels(figure, len(domains), columns), domains, strict=True):
+        for row, colour in zip(rows, style.COLOURS, strict=False):
+            runs = row.of_domain(domain)
+            validation = _mean_curve(runs, "validation")
+            _line(axes, validation, colour, ".-")
+            _line(axes, _mean_curve(runs, "test_curve"), colour, "x--")
+            selected = {run.result.get("selected_round") for run in runs}
+            rings = {number: value for number, value in validation.items() if number in selected}
+            _line(axes, rings, colour, "o").set(markersize=9, markerfacecolor="none")
+        style.round_axis(axes, numbers)
+        title = domain if study.at_home else f"{style.literal(domain, 22)} held out"
+        axes.set(title=title, ylabel="Accuracy (%)")
+    entries = [
+        (Line2D([], [], color=colour, linewidth=4), style.literal(row.label, 50))
+        for row, colour in zip(rows, style.COLOURS, strict=False)
+    ]
+    entries.append((Line2D([], [], color=style.INK, marker="."), VALIDATION))
+    if any(run.curve("test_curve") for run in study.runs):
+        # Under the oracle rule the table is chosen on this very curve.
+        oracle = study.summary["selection"] == "oracle"
+        name = "held-out domain (the oracle selects on it)" if oracle else HELD_OUT
+        entries.append((Line2D([], [], color=style.INK, marker="x", linestyle="--"), name))
+    ring = Line2D([], [], color=style.INK, marker="o", markersize=9, mfc="none", linestyle="")
+    entries.append((ring, "selected by validation, for some seed"))
+    style.legend(figure, entries, loc="outside lower center", ncols=2)
+    return figure
+
+
+@style.styled()
+def accuracy_by_domain(study: Study) -> Figure | None:
+    """The study's table as dots, with a standard error to each side."""
+    rows, domains = study.rows[: len(style.COLOURS)], study.domains[:MOST_DOMAINS]
+    cells = [[row.summary["cells"][name] for name in domains] for row in rows]
+    if all(cell["accuracy"] is None for own in cells for cell in own):
+        return None
+    figure = style.canvas(1.1 + len(domains) * max(0.35, 0.13 * len(rows)) + 0.1 * len(rows))
+    axes = figure.subplots()
+    entries = []
+    for index, (row, own) in enumerate(zip(rows, cells, strict=True)):
+        places = np.arange(len(domains)) + 0.7 * ((index + 0.5) / len(rows) - 0.5)
+        means = 100 * np.array([cell["accuracy"] for cell in own], dtype=float)
+        errors = 100 * np.array([cell["stderr"] or 0.0 for cell in own])
+        colour, marker = style.COLOURS[index], style.MARKERS[index % len(style.MARKERS)]
+        axes.hlines(places, means - errors, means + errors, color=colour)
+        (dots,) = axes.plot(means, places, marker, color=colour, markersize=6)
+        entries.append((dots, style.literal(row.label, 50)))
+    for place in range(0, len(domains), 2):
+        axes.axhspan(place - 0.5, place + 0.5, color="#f4f5f7", zorder=0)
+    axes.set_yticks(range(len(domains)), [style.literal(name) for name in domains])
+    oracle = ", oracle selection" if study.summary["selection"] == "oracle" else ""
+    scored = "Test" if study.at_home else "Held-out"
+    axes.set(ylim=(len(domains) - 0.5, -0.5), xlabel=f"{scored} accuracy (%){oracle}")
+    axes.grid(axis="x")
+    style.legend(figure, entries, loc="outside lower center", ncols=2)
+    return figure
+
+
+def _line(axes: Axes, curve: dict[int, float], colour: object, form: str) -> Line2D:
+    return axes.plot(list(curve), [100 * value for value in curve.values()], form, color=colour)[0]
+
+
+def _has_curve(run: Run) -> bool:
+    return bool(run.curve("validation") or run.curve("test_curve"))
+
+
+def _mean_curve(runs: Sequence[Run], kind: str) -> dict[int, float]:
+    curves = [run.curve(kind) for run in runs]
+    return {
+        number: float(np.mean([curve[number] for curve in curves if number in curve]))
+        for number in sorted({number for curve in curves for number in curve})
+    }

@@ -1,0 +1,84 @@
+"""The t-SNE of the final class tokens: colour for class, marker for domain."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from sklearn.manifold import TSNE
+
+from scope_flwr.report.figures import style
+from scope_flwr.report.run import Run
+from scope_flwr.runs.held_out_file import HeldOut
+
+_OTHERS = "#e3e5e9"
+_TITLES = {"scope": "SCOPE", "fedavg": "FedAvg"}
+
+
+@style.styled()
+def tsne(runs: Sequence[Run]) -> Figure | None:
+    """A panel for each run. They share one legend, so they must hold out the same domain."""
+    samples = [(run, run.held_out) for run in runs if run.held_out and _can_embed(run.held_out)]
+    if not samples:
+        return None
+    sizes = Counter(run.classes[label] for run, own in samples for label in own.feature_labels)
+    commonest = dict(sizes.most_common(len(style.COLOURS)))
+    coloured = [name for name in samples[0][0].classes if name in commonest]
+    colours: dict[str, Any] = dict(zip(coloured, style.COLOURS, strict=False))
+    domains = dict.fromkeys(name for _, own in samples for name in own.domains)
+    markers = {name: style.MARKERS[i % len(style.MARKERS)] for i, name in enumerate(domains)}
+    unseen = samples[0][0].fact("test_domain")
+
+    classes = [(_key("o", colours[name]), style.literal(name, 22)) for name in coloured]
+    if len(sizes) > len(coloured):
+        classes.append((_key("o", _OTHERS), "other classes"))
+    shapes = [
+        (_key(marker, style.GREY, style.INK), f"{style.literal(name, 18)} (held out)")
+        if name == unseen
+        else (_key(marker, style.GREY), style.literal(name, 22))
+        for name, marker in markers.items()
+    ]
+    figure = style.canvas(max(4.6, 1 + 0.2 * len(classes)))
+    grid = style.panels(figure, len(samples), len(samples))
+    for axes, (run, own) in zip(grid, samples, strict=True):
+        fills = [colours.get(run.classes[label], _OTHERS) for label in own.feature_labels]
+        _scatter(axes, own, fills, markers, unseen)
+        axes.set_title(style.literal(_TITLES.get(run.method, run.method)))
+    style.legend(figure, classes, loc="outside right upper", title="Class", alignment="left")
+    style.legend(figure, shapes, loc="outside lower left", ncols=4, columnspacing=1)
+    return figure
+
+
+def _can_embed(held_out: HeldOut) -> bool:
+    features = held_out.features
+    return len(features) >= 4 and bool(
+        np.isfinite(features).all() and (features != features[0]).any()
+    )
+
+
+def _scatter(
+    axes: Axes, held_out: HeldOut, fills: list[Any], markers: dict[str, str], unseen: str
+) -> None:
+    perplexity = min(30, (len(held_out.features) - 1) / 3)
+    embedding = TSNE(perplexity=perplexity, max_iter=500, random_state=0)
+    points = embedding.fit_transform(held_out.features.astype(np.float32))
+    for index, name in enumerate(held_out.domains):
+        own = np.flatnonzero(held_out.feature_domains == index)
+        axes.scatter(
+            points[own, 0],
+            points[own, 1],
+            s=28,
+            marker=markers[name],
+            facecolors=[fills[place] for place in own],
+            edgecolors=style.INK if name == unseen else "white",
+            linewidths=0.7 if name == unseen else 0.3,
+        )
+    axes.set(xticks=[], yticks=[])
+    axes.spines[:].set_visible(True)
+
+
+def _key(marker: str, fill: Any, edge: str = "none") -> Line2D:
+    return Line2D([], [], linestyle="", marker=marker, markersize=7, mfc=fill, mec=edge)

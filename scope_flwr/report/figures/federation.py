@@ -1,0 +1,128 @@
+"""Figures of the method's parts: experts, ELMA, DRIFT, L-TTA and traffic."""
+
+from collections import Counter
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, MaxNLocator
+
+from scope_flwr.report.experts import aligned_use, matchings, reorderings
+from scope_flwr.report.figures import style
+from scope_flwr.report.run import Run
+
+MOST_SITES = 16
+
+
+@style.styled()
+def expert_use(run: Run) -> Figure | None:
+    sites = run.shown_round.get("sites", {})
+    uses = {name: use for name, site in sites.items() if (use := aligned_use(site))}
+    if not uses:
+        return None
+    names = _leading({name: sites[name]["images"] for name in uses})
+    adapters = list(uses[names[0]])
+    shares = np.array([[uses[name][adapter] for name in names] for adapter in adapters])
+    experts = shares.shape[2]
+    columns = 2 if experts > 4 else 3 if len(adapters) in (5, 6, 9) else 4
+    figure = style.canvas(0.4 + -(-len(adapters) // columns) * (0.65 + 0.23 * len(names)))
+    grid = style.panels(figure, len(adapters), columns, sharey=True)
+    for axes, adapter, own in zip(grid, adapters, shares, strict=True):
+        style.heatmap(axes, own, 1, np.char.mod("%.0f", 100 * own) if experts <= 12 else None)
+        ticks = range(0, experts, -(-experts // 12))
+        axes.set_xticks(ticks, [str(expert + 1) for expert in ticks])
+        axes.set_yticks(range(len(names)), [style.literal(name, 22) for name in names])
+        axes.set_title(style.literal(adapter))
+    figure.supxlabel(f"Expert (cells: % of tokens in round {run.shown_round['round']})", size=9)
+    return figure
+
+
+@style.styled()
+def permutations(run: Run) -> Figure | None:
+    """None also if ELMA moved nothing, for an empty grid says less than a sentence."""
+    moved, every = reorderings(run), matchings(run)
+    if not moved:
+        return None
+    by_site = Counter(own.site for own in moved)
+    names = _leading({own.site: by_site[own.site] for own in every})
+    by_cell = Counter((own.site, own.round) for own in moved)
+    numbers = [event["round"] for event in run.rounds]
+    counts = np.array([[by_cell[name, number] for number in numbers] for name in names])
+    anchors = np.array([[e.get("anchor") == name for e in run.rounds] for name in names])
+    texts = np.char.add(np.where(counts > 0, counts.astype(str), ""), np.where(anchors, "*", ""))
+    figure = style.canvas(max(1.9, 0.9 + 0.26 * len(names)))
+    axes = figure.subplots()
+    adapters = len({own.adapter for own in every})
+    cells = style.heatmap(axes, counts, adapters, texts if len(numbers) <= 30 else None)
+    ticks = range(0, len(numbers), -(-len(numbers) // 20))
+    axes.set_xticks(ticks, [str(numbers[tick]) for tick in ticks])
+    axes.set_yticks(range(len(names)), [style.literal(name, 22) for name in names])
+    axes.set_xlabel("Round")
+    figure.colorbar(cells, ax=axes, ticks=MaxNLocator(4, integer=True), label="Adapters reordered")
+    return figure
+
+
+@style.styled()
+def drift_distance(run: Run) -> Figure | None:
+    curve = run.curve("train", "drift_distance")
+    if not curve:
+        return None
+    figure = style.canvas(2.6)
+    axes = figure.subplots()
+    axes.plot(list(curve), list(curve.values()), "o-", color=style.BLUE)
+    style.round_axis(axes, list(curve))
+    axes.update_datalim([(min(curve), 0)])
+    axes.set_ylim(bottom=0)
+    axes.set_ylabel("Distance from the targets")
+    return figure
+
+
+@style.styled()
+def blend_weights(run: Run) -> Figure | None:
+    by_block = run.result.get("blend_weights")
+    if not by_block:
+        return None
+    blocks = sorted(by_block, key=int)  # JSON made the numbers text
+    sources = list(by_block[blocks[0]])
+    names = _leading({name: sum(own[name] for own in by_block.values()) for name in sources})
+    weights = np.array([[by_block[block][name] for block in blocks] for name in names])
+    figure = style.canvas(1.1 + 0.27 * len(names))
+    axes = figure.subplots()
+    # An equal share gets a middle shade, so that a plain average looks plain.
+    top = max(2 / len(sources), weights.max())
+    style.heatmap(axes, weights, top, np.char.mod("%.1f", 100 * weights))
+    axes.set_xticks(range(len(blocks)), blocks)
+    axes.set_yticks(range(len(names)), [style.literal(name, 22) for name in names])
+    axes.set_xlabel(f"Block (cells: weight in %; an equal share is {100 / len(sources):.1f})")
+    return figure
+
+
+def uploads_by_round(run: Run) -> dict[int, int]:
+    """The values in each round's largest upload. Round 0 is the set-up."""
+    found = {0: run.result.get("setup_upload_values", 0)}
+    for event in run.rounds:
+        sites = event.get("sites", {}).values()
+        found[event["round"]] = max((site.get("upload_values", 0) for site in sites), default=0)
+    return {number: values for number, values in found.items() if values}
+
+
+@style.styled()
+def traffic(run: Run) -> Figure | None:
+    uploads = uploads_by_round(run)
+    if not any(uploads):  # the set-up alone is one number, and the table gives it
+        return None
+    figure = style.canvas(2.6)
+    axes = figure.subplots()
+    numbers, values = list(uploads), list(uploads.values())
+    axes.bar(numbers, values, width=0.6, color="#8db8e0", label="in the round")
+    axes.plot(numbers, np.cumsum(values), "o-", color=style.BLUE, label="so far")
+    style.round_axis(axes, numbers)
+    axes.yaxis.set_major_formatter(EngFormatter())
+    axes.set_ylabel("Values uploaded by a site")
+    axes.legend(loc="upper left")
+    return figure
+
+
+def _leading(sizes: dict[str, float]) -> list[str]:
+    """The names with the largest sizes that fit in a figure, in their own order."""
+    kept = set(sorted(sizes, key=lambda name: -sizes[name])[:MOST_SITES])
+    return [name for name in sizes if name in kept]

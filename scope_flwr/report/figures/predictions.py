@@ -1,0 +1,111 @@
+"""Figures of the held-out predictions."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from sklearn.metrics import roc_curve
+
+from scope_flwr.report.figures import style
+from scope_flwr.report.scores import BINS, Predictions
+from scope_flwr.report.words import percent
+
+MOST_CLASSES = 70
+MOST_CLASSES_WITH_COUNTS = 20
+
+
+def weakest_classes(predictions: Predictions) -> list[int]:
+    """The classes that have images, the least accurate first."""
+    recalls = {i: own.hits / own.total for i, own in enumerate(predictions.recalls) if own.total}
+    return sorted(recalls, key=recalls.__getitem__)
+
+
+@style.styled()
+def class_accuracy(predictions: Predictions) -> Figure:
+    shown, recalls = weakest_classes(predictions)[:MOST_CLASSES], predictions.recalls
+    shares, places = [recalls[index] for index in shown], range(len(shown))
+    figure = style.canvas(0.8 + len(shown) * (0.27 if len(shown) <= 20 else 0.16))
+    axes = figure.subplots()
+    axes.barh(places, [own.hits / own.total for own in shares], height=0.7, color="#8db8e0")
+    lows, highs = np.transpose([own.interval for own in shares])
+    axes.hlines(places, lows, highs, color=style.INK, linewidth=1)
+    axes.set_yticks(places, [style.literal(predictions.classes[index]) for index in shown])
+    for place, own in enumerate(shares):
+        axes.text(1.015, place, f"{own.hits:,} of {own.total:,}", va="center", size=8)
+    axes.set(xlim=(0, 1), ylim=(len(shown) - 0.4, -0.6), xlabel="Accuracy, with its 95% interval")
+    axes.xaxis.set_major_formatter(style.percent_ticks())
+    axes.grid(axis="x")
+    return figure
+
+
+@style.styled()
+def confusion(predictions: Predictions) -> Figure:
+    shown = list(range(len(predictions.classes)))
+    if len(shown) > MOST_CLASSES:
+        shown = sorted(weakest_classes(predictions)[:MOST_CLASSES])
+    counts = predictions.confusion[np.ix_(shown, shown)]
+    shares = counts / predictions.confusion[shown].sum(axis=1, keepdims=True).clip(min=1)
+    few = len(shown) <= MOST_CLASSES_WITH_COUNTS
+    names = [style.literal(predictions.classes[index], 22) for index in shown]
+    margin = 0.07 * max(map(len, names))
+    side = min(1.8 + 0.36 * len(shown) + margin, style.WIDTH)
+    figure = style.canvas(side, side + 1)
+    axes = figure.subplots()
+    texts = np.where(counts > 0, counts.astype(str), "") if few else None
+    cells = style.heatmap(axes, shares, 1, texts)
+    size, angle = (9, 45) if few else (6.5, 90)
+    lean: dict[str, Any] = {}
+    if max(map(len, names)) > (4 if few else 2):
+        lean = {"rotation": angle, "ha": "right", "va": "center", "rotation_mode": "anchor"}
+    axes.set_xticks(range(len(shown)), names, size=size, **lean)
+    axes.set_yticks(range(len(shown)), names, size=size)
+    axes.tick_params(pad=6)
+    axes.set(xlabel="Predicted class", ylabel="True class")
+    label = "Share of the true class"
+    figure.colorbar(cells, ax=axes, format=style.percent_ticks(), label=label, aspect=35)
+    return figure
+
+
+@style.styled()
+def roc(predictions: Predictions) -> Figure | None:
+    if predictions.auroc is None:
+        return None
+    false, true, _ = roc_curve(predictions.labels, predictions.probabilities[:, 1])
+    negative, positive = predictions.recalls
+    figure = style.canvas(3.9, 4.4)
+    axes = figure.subplots()
+    axes.plot([0, 1], [0, 1], ":", color=style.GREY)
+    axes.plot(false, true, color=style.BLUE, label=f"AUROC {predictions.auroc:.3f}")
+    point = (1 - negative.hits / negative.total, positive.hits / positive.total)
+    axes.plot(*point, "o", color=style.ORANGE, markersize=7, label="threshold 0.5")
+    axes.set(xlabel="1 − specificity", ylabel="Sensitivity")
+    axes.set_title(f"Positive class: {style.literal(predictions.classes[1])}")
+    axes.legend(loc="lower right")
+    axes.grid()
+    return figure
+
+
+@style.styled()
+def calibration(predictions: Predictions) -> Figure:
+    bins = predictions.bins
+    figure = style.canvas(3.4)
+    reliability, spread = figure.subplots(1, 2)
+    confidences = [own.confidence for own in bins]
+    lows, highs = np.transpose([own.right.interval for own in bins])
+    reliability.plot([0, 1], [0, 1], ":", color=style.GREY)
+    reliability.vlines(confidences, lows, highs, color=style.BLUE, alpha=0.4)
+    accuracies = [own.right.hits / own.right.total for own in bins]
+    reliability.plot(confidences, accuracies, "o-", color=style.BLUE, clip_on=False)
+    reliability.set(ylim=(0, 1), ylabel="Accuracy")
+    reliability.set_title(f"Reliability: ECE {percent(predictions.ece)}", pad=10)
+    reliability.yaxis.set_major_formatter(style.percent_ticks())
+    middles = [own.start + 0.5 / BINS for own in bins]
+    spread.bar(middles, [own.right.total for own in bins], width=0.9 / BINS, color="#8db8e0")
+    spread.set_ylabel("Images")
+    spread.set_title("Images in each bin", pad=10)
+    spread.locator_params(axis="y", integer=True)
+    for axes in (reliability, spread):
+        axes.set(xlim=(0, 1), xlabel="Confidence")
+        axes.xaxis.set_major_formatter(style.percent_ticks())
+        axes.grid(axis="y")
+    return figure

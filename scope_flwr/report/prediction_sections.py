@@ -1,0 +1,131 @@
+"""The sections on the held-out predictions, for one run or for several pooled."""
+
+from collections.abc import Sequence
+
+from scope_flwr.report import figures
+from scope_flwr.report.figures.predictions import MOST_CLASSES, weakest_classes
+from scope_flwr.report.figures.style import COLOURS
+from scope_flwr.report.page import Block, Section, Table, Text, chart
+from scope_flwr.report.run import Run
+from scope_flwr.report.scores import BINS, Predictions, Share
+from scope_flwr.report.words import NOTHING, counted, percent, span
+
+FEW_IMAGES = 100
+LARGE_GAP = 0.1
+
+
+def cautions(predictions: Predictions) -> list[Block]:
+    """What a reader should know before relying on the accuracy."""
+    found, accuracy = [], predictions.accuracy
+    if accuracy.interval[0] <= predictions.commonest_share:
+        found.append(
+            "The model is not clearly better than always naming the commonest class, which "
+            f"scores {percent(predictions.commonest_share)}."
+        )
+    if accuracy.total < FEW_IMAGES:
+        found.append(f"The accuracy rests on only {counted(accuracy.total, 'held-out image')}.")
+    recalls = predictions.recalls
+    weak = [i for i in weakest_classes(predictions) if 2 * recalls[i].hits < recalls[i].total]
+    if weak:
+        names = [f"{predictions.classes[i]} ({percent(recalls[i].value)})" for i in weak]
+        found.append(f"Most images of these classes are missed: {_some(names)}.")
+    if untested := [
+        n for n, own in zip(predictions.classes, recalls, strict=True) if not own.total
+    ]:
+        found.append(f"No held-out image tests these classes: {_some(untested)}.")
+    if predictions.ece > LARGE_GAP:
+        found.append(
+            f"Confidence is off by {100 * predictions.ece:.1f} points on average, so do not read "
+            "it as the chance of being right."
+        )
+    return [Text(words, alert=True) for words in found]
+
+
+def classes_section(predictions: Predictions, lead: Sequence[Block] = ()) -> Section:
+    blocks = list(lead)
+    if len(predictions.classes) == 2:
+        blocks += _two_classes(predictions)
+    cut = len(predictions.classes) > MOST_CLASSES
+    limit = f" Only the {MOST_CLASSES} weakest classes are drawn." if cut else ""
+    blocks += chart(
+        "class-accuracy",
+        figures.class_accuracy(predictions),
+        "The share of each class's held-out images that the model gets right, weakest first. "
+        f"A long line means too few images to be sure.{limit}",
+    )
+    blocks += chart(
+        "confusion",
+        figures.confusion(predictions),
+        "Each row shows where the images of one class went. A dark cell off the diagonal is a "
+        f"habitual mistake, and a dark column is a class that the model falls back on.{limit}",
+    )
+    return Section("Classes", [*blocks, _class_table(predictions)])
+
+
+def calibration_section(predictions: Predictions, lead: Sequence[Block] = ()) -> Section:
+    reading = (
+        "Points below the diagonal mean that the model is more confident than it is right; above "
+        "it, less. Vertical lines are 95% intervals. The expected calibration error (ECE) is the "
+        f"mean gap over {BINS} bins, weighted by their images. Here the mean confidence is "
+        f"{percent(predictions.confidence.mean())} and the accuracy "
+        f"{percent(predictions.accuracy.value)}."
+    )
+    drawn = chart("calibration", figures.calibration(predictions), reading)
+    return Section("Calibration", [*lead, *drawn])
+
+
+def features_section(runs: Sequence[Run], lead: Sequence[Block] = ()) -> Section:
+    reading = (
+        "A t-SNE of the final features of a sample of each domain: colour is the class, the marker "
+        "is the domain, and held-out images are outlined. A model that carries over groups points "
+        "by colour, with the markers mixed. Distances between groups mean little."
+    )
+    if any(len(run.classes) > len(COLOURS) for run in runs):
+        reading += f" Only the sample's {len(COLOURS)} commonest classes have a colour."
+    drawn = chart("tsne", figures.tsne(runs), reading)
+    return Section("Features", [*lead, *drawn] if drawn else [])
+
+
+def auroc(predictions: Predictions) -> str:
+    return NOTHING if predictions.auroc is None else f"{predictions.auroc:.3f}"
+
+
+def share_cells(share: Share) -> list[str]:
+    """A share, its interval and its images, as cells of a table."""
+    interval = span(share.interval) if share.total else NOTHING
+    return [percent(share.value), interval, f"{share.total:,}"]
+
+
+def _two_classes(predictions: Predictions) -> list[Block]:
+    (negative, positive), (specificity, sensitivity) = predictions.classes, predictions.recalls
+    table = Table(
+        [f"Positive class: {positive}", "Value", "95% interval", "Images"],
+        [
+            ["Sensitivity", *share_cells(sensitivity)],
+            ["Specificity", *share_cells(specificity)],
+            ["AUROC", auroc(predictions), NOTHING, f"{predictions.accuracy.total:,}"],
+        ],
+        f"To take “{negative}” as positive, swap sensitivity and specificity; AUROC stays.",
+    )
+    reading = (
+        "Sensitivity against false alarms at every threshold: the nearer the top left corner, the "
+        "better. A dot far from the curve's bend means that another threshold would serve better."
+    )
+    return [table, *chart("roc", figures.roc(predictions), reading)]
+
+
+def _class_table(predictions: Predictions) -> Table:
+    rows = []
+    for index, share in enumerate(predictions.recalls):
+        mistakes = predictions.confusion[index].copy()
+        mistakes[index] = 0
+        usual = f"{predictions.classes[mistakes.argmax()]} ({mistakes.max()})"
+        name = predictions.classes[index]
+        rows.append([name, *share_cells(share), usual if mistakes.any() else NOTHING])
+    head = ["Class", "Accuracy", "95% interval", "Images", "Most often taken for"]
+    return Table(head, rows, folded="Every class, as a table")
+
+
+def _some(names: list[str], most: int = 5) -> str:
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest

@@ -1,0 +1,161 @@
+"""The report of one run."""
+
+from scope_flwr.report import figures
+from scope_flwr.report.method_sections import (
+    method_section,
+    record_section,
+    traffic_section,
+    warnings_section,
+)
+from scope_flwr.report.page import Block, Headline, Page, Section, Table, Text, chart
+from scope_flwr.report.prediction_sections import (
+    LARGE_GAP,
+    calibration_section,
+    cautions,
+    classes_section,
+    features_section,
+    share_cells,
+)
+from scope_flwr.report.run import Run
+from scope_flwr.report.scores import Predictions, Share
+from scope_flwr.report.words import (
+    NOTHING,
+    counted,
+    dataset_name,
+    percent,
+    setting,
+    span,
+    without_paths,
+)
+
+
+def run_page(run: Run) -> Page:
+    predictions = run.predictions
+    sections = [
+        Section("Summary", _summary(run, predictions)),
+        warnings_section([run]),
+        _rounds_section(run),
+    ]
+    if predictions:
+        sections += [classes_section(predictions), calibration_section(predictions)]
+    sections += [
+        features_section([run]),
+        method_section(run),
+        traffic_section(run),
+        record_section([run]),
+    ]
+    title = f"Run of {run.method}"
+    if dataset := run.settings.get("dataset"):
+        title += f" on {dataset_name(dataset)}"
+    return Page(title, _subtitle(run), _headlines(run, predictions), sections)
+
+
+def _subtitle(run: Run) -> str:
+    parts = []
+    network = "network" if run.settings.get("network") in ("cnn", "focalnet") else "model"
+    if domain := run.fact("test_domain"):
+        parts.append(f"{domain} held out")
+    if clients := run.result.get("clients"):
+        parts += [counted(len(clients), "site"), f"{len(run.classes)} classes"]
+    parts.append(counted(len(run.rounds), "round"))
+    parts += [f"{k} {setting(run.settings[k])}" for k in (network, "seed") if k in run.settings]
+    return " · ".join(parts)
+
+
+def _validation(run: Run) -> Share:
+    accuracy = run.result.get("validation", {}).get("accuracy")
+    images = sum(own["val"] for own in run.result.get("clients", {}).values())
+    return Share(0, 0) if accuracy is None else Share(round(accuracy * images), images)
+
+
+def _headlines(run: Run, predictions: Predictions | None) -> list[Headline]:
+    found = []
+    if predictions:
+        accuracy, balanced = predictions.accuracy, predictions.balanced_accuracy
+        interval = f"95% interval {span(accuracy.interval)}"
+        name = "Test accuracy, sites pooled" if run.at_home else "Held-out accuracy"
+        found += [
+            Headline(name, percent(accuracy.value), interval),
+            Headline("Balanced accuracy", percent(balanced), "every class counts alike"),
+            Headline("Calibration error", percent(predictions.ece), "ECE; lower is better"),
+        ]
+    if (validation := _validation(run)).total:
+        chosen = f"round {run.result['selected_round']}, the selected one"
+        found.append(Headline("Source validation", percent(validation.value), chosen))
+    return found
+
+
+def _summary(run: Run, predictions: Predictions | None) -> list[Block]:
+    if not run.result:
+        state = f"failed: {without_paths(run.error)}" if run.error else "has not finished."
+        return [Text(f"This run {state}", alert=True), Text("Below is what it recorded so far.")]
+    validation = _validation(run)
+    rows = [["Source validation", *share_cells(validation)]]
+    scored = "The sites' own test images" if run.at_home else f"Held out: {run.fact('test_domain')}"
+    blocks: list[Block] = []
+    if predictions:
+        rows.insert(0, [scored, *share_cells(predictions.accuracy)])
+        blocks += cautions(predictions)
+        drop = (validation.value or 0) - (predictions.accuracy.value or 0)
+        if drop > LARGE_GAP and not run.at_home:
+            words = f"Accuracy is {100 * drop:.1f} points lower on the held-out domain than on "
+            blocks.append(Text(f"{words}source validation.", alert=True))
+    elif (accuracy := run.result.get("test_accuracy")) is not None:
+        rows.insert(0, [scored, percent(accuracy), NOTHING, NOTHING])
+        words = "The held-out predictions are missing or not finite, so their figures are left out."
+        blocks.append(Text(words, alert=True))
+    elif run.at_home:
+        blocks.append(Text("No site had labelled test images to be scored on.", alert=True))
+    else:
+        words = "No domain was held out, so nothing here shows how the model does at a new site."
+        blocks.append(Text(f"{words} Set test_domain to measure that.", alert=True))
+    if not validation.total and run.rounds:
+        blocks.append(
+            Text("There were no validation images, so the last round was kept.", alert=True)
+        )
+    if run.curve("validation").get(0, 0) > run.result.get("validation", {}).get("accuracy", 1):
+        words = "On source validation the selected round is below round 0, before any training."
+        blocks.append(Text(words, alert=True))
+    note = (
+        "An interval allows for the number of images, taken as independent. It does not allow "
+        "for the difference between one site and the next: a study holds out each "
+        "domain in turn to show that. Source validation chooses the round, so it is optimistic."
+    )
+    table = Table(["Scored on", "Accuracy", "95% interval", "Images"], rows, note)
+    return [*blocks, table, *_sites_table(run)]
+
+
+def _sites_table(run: Run) -> list[Block]:
+    selected = ("validation", run.result.get("selected_round"))
+    scored: dict[str, dict[str, float]] = next(
+        (e.get("sites", {}) for e in run.events if (e["event"], e["round"]) == selected), {}
+    )
+    tested = run.result.get("test_accuracy_by_site", {})
+    rows = [
+        [
+            name,
+            f"{own['train']:,}",
+            f"{own['val']:,}",
+            percent(scored.get(name, {}).get("accuracy")),
+            *([percent(tested.get(name))] if tested else []),
+        ]
+        for name, own in run.result.get("clients", {}).items()
+    ]
+    head = ["Site", "Training images", "Validation images", "Validation accuracy"]
+    head += ["Test accuracy"] if tested else []
+    return [Table(head, rows, folded="Every site, as a table")] if rows else []
+
+
+def _rounds_section(run: Run) -> Section:
+    reading = (
+        "Source validation scores each round's model as a new site would get it, and alone "
+        "chooses the round. Round 0, if there, is the closed-form head before any training; any "
+        "trained round is preferred to it."
+    )
+    if run.at_home:
+        reading = "Validation on the labelled images of those that train, with their own models."
+    if run.curve("test_curve"):
+        reading += " If the held-out curve falls while validation rises, the model overfits."
+    otherwise = "No round was scored." if run.rounds else "This run has no round of training."
+    drawn = chart("accuracy-by-round", figures.accuracy_by_round(run), reading, otherwise)
+    return Section("Accuracy by round", drawn)

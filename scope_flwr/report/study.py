@@ -1,0 +1,99 @@
+"""Read a study folder, and choose the runs that stand for it."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from scope_flwr.errors import ScopeError
+from scope_flwr.report.run import Run, check_version, read_mapping, read_run
+from scope_flwr.report.words import without_paths
+
+FORMAT_VERSION = 1
+SUMMARY_NAME = "summary.json"
+ALL_SITES = "all sites"
+
+
+@dataclass(frozen=True)
+class Row:
+    """One combination of the varied settings."""
+
+    label: str
+    summary: dict[str, Any]
+    runs: dict[tuple[str, int], Run]  # the finished ones, by held-out domain and seed
+    absent: list[dict[str, Any]]  # the summary's entries for the others
+
+    def of_domain(self, domain: str) -> list[Run]:
+        return [run for (own, _), run in self.runs.items() if own == domain]
+
+    def one_per_domain(self) -> list[Run]:
+        """Seeds share their held-out images, so pooling them would narrow intervals falsely."""
+        domains = dict.fromkeys(domain for domain, _ in self.runs)
+        return [self.of_domain(domain)[0] for domain in domains]
+
+
+@dataclass(frozen=True)
+class Study:
+    summary: dict[str, Any]
+    rows: list[Row]
+
+    @property
+    def domains(self) -> list[str]:
+        return self.summary["domains"]
+
+    @property
+    def at_home(self) -> bool:
+        """Whether one run scores every site, and no domain is held out."""
+        return self.summary.get("protocol", "unseen") != "unseen"
+
+    @property
+    def folds(self) -> list[str]:
+        """What tells a row's runs apart, besides their seed."""
+        return [ALL_SITES] if self.at_home else self.domains
+
+    @property
+    def runs(self) -> list[Run]:
+        return [run for row in self.rows for run in row.runs.values()]
+
+    @property
+    def featured(self) -> Row | None:
+        """The row shown in detail. Its place decides, never its score."""
+        return next(iter(self._rows_of("scope") or [row for row in self.rows if row.runs]), None)
+
+    def side_by_side(self) -> list[Run]:
+        """FedAvg and the featured row on one fold and seed, or else a featured run alone."""
+        featured = self.featured
+        if featured is None:
+            return []
+        for baseline in self._rows_of("fedavg"):
+            for key, run in featured.runs.items():
+                if key in baseline.runs and run.method != "fedavg":
+                    return [baseline.runs[key], run]
+        return list(featured.runs.values())[:1]
+
+    def _rows_of(self, method: str) -> list[Row]:
+        return [row for row in self.rows if any(r.method == method for r in row.runs.values())]
+
+
+def read_study(path: str | os.PathLike[str]) -> Study:
+    file = Path(path, SUMMARY_NAME)
+    summary = read_mapping(file)
+    check_version(file, summary, FORMAT_VERSION)
+    for key in ("rows", "domains", "seeds", "selection", "caption", "dataset"):
+        if key not in summary:
+            raise ScopeError(f"{file} is not the summary of a study: it has no '{key}'.")
+    return Study(summary, [_read_row(Path(path), row) for row in summary["rows"]])
+
+
+def _read_row(folder: Path, summary: dict[str, Any]) -> Row:
+    runs, absent = {}, []
+    for entry in summary["runs"]:
+        entry = entry | {"test_domain": entry["test_domain"] or ALL_SITES}
+        if entry["status"] != "finished":
+            absent.append(entry)
+            continue
+        try:
+            runs[entry["test_domain"], entry["seed"]] = read_run(folder / entry["folder"])
+        except ScopeError as error:
+            absent.append(entry | {"status": "unreadable", "error": str(error)})
+    return Row(without_paths(summary["label"]), summary, runs, absent)

@@ -1,0 +1,203 @@
+"""The report of a study: every row in the tables, and one row in detail."""
+
+from typing import Any
+
+from scope_flwr.report import figures
+from scope_flwr.report.figures.accuracy import MOST_DOMAINS
+from scope_flwr.report.figures.style import COLOURS
+from scope_flwr.report.method_sections import (
+    method_section,
+    record_section,
+    traffic_table,
+    warnings_section,
+)
+from scope_flwr.report.page import Block, Headline, Page, Section, Table, Text, chart
+from scope_flwr.report.prediction_sections import (
+    auroc,
+    calibration_section,
+    cautions,
+    classes_section,
+    features_section,
+    share_cells,
+)
+from scope_flwr.report.scores import Predictions, pool
+from scope_flwr.report.study import Row, Study
+from scope_flwr.report.words import NOTHING, counted, dataset_name, percent, without_paths
+
+_SELECTION = {
+    "validation": "round selected by source validation",
+    "last": "last round",
+    "oracle": "oracle: round selected on the held-out domain",
+}
+
+
+def study_page(study: Study) -> Page:
+    summary = study.summary
+    sections = [
+        _table_section(study),
+        _absent_section(study),
+        warnings_section(study.runs),
+        _rounds_section(study),
+        *_detail_sections(study),
+        record_section(study.runs, skip=("seed", "test_domain")),
+    ]
+    parts = [
+        counted(len(study.domains), "domain" if study.at_home else "held-out domain"),
+        f"seeds {', '.join(map(str, summary['seeds']))}",
+        f"{len(study.runs)} of {counted(sum(len(r.summary['runs']) for r in study.rows), 'run')}",
+        _SELECTION.get(summary["selection"], summary["selection"]),
+    ]
+    title = f"Study on {dataset_name(summary['dataset'])}"
+    return Page(title, " · ".join(parts), _headlines(study), sections)
+
+
+def _headlines(study: Study) -> list[Headline]:
+    row = study.featured
+    if row is None or row.summary["mean_accuracy"] is None:
+        return []
+    own = row.summary
+    marks = " (oracle)" if study.summary["selection"] == "oracle" else ""
+    marks += "" if own["complete"] else " (incomplete)"
+    worst = own["worst_domain"] + (
+        "" if study.at_home else ": the more careful guide to a new site"
+    )
+    mean = _estimate(own["mean_accuracy"], own["mean_stderr"])
+    detail = row.label + ("" if own["mean_stderr"] is None else "; ± one standard error")
+    return [
+        Headline(f"Mean accuracy{marks}", f"{mean}%", detail),
+        Headline(f"Worst domain{marks}", percent(own["worst_accuracy"]), worst),
+    ]
+
+
+def _estimate(mean: float | None, error: float | None) -> str:
+    if mean is None:
+        return NOTHING
+    return f"{100 * mean:.1f}" + ("" if error is None else f" ± {100 * error:.1f}")
+
+
+def _cell(cell: dict[str, Any]) -> str:
+    short = cell["runs"] < cell["expected"]
+    mark = f"\n({cell['runs']} of {counted(cell['expected'], 'run')})" if short else ""
+    return _estimate(cell["accuracy"], cell["stderr"]) + mark
+
+
+def _table_row(row: Row, domains: list[str]) -> list[str]:
+    own = row.summary
+    mean = _estimate(own["mean_accuracy"], own["mean_stderr"])
+    worst = _estimate(own["worst_accuracy"], None)
+    return [
+        row.label,
+        *(_cell(own["cells"][name]) for name in domains),
+        mean if own["complete"] else f"{mean}\n(incomplete)",
+        f"{worst} ({own['worst_domain']})" if own["worst_domain"] else worst,
+    ]
+
+
+def _limit(study: Study) -> str:
+    if len(study.rows) <= len(COLOURS) and len(study.domains) <= MOST_DOMAINS:
+        return ""
+    return f" At most the first {len(COLOURS)} rows and {MOST_DOMAINS} domains are drawn."
+
+
+def _table_section(study: Study) -> Section:
+    blocks: list[Block] = []
+    if study.summary["selection"] == "oracle":
+        words = "Oracle: each run's round was chosen on the held-out domain. A new site has no "
+        blocks.append(Text(f"{words}labels to choose by, and should expect less.", alert=True))
+    rows = [_table_row(row, study.domains) for row in study.rows]
+    caption = without_paths(study.summary["caption"])
+    blocks.append(Table(["Accuracy (%)", *study.domains, "Mean", "Worst domain"], rows, caption))
+    scored = "on its own test images" if study.at_home else "when it was held out"
+    blocks += chart(
+        "accuracy-by-domain",
+        figures.accuracy_by_domain(study),
+        f"Each domain's accuracy {scored}; with several seeds, a line spans one "
+        "standard error to each side. The spread between domains shows how much a new site may "
+        f"differ, and a gap shorter than the lines may be chance.{_limit(study)}",
+    )
+    return Section("The table", blocks)
+
+
+def _absent_section(study: Study) -> Section:
+    rows = [
+        [
+            row.label,
+            entry["test_domain"],
+            str(entry["seed"]),
+            entry["status"],
+            without_paths(entry["error"] or NOTHING),
+        ]
+        for row in study.rows
+        for entry in row.absent
+    ]
+    rows.sort(key=lambda cells: cells[3] == "missing")  # those with a cause come first
+    folded = f"All {len(rows)}, as a table" if len(rows) > 20 else ""
+    table = Table(["Row", "Held out", "Seed", "Status", "Cause"], rows, "", folded, numeric=False)
+    return Section("Failed and missing runs", [table] if rows else [])
+
+
+def _rounds_section(study: Study) -> Section:
+    reading = (
+        "Each line is a row's mean over seeds; a row without training is a single point. Curves "
+        "that still rise at the end ask for more rounds, and rings far apart mean that the choice "
+        f"of round is noisy.{_limit(study)}"
+    )
+    otherwise = "No finished run has a scored round of training."
+    drawn = chart("accuracy-by-round", figures.study_rounds(study), reading, otherwise)
+    return Section("Accuracy by round", drawn)
+
+
+def _detail_sections(study: Study) -> list[Section]:
+    featured = study.featured
+    if featured is None:
+        return []
+    sections = []
+    if predictions := _pooled(featured):
+        runs = counted(len(featured.one_per_domain()), "run")
+        each = "" if study.at_home else " of each held-out domain"
+        lead = Text(f"{featured.label}, pooled over {runs}: one seed{each}.")
+        sections += [
+            Section("Pooled predictions", _pooled_table(study)),
+            classes_section(predictions, [lead, *cautions(predictions)]),
+            calibration_section(predictions, [lead]),
+        ]
+    pair = study.side_by_side()
+    run = pair[-1]
+    domain, seed = next(key for key, own in featured.runs.items() if own is run)
+    fold = domain if study.at_home else f"{domain} held out"
+    one = Text(f"One run of {featured.label}: {fold}, seed {seed}.")
+    beside = Text(f"{one.words} FedAvg is on the same fold and seed.") if len(pair) > 1 else one
+    reading = f"The numbers that one site uploads in {featured.label}. Downloads are not counted."
+    firsts = {row.label: row.one_per_domain()[0] for row in study.rows if row.runs}
+    traffic = [traffic_table(firsts), *chart("traffic", figures.traffic(run), reading)]
+    return [
+        *sections,
+        features_section(pair, [beside]),
+        method_section(run, [one]),
+        Section("Traffic", [Text("The first finished run of each row."), *traffic]),
+    ]
+
+
+def _pooled(row: Row) -> Predictions | None:
+    return pool([run.predictions for run in row.one_per_domain()])
+
+
+def _pooled_table(study: Study) -> list[Block]:
+    pooled = [(row, own) for row in study.rows if (own := _pooled(row))]
+    head = ["Row", "Accuracy", "95% interval", "Images", "Balanced", "ECE"]
+    rows = [
+        [row.label, *share_cells(own.accuracy), percent(own.balanced_accuracy), percent(own.ece)]
+        for row, own in pooled
+    ]
+    note = (
+        "The first finished seed of each held-out domain, so that no image counts twice. Large "
+        "domains weigh more here than in the table's mean. Predictions are always those of the "
+        "round that source validation selected."
+    )
+    if all(len(own.classes) == 2 for _, own in pooled):
+        head += ["Sensitivity", "Specificity", "AUROC"]
+        note += f" The positive class is “{pooled[0][1].classes[1]}”."
+        for cells, (_, own) in zip(rows, pooled, strict=True):
+            specificity, sensitivity = own.recalls
+            cells += [percent(sensitivity.value), percent(specificity.value), auroc(own)]
+    return [Table(head, rows, note)]

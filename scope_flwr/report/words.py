@@ -1,0 +1,38 @@
+"""Put numbers and settings into the words of a report."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+NOTHING = "–"
+
+# The folders of an absolute path. A folder's name may hold spaces, but cannot end in one.
+_FOLDERS = re.compile(r"""(?<![^\s'"=(\[])/(?:[^\s/'"]+(?: [^\s/'",:;]+){0,3}/)+""")
+
+
+def percent(share: float | None) -> str:
+    return NOTHING if share is None else f"{100 * share:.1f}%"
+
+
+def span(interval: tuple[float, float]) -> str:
+    return f"{100 * interval[0]:.1f}–{100 * interval[1]:.1f}%"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def without_paths(text: str) -> str:
+    """A report is handed on, so of a path it keeps only the last name."""
+    return _FOLDERS.sub("…/", text)
+
+
+def dataset_name(value: str) -> str:
+    return setting(value).removeprefix("…/")
+
+
+def setting(value: Any) -> str:
+    if value is None or isinstance(value, bool):
+        return {None: "null", True: "true", False: "false"}[value]
+    path = Path(str(value))
+    return f"…/{path.name}" if path.is_absolute() else str(value)

@@ -1,0 +1,162 @@
+import csv
+import dataclasses
+import json
+import shutil
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from scope_flwr.algorithms.custom_rule import apply_rule
+from scope_flwr.config.library import CONF
+from scope_flwr.errors import ScopeError
+from scope_flwr.experiments import jobs as job_module
+from scope_flwr.experiments.jobs import make_jobs, shard_of
+from scope_flwr.experiments.runner import hold_shard
+from scope_flwr.experiments.study import load_study
+from scope_flwr.experiments.summary import accuracy, summarise
+from scope_flwr.experiments.tables import cells, write_tables
+from scope_flwr.federation.plan import catalog_of
+from tests.helpers import arguments, command, write_tiny_vit
+
+RULES = """
+import numpy as np
+def median(models, counts):
+    return {name: np.median([model[name] for model in models], axis=0) for name in models[0]}
+def broken(models, counts):
+    raise ValueError("no luck")
+def forgetful(models, counts):
+    return {}
+"""
+
+
+def planned(settings, *words):
+    study = load_study([*arguments(settings), *words])
+    catalog = catalog_of(dataclasses.replace(study.rows[0].settings, test_domain=None))
+    with ExitStack() as held:
+        return study, make_jobs(study, catalog, held)[0]
+
+
+def test_commas_sweep_and_a_baseline_keeps_what_it_fixes():
+    study = load_study(["method=scope,frozen", "comm=2,3", "adapter_blocks=1+5", "seeds=4,5"])
+    labels = ["method=scope, comm=2", "method=scope, comm=3", "method=frozen"]
+    assert [row.label for row in study.rows] == labels and study.seeds == [4, 5]
+    assert study.rows[1].varied == {"method": "scope", "comm": 3}
+    assert study.rows[2].varied == {"method": "frozen", "comm": 0}
+
+
+@pytest.mark.parametrize("file", sorted((CONF / "studies").glob("*.yaml")), ids=lambda f: f.stem)
+def test_every_shipped_study_loads_by_name(file):
+    study = load_study([file.stem, "seeds=7"])
+    assert study.rows == load_study([str(file)]).rows and study.seeds == [7]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("selecton=last", "Did you mean 'selection'"),
+        ("seeds=1,x", "whole number"),
+        ("selection=best", "validation, last, oracle"),
+        ("device=cpu,cuda", "one value"),
+        ("lr=0.1,-1", "above 0"),
+        ("ablaton", "Did you mean 'ablation'"),
+        ("variants=a", "YAML file"),
+    ],
+)
+def test_a_mistake_stops_the_study_before_it_starts(words, message):
+    with pytest.raises(ScopeError, match=message):
+        load_study([words])
+
+
+def test_a_run_is_reused_only_if_settings_code_data_and_weights_match(tiny, tmp_path, monkeypatch):
+    def name(**changes):
+        return planned(tiny | changes)[1][0].folder.path.name
+
+    data = shutil.copytree(tiny["dataset"], tmp_path / "data")
+    first = name()
+    assert name(dataset=data, parallel_clients=2) == first
+    Image.new("RGB", (16, 16)).save(data / "red/down/down0.png")
+    others = [name(lr=0.5), name(dataset=data), name(model=write_tiny_vit(tmp_path / "vit", 1))]
+    monkeypatch.setattr(job_module, "code_fingerprint", lambda: "edited")
+    assert len({first, name(), *others}) == 5
+
+
+@pytest.mark.parametrize("numbers", ["012", "123"])
+def test_shards_cover_every_run_once_and_cannot_be_started_twice(tiny, tmp_path, numbers):
+    _, jobs = planned(tiny, "test_domain=", "seeds=0,1", "method=scope,frozen")
+    shards = [shard_of(jobs, f"{number}/3") for number in numbers]
+    assert sorted(job.folder.path for own in shards for job in own) == sorted(
+        job.folder.path for job in jobs
+    )
+    with ExitStack() as held:
+        hold_shard(tmp_path, shards[0], held)
+        hold_shard(tmp_path, shards[1], held)
+        with pytest.raises(ScopeError, match="Another process"):
+            hold_shard(tmp_path, shards[0], held)
+    with ExitStack() as held:
+        hold_shard(tmp_path, jobs, held)
+
+
+def test_the_table_by_hand(tiny, tmp_path):
+    words = "test_domain=red,blue", "seeds=0,1", "comm=1,2", f"output_dir={tmp_path}"
+    study, jobs = planned(tiny, *words)
+    scores = {(0, "blue"): (0.8, 0.9), (0, "red"): (0.5, 0.7), (1, "blue"): (0.4,), (1, "red"): ()}
+    for job in jobs:
+        for score in scores[job.row, job.settings.test_domain][job.settings.seed :][:1]:
+            job.folder.path.mkdir(parents=True)
+            job.folder.finish({"test_accuracy": score})
+    summary = summarise(study, jobs)
+    assert cells(summary) == [
+        ["", "blue", "red", "Mean", "Worst"],
+        ["comm=1", "85.0 ± 5.0", "60.0 ± 10.0", "72.5 ± 7.5", "60.0"],
+        ["comm=2", "40.0 (1/2 runs)", "– (0/2 runs)", "– (1/4 runs)", "– (1/4 runs)"],
+    ]
+    summary["rows"][0]["label"] = "=a_b|50%"
+    write_tables(tmp_path, summary)
+    assert r"=a\_b|50\% & 85.0 $\pm$ 5.0" in (tmp_path / "table.tex").read_text()
+    assert r"| =a_b\|50% | 85.0 ± 5.0 |" in (tmp_path / "table.md").read_text()
+    row = next(csv.DictReader((tmp_path / "table.csv").read_text().splitlines()))
+    assert row["row"] == "'=a_b|50%" and float(row["mean_accuracy"]) == pytest.approx(0.725)
+
+
+def test_selection_rules_and_the_oracles_label(tiny):
+    curve = {"0": 0.99, "1": 0.6, "2": 0.8, "10": 0.7}
+    result = {"test_accuracy": 0.6, "test_accuracy_by_round": curve}
+    assert [accuracy(result, rule) for rule in ("validation", "last", "oracle")] == [0.6, 0.7, 0.8]
+    assert "Oracle" in summarise(*planned(tiny, "selection=oracle"))["caption"]
+
+
+def test_a_researchers_rule_is_checked(tmp_path, monkeypatch):
+    (tmp_path / "own_rules.py").write_text(RULES)
+    monkeypatch.syspath_prepend(tmp_path)
+    models = [{"w": np.float32([value])} for value in (1, 9, 2)]
+    assert apply_rule("own_rules:median", models, [1, 1, 1])["w"] == 2
+    for name, message in [("forgetful", "see w"), ("broken", "no luck"), ("gone", "imported")]:
+        with pytest.raises(ScopeError, match=message):
+            apply_rule(f"own_rules:{name}", models, [1, 1, 1])
+
+
+def test_a_study_on_flower_goes_past_a_failure_resumes_and_reports(tiny, tmp_path):
+    (tmp_path / "rules.py").write_text(RULES)
+    (tmp_path / "study.yaml").write_text(
+        """variants:
+  median: {agg_strategy: "rules:median"}
+  broken: {agg_strategy: "rules:broken"}
+  baselines: {method: [frozen, fedavg, centralized]}
+"""
+    )
+    words = ["benchmark", "study.yaml", *arguments(tiny), "output_dir=out"]
+    done = command(*words, cwd=tmp_path)
+    assert done.returncode == 1 and "1 of 5 runs failed" in done.stderr, done.stderr
+    assert "no luck" in done.stdout and "left)" in done.stdout
+    rows = json.loads((tmp_path / "out/summary.json").read_text())["rows"]
+    assert [row["complete"] for row in rows] == [True, False, True, True, True]
+    assert rows[2]["settings"]["method"] == "frozen" and rows[0]["mean_accuracy"] > 0.9
+    assert "(0/1 runs)" in (tmp_path / "out/table.md").read_text()
+    assert command("report", "out", cwd=tmp_path).returncode == 0
+    assert "no luck" in (tmp_path / "out/report.html").read_text()
+
+    (tmp_path / "study.yaml").write_text("method: [frozen, fedavg, centralized]")
+    again = command(*words, cwd=tmp_path)
+    assert again.returncode == 0 and "3 runs, 3 of them done" in again.stdout

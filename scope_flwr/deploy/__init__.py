@@ -1,0 +1,1 @@
+"""A federation of real machines: its files, its server and its nodes."""

@@ -1,0 +1,203 @@
+"""Which of Flower's nodes is which site. A site is its name: node ids come and go."""
+
+import queue
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from flwr.common import Code, FitIns, FitRes, ndarrays_to_parameters
+from flwr.common.constant import ErrorCode
+
+import scope_flwr
+from scope_flwr import wire
+from scope_flwr.config import Settings
+from scope_flwr.federation.messages import Post, addressed, failure, result_of
+from scope_flwr.wire import Packet, Step
+
+ABSENT = "It is not connected."
+LOST = "The connection to it was lost, or its process died."
+TWICE = "Two nodes give this name, so neither is used."
+
+_LOST_CODES = (
+    ErrorCode.MESSAGE_UNAVAILABLE,
+    ErrorCode.REPLY_MESSAGE_UNAVAILABLE,
+    ErrorCode.NODE_UNAVAILABLE,
+    ErrorCode.CLIENT_APP_CRASHED,
+)
+
+
+@dataclass(frozen=True)
+class Member:
+    """What a node said when it joined."""
+
+    site: str
+    classes: list[str]
+    train: int
+    val: int
+
+
+class Roster:
+    """The `Link` of a deployment."""
+
+    def __init__(
+        self,
+        post: Post,
+        settings: Settings,
+        run: str,
+        fingerprint: str,
+        note: Callable[[str], None],
+    ) -> None:
+        self._post, self._settings, self._run = post, settings, run
+        self._fingerprint, self._note = fingerprint, note
+        self.at_once = len(settings.site_names)
+        self.classes: list[str] = []  # set once the sites have agreed on them
+        self.causes: dict[str, str] = {}  # why a site that answered is not in use
+        self._members: dict[int, Member] = {}
+        self._node_of: dict[str, int] = {}
+        self._in_use: dict[str, int] = {}  # as at the last exchange
+        self._greeted: dict[int, float] = {}  # when, for those that have yet to answer
+        self._greetings: queue.Queue[tuple[int, FitRes]] = queue.Queue()
+        self._lost: set[int] = set()
+        self._refused: set[int] = set()
+        self._strangers: set[int] = set()
+        self._told: set[str] = set()
+
+    @property
+    def members(self) -> dict[str, Member]:
+        return {site: self._members[node] for site, node in sorted(self._node_of.items())}
+
+    def gather(self, sites: list[str], needed: int) -> None:
+        """Give up early once too many sites have said why they cannot take part."""
+        deadline = time.monotonic() + self._settings.join_timeout
+        patience = max(self._settings.join_timeout, 60)
+        self._in_use = dict(self._node_of)
+        self._refused.clear()  # whatever was wrong may have been put right
+        self._lost.clear()
+        self.causes.clear()
+        waited_for: list[str] = []
+        while True:
+            self._look()
+            now = time.monotonic()
+            missing = [site for site in sites if site not in self._node_of]
+            awaited = [site for site in missing if site not in self.causes]
+            present = len(sites) - len(missing)
+            settled = present >= needed or present + len(awaited) < needed
+            # A node that is still answering the greeting may be decoding its images.
+            if settled and all(now - since > patience for since in self._greeted.values()):
+                return
+            if now > deadline and not self._greeted:
+                return
+            if awaited and awaited != waited_for and not (waited_for and self._greeted):
+                self._note(f"waiting for {', '.join(waited_for := awaited)}")
+            with suppress(queue.Empty):
+                node, result = self._greetings.get(timeout=1)
+                del self._greeted[node]
+                self._admit(node, result)
+
+    def cause(self, site: str) -> str:
+        return self.causes.get(site, ABSENT)
+
+    def send(self, site: str, ins: FitIns) -> FitRes:
+        if site not in self._node_of:
+            return failure(self.cause(site))
+        return self._send(self._node_of[site], site, ins)
+
+    def may_recover(self, causes: dict[str, str]) -> bool:
+        """A node that was lost in the middle of an exchange gets join_timeout to come back."""
+        return LOST in causes.values()
+
+    def _send(self, node: int, site: str, ins: FitIns) -> FitRes:
+        settings, timeout = self._settings.without_places(), self._settings.round_timeout
+        more = {"classes": self.classes, "version": scope_flwr.__version__}
+
+        def remind(seconds: float) -> None:
+            self._note(f"still waiting for {site or 'a greeting'} after {seconds / 60:.0f} minutes")
+
+        ins = addressed(ins, settings, self._run, site, **more)
+        reply = self._post.send(node, ins, timeout, remind)
+        if reply and reply.has_error() and reply.error.code in _LOST_CODES:
+            return failure(LOST)
+        return result_of(reply, timeout)
+
+    def _look(self) -> None:
+        online = self._post.nodes()
+        # A node keeps its id through a restart, and may come back with another config.
+        self._refused.intersection_update(online)
+        self._strangers.intersection_update(online)
+        self._members = {node: own for node, own in self._members.items() if node in online}
+        for node in set(online) - {
+            *self._members,
+            *self._greeted,
+            *self._refused,
+            *self._strangers,
+        }:
+            self._greeted[node] = time.monotonic()
+            threading.Thread(target=self._greet, args=[node], daemon=True).start()
+        self._bind(online)
+
+    def _bind(self, online: list[int]) -> None:
+        in_use, self._node_of = self._in_use, {}
+        for site in self._settings.site_names:
+            nodes = [n for n in online if n in self._members and self._members[n].site == site]
+            if in_use.get(site) in nodes:
+                self._node_of[site] = in_use[site]
+                if len(nodes) > 1:
+                    self._tell(f"A second node calls itself {site}, and is left out.")
+            elif len(nodes) == 1:
+                self._node_of[site] = nodes[0]
+            elif nodes:
+                self.causes[site] = TWICE
+
+    def _greet(self, node: int) -> None:
+        fields = {"step": Step(wire.HELLO, 0), "fingerprint": self._fingerprint}
+        _, header = wire.pack(Packet(fields=fields))
+        try:
+            result = self._send(node, "", FitIns(ndarrays_to_parameters([]), header))
+        except Exception as error:  # in a thread, it would otherwise be waited for without end
+            result = failure(repr(error))
+        self._greetings.put((node, result))
+
+    def _admit(self, node: int, result: FitRes) -> None:
+        site, cause = str(result.metrics.get("site", "")), result.status.message
+        if result.status.code == Code.OK:
+            try:
+                said = wire.unpack([], result.metrics).fields
+                site = str(said["site"])
+                classes = [str(name) for name in said["classes"]]
+                member = Member(site, classes, result.num_examples, int(said["val"]))
+                cause = self._objection(member, said["fingerprint"], said["consent"] is True)
+            except (ValueError, TypeError, KeyError):
+                cause = "Its greeting cannot be read."
+            if not cause:
+                self._members[node] = member
+                return
+        if cause == LOST and node not in self._lost:  # it may be back already: greet it again
+            self._lost.add(node)
+            return
+        self._refused.add(node)
+        if site in self._settings.site_names:
+            self.causes[site] = cause
+        elif site:
+            self._strangers.add(node)
+            self._tell(f"A node that calls itself {site!r} is not one of this run's sites.")
+        else:
+            self._tell(f"A node did not say which site it is. {cause}")
+
+    def _objection(self, member: Member, fingerprint: str, consent: bool) -> str:
+        if fingerprint != self._fingerprint:
+            return "Its backbone's weights are not the server's."
+        if member.train < 1 or member.val < 0:
+            return f"It counts {member.train} training and {member.val} validation images."
+        if self._settings.ttablend_target == "both" and not consent:
+            return (
+                "ttablend_target=both needs its private trunk, and its node config does not say "
+                "release_private_trunk = true."
+            )
+        return ""
+
+    def _tell(self, text: str) -> None:
+        if text not in self._told:
+            self._told.add(text)
+            self._note(text)

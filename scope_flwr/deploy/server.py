@@ -1,0 +1,105 @@
+"""One deployed run, from settings to a finished run folder. The server holds no site's images."""
+
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any
+
+from flwr.serverapp import Grid
+
+from scope_flwr.algorithms.custom_rule import is_custom, load_rule
+from scope_flwr.config import Settings
+from scope_flwr.config.schema import NO_DATASET
+from scope_flwr.data.catalog import spellings
+from scope_flwr.data.checks import unrelated_domains
+from scope_flwr.data.names import fold, some
+from scope_flwr.deploy.roster import Member, Roster
+from scope_flwr.errors import ScopeError
+from scope_flwr.federation.coordinator import coordinate
+from scope_flwr.federation.messages import Post
+from scope_flwr.federation.plan import Plan, catalog_of, check_classes, make_plan
+from scope_flwr.runs.folder import RunFolder
+from scope_flwr.training.runtime import backbone_of
+
+
+def deploy(settings: Settings, grid: Grid, *, begun: bool = False) -> RunFolder:
+    """A `begun` run goes on from its checkpoint."""
+    with ExitStack() as held, coordinate(settings, begun) as coordinator:
+        settings, backbone = coordinator.settings, backbone_of(settings.on_server())
+        if is_custom(settings.agg_strategy):
+            load_rule(settings.agg_strategy)
+        plan = held.enter_context(own_plan(settings))
+        marks = {
+            "backbone_fingerprint": backbone.fingerprint,
+            "data_fingerprint": plan.dataset.fingerprint if plan else None,
+        }
+
+        def note(text: str) -> None:
+            coordinator.record({"event": "note", "round": 0, "text": text})
+
+        roster = Roster(Post(grid, 2), settings, coordinator.run, backbone.fingerprint, note)
+        roster.classes = plan.split.classes if plan else []
+        if coordinator.checkpoint:
+            coordinator.checkpoint.check(*marks.values())
+            facts = coordinator.checkpoint.facts
+            roster.classes = facts["classes"]
+            newcomers = _join(roster, [s for s in settings.site_names if s not in facts["clients"]])
+            facts["clients"] = dict(sorted((facts["clients"] | _sizes(newcomers)).items()))
+        else:
+            members = _join(roster, settings.site_names)
+            agreed = (
+                {"classes": roster.classes, "warnings": plan.warnings}
+                if plan
+                else _agree(members, settings)
+            )
+            facts = agreed | marks | {"clients": _sizes(members)}
+            roster.classes = facts["classes"]
+        sites = {name: own["train"] for name, own in facts["clients"].items()}
+        strategy = coordinator.strategy(facts, backbone, plan.source() if plan else ())
+        note(
+            f"{len(sites)} sites with {sum(sites.values()):,} images of {len(roster.classes)} "
+            f"classes; a round needs {strategy.quorum(len(sites))} of them"
+        )
+        for warning in facts["warnings"]:
+            note(f"Warning: {warning}")
+        outcome = coordinator.train(strategy, roster, facts)
+        coordinator.finish(outcome.summary | facts, facts["warnings"])
+    return coordinator.folder
+
+
+def own_plan(settings: Settings) -> AbstractContextManager[Plan | None]:
+    """The server's own labelled images, for the methods whose sites have no labels."""
+    if settings.protocol != "unlabelled":
+        return nullcontext()
+    if settings.dataset == NO_DATASET:
+        raise ScopeError(f"method={settings.method} needs dataset=, the server's labelled images.")
+    return make_plan(settings, catalog_of(settings))
+
+
+def _join(roster: Roster, names: list[str]) -> dict[str, Member]:
+    """Every site must be there at the start, whatever the quorum: each may bring a class."""
+    roster.gather(names, len(names))
+    members = roster.members
+    if missing := [name for name in names if name not in members]:
+        lines = [f"At {name}: {roster.cause(name)}" for name in missing]
+        heading = f"The run cannot start without {', '.join(missing)}."
+        raise ScopeError("\n".join([heading, *lines]))
+    return {name: members[name] for name in names}
+
+
+def _sizes(members: dict[str, Member]) -> dict[str, dict[str, int]]:
+    return {site: {"train": own.train, "val": own.val} for site, own in members.items()}
+
+
+def _agree(members: dict[str, Member], settings: Settings) -> dict[str, Any]:
+    spelt = spellings(name for member in members.values() for name in member.classes)
+    held = {site: [spelt[fold(name)] for name in own.classes] for site, own in members.items()}
+    classes = list(spelt.values())
+    if message := unrelated_domains(held):
+        raise ScopeError(message)
+    check_classes(settings, classes)
+    lacking = {site: [name for name in classes if name not in own] for site, own in held.items()}
+    return {
+        "classes": classes,
+        "warnings": [
+            f"{s} has no images of: {some(own, 20)}." for s, own in lacking.items() if own
+        ],
+    }

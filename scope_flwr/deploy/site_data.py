@@ -1,0 +1,108 @@
+"""A deployed site's images, split exactly as a simulation would split that domain."""
+
+import dataclasses
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from scope_flwr.config import Settings
+from scope_flwr.data.cache import Cache
+from scope_flwr.data.catalog import Catalog, raise_errors
+from scope_flwr.data.dataset import Dataset, load_dataset
+from scope_flwr.data.names import fold, some, split_of
+from scope_flwr.data.sources import list_images, open_catalog
+from scope_flwr.data.splits import ClientSplit, split_dataset
+from scope_flwr.data.unlabelled import split_unlabelled
+from scope_flwr.deploy.node_config import NodeConfig
+from scope_flwr.errors import ScopeError, SharedError, told_as
+from scope_flwr.training.batches import Images
+
+
+@dataclasses.dataclass(frozen=True)
+class SiteData:
+    dataset: Dataset
+    split: ClientSplit
+    warnings: list[str]
+
+    @property
+    def classes(self) -> list[str]:
+        return self.dataset.catalog.classes
+
+    def images(self, indices: np.ndarray, agreed: list[str]) -> Images:
+        """With labels that follow the classes that the sites have agreed on."""
+        numbers = {fold(name): number for number, name in enumerate(agreed)}
+        if not all(fold(name) in numbers for name in self.classes):
+            raise SharedError("It has a class that this run does not.")
+        renumbered = np.array([*(numbers[fold(name)] for name in self.classes), -1])  # −1 stays −1
+        pixels = np.load(self.dataset.images_path, mmap_mode="r")
+        return Images(pixels, self.dataset.rows[indices], renumbered[self.dataset.labels[indices]])
+
+
+def site_catalog(
+    config: NodeConfig, cache: Cache, group_pattern: str | None = None, labelled: bool = True
+) -> Catalog:
+    if not Path(config.data).exists():  # a bare name would otherwise be looked up on the hub
+        raise ScopeError(f"There is no {config.data}. Name the site's images with `data`.")
+    if not labelled:
+        catalog = list_images([config.data], [], cache=cache)
+    else:
+        catalog = open_catalog(config.data, cache, group_pattern=group_pattern)
+        raise_errors(catalog.problems)
+        _check_layout(catalog, Path(config.data))
+    samples = [dataclasses.replace(sample, domain=config.name) for sample in catalog.samples]
+    return dataclasses.replace(catalog, domains=[config.name], samples=samples)
+
+
+def _check_layout(catalog: Catalog, root: Path) -> None:
+    """Class names go to the server, so a deeper folder, perhaps a patient's, is never one."""
+    advice = "A site's images are laid out as <class>/<image>, directly in its data folder."
+    if len(catalog.domains) > 1:
+        raise ScopeError(f"{root} holds several domains ({some(catalog.domains)}). {advice}")
+    for sample in catalog.samples:
+        if sample.label >= 0 and (path := Path(sample.path)).is_relative_to(root):
+            parts = path.relative_to(root).parts[:-1]
+            folders = [fold(part) for part in parts if not split_of(part)]
+            label = fold(catalog.classes[sample.label])
+            if label in folders[1:] and label != folders[0]:
+                raise ScopeError(f"The class of {path} is not clear. {advice}")
+
+
+@contextmanager
+def open_site_data(config: NodeConfig, settings: Settings, classes: int) -> Iterator[SiteData]:
+    """`classes` is the server's count, which sets an unlabelled site's max_per_class."""
+    cache, cap = Cache(Path(settings.cache_dir), settings.cache_gb), settings.max_per_class
+    labelled = settings.protocol != "unlabelled"
+    with ExitStack() as held:
+        with told_as("Its data is missing, or is not laid out as <class>/<image>"):
+            catalog = site_catalog(config, cache, settings.group_pattern, labelled)
+        with told_as("Its images cannot all be read and cached; see skip_bad_images"):
+            skip = settings.skip_bad_images
+            dataset = load_dataset(catalog, settings.image_size, cache, skip_bad_images=skip)
+            held.enter_context(dataset)
+        warnings = [problem.message for problem in dataset.catalog.problems]
+        with told_as("It has too few images"):
+            if labelled:
+                split = split_dataset(
+                    dataset,
+                    test_domain=None,
+                    source_domains=None,
+                    clients_per_domain=1,
+                    val_fraction=settings.val_fraction,
+                    max_per_class=cap,
+                    max_test_images=None,
+                    seed=settings.seed,
+                )
+                clients, warnings = split.clients, warnings + split.warnings
+            else:
+                clients = split_unlabelled(
+                    dataset,
+                    config.name,
+                    clients=1,
+                    test_fraction=0,
+                    most_train=cap and cap * classes,
+                    most_test=None,
+                    seed=settings.seed,
+                )
+        yield SiteData(dataset, clients[0], warnings)

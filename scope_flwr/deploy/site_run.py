@@ -1,0 +1,105 @@
+"""One run's folder in a site's state: what the run began with, and the site's last reply."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+from flwr.common import (
+    Code,
+    FitIns,
+    FitRes,
+    Status,
+    ndarrays_to_parameters,
+    parameters_to_ndarrays,
+)
+
+from scope_flwr.config import Settings
+from scope_flwr.config.schema import MAY_CHANGE
+from scope_flwr.errors import ScopeError, SharedError
+from scope_flwr.files import write_json
+from scope_flwr.runs import tensor_file
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class SiteRun:
+    state: Path
+    run: str
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[0-9a-f]{32}", self.run):  # it names a folder
+            raise SharedError("The request's run id is not one that a server makes.")
+
+    @property
+    def folder(self) -> Path:
+        return self.state / "runs" / self.run
+
+    @contextmanager
+    def locked(self, seconds: float) -> Iterator[None]:
+        """The process of a request that the server gave up on may still be at work."""
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        try:
+            with FileLock(self.folder / ".lock", timeout=seconds):
+                yield
+        except Timeout:
+            raise SharedError("It is still busy with an earlier request.") from None
+
+    def check_same(self, site: str, settings: Settings, data: str, backbone: str) -> None:
+        """Other settings could, for one, make private blocks shared after they were trained."""
+        free = (*MAY_CHANGE, "release_private_trunk")
+        fixed = {key: value for key, value in settings.as_dict().items() if key not in free}
+        now = {"site": site, "data": data, "backbone": backbone}
+        path = self.folder / "run.json"
+        if not path.exists():
+            write_json(path, {"format_version": FORMAT_VERSION, **now, "settings": fixed})
+        first = json.loads(path.read_bytes())
+        if first["format_version"] > FORMAT_VERSION:
+            raise SharedError("Its state was written by a later release of scope-flwr.")
+        if any(fixed.get(key, value) != value for key, value in first["settings"].items()):
+            raise SharedError("The settings are not those with which it joined this run.")
+        for key, what in {"site": "name", "data": "images", "backbone": "backbone"}.items():
+            if first[key] != now[key]:
+                raise SharedError(f"Its {what} changed after it joined this run.")
+
+    def earlier_reply(self, ins: FitIns, settings: Settings) -> FitRes | None:
+        """The reply to this very request, if it was answered before."""
+        try:
+            arrays, header = tensor_file.read(self._reply, "reply", FORMAT_VERSION)
+        except ScopeError:  # without it the round is trained again, from the same start
+            return None
+        if header["request"] != _digest(ins, settings):
+            return None
+        ordered = ndarrays_to_parameters([arrays[str(n)] for n in range(len(arrays))])
+        return FitRes(Status(Code.OK, ""), ordered, header["count"], header["metrics"])
+
+    def keep_reply(self, ins: FitIns, settings: Settings, result: FitRes) -> None:
+        arrays = {str(n): own for n, own in enumerate(parameters_to_ndarrays(result.parameters))}
+        header = {"count": result.num_examples, "metrics": result.metrics}
+        header["request"] = _digest(ins, settings)
+        tensor_file.write(self._reply, "reply", FORMAT_VERSION, arrays, header)
+
+    def close(self) -> None:
+        self._reply.unlink(missing_ok=True)
+        link = self.state / ".latest"
+        link.unlink(missing_ok=True)
+        link.symlink_to(self.folder.relative_to(self.state))
+        link.replace(self.state / "latest")
+
+    @property
+    def _reply(self) -> Path:
+        return self.folder / "reply.safetensors"
+
+
+def _digest(ins: FitIns, settings: Settings) -> str:
+    # comm sets the rate's schedule. A checkpoint gives the arrays back in another order.
+    digest = hashlib.sha256(json.dumps([ins.config["fields"], settings.comm]).encode())
+    names = json.loads(str(ins.config["names"]))
+    for name, tensor in sorted(zip(names, ins.parameters.tensors, strict=True)):
+        digest.update(name.encode() + tensor)
+    return digest.hexdigest()

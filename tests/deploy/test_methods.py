@@ -1,0 +1,53 @@
+import shutil
+
+import pytest
+
+import scope_flwr
+from scope_flwr.config import resolve
+from scope_flwr.deploy import server
+from scope_flwr.errors import ScopeError
+from scope_flwr.federation.simulation import simulate
+from scope_flwr.runs.folder import RunFolder
+from tests.helpers import same, tensors
+from tests.methods.helpers import small
+
+
+def deploy(sites, method, /, **changes):
+    given = small(sites.tiny, method) | {"sites": "a+b+c", "output_dir": sites.folder.path}
+    del given["dataset"]
+    return server.deploy(resolve(given | {"test_domain": None} | changes), None)
+
+
+@pytest.mark.parametrize("method", ["fedpall", "dualadapt", "arith", "transfed"])
+def test_a_deployment_gives_the_simulations_tensors(sites, tmp_path, method):
+    data, source = shutil.copytree(sites.images, tmp_path / "data"), {}
+    if method == "dualadapt":
+        source = {"dataset": shutil.copytree(f"{sites.tiny['dataset']}/grey", data / "grey")}
+        for file in [*data.glob("[abc]/*/*"), *sites.images.glob("*/*/*")]:
+            file.rename(file.parents[1] / file.name)
+    elif method != "arith":  # so that the simulation sets no test images aside
+        for site in list(data.iterdir()):
+            shutil.move(shutil.move(site, tmp_path / "train"), site.mkdir() or site)
+            shutil.copytree(f"{sites.tiny['dataset']}/grey", site / "test")
+    deploy(sites, method, **source)
+    own = {
+        "dataset": data,
+        "test_domain": None,
+        "partition": "domain",
+        "output_dir": tmp_path / "sim",
+    }
+    expected = simulate(resolve(small(sites.tiny, method) | own))
+    assert same(tensors(sites.folder), tensors(expected))
+    assert same(tensors(RunFolder(tmp_path / "state/b/latest")), tensors(expected.site("b")))
+
+
+def test_a_new_site_joins_a_finished_run(sites, tmp_path):
+    deploy(sites, "transfed", sites="a+b", join_rounds=2)
+    before = tensors(RunFolder(tmp_path / "state/a/latest"))
+    with pytest.raises(ScopeError, match="both sites= and late_sites="):
+        sites.resume(sites="a+b+c")
+    with pytest.raises(ScopeError, match="without cc"):
+        sites.resume(sites="a+b+cc", late_sites="cc", join_timeout=0.1)
+    assert sites.resume(sites="a+b+c", late_sites="c").result()["late_sites"] == ["c"]
+    assert same(before, tensors(RunFolder(tmp_path / "state/a/latest")))
+    assert scope_flwr.load(tmp_path / "state/c/latest").predict(sites.images / "c/down")

@@ -1,0 +1,157 @@
+"""A real SuperLink and real SuperNodes, with TLS and node keys, on loopback."""
+
+import re
+import shutil
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+import yaml
+
+from scope_flwr.deploy.certificates import node_key_pair
+from scope_flwr.federation import node
+from scope_flwr.federation.messages import failure
+from scope_flwr.launch.environment import QUIET
+from scope_flwr.runs.folder import RunFolder
+from tests.deploy.helpers import Federation, deployed, simulated
+from tests.helpers import ROOT, arguments, command, same, tensors, wait_for
+from tests.processes import free_port, kept
+
+COMPOSE = ROOT / "docker/compose.yaml"
+
+
+def rounds(folder):
+    return [event for event in RunFolder(folder).events() if event["event"] == "train"]
+
+
+def test_the_compose_files_commands_give_the_simulations_tensors(tiny, tmp_path):
+    services = yaml.safe_load(COMPOSE.read_text())["services"]
+    with Federation(tmp_path, tiny, "abc") as federation:
+        variables = {"FEDERATION": federation.folder, "IMAGES": federation.images}
+
+        def local(service, words):
+            """The words, with each mount point replaced by what is mounted there."""
+            mounts = {}
+            for volume in services[service]["volumes"]:
+                text = re.sub(r"\$\{(\w+)[^}]*\}", lambda m: str(variables[m[1]]), volume)
+                source, target = text.split(":")[:2]
+                mounts[target] = tmp_path / "volumes" / source  # an absolute source stays as it is
+                mounts[target].mkdir(parents=True, exist_ok=True)
+            return [mounts.get(word, word) for word in words]
+
+        def healthy(service):
+            check = services[service]["healthcheck"]["test"]
+            assert check[:2] == ["CMD", "scope-flwr"]
+            return command(*local(service, check[2:])).returncode == 0
+
+        assert not healthy("superlink")
+        for service in ("superlink", "site-a", "site-b", "site-c"):
+            federation.start(service, *local(service, services[service]["command"]))
+            wait_for(lambda: "Ready at" in federation.said("superlink"))
+        assert healthy("superlink")
+        wait_for(lambda: healthy("site-c"))
+
+        settings, (state,) = deployed(tiny, head_init="random"), local("train", ["/state"])
+        train = local("train", services["train"]["entrypoint"][1:])
+        done = command(*train, *arguments(settings), cwd=state)
+        assert done.returncode == 0 and "a round needs 2 of them" in done.stdout, done.stderr
+        refusal = _unregistered_node(federation)
+        assert "Failed to activate" in refusal, refusal
+
+    expected = simulated(settings, federation.images, tmp_path / "simulated")
+    (found,) = map(RunFolder, state.glob("runs/*"))
+    assert not found.result()["warnings"]
+    assert same(tensors(found), tensors(expected))
+    own = RunFolder(tmp_path / "volumes/site-b/latest")
+    assert same(tensors(own), tensors(RunFolder(expected.path / "sites/1-b")))
+
+
+def _unregistered_node(federation):
+    bundle, key = federation.folder / "sites/a", federation.root / "stranger.key"
+    key.write_bytes(node_key_pair()[0])
+    port = yaml.safe_load((bundle / "federation.json").read_text())["port"]
+    script = f"flower-supernode --superlink 127.0.0.1:{port} --port {free_port()}"
+    script += f" --root-certificates {bundle}/ca.crt --auth-supernode-private-key {key}"
+    with kept(script) as output:
+        return output
+
+
+def test_the_compose_file_is_valid(monkeypatch):
+    client = ["docker-compose"] if shutil.which("docker-compose") else ["docker", "compose"]
+    if not shutil.which(client[0]) or subprocess.run([*client, "version"]).returncode:
+        pytest.skip("needs Docker Compose's client")
+    monkeypatch.setenv("FEDERATION", "/federation")
+    monkeypatch.setenv("IMAGES", "/images")
+    words = [*client, "-f", COMPOSE, "--profile", "train", "config"]
+    services = yaml.safe_load(subprocess.check_output(words))["services"]
+    assert len(services) == 5 and not any("ports" in own for own in services.values())
+
+
+def test_the_images_switch_off_outbound_calls_and_leave_root():
+    base, *images = (ROOT / "docker/Dockerfile").read_text().split("\nFROM base AS ")
+    assert all(f"{key}={value}" in base for key, value in QUIET.items())
+    assert [image.split()[0] for image in images] == ["cpu", "cuda"]
+    assert all(image.strip().endswith("USER 1000") for image in images)
+
+
+@pytest.mark.slow
+def test_a_killed_node_and_then_a_killed_superlink_cost_nothing(tiny, tmp_path):
+    settings, out = deployed(tiny, comm=4, head_init="random", private_dropout=0), tmp_path / "out"
+    with Federation(tmp_path, tiny, "ab") as federation:
+        run = federation.train(settings, out)
+
+        wait_for(lambda: len(rounds(out)) == 1)
+        federation.kill("b")
+        federation.start_node("b")
+        wait_for(lambda: len(rounds(out)) == 2 or run.poll() is not None, 600)
+        log = (federation.folder / "sites/a/state/site.log").read_text()
+        assert log.count("round 2: train done") == 1 and "is not repeated" in log
+
+        federation.kill("link")
+        assert run.wait(120) == 1 and "scope-flwr resume" in federation.said("run")
+        federation.start_link()
+        done = command("resume", out)
+        assert done.returncode == 0 and "going on after round 2" in done.stdout, done.stderr
+    expected = simulated(settings, federation.images, tmp_path / "simulated")
+    assert same(tensors(RunFolder(out)), tensors(expected))
+    assert [event["round"] for event in rounds(out)] == [1, 2, 3, 4]
+    own = RunFolder(federation.folder / "sites/b/state/latest")
+    assert same(tensors(own), tensors(RunFolder(expected.path / "sites/1-b")))
+
+
+@pytest.mark.slow
+def test_a_stragglers_late_reply_is_in_no_round(tiny, tmp_path, monkeypatch):
+    settings = deployed(tiny, comm=3, head_init="random", quorum=0.5, round_timeout=75)
+    out = tmp_path / "out"
+
+    def client_apps():
+        with suppress(psutil.Error):
+            return [p for p in federation.family("b") if "flwr-clientapp" in " ".join(p.cmdline())]
+
+    with Federation(tmp_path, tiny, "ab") as federation:
+        run = federation.train(settings, out)
+        wait_for(lambda: len(rounds(out)) == 1)
+        # Holding the site's lock delays its work while its heartbeats go on.
+        (lock,) = federation.folder.glob("sites/b/state/runs/*/.lock")
+        hold = f"import filelock; l = filelock.FileLock({str(lock)!r}); l.acquire(); input()"
+        with subprocess.Popen([sys.executable, "-c", hold], stdin=subprocess.PIPE) as holder:
+            wait_for(lambda: len(rounds(out)) == 2)
+            assert client_apps()
+            holder.communicate(b"\n")
+        assert run.wait(600) == 0
+    assert "round 2: train done" in Path(lock.parents[2], "site.log").read_text()
+    assert [list(event["sites"]) for event in rounds(out)] == [["a", "b"], ["a"], ["a", "b"]]
+    assert "b was left out. No reply within round_timeout=75 s" in federation.said("run")
+
+    answer = node.answer
+
+    def without_b_in_round_2(ins):
+        late = '"site": "b"' in ins.config["address"] and '["train", 2' in ins.config["fields"]
+        return failure("Late.") if late else answer(ins)
+
+    monkeypatch.setattr(node, "answer", without_b_in_round_2)
+    expected = simulated(settings, federation.images, tmp_path / "simulated")
+    assert same(tensors(RunFolder(out)), tensors(expected))

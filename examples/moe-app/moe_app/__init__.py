@@ -1,0 +1,1 @@
+"""A Flower app with its own mixture-of-experts model."""

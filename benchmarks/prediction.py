@@ -1,0 +1,33 @@
+"""Prediction speed, with each kind of test-time adaptation."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from benchmarks.workload import CLASSES, Workload, images_per_second
+from scope_flwr.runs.model_file import Source, TrainedModel
+from scope_flwr.training.batches import Images
+from scope_flwr.training.inference import UnseenSite
+
+
+def measure(given: Mapping[str, Any]) -> dict[str, Any]:
+    work = Workload.of(given)
+    shared = {name: work.values[name] for name in work.model.layout.shared_shapes()}
+    trained = TrainedModel(shared, [Source(name, 1, shared, work.targets) for name in "abc"])
+    rows = np.resize(work.images.rows, max(len(work.images), 256))
+    images = Images(work.images.pixels, rows, np.zeros_like(rows))
+
+    def task(**changes: Any) -> Callable[[], int]:
+        settings = dataclasses.replace(work.settings, **changes)
+        site = UnseenSite(trained, CLASSES, settings, work.model.backbone, work.runtime)
+        return lambda: len(site.classify(images).probabilities)
+
+    tasks = {
+        "no_adaptation": task(ttablend_target="none"),
+        "whole_target": task(tta_scope="target", tta_correction=True),
+        "batch_by_batch": task(tta_scope="batch", tta_correction=False),
+    }
+    rates = images_per_second(tasks, repeats=2)
+    return work.describe() | {"images": len(images), "images_per_second": rates}

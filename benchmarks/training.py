@@ -1,0 +1,86 @@
+"""Three training steps: the product's, a plain baseline, and the bare backbone."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torchvision import transforms
+
+from benchmarks.workload import CLASSES, Workload, images_per_second
+from scope_flwr.training.local import train_round
+from tests.oracle import dense_loss
+
+
+def measure(given: Mapping[str, Any]) -> dict[str, Any]:
+    work = Workload.of(given)
+    rates = images_per_second(
+        {"product": _product(work), "backbone": _backbone(work), "baseline": _baseline(work)}
+    )
+    return {
+        "speedup_over_baseline": round(rates["product"] / rates["baseline"], 3),
+        "cost_over_backbone": round(rates["backbone"] / rates["product"], 3),
+        "training": work.describe() | {"images_per_second": rates},
+    }
+
+
+def _product(work: Workload) -> Callable[[], int]:
+    """A client's own loop: reading, augmenting, all the losses, the optimiser and the moments."""
+    step = work.step()
+
+    def task() -> int:
+        work.model.load(work.values)
+        train_round(step, work.images, work.settings, work.targets, 1, "site")
+        return len(work.images) * work.settings.local_epochs
+
+    return task
+
+
+def _backbone(work: Workload) -> Callable[[], int]:
+    """timm's frozen model, forward and then backward to its tokens, in the product's precision."""
+    vit, size, side = work.model.backbone.vit, work.settings.batch_size, work.settings.image_size
+    pixels = torch.randn(size, 3, side, side, device=work.runtime.device)
+
+    def task() -> int:
+        for _ in range(len(work.images) // size):
+            with work.runtime.autocast():
+                tokens = vit.norm_pre(vit._pos_embed(vit.patch_embed(pixels))).requires_grad_()
+                features = vit.norm(vit.blocks(tokens))[:, 0]
+            features.float().square().mean().backward()
+        return len(work.images)
+
+    return task
+
+
+def _baseline(work: Workload) -> Callable[[], int]:
+    """The tests' dense oracle: float32, eager, and each image augmented in Pillow."""
+    settings, device, model = work.settings, work.runtime.device, work.float32_model()
+    augment = transforms.Compose(
+        [
+            transforms.RandomResizedCrop(settings.image_size, (settings.crop_min_area, 1)),
+            transforms.RandomHorizontalFlip(settings.flip_prob),
+            transforms.ColorJitter(*[settings.color_jitter] * 4),
+            transforms.RandomGrayscale(settings.greyscale_prob),
+            transforms.ToTensor(),
+        ]
+    )
+    optimizer = torch.optim.AdamW(model.trainable.values(), lr=1e-4)
+    targets = {name: torch.tensor(value, device=device) for name, value in work.targets.items()}
+    counts = torch.tensor(np.bincount(work.images.labels, minlength=CLASSES), device=device)
+    batch = np.arange(settings.batch_size)
+
+    def task() -> int:
+        steps = max(len(work.images) // len(batch) // 10, 1)
+        for _ in range(steps):
+            images = [augment(Image.fromarray(image)) for image in work.images.read(batch)]
+            pixels = torch.stack(images).to(device)
+            labels = torch.tensor(work.images.labels[batch], device=device)
+            optimizer.zero_grad()
+            dense_loss(
+                model.backbone, model.tensors, pixels, labels, settings, counts, targets
+            ).backward()
+            optimizer.step()
+        return steps * len(batch)
+
+    return task

@@ -18,6 +18,7 @@ WORKER_DIED = (
     "A Ray worker died, most often for lack of memory. "
     "Lower batch_size, image_size or parallel_clients."
 )
+UNREADABLE_REPLY = "Its reply was refused: it cannot be read."
 
 
 @contextmanager

@@ -23,7 +23,7 @@ from flwr.server.strategy import Strategy
 from scope_flwr import wire
 from scope_flwr.algorithms.layout import Shapes
 from scope_flwr.config import Settings
-from scope_flwr.errors import ScopeError
+from scope_flwr.errors import UNREADABLE_REPLY, ScopeError
 from scope_flwr.strategies.checks import array_problem, field_problem, total_problem
 from scope_flwr.wire import Packet, Step
 
@@ -150,7 +150,7 @@ class SiteStrategy(Strategy):
             try:
                 packet = wire.unpack(parameters_to_ndarrays(result.parameters), result.metrics)
             except (ValueError, TypeError, KeyError, AttributeError, EOFError):
-                causes[proxy.cid] = "Its reply was refused: it cannot be read."
+                causes[proxy.cid] = UNREADABLE_REPLY
                 continue
             result.parameters.tensors.clear()  # with many sites, two copies of each reply add up
             reply = Reply(proxy.cid, result.num_examples, packet)

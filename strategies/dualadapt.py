@@ -85,9 +85,11 @@ class DualAdaptStrategy(SourceOnlyStrategy):
             return
         network = self.network
         mixed = (pixels + pixels[torch.randperm(len(pixels))]) / 2
-        network.eval()  # batch normalisation's statistics come from real images only
         points = self._broadcast_points(mixed) if self.settings.mixture_weighting else None
-        features, _ = self.learner.encode(mixed)
+        # With the stored statistics in place of the batch's, this step would shift and scale the
+        # layers' outputs, which the source's loss cannot see and so never undoes.
+        with network.keeping_statistics():
+            features, _ = self.learner.encode(mixed)
         frozen = {name: own.detach() for name, own in network.head.named_parameters()}
         global_logits, parts = functional_call(network.head, frozen, features), []
         for head, mixture in self._sites:
@@ -99,13 +101,14 @@ class DualAdaptStrategy(SourceOnlyStrategy):
             parts.append((weights * discrepancy(global_logits, local_logits)).mean())
         if features.requires_grad:  # not with adapter_blocks=none
             yield {"alignment": torch.stack(parts).mean()}
-        network.train_on(len(pixels))
 
     @torch.no_grad()
     def _broadcast_points(self, pixels: Tensor) -> np.ndarray:
         """The sites fitted their mixtures in the space of the extractor that they were sent."""
+        self.network.eval()
         with self.learner.runtime.autocast():
             features, _ = functional_call(self.network.encoder, self._broadcast_encoder, pixels)
+        self.network.train_on(len(pixels))
         return mixtures.reduced(features.cpu().numpy(), self.latest.sections["reduction"])
 
     def _tensors(self, arrays: Arrays, prefix: str) -> dict[str, Tensor]:

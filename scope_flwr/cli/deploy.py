@@ -19,7 +19,7 @@ from scope_flwr.errors import ScopeError
 from scope_flwr.federation.plan import cache_of, check_backbone
 from scope_flwr.launch.flower_run import App
 from scope_flwr.launch.processes import answers
-from scope_flwr.runs.folder import RunFolder, RunIsBusy, new_folder_path
+from scope_flwr.runs.folder import RunFolder, RunIsBusy
 from scope_flwr.runs.resume import reopen
 
 LINK_SILENCE_SECONDS = 30
@@ -68,10 +68,10 @@ def node(
         raise ScopeError(f"The node config's model, {config.model}, does not exist.")
     Path(config.state).mkdir(mode=0o700, parents=True, exist_ok=True)
     cache = cache_of(resolve({"cache_dir": f"{config.state}/cache"}))
-    catalog = site_catalog(config, cache, labelled=False)
     try:
         catalog = site_catalog(config, cache)
     except ScopeError as error:
+        catalog = site_catalog(config, cache, labelled=False)
         warn([f"{error}\nAs they are, these images can serve only as unlabelled ones."])
     warn([problem.message for problem in catalog.problems])
     out = console()
@@ -85,11 +85,10 @@ def node(
 def run(folder: Coordinator, arguments: SettingArguments = None) -> None:
     """Train on the sites. Run it on the coordinator's machine, while `link` is running."""
     bundle = Bundle.open(folder, "coordinator")
-    known = [key.stem for key in bundle.node_keys()]
     given = read_arguments(arguments or [])
-    settings = resolve(given | {"sites": given.get("sites") or "+".join(known)})
+    settings = resolve(given | {"sites": given.get("sites") or "+".join(bundle.sites())})
     warn_unread(given, settings)
-    output = RunFolder(Path(settings.output_dir or new_folder_path()))
+    output = RunFolder.of(settings)
     output.check_unused()
     run_deployed(folder, dataclasses.replace(settings, output_dir=str(output.path)), resumed=False)
 
@@ -122,7 +121,7 @@ def ping(
 
 def run_deployed(coordinator: Path, settings: Settings, resumed: bool) -> None:
     bundle, folder = Bundle.open(coordinator, "coordinator"), RunFolder.of(settings)
-    known = [key.stem for key in bundle.node_keys()]
+    known = bundle.sites()
     if not settings.sites or set(settings.site_names) - set(known):
         raise ScopeError(f"sites= must be among those that have a key: {', '.join(known)}.")
     host = _running_link(bundle)

@@ -86,6 +86,9 @@ class Bundle:
     def node_keys(self) -> list[Path]:
         return sorted(self.path.glob("nodes/*.pub"))
 
+    def sites(self) -> list[str]:
+        return [key.stem for key in self.node_keys()]
+
 
 def address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -11,6 +11,7 @@ from flwr.compat.common.recorddict_compat import fitins_to_recorddict, recorddic
 from flwr.serverapp import Grid
 
 from scope_flwr.config import Settings
+from scope_flwr.errors import UNREADABLE_REPLY
 
 REMIND_SECONDS = 300
 
@@ -64,7 +65,7 @@ def result_of(reply: Message | None, timeout: float) -> FitRes:
     try:
         return recorddict_to_fitres(reply.content, keep_input=False)
     except (KeyError, TypeError, ValueError):
-        return failure("Its reply was refused: it cannot be read.")
+        return failure(UNREADABLE_REPLY)
 
 
 def addressed(ins: FitIns, settings: Settings, run: str, site: str, **more: object) -> FitIns:

@@ -9,7 +9,6 @@ from scope_flwr.algorithms.scores import scores, tally
 from scope_flwr.config import Settings
 from scope_flwr.federation.held_out import FEATURES_PER_DOMAIN, MOST_FEATURE_DOMAINS
 from scope_flwr.federation.plan import Plan
-from scope_flwr.federation.virtual_sites import site_folder
 from scope_flwr.runs import model_file
 from scope_flwr.runs.folder import RunFolder
 from scope_flwr.runs.held_out_file import HeldOut, save_held_out
@@ -26,7 +25,7 @@ def score_sites(settings: Settings, plan: Plan, backbone: Any, folder: RunFolder
     for index, client in enumerate(plan.split.clients):
         if client.name in without or not len(client.test):
             continue
-        path = site_folder(folder, index, client.name) / model_file.FILE_NAME
+        path = folder.site_path(index, client.name) / model_file.FILE_NAME
         site = classifier_of(model_file.load_model(path)[0], classes, plain, backbone)
         inference = site.classify(images := plan.images(client.test))
         right = inference.probabilities.argmax(axis=1) == images.labels

@@ -11,7 +11,7 @@ from scope_flwr.clients.base import Site
 from scope_flwr.errors import ScopeError
 from scope_flwr.federation.plan import Plan
 from scope_flwr.runs import tensor_file
-from scope_flwr.runs.folder import RunFolder, safe_name
+from scope_flwr.runs.folder import RunFolder
 from scope_flwr.runs.site_state import SiteState
 from scope_flwr.training.batches import Images
 
@@ -38,10 +38,6 @@ def write_sites(folder: RunFolder, plan: Plan, run: str) -> None:
     tensor_file.write(folder.splits, "splits", FORMAT_VERSION, arrays, header)
 
 
-def site_folder(folder: RunFolder, index: int, name: str) -> Path:
-    return folder.path / "sites" / f"{index}-{safe_name(name)}"
-
-
 def open_site(folder: RunFolder, run: str, name: str, processes: int) -> Site:
     if not folder.splits.is_file():
         raise ScopeError(f"This node cannot see {folder.splits}. {_ADVICE}")
@@ -55,7 +51,7 @@ def open_site(folder: RunFolder, run: str, name: str, processes: int) -> Site:
         classes=header["classes"],
         train=Images(pixels, *arrays[f"{index}/train"]),
         val=Images(pixels, *arrays[f"{index}/val"]),
-        state=SiteState(site_folder(folder, index, name), run, name),
+        state=SiteState(folder.site_path(index, name), run, name),
         process_images=everyone // processes,
     )
 

@@ -114,17 +114,24 @@ def build_encoder(settings: Settings, backbone: Any) -> WholeEncoder | AdapterEn
     if settings.network == "focalnet":
         return WholeEncoder(FocalNet(width, depth), width, backbone)
     if settings.network == "cnn":
-        return WholeEncoder(_digit_network(width, depth), 4 * width, backbone)
+        return WholeEncoder(_DigitNetwork(width, depth), 4 * width, backbone)
     resnet: Any = timm.create_model(backbone.architecture, num_classes=0, zero_init_last=False)
     if backbone.weights:
         resnet.load_state_dict(backbone.weights)
     return WholeEncoder(resnet, resnet.num_features, backbone)
 
 
-def _digit_network(width: int, depth: int) -> nn.Module:
+class _DigitNetwork(nn.Sequential):
     """DualAdapt's network for digits. At 32 px its four blocks end in a 2 × 2 map."""
-    layers: list[nn.Module] = []
-    for number in range(depth):
-        convolution = nn.Conv2d(width if number else 3, width, 5, padding=2)
-        layers += [convolution, nn.BatchNorm2d(width), nn.ReLU(), nn.MaxPool2d(2, ceil_mode=True)]
-    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(2), nn.Flatten())
+
+    def __init__(self, width: int, depth: int) -> None:
+        layers: list[nn.Module] = []
+        for number in range(depth):
+            layers += [nn.Conv2d(width if number else 3, width, 5, padding=2)]
+            # Pooling and ReLU commute, and this order leaves ReLU a quarter of the work.
+            layers += [nn.BatchNorm2d(width), nn.MaxPool2d(2, ceil_mode=True), nn.ReLU()]
+        super().__init__(*layers, nn.AdaptiveAvgPool2d(2), nn.Flatten())
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        # A CPU pools and normalises much faster with the channels last.
+        return super().forward(pixels.contiguous(memory_format=torch.channels_last))

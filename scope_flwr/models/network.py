@@ -51,6 +51,18 @@ class Named(nn.Module):
             if isinstance(module, _BatchNorm) and batch_size < 2:
                 module.eval()
 
+    @contextmanager
+    def keeping_statistics(self) -> Iterator[None]:
+        """Training goes on normalising by the batch, but stores nothing of it."""
+        layers = [module for module in self.modules() if isinstance(module, _BatchNorm)]
+        try:
+            for layer in layers:
+                layer.track_running_stats = False
+            yield
+        finally:
+            for layer in layers:
+                layer.track_running_stats = True
+
 
 class Mlp(Named):
     """FedPall's head and amplifier: two hidden layers, each with batch normalisation."""
@@ -96,12 +108,13 @@ class Network(Named):
 
     def part(self, which: str | None) -> list[str]:
         """The arrays that a method's `private:` names."""
+        if which == "normalisation":
+            return self.of_layers(_BatchNorm)
         names = list(self.start)
         last_layer = [name for name in names if name.startswith("head.")][-2:]
         return {
             None: [],
             "all": names,
-            "normalisation": self.of_layers(_BatchNorm),
             "last_layer": last_layer,
             "projections": [name for name in names if name.endswith(PROJECTIONS)],
             "local_head": [name for name in names if name.startswith("local_head.")],
@@ -117,5 +130,8 @@ def seeded(*parts: int | str) -> Iterator[None]:
     """Give torch's generators a seed that comes from names, and restore them afterwards."""
     gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     with torch.random.fork_rng(devices=gpus):
-        torch.manual_seed(derive_seed(*parts))
+        # torch.manual_seed would also record a stack trace for each kind of device not yet started.
+        torch.default_generator.manual_seed(derive_seed(*parts))
+        if gpus:
+            torch.cuda.manual_seed(derive_seed(*parts))
         yield

@@ -39,7 +39,9 @@ class RunFolder:
 
     @classmethod
     def of(cls, settings: Settings) -> "RunFolder":
-        return cls(Path(settings.output_dir or new_folder_path()))
+        """Without `output_dir`, a new name."""
+        new = Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}").absolute()
+        return cls(Path(settings.output_dir or new))
 
     @property
     def model(self) -> Path:
@@ -153,20 +155,15 @@ class RunFolder:
             )
         if name not in names:
             raise ScopeError(f"This run has no site '{name}'. {suggest(name, names)}")
-        return RunFolder(self.path / "sites" / f"{names.index(name)}-{safe_name(name)}")
+        return RunFolder(self.site_path(names.index(name), name))
+
+    def site_path(self, index: int, name: str) -> Path:
+        return self.path / "sites" / f"{index}-{re.sub(r'[^A-Za-z0-9_-]', '_', name)[:60]}"
 
     def events(self) -> list[dict[str, Any]]:
         """The lines of metrics.jsonl, less one that is still being written."""
         text = self.metrics.read_bytes() if self.metrics.is_file() else b""
         return [json.loads(line) for line in text.split(b"\n")[:-1]]
-
-
-def safe_name(site: str) -> str:
-    return re.sub(r"[^A-Za-z0-9_-]", "_", site)[:60]
-
-
-def new_folder_path(parent: Path = Path("runs")) -> Path:
-    return (parent / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}").absolute()
 
 
 def _versions() -> dict[str, str]:

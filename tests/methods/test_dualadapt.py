@@ -11,6 +11,7 @@ from scope_flwr.clients.dualadapt import DualAdaptClient
 from scope_flwr.config import resolve
 from scope_flwr.experiments.traffic import count_uploads
 from scope_flwr.runs.folder import RunFolder
+from scope_flwr.strategies.dualadapt import DualAdaptStrategy
 from scope_flwr.training.losses import discrepancy, local_head_loss
 from tests.helpers import same, tensors
 from tests.methods.helpers import train
@@ -101,3 +102,21 @@ def test_alignment_moves_the_model_away_from_source_only(tiny, tmp_path):
 
     assert same(encoder("dualadapt", 1), encoder("source_only", 1))
     assert not same(encoder("dualadapt", 2), encoder("source_only", 2))
+
+
+def test_alignment_moves_nothing_that_the_source_cannot_see(tiny, tmp_path, monkeypatch):
+    """Batch normalisation hides a convolution's bias from the source's loss."""
+    align, ratios = DualAdaptStrategy.before_source_step, []
+
+    def watch(self, pixels):
+        before, first = self.network.arrays(), self.network.encoder.body[0]
+        for losses in align(self, pixels):
+            assert same(before, self.network.arrays())  # nor are the mixed images' statistics kept
+            own = (first.bias, first.weight)
+            bias, weight = torch.autograd.grad(losses["alignment"], own, retain_graph=True)
+            ratios.append(bias.norm() / weight.norm())
+            yield losses
+
+    monkeypatch.setattr(DualAdaptStrategy, "before_source_step", watch)
+    train(tiny, tmp_path, "dualadapt")
+    assert ratios and max(ratios) < 1e-3

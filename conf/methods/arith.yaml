@@ -8,11 +8,12 @@ reads: [outer_lr, outer_optimizer]
 recipes:
   tuned:
     network: cnn
-    network_width: 32
-    comm: 60
-    local_steps: 5
+    network_width: 16
+    comm: 50
+    local_steps: 10
     momentum: 0
-    lr: 0.05
+    lr_policy: cosine
+    lr: 0.1
     validate_every: 5
     crop_min_area: 0.7
     color_jitter: 0.4

@@ -11,11 +11,13 @@ reads: [pretrain_epochs, server_epochs, client_lr, self_training_weight, mixture
 recipes:
   tuned:
     network: cnn
-    network_width: 32
+    network_width: 16
     comm: 8
     pretrain_epochs: 4
     lr_policy: cosine
     lr: 0.02
+    crop_min_area: 0.7
+    color_jitter: 0.4
   paper:  # for the digits; docs/dualadapt.md has the photographs' settings
     network: cnn
     comm: 100

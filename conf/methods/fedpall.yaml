@@ -14,11 +14,15 @@ reads: [kl_weight, nce_weight, nce_temp, global_head, mix_min, mask_keep, mask_p
 recipes:
   tuned:
     network: cnn
-    network_width: 32
+    network_width: 16
     head_width: 128
-    comm: 12
+    comm: 25
     lr_policy: cosine
-    lr: 0.02
+    lr: 0.05
+    crop_min_area: 0.7
+    color_jitter: 0.4
+    kl_weight: 0.03
+    nce_temp: 0.3
   paper:  # for the digits; docs/fedpall.md has the photographs' settings
     network: resnet
     model: resnet50

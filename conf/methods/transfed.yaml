@@ -15,8 +15,10 @@ recipes:
     num_clients: 10
     comm: 20
     local_epochs: 2
+    batch_size: 16
     optimizer: adamw
-    lr: 0.003
+    lr_policy: cosine
+    lr: 0.01
     server_optimizer: adam
     server_lr: 0.003
   paper:

@@ -4,6 +4,8 @@ From "TransFed: A way to epitomize Focal Modulation using Transformer-based Fede
 (WACV 2024), with the training rule of FedTP (Li et al., 2023).
 """
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -84,17 +86,21 @@ class TransFedStrategy(FedAvgStrategy):
         generator = self._generator_of(self.latest)
         embeddings = torch.tensor(self._embeddings(self.latest), requires_grad=True)
         counts = [reply.count for reply in replies]
-        rows = [embeddings[self.members.index(reply.site)] for reply in replies]
-        loss = projection_loss(generator, rows, models_of(replies), np.divide(counts, sum(counts)))
-        self._step("members", dict(generator.named_parameters()) | {"all": embeddings}, loss)
+        rows = [self.members.index(reply.site) for reply in replies]
+        targets, shares = models_of(replies), np.divide(counts, sum(counts))
+        loss = self._fit(
+            "members",
+            dict(generator.named_parameters()) | {"all": embeddings},
+            lambda: projection_loss(generator, list(embeddings[rows]), targets, shares),
+        )
         self._loaded = None
-        trained = [{name: model[name] for name in self.shared} for model in models_of(replies)]
+        trained = [{name: model[name] for name in self.shared} for model in targets]
         sections = {
             "model": weighted_mean(trained, counts),
             "generator": generator.arrays(),
             "embeddings": {"all": embeddings.detach().numpy()},
         }
-        self.advance(step.round, sections, {"projection_loss": loss.item()})
+        self.advance(step.round, sections, {"projection_loss": loss})
 
     def outcome(self) -> Outcome:
         outcome = super().outcome()
@@ -103,18 +109,26 @@ class TransFedStrategy(FedAvgStrategy):
     def _fit_late_embeddings(self, replies: list[Reply]) -> None:
         """The generator and the shared part stay as they are, so no member's model changes."""
         embeddings = torch.tensor(self.memory.sections["joined"]["all"], requires_grad=True)
-        rows = [embeddings[self._late.index(reply.site)] for reply in replies]
-        generator = self._generator_of(self.chosen)
-        loss = projection_loss(generator, rows, models_of(replies), np.ones(len(replies)))
-        self._step("joined", {"all": embeddings}, loss)
+        rows = [self._late.index(reply.site) for reply in replies]
+        generator, targets = self._generator_of(self.chosen), models_of(replies)
+        self._fit(
+            "joined",
+            {"all": embeddings},
+            lambda: projection_loss(generator, list(embeddings[rows]), targets, np.ones(len(rows))),
+        )
         self.memory.sections["joined"] = {"all": embeddings.detach().numpy()}
 
-    def _step(self, name: str, parameters: dict[str, Tensor], loss: Tensor) -> None:
+    def _fit(self, name: str, parameters: dict[str, Tensor], loss: Callable[[], Tensor]) -> float:
+        """Take `server_epochs` steps. Returns the loss before the first."""
         state = self.memory.sections.get(f"optimizer/{name}", {})
         optimizer = ServerOptimizer.of(parameters, state, self.settings)
-        optimizer.lower(loss)
-        check_finite(loss.item(), parameters, "server_lr")
+        values = []
+        for _ in range(self.settings.server_epochs):
+            optimizer.lower(value := loss())
+            values.append(value.item())
+        check_finite(sum(values), parameters, "server_lr")
         self.memory.sections[f"optimizer/{name}"] = optimizer.state()
+        return values[0]
 
     def _embeddings(self, snapshot: Snapshot) -> np.ndarray:
         return (self._start | snapshot.sections)["embeddings"]["all"]

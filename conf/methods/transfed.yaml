@@ -4,8 +4,8 @@ strategy: scope_flwr.strategies.transfed:TransFedStrategy
 networks: [focalnet]
 protocols: [per_site]
 recipe_of: transfed
-reads: [embedding_size, late_sites, join_rounds, server_optimizer, server_lr, server_momentum,
-  server_weight_decay]
+reads: [embedding_size, late_sites, join_rounds, server_epochs, server_optimizer, server_lr,
+  server_momentum, server_weight_decay]
 recipes:
   tuned:
     network: focalnet
@@ -19,8 +19,9 @@ recipes:
     optimizer: adamw
     lr_policy: cosine
     lr: 0.01
+    server_epochs: 10
     server_optimizer: adam
-    server_lr: 0.003
+    server_lr: 0.0003
   paper:
     network: focalnet
     partition: dirichlet

@@ -55,7 +55,7 @@ def test_focal_modulation_is_timms():
 
 
 def test_the_step_is_the_jacobian_product_and_lowers_the_loss():
-    server, before = server_of(server_lr=0.01, **PLAIN), server_of()
+    server, before = server_of(server_lr=0.01, server_epochs=1, **PLAIN), server_of()
     trained, generator = one_round(server, noise=0.1), before.generator
     embeddings = torch.tensor(before._embeddings(before.latest), requires_grad=True)
     for row, own, share in zip(embeddings, trained, (0.25, 0.75), strict=False):
@@ -77,6 +77,17 @@ def test_the_step_is_the_jacobian_product_and_lowers_the_loss():
     shared = "head.weight"
     mean = 0.25 * trained[0][shared] + 0.75 * trained[1][shared]
     np.testing.assert_allclose(server.latest.model[shared], mean, atol=1e-6)
+
+
+def test_more_server_steps_bring_the_generated_matrices_nearer():
+    def distance(steps):
+        server = server_of(server_epochs=steps)
+        trained = one_round(server, noise=0.1)
+        generated = [server.model_for(server.latest, site) for site in "ab"]
+        pairs = zip(generated, trained, strict=True)
+        return sum(np.square(a[k] - b[k]).sum() for a, b in pairs for k in server._generated)
+
+    assert distance(30) < distance(10) < distance(1)
 
 
 def test_no_change_at_the_sites_moves_nothing_unless_weights_decay():

@@ -40,7 +40,12 @@ def cells(summary: dict[str, Any]) -> list[list[str]]:
                 _cell(row["worst_accuracy"], None, *runs),
             ]
         )
-    return table
+    return without_lone_totals(table)
+
+
+def without_lone_totals(table: list[list[str]]) -> list[list[str]]:
+    """The mean and the worst of one column repeat it, and would pass for the worst site's."""
+    return [row[:2] if len(row) == 4 else row for row in table]
 
 
 def _cell(value: float | None, error: float | None, runs: int, expected: int) -> str:
@@ -63,7 +68,7 @@ def _latex(summary: dict[str, Any]) -> str:
         return "".join(_LATEX.get(character, character) for character in text)
 
     header, *rows = (" & ".join(map(escaped, row)) + r" \\" for row in cells(summary))
-    columns = "l" + "r" * (len(summary["domains"]) + 2)
+    columns = "l" + "r" * (len(cells(summary)[0]) - 1)
     lines = [r"% Needs \usepackage{booktabs}.", r"\begin{table}", r"\centering"]
     lines += [rf"\caption{{{escaped(summary['caption'])}}}", rf"\begin{{tabular}}{{{columns}}}"]
     lines += [r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from scope_flwr.experiments.tables import without_lone_totals
 from scope_flwr.report import figures
 from scope_flwr.report.figures.accuracy import MOST_DOMAINS
 from scope_flwr.report.figures.style import COLOURS
@@ -63,10 +64,10 @@ def _headlines(study: Study) -> list[Headline]:
     )
     mean = _estimate(own["mean_accuracy"], own["mean_stderr"])
     detail = row.label + ("" if own["mean_stderr"] is None else "; ± one standard error")
-    return [
-        Headline(f"Mean accuracy{marks}", f"{mean}%", detail),
-        Headline(f"Worst domain{marks}", percent(own["worst_accuracy"]), worst),
-    ]
+    headlines = [Headline(f"Mean accuracy{marks}", f"{mean}%", detail)]
+    if len(study.domains) > 1:
+        headlines.append(Headline(f"Worst domain{marks}", percent(own["worst_accuracy"]), worst))
+    return headlines
 
 
 def _estimate(mean: float | None, error: float | None) -> str:
@@ -104,9 +105,11 @@ def _table_section(study: Study) -> Section:
     if study.summary["selection"] == "oracle":
         words = "Oracle: each run's round was chosen on the held-out domain. A new site has no "
         blocks.append(Text(f"{words}labels to choose by, and should expect less.", alert=True))
-    rows = [_table_row(row, study.domains) for row in study.rows]
+    header = ["Accuracy (%)", *study.domains, "Mean", "Worst domain"]
+    table = [header, *(_table_row(row, study.domains) for row in study.rows)]
+    header, *rows = without_lone_totals(table)
     caption = without_paths(study.summary["caption"])
-    blocks.append(Table(["Accuracy (%)", *study.domains, "Mean", "Worst domain"], rows, caption))
+    blocks.append(Table(header, rows, caption))
     scored = "on its own test images" if study.at_home else "when it was held out"
     blocks += chart(
         "accuracy-by-domain",

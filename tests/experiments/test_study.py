@@ -120,6 +120,16 @@ def test_the_table_by_hand(tiny, tmp_path):
     assert row["row"] == "'=a_b|50%" and float(row["mean_accuracy"]) == pytest.approx(0.725)
 
 
+def test_a_table_of_one_column_has_no_mean_or_worst(tiny, tmp_path):
+    study, (job,) = planned(tiny, f"output_dir={tmp_path}")
+    job.folder.path.mkdir(parents=True)
+    job.folder.finish({"test_accuracy": 0.5})
+    summary = summarise(study, [job])
+    assert [row[1:] for row in cells(summary)] == [[tiny["test_domain"]], ["50.0"]]
+    write_tables(tmp_path, summary)
+    assert r"\begin{tabular}{lr}" in (tmp_path / "table.tex").read_text()
+
+
 def test_selection_rules_and_the_oracles_label(tiny):
     curve = {"0": 0.99, "1": 0.6, "2": 0.8, "10": 0.7}
     result = {"test_accuracy": 0.6, "test_accuracy_by_round": curve}

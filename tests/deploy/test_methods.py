@@ -8,8 +8,11 @@ from scope_flwr.deploy import server
 from scope_flwr.errors import ScopeError
 from scope_flwr.federation.simulation import simulate
 from scope_flwr.runs.folder import RunFolder
-from tests.helpers import same, tensors
+from tests.deploy.helpers import Federation, deployed
+from tests.helpers import arguments, command, same, tensors
 from tests.methods.helpers import small
+
+COMPANIONS = ["fedpall", "dualadapt", "arith", "transfed"]
 
 
 def deploy(sites, method, /, **changes):
@@ -18,7 +21,7 @@ def deploy(sites, method, /, **changes):
     return server.deploy(resolve(given | {"test_domain": None} | changes), None)
 
 
-@pytest.mark.parametrize("method", ["fedpall", "dualadapt", "arith", "transfed"])
+@pytest.mark.parametrize("method", COMPANIONS)
 def test_a_deployment_gives_the_simulations_tensors(sites, tmp_path, method):
     data, source = shutil.copytree(sites.images, tmp_path / "data"), {}
     if method == "dualadapt":
@@ -51,3 +54,22 @@ def test_a_new_site_joins_a_finished_run(sites, tmp_path):
     assert sites.resume(sites="a+b+c", late_sites="c").result()["late_sites"] == ["c"]
     assert same(before, tensors(RunFolder(tmp_path / "state/a/latest")))
     assert scope_flwr.load(tmp_path / "state/c/latest").predict(sites.images / "c/down")
+
+
+@pytest.mark.slow
+def test_one_federation_of_real_nodes_serves_each_method(tiny, tmp_path):
+    with Federation(tmp_path, tiny, "ab") as federation:
+        federation.start_link()
+        for name in "ab":
+            federation.start_node(name)
+        for method in COMPANIONS:
+            given = small(tiny, method, comm=1) | {"output_dir": tmp_path / method}
+            given = deployed({k: v for k, v in given.items() if k != "source_domain"})
+            given |= {"dataset": f"{tiny['dataset']}/grey"} if method == "dualadapt" else {}
+            done = command("deploy", "run", federation.folder / "coordinator", *arguments(given))
+            assert done.returncode == 0, done.stdout + done.stderr
+            result = RunFolder(tmp_path / method).result()
+            assert result["selected_round"] == 1 and not result["warnings"]
+            own = scope_flwr.load(federation.folder / "sites/b/state/latest")
+            assert own._description.settings["method"] == method
+            assert own.predict(federation.images / "b/down")

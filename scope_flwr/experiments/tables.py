@@ -67,8 +67,9 @@ def _latex(summary: dict[str, Any]) -> str:
     def escaped(text: str) -> str:
         return "".join(_LATEX.get(character, character) for character in text)
 
-    header, *rows = (" & ".join(map(escaped, row)) + r" \\" for row in cells(summary))
-    columns = "l" + "r" * (len(cells(summary)[0]) - 1)
+    table = cells(summary)
+    header, *rows = (" & ".join(map(escaped, row)) + r" \\" for row in table)
+    columns = "l" + "r" * (len(table[0]) - 1)
     lines = [r"% Needs \usepackage{booktabs}.", r"\begin{table}", r"\centering"]
     lines += [rf"\caption{{{escaped(summary['caption'])}}}", rf"\begin{{tabular}}{{{columns}}}"]
     lines += [r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]

@@ -16,8 +16,9 @@ from tests.deploy.helpers import deployed, write_sites
 class Sites:
     """`configs` maps node ids to node configs. `tamper` may change a request on its way."""
 
-    def __init__(self, root, tiny):
-        self.root, self.tiny, self.images = root, tiny, write_sites(tiny, root / "images")
+    def __init__(self, root, tiny, images=None):
+        self.root, self.tiny = root, tiny
+        self.images = images or write_sites(tiny, root / "images")
         self.configs = {number: self.config(name) for number, name in enumerate("cab")}
         self.folder = RunFolder(root / "out")
         self.tamper = lambda number, ins: ins

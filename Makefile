@@ -1,7 +1,8 @@
 PYTHON ?= $(shell command -v python3.11 || command -v python3)
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 
-.PHONY: install run test test-slow lint bench
+.PHONY: install run test test-slow lint settings bench
 
 install: .venv/installed
 
@@ -20,10 +21,13 @@ lint: install
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/pytest
+	$(PYTEST) $(ARGS)
 
 test-slow: install
-	$(BIN)/pytest -m slow
+	$(PYTEST) -m slow $(ARGS)
+
+settings: install
+	$(BIN)/python -m scripts.write_settings
 
 bench: install
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -1,18 +1,17 @@
 """One whole run trained on the fast path, and again with the dense oracle's loss in its place."""
 
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 from unittest import mock
 
 import torch
-from torch import Tensor
 
-from scope_flwr.clients import scope
-from scope_flwr.config import Settings, resolve
+from scope_flwr.clients.scope import ScopeClient
+from scope_flwr.config import resolve
 from scope_flwr.federation.simulation import simulate
-from scope_flwr.training.augment import augment
-from scope_flwr.training.step import StepResult, TrainStep
+from scope_flwr.models.encoding import Encoding
+from scope_flwr.training.step import Batch, Scored
 from tests.oracle import dense_forward, dense_objective
 
 
@@ -23,29 +22,18 @@ def measure(given: Mapping[str, Any]) -> dict[str, Any]:
             return (simulate(settings).result() or {})["test_accuracy"]
 
     plain = {"precision": "float32", "compile": "never", "cuda_graphs": False}
-    with mock.patch.object(scope, "cached_step", _oracle_step(resolve(given))):
+    with mock.patch.object(ScopeClient, "objective", _dense_objective):
         oracle = run(**plain)
     return {"settings": dict(given), "fast_path": run(), "oracle": oracle}
 
 
-def _oracle_step(settings: Settings) -> Callable[..., TrainStep]:
-    class OracleStep(TrainStep):
-        def __call__(self, raw: Tensor, draws: Tensor, labels: Tensor, private: bool) -> StepResult:
-            model, layout = self.model, self.model.layout
-            hidden = {} if private else layout.adapter_shapes(layout.private_slots)
-            values = {name: value for name, value in model.tensors.items() if name not in hidden}
-            pixels = augment(raw, draws)
-            out = dense_forward(
-                model.backbone, values, pixels, layout.private_blocks, layout.avg_tokens, True
-            )
-            targets = self._targets if self._drift_on else None
-            loss = dense_objective(*out, labels, settings, self._log_prior, targets)
-            gradients = torch.autograd.grad(loss, list(model.trainable.values()), allow_unused=True)
-            return StepResult(
-                loss.detach().expand(4),
-                tuple(None if own is None else own.contiguous() for own in gradients),
-                torch.stack(out[1]).detach(),
-                loss.new_ones(len(layout.shared_slots), layout.experts),
-            )
-
-    return OracleStep
+def _dense_objective(client: ScopeClient, batch: Batch) -> Scored:
+    network, layout = client.network, client.network.vit.layout
+    skipped = layout.adapter_shapes(s for s in layout.slots if network.vit.adapter(s).skipped)
+    tensors = network.vit.tensors() | dict(network.named_parameters())
+    values = {name: tensor for name, tensor in tensors.items() if name not in skipped}
+    out = dense_forward(
+        client.backbone, values, batch.pixels, layout.private_blocks, layout.avg_tokens, True
+    )
+    loss = dense_objective(*out, batch.labels, client.settings, client.log_prior, client.targets)
+    return Scored({"dense": loss}, Encoding(out[0], torch.stack(out[1])))

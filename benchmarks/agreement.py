@@ -8,6 +8,7 @@ import torch
 
 from benchmarks.workload import CLASSES, Workload
 from scope_flwr.training.augment import Augmentation, augment
+from scope_flwr.training.step import FastPath, TrainStep
 from tests.oracle import dense_loss
 
 
@@ -20,22 +21,23 @@ def measure(given: Mapping[str, Any]) -> dict[str, Any]:
     raw, draws, labels = (torch.tensor(array, device=device) for array in arrays)
     counts = np.bincount(work.images.labels, minlength=CLASSES)
 
-    step = work.step()
-    step.begin(counts, work.targets)
-    step(raw, draws, labels, True)  # compiles and captures
+    client = work.client()
+    client.network.train()
+    step = TrainStep(client.learner, client.objective, FastPath.of(client.learner, 0))
+    step(raw, draws, labels, private=True)  # compiles and captures
     torch.manual_seed(0)  # the same router noise for both
-    result = step(raw, draws, labels, True)
+    result = step(raw, draws, labels, private=True)
 
-    exact = work.float32_model()
+    backbone, values, trained = work.dense_inputs()
     targets = {name: torch.tensor(value, device=device) for name, value in work.targets.items()}
     pixels, prior = augment(raw, draws), torch.tensor(counts, device=device)
     torch.manual_seed(0)
-    loss = dense_loss(exact.backbone, exact.tensors, pixels, labels, settings, prior, targets)
+    loss = dense_loss(backbone, values, pixels, labels, settings, prior, targets)
     wanted, found = (
-        torch.cat([gradient.flatten() for gradient in own if gradient is not None])
-        for own in (torch.autograd.grad(loss, list(exact.trainable.values())), result.gradients)
+        torch.cat([gradient.flatten() for gradient in gradients if gradient is not None])
+        for gradients in (torch.autograd.grad(loss, trained), result.gradients)
     )
     return work.describe() | {
-        "relative_loss_error": abs(result.losses[0] / loss - 1).item(),
+        "relative_loss_error": abs(result.losses["loss"] / loss - 1).item(),
         "relative_gradient_error": ((found - wanted).norm() / wanted.norm()).item(),
     }

@@ -1,27 +1,29 @@
 """Prediction speed, with each kind of test-time adaptation."""
 
-import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from benchmarks.workload import CLASSES, Workload, images_per_second
+from scope_flwr.inference.classifier import Classifier
 from scope_flwr.runs.model_file import Source, TrainedModel
 from scope_flwr.training.batches import Images
-from scope_flwr.training.inference import UnseenSite
 
 
 def measure(given: Mapping[str, Any]) -> dict[str, Any]:
     work = Workload.of(given)
-    shared = {name: work.values[name] for name in work.model.layout.shared_shapes()}
-    trained = TrainedModel(shared, [Source(name, 1, shared, work.targets) for name in "abc"])
+    shared = {name: work.values[name] for name in work.client().network.vit.layout.shared_shapes()}
+    trained = TrainedModel(
+        shared | work.client().network.constants,
+        [Source(name, 1, shared, work.targets) for name in "abc"],
+    )
     rows = np.resize(work.images.rows, max(len(work.images), 256))
     images = Images(work.images.pixels, rows, np.zeros_like(rows))
 
     def task(**changes: Any) -> Callable[[], int]:
-        settings = dataclasses.replace(work.settings, **changes)
-        site = UnseenSite(trained, CLASSES, settings, work.model.backbone, work.runtime)
+        settings = work.settings.replace(**changes)
+        site = Classifier(trained, CLASSES, settings, work.backbone)
         return lambda: len(site.classify(images).probabilities)
 
     tasks = {

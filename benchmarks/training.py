@@ -9,7 +9,8 @@ from PIL import Image
 from torchvision import transforms
 
 from benchmarks.workload import CLASSES, Workload, images_per_second
-from scope_flwr.training.local import train_round
+from scope_flwr.protocol.common import TrainRequest, Update
+from scope_flwr.wire import TRAIN, Step
 from tests.oracle import dense_loss
 
 
@@ -27,11 +28,11 @@ def measure(given: Mapping[str, Any]) -> dict[str, Any]:
 
 def _product(work: Workload) -> Callable[[], int]:
     """A client's own loop: reading, augmenting, all the losses, the optimiser and the moments."""
-    step = work.step()
+    client = work.client()
 
     def task() -> int:
-        work.model.load(work.values)
-        train_round(step, work.images, work.settings, work.targets, 1, "site")
+        client.network.load(work.values)
+        client.train(Step(TRAIN, 1), TrainRequest(), Update())
         return len(work.images) * work.settings.local_epochs
 
     return task
@@ -39,7 +40,7 @@ def _product(work: Workload) -> Callable[[], int]:
 
 def _backbone(work: Workload) -> Callable[[], int]:
     """timm's frozen model, forward and then backward to its tokens, in the product's precision."""
-    vit, size, side = work.model.backbone.vit, work.settings.batch_size, work.settings.image_size
+    vit, size, side = work.backbone.vit, work.settings.batch_size, work.settings.image_size
     pixels = torch.randn(size, 3, side, side, device=work.runtime.device)
 
     def task() -> int:
@@ -55,7 +56,8 @@ def _backbone(work: Workload) -> Callable[[], int]:
 
 def _baseline(work: Workload) -> Callable[[], int]:
     """The tests' dense oracle: float32, eager, and each image augmented in Pillow."""
-    settings, device, model = work.settings, work.runtime.device, work.float32_model()
+    settings, device = work.settings, work.runtime.device
+    backbone, values, trained = work.dense_inputs()
     augment = transforms.Compose(
         [
             transforms.RandomResizedCrop(settings.image_size, (settings.crop_min_area, 1)),
@@ -65,7 +67,7 @@ def _baseline(work: Workload) -> Callable[[], int]:
             transforms.ToTensor(),
         ]
     )
-    optimizer = torch.optim.AdamW(model.trainable.values(), lr=1e-4)
+    optimizer = torch.optim.AdamW(trained, lr=1e-4)
     targets = {name: torch.tensor(value, device=device) for name, value in work.targets.items()}
     counts = torch.tensor(np.bincount(work.images.labels, minlength=CLASSES), device=device)
     batch = np.arange(settings.batch_size)
@@ -77,9 +79,7 @@ def _baseline(work: Workload) -> Callable[[], int]:
             pixels = torch.stack(images).to(device)
             labels = torch.tensor(work.images.labels[batch], device=device)
             optimizer.zero_grad()
-            dense_loss(
-                model.backbone, model.tensors, pixels, labels, settings, counts, targets
-            ).backward()
+            dense_loss(backbone, values, pixels, labels, settings, counts, targets).backward()
             optimizer.step()
         return steps * len(batch)
 

@@ -4,23 +4,26 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 from sklearn.datasets import load_sample_images
+from torch import Tensor
 
 from scope_flwr.algorithms import Arrays
 from scope_flwr.algorithms.layout import Layout
 from scope_flwr.algorithms.start import starting_values
+from scope_flwr.clients.base import Site
+from scope_flwr.clients.scope import ScopeClient
 from scope_flwr.config import Settings, resolve
-from scope_flwr.models.adapted_vit import AdaptedViT
-from scope_flwr.models.backbone import load_backbone
+from scope_flwr.models.backbone import Backbone, load_backbone
+from scope_flwr.runs.site_state import SiteState
 from scope_flwr.training.batches import Images
-from scope_flwr.training.passes import Passes
-from scope_flwr.training.runtime import Runtime, choose_runtime, place, should_compile
-from scope_flwr.training.step import StepOptions, TrainStep
+from scope_flwr.training.learner import Learner
+from scope_flwr.training.runtime import Runtime, choose_runtime, place
 
 CLASSES = 7
 
@@ -33,7 +36,7 @@ _ON_CPU = {"image_size": 112}
 class Workload:
     settings: Settings
     runtime: Runtime
-    model: AdaptedViT
+    backbone: Backbone
     values: Arrays
     images: Images
     targets: Arrays
@@ -46,30 +49,37 @@ class Workload:
         runtime = choose_runtime(settings.device, settings.precision)
         backbone = place(load_backbone(settings.model, settings.image_size), runtime)
         layout = Layout.of(settings, backbone.width, backbone.depth, CLASSES)
-        model = AdaptedViT(backbone, layout)
         rng = np.random.default_rng(0)
         values = starting_values(layout, 0)
         for slot in layout.slots:  # as after some training: at zero, B would hide most gradients
             name = slot.array("b")
             values[name] = rng.normal(0, 0.01, values[name].shape).astype(np.float32)
-        model.load(values)
+        learner = Learner(settings.replace(test_batch_size=8), CLASSES, backbone)
+        learner.network.load(values)
         count = settings.batch_size * (100 if on_gpu else 3)
         pixels = _photo_crops(settings.batch_size, settings.image_size, rng)
         images = Images(pixels, np.arange(count) % len(pixels), rng.integers(0, CLASSES, count))
         sample = Images(pixels, images.rows[:8], images.labels[:8])
-        targets = Passes(model, runtime, 8).moments(sample, layout.slots)
-        return cls(settings, runtime, model, values, images, targets)
+        targets = learner.moments(sample)
+        return cls(settings, runtime, backbone, values, images, targets)
 
-    def step(self) -> TrainStep:
-        compiled = should_compile(self.settings.compile, self.runtime, self.model.backbone, 0)
-        return TrainStep(self.model, self.runtime, StepOptions.of(self.settings, compiled))
+    def client(self) -> ScopeClient:
+        """SCOPE's client, as in the middle of a round. It never writes its state."""
+        state, classes = SiteState(Path(), "", "site"), list(map(str, range(CLASSES)))
+        site = Site("site", classes, self.images, self.images, state, len(self.images))
+        client = ScopeClient(self.settings, site, self.backbone)
+        client.network.load(self.values)
+        device = self.runtime.device
+        client.targets = {k: torch.tensor(v, device=device) for k, v in self.targets.items()}
+        return client
 
-    def float32_model(self) -> AdaptedViT:
+    def dense_inputs(self) -> tuple[Backbone, dict[str, Tensor], list[Tensor]]:
+        """For the dense oracle: a float32 backbone, every tensor by name, and those that train."""
         backbone = load_backbone(self.settings.model, self.settings.image_size)
         exact = place(backbone, Runtime(self.runtime.device, torch.float32))
-        model = AdaptedViT(exact, self.model.layout)
-        model.load(self.values)
-        return model
+        values = {k: torch.tensor(v, device=self.runtime.device) for k, v in self.values.items()}
+        trained = [values[k].requires_grad_() for k, _ in self.client().network.named_parameters()]
+        return exact, values, trained
 
     def describe(self) -> dict[str, Any]:
         keys = ("model", "image_size", "batch_size", "compile")

@@ -1,21 +1,36 @@
-"""The `NumPyClient` of each method. `__all__` is the plug-in for other apps: see docs/plugin.md."""
+"""The `NumPyClient` of each method, and the plug-in for other apps.
+
+`__all__` is public: see docs/plugin.md and docs/adding-a-method.md.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from scope_flwr.clients.plugin_drift import collect_moments, drift_loss
-    from scope_flwr.clients.plugin_fields import drift_targets, reply_fields
-    from scope_flwr.clients.plugin_vit import attach_adapters
+    from scope_flwr.clients.fedavg import FedAvgClient
+    from scope_flwr.clients.plugin.drift import collect_moments, drift_loss
+    from scope_flwr.clients.plugin.fields import drift_targets, reply_fields
+    from scope_flwr.clients.plugin.vit import attach_adapters
+    from scope_flwr.clients.scope import ScopeClient
 
-__all__ = ["attach_adapters", "collect_moments", "drift_loss", "drift_targets", "reply_fields"]
+__all__ = [
+    "FedAvgClient",
+    "ScopeClient",
+    "attach_adapters",
+    "collect_moments",
+    "drift_loss",
+    "drift_targets",
+    "reply_fields",
+]
 
 _HOMES = {
-    "attach_adapters": "plugin_vit",
-    "collect_moments": "plugin_drift",
-    "drift_loss": "plugin_drift",
-    "drift_targets": "plugin_fields",
-    "reply_fields": "plugin_fields",
+    "FedAvgClient": "fedavg",
+    "ScopeClient": "scope",
+    "attach_adapters": "plugin.vit",
+    "collect_moments": "plugin.drift",
+    "drift_loss": "plugin.drift",
+    "drift_targets": "plugin.fields",
+    "reply_fields": "plugin.fields",
 }
 
 

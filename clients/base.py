@@ -2,10 +2,10 @@
 
 import time
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from flwr.client import NumPyClient
@@ -13,11 +13,16 @@ from flwr.common import NDArrays, Scalar
 
 from scope_flwr import wire
 from scope_flwr.algorithms import Arrays
-from scope_flwr.config import Settings
+from scope_flwr.config import Settings, method_of
+from scope_flwr.protocol import common
+from scope_flwr.protocol.message import Exchange
 from scope_flwr.runs.model_file import TrainedModel, describe_model
 from scope_flwr.runs.site_state import SiteState
 from scope_flwr.training.batches import Images
+from scope_flwr.training.learner import shared_learner
 from scope_flwr.wire import Packet, Step
+
+Handler = Callable[[Step, Any, Any], None]  # it is given the request, and fills in the reply
 
 
 @dataclass(frozen=True)
@@ -33,28 +38,27 @@ class Site:
 class SiteClient(NumPyClient):
     """Built anew for each message, so whatever must last goes into `site.state`."""
 
+    training: ClassVar[Exchange] = common.TRAIN
+
     def __init__(self, settings: Settings, site: Site, backbone: Any) -> None:
         self.settings, self.site, self.backbone = settings, site, backbone
+        self.learner = shared_learner(settings, len(site.classes), backbone)
+        self.network = self.learner.network
+        self.private = method_of(settings).private  # the part that stays at the site
 
     @abstractmethod
-    def load(self, shared: Arrays, private_round: int) -> None:
-        """Set every tensor, for the model still holds those of this process's last client."""
-
-    @abstractmethod
-    def score(self) -> np.ndarray:
-        """The loaded model's tally on the validation images."""
-
-    @abstractmethod
-    def work(self, step: Step, request: Packet, reply: Packet) -> None:
+    def work(self, step: Step, request: Any, reply: Any) -> None:
         """Do an exchange of a round with the loaded model, and fill in the reply."""
 
-    @abstractmethod
-    def own_model(self) -> Arrays:
-        """The whole of the loaded model."""
-
-    @abstractmethod
-    def head_statistics(self, class_weights: np.ndarray) -> Arrays:
-        """The sums for the closed-form head."""
+    def handlers(self) -> dict[Exchange, Handler]:
+        """The exchanges that this client knows. Any other goes to `work`."""
+        return {
+            common.COUNT: self._count_classes,
+            common.HEAD: self._sum_features,
+            self.training: self.in_round(self.work),
+            common.SCORE: lambda step, request, reply: self._load_and_score(request, reply),
+            common.FINISH: self.finish,
+        }
 
     def fit(
         self, parameters: NDArrays, config: dict[str, Scalar]
@@ -64,46 +68,74 @@ class SiteClient(NumPyClient):
         return arrays, len(self.site.train), header
 
     def answer(self, step: Step, request: Packet) -> Packet:
-        site, asked = self.site, request.fields
-        stamp = {"site": site.name, "step": list(step), "fingerprint": self.backbone.fingerprint}
-        reply = Packet(fields=stamp)
-        shared = request.sections.get("model", {})
-        if step.kind == wire.COUNT:
-            reply.sections["counts"] = {"classes": self.class_counts().astype(np.float32)}
-        elif step.kind == wire.HEAD:
-            sums = self.head_statistics(np.array(asked["class_weights"]))
-            reply.sections["head"] = {name: sums[name].astype(np.float32) for name in sums}
-        elif step.kind == wire.FINISH:
-            self.load(shared, asked["chosen"])
-            self.finish(request, reply)
-            site.state.keep_only({asked["chosen"], asked["trained"]}, step.round)
-        else:
-            with self.timed("total", reply):
-                # In a chain of sites, the model to score is not the one to train.
-                self.load(request.sections.get("scored", shared), asked["trained"])
-                if asked["score"]:
-                    reply.fields["incoming"] = self.score().tolist()
-                if "scored" in request.sections:
-                    self.load(shared, asked["trained"])
-                if step.kind != wire.SCORE:
-                    self.work(step, request, reply)
-                    # The server has yet to accept this round, and to compare the one before.
-                    site.state.keep_only(
-                        {asked["chosen"], asked["trained"], step.round}, step.round
-                    )
+        known = {exchange.kind: (exchange, does) for exchange, does in self.handlers().items()}
+        other = Exchange(step.kind, self.training.request, self.training.reply)
+        exchange, handle = known.get(step.kind, (other, self.in_round(self.work)))
+        stamp = {"site": self.site.name, "step": list(step)}
+        stamp["fingerprint"] = self.backbone.fingerprint
+        reply = exchange.reply.of(Packet(fields=stamp))
+        handle(step, exchange.request.of(request), reply)
         return reply
 
-    def finish(self, request: Packet, reply: Packet) -> None:
+    def in_round(self, work: Handler) -> Handler:
+        """Load the model and score it before `work`, and tidy the site's state after it."""
+
+        def handle(step: Step, request: common.Request, reply: common.Answer) -> None:
+            with self.timed("total", reply):
+                self._load_and_score(request, reply)
+                work(step, request, reply)
+                # The server has yet to accept this round, and to compare the one before.
+                self.site.state.keep_only({request.chosen, request.trained, step.round}, step.round)
+
+        return handle
+
+    def load(self, shared: Arrays, private_round: int) -> None:
+        """Set every tensor, for the network still holds those of this process's last client."""
+        names = self.network.part(self.private) if private_round else []
+        kept = self.site.state.load(private_round) if names else {}
+        start = self.network.start_at(self.site.name)
+        self.network.load(start | shared | {name: kept[name] for name in names})
+
+    def keep_private(self, number: int) -> None:
+        if names := self.network.part(self.private):
+            self.site.state.save(number, self.network.arrays(names))
+
+    def score(self) -> np.ndarray:
+        """The loaded model's tally on the validation images, as it will be used."""
+        with self.network.with_trunk(self.settings.protocol != "unseen"):
+            return self.learner.score(self.site.val)
+
+    def finish(self, step: Step, request: Any, reply: Any) -> None:
         """Keep the site's own model. It never leaves the site."""
-        at_home = self.settings.without_adaptation()
-        description = describe_model(at_home, self.site.classes, self.backbone)
-        self.site.state.save_model(TrainedModel(self.own_model(), []), description)
+        self.load(request.model, request.chosen)
+        plain = self.settings.without_adaptation()
+        description = describe_model(plain, self.site.classes, self.backbone)
+        self.site.state.save_model(TrainedModel(self.network.arrays(), []), description)
+        self.site.state.keep_only({request.chosen, request.trained}, step.round)
 
     def class_counts(self) -> np.ndarray:
-        return np.bincount(self.site.train.labels, minlength=len(self.site.classes))
+        counts = np.bincount(self.site.train.labels, minlength=len(self.site.classes))
+        return counts.astype(np.float32)
 
     @contextmanager
     def timed(self, what: str, reply: Packet) -> Iterator[None]:
         started = time.perf_counter()
         yield
         reply.fields.setdefault("seconds", {})[what] = round(time.perf_counter() - started, 3)
+
+    def _load_and_score(self, request: common.Request, reply: common.Answer) -> None:
+        self.load(request.scored or request.model, request.trained)
+        if request.score:
+            reply.incoming = self.score().tolist()
+        if request.scored:
+            self.load(request.model, request.trained)
+
+    def _count_classes(self, step: Step, request: Packet, reply: common.ClassCounts) -> None:
+        reply.counts = {"classes": self.class_counts()}
+
+    def _sum_features(
+        self, step: Step, request: common.HeadRequest, reply: common.HeadSums
+    ) -> None:
+        self.load({}, 0)
+        sums = self.learner.head_statistics(self.site.train, np.array(request.class_weights))
+        reply.head = {name: array.astype(np.float32) for name, array in sums.items()}

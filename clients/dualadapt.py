@@ -6,45 +6,48 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scope_flwr.algorithms import Arrays, mixtures
+from scope_flwr.algorithms import mixtures
 from scope_flwr.clients.base import Site
 from scope_flwr.clients.fedavg import FedAvgClient
 from scope_flwr.config import Settings
 from scope_flwr.models.network import seeded
+from scope_flwr.protocol import dualadapt
 from scope_flwr.seeding import derive_rng, derive_seed
 from scope_flwr.training.batches import round_batches
-from scope_flwr.training.learner import check_finite
+from scope_flwr.training.loop import check_finite
 from scope_flwr.training.losses import local_head_loss
-from scope_flwr.wire import Packet, Step
+from scope_flwr.wire import Step
 
 NUDGE = 1e-3
 
 
 class DualAdaptClient(FedAvgClient):
+    training = dualadapt.TRAIN
+
     def __init__(self, settings: Settings, site: Site, backbone: Any) -> None:
         super().__init__(settings, site, backbone)
         self.private = "local_head"
 
-    def work(self, step: Step, request: Packet, reply: Packet) -> None:
-        settings, sections = self.settings, request.sections
+    def work(self, step: Step, request: dualadapt.Broadcast, reply: dualadapt.LocalHead) -> None:
+        settings = self.settings
         name = (settings.seed, "dualadapt", step.round, self.site.name)
         # The local head starts from the global one in every round.
-        self.network.load({key: sections["model"][key] for key in self.network.part(self.private)})
+        self.network.load({key: request.model[key] for key in self.network.part(self.private)})
         with self.timed("training", reply):
             features = self.learner.features(self.site.train)
             density = None
             if settings.mixture_weighting:
-                points = mixtures.reduced(features.cpu().numpy(), sections["reduction"])
-                density = mixtures.log_density(points, sections["source_mixture"])
+                points = mixtures.reduced(features.cpu().numpy(), request.reduction)
+                density = mixtures.log_density(points, request.source_mixture)
                 components = settings.mixture_components or 2 * len(self.site.classes)
-                reply.sections["mixture"] = mixtures.fit_mixture(
+                reply.mixture = mixtures.fit_mixture(
                     points, components, settings.mixture_covariance, derive_seed(*name)
                 )
             with seeded(*name):
                 loss = self._fit_local_head(features, density, derive_rng(*name))
-        own: Arrays = self.network.arrays(self.network.part(self.private))
-        self.site.state.save(step.round, own)
-        reply.sections["model"], reply.fields["losses"] = own, {"loss": loss}
+        self.keep_private(step.round)
+        reply.model = self.network.arrays(self.network.part(self.private))
+        reply.losses = {"loss": loss}
 
     def _fit_local_head(
         self, features: Tensor, density: np.ndarray | None, rng: np.random.Generator
@@ -54,8 +57,8 @@ class DualAdaptClient(FedAvgClient):
         with torch.no_grad():
             global_logits = self.network.head(features)
             if not settings.self_training_weight:  # two equal heads give no gradient
-                for own in local_head.parameters():
-                    own.add_(torch.randn_like(own), alpha=NUDGE)
+                for weight in local_head.parameters():
+                    weight.add_(torch.randn_like(weight), alpha=NUDGE)
         optimizer = torch.optim.SGD(local_head.parameters(), settings.client_lr)
         sizes = (len(features), settings.batch_size, settings.local_epochs, settings.local_steps)
         losses = []

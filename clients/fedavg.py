@@ -1,67 +1,70 @@
-"""A client that trains a whole `Network`, and keeps the part that its method calls private.
+"""FedAvg's client (McMahan et al., 2017). It keeps the part that its method calls private.
 
-It serves FedAvg, FedBN, FedPer, Vanilla-T, local training, Arith, Fish and TransFed.
+It also serves FedBN, FedPer, Vanilla-T, local training, Arith, Fish and TransFed.
 """
 
-from collections.abc import Iterator
+import functools
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
-from scope_flwr.algorithms import Arrays
-from scope_flwr.clients.base import Site, SiteClient
-from scope_flwr.config import Settings, method_of
-from scope_flwr.training.learner import Losses, shared_learner
-from scope_flwr.wire import Packet, Step
+from scope_flwr import wire
+from scope_flwr.clients.base import SiteClient
+from scope_flwr.models.encoding import Encoding
+from scope_flwr.protocol.common import TrainRequest, Update
+from scope_flwr.training import loop
+from scope_flwr.training.course import Course, epoch_by_epoch, one_span
+from scope_flwr.training.learner import Losses
+from scope_flwr.training.step import Batch, FastPath, Scored
+from scope_flwr.wire import Step
 
 
 class FedAvgClient(SiteClient):
-    def __init__(self, settings: Settings, site: Site, backbone: Any) -> None:
-        super().__init__(settings, site, backbone)
-        self.learner = shared_learner(settings, len(site.classes), backbone)
-        self.network = self.learner.network
-        self.private = method_of(settings).get("private")
+    seen: loop.Seen  # in the last epoch of `train`
 
-    def load(self, shared: Arrays, private_round: int) -> None:
-        names = self.network.part(self.private) if private_round else []
-        kept = self.site.state.load(private_round) if names else {}
-        self.network.load(self.network.start | shared | {name: kept[name] for name in names})
-
-    def score(self) -> np.ndarray:
-        return self.learner.score(self.site.val)
-
-    def work(self, step: Step, request: Packet, reply: Packet) -> None:
+    def work(self, step: Step, request: Any, reply: Any) -> None:
         self.train(step, request, reply)
-        reply.sections["model"] = self.network.arrays(self.network.besides(self.private))
-        if self.private:
-            self.site.state.save(step.round, self.network.arrays(self.network.part(self.private)))
+        reply.model = self.network.arrays(self.network.besides(self.private))
+        self.keep_private(step.round)
 
-    def train(self, step: Step, request: Packet, reply: Packet) -> None:
-        supervised, rounds = self.learner.supervised(self.site.train), self.settings.comm
-
-        def objective(pixels: Tensor, labels: Tensor) -> Iterator[Losses]:
-            features, losses = supervised(pixels, labels)
-            yield losses | self.further_losses(features, labels)
-
-        whole = ((step.round - 1) / rounds, step.round / rounds)
+    def train(self, step: Step, request: TrainRequest, reply: Update) -> None:
+        """Train the loaded model on `objective`."""
+        settings, site = self.settings, self.site
+        # A deployed site starts a process for every round, and would compile in each.
+        images = (
+            site.process_images * settings.local_epochs * (1 if settings.sites else settings.comm)
+        )
+        course, fast = self._course(step, request), FastPath.of(self.learner, images)
         with self.timed("training", reply):
-            reply.fields["losses"] = self.learner.train(
-                self.site.train,
-                objective,
-                epochs=self.settings.local_epochs,
-                steps=request.fields.get("steps", self.settings.local_steps),
-                progress=request.fields.get("progress", whole),
-                name=(*step, self.site.name),
-            )
+            self.seen = loop.train(self.learner, site.train, [self.objective], course, fast)
+        reply.losses = self.seen.losses
+        if self.seen.served is not None:
+            shares = (self.seen.served / self.seen.served.sum(dim=1, keepdim=True)).double()
+            names = [slot.name for slot in self.network.shared_slots]
+            reply.expert_use = dict(zip(names, shares.round(decimals=4).tolist(), strict=True))
+
+    def objective(self, batch: Batch) -> Scored:
+        encoding = self.learner.encode(batch.pixels)
+        losses = self.losses(encoding, batch.labels)
+        return Scored(losses | self.further_losses(encoding.features, batch.labels), encoding)
+
+    def losses(self, encoding: Encoding, labels: Tensor) -> Losses:
+        """Cross-entropy and, where there are experts, the balance of their load."""
+        return self.learner.supervised(encoding, labels, self.log_prior)
 
     def further_losses(self, features: Tensor, labels: Tensor) -> Losses:
-        """What a method adds to the cross-entropy."""
+        """What a method adds to those."""
         return {}
 
-    def own_model(self) -> Arrays:
-        return self.network.arrays()
+    @functools.cached_property
+    def log_prior(self) -> Tensor:
+        return self.learner.log_prior(self.site.train)
 
-    def head_statistics(self, class_weights: np.ndarray) -> Arrays:
-        self.load({}, 0)
-        return self.learner.head_statistics(self.site.train, class_weights)
+    def _course(self, step: Step, request: TrainRequest) -> Course:
+        settings, images = self.settings, len(self.site.train)
+        usual = step == Step(wire.TRAIN, step.round) and not (request.steps or request.progress)
+        if usual and settings.traits.model == "adapters":
+            return epoch_by_epoch(images, settings, step.round, self.site.name)
+        start, end = request.progress or (n / settings.comm for n in (step.round - 1, step.round))
+        length = (settings.local_epochs, request.steps or settings.local_steps)
+        return one_span(images, settings, *length, (start, end), (*step, self.site.name))

@@ -3,14 +3,18 @@
 import numpy as np
 
 from scope_flwr.clients.fedavg import FedAvgClient
-from scope_flwr.wire import Packet, Step
+from scope_flwr.protocol import fedga
+from scope_flwr.protocol.common import TrainRequest
+from scope_flwr.wire import Step
 
 
 class FedGaClient(FedAvgClient):
-    def work(self, step: Step, request: Packet, reply: Packet) -> None:
+    training = fedga.TRAIN
+
+    def work(self, step: Step, request: TrainRequest, reply: fedga.GapUpdate) -> None:
         incoming = self._validation_loss()
         super().work(step, request, reply)
-        reply.fields["validation_losses"] = {"incoming": incoming, "local": self._validation_loss()}
+        reply.validation_losses = {"incoming": incoming, "local": self._validation_loss()}
 
     def _validation_loss(self) -> float:
         val = self.site.val

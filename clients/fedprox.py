@@ -4,16 +4,17 @@ import torch
 from torch import Tensor
 
 from scope_flwr.clients.fedavg import FedAvgClient
+from scope_flwr.protocol.common import TrainRequest, Update
 from scope_flwr.training.learner import Losses
-from scope_flwr.wire import Packet, Step
+from scope_flwr.wire import Step
 
 
 class FedProxClient(FedAvgClient):
-    def train(self, step: Step, request: Packet, reply: Packet) -> None:
-        self._received = [own.detach().clone() for own in self.network.parameters()]
+    def train(self, step: Step, request: TrainRequest, reply: Update) -> None:
+        self._received = [now.detach().clone() for now in self.network.parameters()]
         super().train(step, request, reply)
 
     def further_losses(self, features: Tensor, labels: Tensor) -> Losses:
         pairs = zip(self.network.parameters(), self._received, strict=True)
-        distance = torch.stack([(own - received).square().sum() for own, received in pairs]).sum()
+        distance = torch.stack([(now - received).square().sum() for now, received in pairs]).sum()
         return {"proximal": self.settings.prox_mu / 2 * distance}

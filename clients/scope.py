@@ -1,79 +1,66 @@
-"""SCOPE's client. It owns the images and the private trunk."""
+"""SCOPE's client. It owns the images and the private trunk.
 
-import numpy as np
+From "SCOPE: Shared Content Orchestration of Parameter-Efficient Experts for Federated Domain
+Generalization". docs/scope.md has the formulas.
+"""
 
-from scope_flwr.algorithms import Arrays
-from scope_flwr.algorithms.layout import Layout
-from scope_flwr.algorithms.start import starting_values
-from scope_flwr.clients.base import Site, SiteClient
-from scope_flwr.config import Settings
+import torch
+from torch import Tensor
+
+from scope_flwr.clients.base import Handler
+from scope_flwr.clients.fedavg import FedAvgClient
 from scope_flwr.errors import SharedError
-from scope_flwr.models.backbone import Backbone
-from scope_flwr.training.local import train_round
-from scope_flwr.training.passes import Passes
-from scope_flwr.training.runtime import cached_model, choose_runtime, should_compile
-from scope_flwr.training.step import StepOptions, cached_step
-from scope_flwr.wire import Packet, Step
+from scope_flwr.models.encoding import Encoding
+from scope_flwr.protocol import scope
+from scope_flwr.protocol.message import Exchange
+from scope_flwr.training.learner import Losses
+from scope_flwr.training.moments import drift_loss
+from scope_flwr.wire import Step
 
 
-class ScopeClient(SiteClient):
-    def __init__(self, settings: Settings, site: Site, backbone: Backbone) -> None:
-        super().__init__(settings, site, backbone)
-        self.runtime = choose_runtime(settings.device, settings.precision)
-        self.layout = Layout.of(settings, backbone.width, backbone.depth, len(site.classes))
-        self.model = cached_model(backbone, self.layout)
-        self.passes = Passes(self.model, self.runtime, settings.test_batch_size)
-        self._private_names = list(self.layout.adapter_shapes(self.layout.private_slots))
+class ScopeClient(FedAvgClient):
+    training = scope.TRAIN
 
-    def load(self, shared: Arrays, private_round: int) -> None:
-        owner = "" if self.settings.common_start else self.site.name
-        kept = private_round and self._private_names
-        private = self.site.state.load(private_round) if kept else {}
-        self.model.load(starting_values(self.layout, self.settings.seed, owner) | shared | private)
+    def work(self, step: Step, request: scope.ScopeRequest, reply: scope.ScopeUpdate) -> None:
+        # 1. The shared parameters are loaded over this site's trunk. From round 2, targets come.
+        device = self.learner.device
+        self.targets = {k: torch.tensor(v, device=device) for k, v in request.targets.items()}
 
-    def score(self) -> np.ndarray:
-        """An unseen site would run the model without a private trunk."""
-        own = self.settings.protocol == "per_site"
-        return self.passes.score(
-            self.site.val, self.layout.slots if own else self.layout.shared_slots
-        )
+        # 2. Train the private adapters, the shared adapters and the head.
+        self.train(step, request, reply)
+        self.keep_private(step.round)
 
-    def work(self, step: Step, request: Packet, reply: Packet) -> None:
-        settings, site, layout = self.settings, self.site, self.layout
-        # A deployed site starts a process for every round, and would compile in each.
-        rounds = 1 if settings.sites else settings.comm
-        images = site.process_images * rounds * settings.local_epochs
-        compiled = should_compile(settings.compile, self.runtime, self.backbone, images)
-        train_step = cached_step(self.model, self.runtime, StepOptions.of(settings, compiled))
-        targets = request.sections.get("targets")
-        with self.timed("training", reply):
-            epoch = train_round(train_step, site.train, settings, targets, step.round, site.name)
+        # 3. Upload the shared parameters, the validation score, and each shared block's moments.
+        reply.model = self.network.arrays(self.network.besides(self.private))
+        reply.local = self.learner.score(self.site.val).tolist()
+        if self.settings.shares_moments and self.settings.moments == "exact":
+            reply.moments = self.learner.moments(self.site.train)
+        elif self.settings.shares_moments:
+            reply.moments = self.seen.moments.arrays()
 
-        reply.sections["model"] = self.model.arrays(layout.shared_shapes())
-        if settings.shares_moments:
-            exact = settings.moments == "exact"
-            moments = self.passes.moments(site.train, layout.slots) if exact else epoch.moments
-            reply.sections["moments"] = moments
-        if self._private_names:
-            site.state.save(step.round, self.model.arrays(self._private_names))
-        reply.fields |= {
-            "local": self.passes.score(site.val, layout.slots).tolist(),
-            "losses": epoch.losses,
-            "expert_use": {
-                slot.name: (served / served.sum()).astype(float).round(4).tolist()
-                for slot, served in zip(layout.shared_slots, epoch.served, strict=True)
-            },
-        }
+    def losses(self, encoding: Encoding, labels: Tensor) -> Losses:
+        """L = CE + λ_aux L_aux + L_DRIFT."""
+        settings, drift = self.settings, encoding.features.new_zeros(())
+        if self.targets and encoding.blocks is not None:
+            drift = drift_loss(
+                encoding.blocks,
+                self.targets["mean"],
+                self.targets["var"],
+                settings.drift_lambda_mean,
+                settings.drift_lambda_var,
+                scale_free=settings.drift_form == "scale_free",
+            )
+        return super().losses(encoding, labels) | {"drift": drift}
 
-    def finish(self, request: Packet, reply: Packet) -> None:
-        super().finish(request, reply)
-        if request.fields["release"]:
+    def handlers(self) -> dict[Exchange, Handler]:
+        return super().handlers() | {scope.FINISH: self._finish_and_release}
+
+    def _finish_and_release(
+        self, step: Step, request: scope.ReleaseRequest, reply: scope.Trunk
+    ) -> None:
+        """The trunk leaves only for ttablend_target=both, and only with this site's consent."""
+        self.finish(step, request, reply)
+        if request.release:
             if not self.settings.release_private_trunk:
                 raise SharedError("This site has not consented to release its private trunk.")
-            reply.sections["private"] = self.model.arrays(self._private_names)
-
-    def own_model(self) -> Arrays:
-        return self.model.arrays(self.model.tensors)
-
-    def head_statistics(self, class_weights: np.ndarray) -> Arrays:
-        return self.passes.head_statistics(self.site.train, class_weights)
+            reply.private = self.network.arrays(self.network.part(self.private))

@@ -2,8 +2,11 @@
 
 import difflib
 import os
+import sys
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 
 class ScopeError(Exception):
@@ -22,7 +25,7 @@ UNREADABLE_REPLY = "Its reply was refused: it cannot be read."
 
 
 @contextmanager
-def told_as(cause: str) -> Iterator[None]:
+def reported_as(cause: str) -> Iterator[None]:
     """Put `cause` in the place of any error whose text might name a site's files."""
     try:
         yield
@@ -33,6 +36,18 @@ def told_as(cause: str) -> Iterator[None]:
         kind = kind or ("" if isinstance(error, ScopeError) else type(error).__name__)
         detail = f" ({kind})" if kind else ""
         raise SharedError(f"{cause}{detail}. The site's log has the details.") from error
+
+
+def explain(error: BaseException) -> str:
+    """The error, and the last line on its way that is in no library."""
+    ours, libraries = Path(__file__).parent, (sys.prefix, sys.base_prefix, "<")
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not frame.filename.startswith((str(ours), *libraries))
+    ]
+    where = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {error}{where}"
 
 
 def suggest(name: str, valid: Iterable[str]) -> str:

@@ -1,4 +1,4 @@
-"""Write files, leaving either the old one or the whole new one."""
+"""Write a file whole or not at all, and read one that may be damaged."""
 
 import json
 import os
@@ -6,6 +6,10 @@ import uuid
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+import yaml
+
+from scope_flwr.errors import ScopeError
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -31,6 +35,29 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 def write_json(path: Path, value: Any) -> None:
     write_atomically(path, (json.dumps(value, indent=2) + "\n").encode())
+
+
+def read_mapping(path: Path) -> dict[str, Any]:
+    """A JSON or YAML file's keys and values, or none if there is no such file."""
+    if not path.is_file():
+        return {}
+    try:
+        parse = json.loads if path.suffix == ".json" else yaml.safe_load
+        content = parse(path.read_bytes())
+    except (ValueError, yaml.YAMLError) as error:
+        raise ScopeError(f"{path} is damaged: {error}") from None
+    if not isinstance(content, dict):
+        raise ScopeError(f"{path} is damaged: it holds no keys and values.")
+    return content
+
+
+def check_version(path: Path, content: dict[str, Any], newest: int) -> None:
+    version = content.get("format_version", newest)
+    if not isinstance(version, int) or version > newest:
+        raise ScopeError(
+            f"{path} has format version {content['format_version']}, and this release reads up "
+            f"to {newest}. Upgrade scope-flwr."
+        )
 
 
 def spreadsheet_text(name: str) -> str:

@@ -7,23 +7,21 @@ import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from scope_flwr.config import Settings, resolve
-from scope_flwr.config.schema import VIT
+from scope_flwr.config import VIT, Settings
 from scope_flwr.data.catalog import Catalog
 from scope_flwr.data.decode import decode_image, read_images
 from scope_flwr.data.sources import list_images
 from scope_flwr.errors import ScopeError
+from scope_flwr.inference.classifier import Classifier
 from scope_flwr.models.backbone import Backbone, load_backbone
 from scope_flwr.models.encoders import Start
 from scope_flwr.runs import model_file
 from scope_flwr.runs.folder import RunFolder
 from scope_flwr.training.batches import Images
-from scope_flwr.training.classifiers import classifier_of
 from scope_flwr.training.runtime import choose_runtime, place
 
 PathLike = str | os.PathLike[str]
@@ -55,15 +53,13 @@ class Predictor:
         path = _model_path((folder.site(site) if site else folder).path)
         trained, self._description = model_file.load_model(path)
         self.classes = self._description.classes
-        # The sites gave their consent, if any was needed, when the model was trained.
-        changes: dict[str, Any] = {"device": device, "release_private_trunk": True}
-        changes |= {} if adapt else {"ttablend_target": "none"}
-        settings = resolve(self._description.settings | changes)
+        settings = self._description.run_settings().replace(device=device)
+        settings = settings if adapt else settings.without_adaptation()
 
         stated = self._description.backbone
         name = str(path.parent / stated["model"]) if "bundled" in stated else stated["model"]
         self._backbone_name = name if model is None else os.fspath(model)
-        self._site = classifier_of(trained, len(self.classes), settings, self._backbone(settings))
+        self._site = Classifier(trained, len(self.classes), settings, self._backbone(settings))
 
     def _backbone(self, settings: Settings) -> Backbone | Start:
         stated = self._description.backbone
@@ -162,4 +158,6 @@ def _model_path(path: Path) -> Path:
         return (path if path.is_file() else folder.model).absolute()
     if cause := folder.error():
         raise ScopeError(f"The run in {path} failed, so it holds no model. {cause}")
+    if folder.result_file.is_file():
+        raise ScopeError(f"{folder.model} is gone. `scope-flwr resume {path}` rebuilds it.")
     raise ScopeError(f"{path} is not the folder of a finished run: it has no {folder.model.name}.")

@@ -1,4 +1,4 @@
-"""What goes between the server and a site, defined once for both.
+"""The envelope in which anything goes between the server and a site.
 
 A `NumPyClient` exchanges a bare list of arrays and a flat dictionary. The dictionary carries the
 arrays' names, and the other fields as JSON.
@@ -7,25 +7,18 @@ arrays' names, and the other fields as JSON.
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from scope_flwr.algorithms import Arrays
 
-# The kinds of exchange.
-HELLO = "hello"  # up, from a deployed node: its name, classes, counts and consent
-COUNT = "count"  # up: class counts
-HEAD = "head"  # down: class weights; up: the closed-form head's sums
-TRAIN = "train"  # down: the model, DRIFT targets; up: the trained model, moments, scores
-MIX = "mix"  # FedPall. Down: the prototypes; up: a mixed feature and a label for each image
-JOIN = "join"  # TransFed. As TRAIN, for a site that comes after training has ended
-SCORE = "score"  # down: the last model; up: its score
-FINISH = "finish"  # down: the chosen model; up: the private trunk, if released
-CLOSING = (SCORE, JOIN, FINISH)
+Item = TypeVar("Item")
 
-# The plug-in's fields. They are public: docs/plugin.md lists them.
-SITE, ACCURACY, MOMENTS, TARGETS = "scope-site", "scope-accuracy", "scope-moments", "scope-targets"
+# The kinds of exchange. scope_flwr/protocol says what each holds.
+HELLO, COUNT, HEAD, TRAIN = "hello", "count", "head", "train"
+MIX, JOIN, SCORE, FINISH = "mix", "join", "score", "finish"
+CLOSING = (SCORE, JOIN, FINISH)
 
 
 class Step(NamedTuple):
@@ -48,7 +41,7 @@ class Packet:
         return sum(array.size for array in flatten(self.sections).values())
 
 
-def flatten(sections: Mapping[str, Arrays]) -> Arrays:
+def flatten(sections: Mapping[str, Mapping[str, Item]]) -> dict[str, Item]:
     return {
         f"{section}/{name}": array
         for section, arrays in sections.items()

@@ -1,21 +1,38 @@
-"""The server side of each method. `__all__` is the plug-in for other apps: see docs/plugin.md."""
+"""The server side of each method, and the plug-in for other apps.
+
+`__all__` is public: see docs/plugin.md and docs/adding-a-method.md.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from scope_flwr.strategies.plugin_check import check_expert_layers
-    from scope_flwr.strategies.plugin_experts import ExpertLayer
-    from scope_flwr.strategies.plugin_legacy import LegacyElmaDrift
-    from scope_flwr.strategies.plugin_message import ElmaDrift
+    from scope_flwr.strategies.aggregation import Round
+    from scope_flwr.strategies.fedavg import FedAvgStrategy as FedAvgStrategy
+    from scope_flwr.strategies.plugin.check import check_expert_layers
+    from scope_flwr.strategies.plugin.experts import ExpertLayer
+    from scope_flwr.strategies.plugin.legacy import LegacyElmaDrift
+    from scope_flwr.strategies.plugin.message import ElmaDrift
+    from scope_flwr.strategies.scope import ScopeStrategy
 
-__all__ = ["ElmaDrift", "ExpertLayer", "LegacyElmaDrift", "check_expert_layers"]
+# FedAvgStrategy is public too, but `import *` must not load torch.
+__all__ = [
+    "ElmaDrift",
+    "ExpertLayer",
+    "LegacyElmaDrift",
+    "Round",
+    "ScopeStrategy",
+    "check_expert_layers",
+]
 
 _HOMES = {
-    "ElmaDrift": "plugin_message",
-    "ExpertLayer": "plugin_experts",
-    "LegacyElmaDrift": "plugin_legacy",
-    "check_expert_layers": "plugin_check",
+    "FedAvgStrategy": "fedavg",
+    "Round": "aggregation",
+    "ScopeStrategy": "scope",
+    "ElmaDrift": "plugin.message",
+    "ExpertLayer": "plugin.experts",
+    "LegacyElmaDrift": "plugin.legacy",
+    "check_expert_layers": "plugin.check",
 }
 
 

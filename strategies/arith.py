@@ -12,38 +12,47 @@ import torch
 from scope_flwr import wire
 from scope_flwr.algorithms import Arrays
 from scope_flwr.algorithms.arith import arithmetic_direction, uniform_direction
+from scope_flwr.protocol.common import TrainRequest, UnsummedUpdate
+from scope_flwr.protocol.message import Exchange
 from scope_flwr.seeding import derive_rng
-from scope_flwr.strategies.base import Reply
+from scope_flwr.strategies.base import Record, Reply, Task
 from scope_flwr.strategies.fedavg import FedAvgStrategy, models_of
+from scope_flwr.strategies.stages import Training
 from scope_flwr.training.server_optimizer import ServerOptimizer
 from scope_flwr.wire import Packet, Step
 
 
-class ArithStrategy(FedAvgStrategy):
-    def round_steps(self, number: int) -> list[Step]:
-        return [Step(wire.TRAIN, number, part) for part in range(len(self.round_sites(number)))]
+class Chain(Training):
+    """Each part of a round is one site's turn, in an order that the round draws."""
 
     def participants(self, step: Step) -> list[str]:
-        if step.kind != wire.TRAIN:
-            return super().participants(step)
-        sites = self.round_sites(step.round)
-        order = derive_rng(self.settings.seed, "order", step.round).permutation(len(sites))
+        sites = self.server.round_sites(step.round)
+        order = derive_rng(self.server.settings.seed, "order", step.round).permutation(len(sites))
         return [sites[order[step.part]]]
 
     def needed(self, step: Step) -> int:
-        """A stage may be skipped for as long as the round can still reach its quorum."""
-        if step.kind != wire.TRAIN:
-            return super().needed(step)
-        sites = len(self.round_sites(step.round))
-        without_it = self.memory.fields.get("stages", 0) + sites - step.part - 1
-        return int(without_it < self.quorum(sites))
+        """A site may be skipped for as long as the round can still reach its quorum."""
+        sites = len(self.server.round_sites(step.round))
+        without_it = self.server.memory.fields.get("stages", 0) + sites - step.part - 1
+        return int(without_it < self.server.quorum(sites))
+
+
+class ArithStrategy(FedAvgStrategy):
+    training = Exchange(wire.TRAIN, TrainRequest, UnsummedUpdate)
+
+    def __init__(self, task: Task, record: Record) -> None:
+        super().__init__(task, record)
+        self.add_stage(Chain(self, self.training))
+
+    def round_steps(self, number: int) -> list[Step]:
+        return [Step(wire.TRAIN, number, part) for part in range(len(self.round_sites(number)))]
 
     def ask(self, step: Step, site: str) -> Packet:
         start = self.model_for(self.latest, site)
-        packet = Packet({"model": self.memory.sections.get("last", start)}, {"steps": self._steps})
+        request = TrainRequest(model=self.memory.sections.get("last", start), steps=self._steps)
         if "last" in self.memory.sections and self.scores_now(step):
-            packet.sections["scored"] = start
-        return packet
+            request.scored = start
+        return request
 
     def learn(self, step: Step, replies: list[Reply]) -> None:
         arrays, fields = self.memory.sections, self.memory.fields
@@ -53,7 +62,7 @@ class ArithStrategy(FedAvgStrategy):
             arrays["last"], fields["stages"] = end, fields.get("stages", 0) + 1
         if step.part == len(self.round_sites(step.round)) - 1:
             stages = fields.pop("stages")
-            mean = {name: own / stages for name, own in arrays.pop("sum").items()}
+            mean = {name: total / stages for name, total in arrays.pop("sum").items()}
             self.advance(step.round, {"model": self._outer_step(mean, arrays.pop("last"), stages)})
 
     def direction(
@@ -88,8 +97,8 @@ class ArithStrategy(FedAvgStrategy):
         )
         self.memory.sections["optimizer"] = optimizer.state()
         # Batch normalisation's statistics have no gradient, and take the end points' mean.
-        buffers = {name: own.astype(np.float32) for name, own in mean.items()}
-        return buffers | {name: own.numpy() for name, own in parameters.items()}
+        buffers = {name: array.astype(np.float32) for name, array in mean.items()}
+        return buffers | {name: tensor.numpy() for name, tensor in parameters.items()}
 
 
 class FishStrategy(ArithStrategy):

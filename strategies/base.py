@@ -1,11 +1,10 @@
-"""What every method's strategy shares: named sites, checked replies and a quorum."""
+"""Flower's `Strategy` over named sites, with checked replies and a quorum."""
 
 import functools
-import math
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from flwr.common import (
     EvaluateIns,
@@ -21,13 +20,17 @@ from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import Strategy
 
 from scope_flwr import wire
+from scope_flwr.algorithms import Arrays
 from scope_flwr.algorithms.layout import Shapes
 from scope_flwr.config import Settings
-from scope_flwr.errors import UNREADABLE_REPLY, ScopeError
-from scope_flwr.strategies.checks import array_problem, field_problem, total_problem
+from scope_flwr.errors import ScopeError
+from scope_flwr.protocol.checks import Refused, check_arrays, decoded
+from scope_flwr.protocol.message import Exchange, Message, Sender
+from scope_flwr.protocol.quorum import BelowQuorum, quorum_of
 from scope_flwr.wire import Packet, Step
 
 Record = Callable[[dict[str, Any]], None]
+Content = TypeVar("Content", bound=Packet)
 
 
 @dataclass(frozen=True)
@@ -43,34 +46,23 @@ class Task:
 
 
 @dataclass(frozen=True)
-class Reply:
+class Reply(Generic[Content]):
     site: str
     count: int
-    packet: Packet
-
-
-class BelowQuorum(ScopeError):
-    """Too few sites answered an exchange. The strategy is as it was before it."""
-
-    def __init__(self, step: Step, causes: dict[str, str], needed: int) -> None:
-        sites_by_cause: dict[str, list[str]] = {}
-        for site, cause in sorted(causes.items()):
-            sites_by_cause.setdefault(cause, []).append(site)
-        what = f"Round {step.round}" if step.round else "Set-up"
-        lines = [f"At {', '.join(sites)}: {cause}" for cause, sites in sites_by_cause.items()]
-        super().__init__("\n".join([f"{what} failed: its quorum is {needed}.", *lines]))
-        self.causes = causes
+    packet: Content
 
 
 class SiteStrategy(Strategy):
     """Flower's round n is `steps[n - 1]`, and a proxy's `cid` is its site's name.
 
     Every exchange is a `fit`: sites score the incoming model there, which saves a message.
+    Flower's `Parameters` are the arrays of `global_model`, in the order of their names.
     """
 
     def __init__(self, task: Task, record: Record) -> None:
         self.task, self.settings, self.record = task, task.settings, record
         self._prepared = 0
+        self._returned: tuple[Arrays, Parameters] | None = None
 
     @functools.cached_property
     def steps(self) -> list[Step]:
@@ -80,15 +72,21 @@ class SiteStrategy(Strategy):
     def schedule(self) -> list[Step]:
         """The run's exchanges, in order."""
 
+    @abstractmethod
+    def exchange(self, step: Step) -> Exchange:
+        """The types of a step's request and reply."""
+
+    @abstractmethod
     def prepare(self, step: Step) -> None:
         """The server's own work before an exchange. It is done once, even if that is repeated."""
 
+    @abstractmethod
     def participants(self, step: Step) -> list[str]:
-        return list(self.task.sites)
+        """The sites that are asked."""
 
+    @abstractmethod
     def needed(self, step: Step) -> int:
-        """The fewest good replies with which the exchange counts."""
-        return self.quorum(len(self.participants(step)))
+        """The fewest usable replies with which the exchange counts."""
 
     @abstractmethod
     def request(self, step: Step, site: str) -> Packet:
@@ -96,41 +94,48 @@ class SiteStrategy(Strategy):
 
     @abstractmethod
     def expected(self, step: Step, site: str) -> dict[str, Shapes]:
-        """The arrays that a reply must hold, by section."""
-
-    def expected_fields(self, step: Step) -> list[str]:
-        return []
+        """The arrays that its reply must hold, by section."""
 
     def refuse(self, step: Step, reply: Reply) -> str | None:
-        """A method's own reason to leave out a reply whose names and shapes are right."""
+        """A further reason to leave out a reply that has passed its exchange's checks."""
         return None
 
     @abstractmethod
-    def absorb(self, step: Step, replies: list[Reply]) -> None:
-        """Take in checked replies, sorted by site so that arrival order changes nothing."""
+    def absorb(self, step: Step, replies: list[Reply]) -> dict[str, Scalar]:
+        """Take in the checked replies, which are sorted by site. Return metrics for Flower."""
+
+    @abstractmethod
+    def global_model(self) -> Arrays:
+        """The shared arrays as they stand."""
+
+    @abstractmethod
+    def adopt(self, model: Arrays) -> None:
+        """Go on from these shared arrays."""
 
     def quorum(self, sites: int) -> int:
-        if self.settings.quorum is None:  # a simulated result should not depend on who failed
-            return sites // 2 + 1 if self.settings.sites and sites else sites
-        return math.ceil(round(self.settings.quorum * sites, 6))
+        return quorum_of(sites, self.settings)
+
+    def initialize_parameters(self, client_manager: ClientManager) -> Parameters:
+        return self._parameters()
 
     def configure_fit(
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, FitIns]]:
         step = self.steps[server_round - 1]
         if self._prepared != server_round:
+            self._take(parameters)
             self.prepare(step)
             self._prepared = server_round
         proxies, instructions = client_manager.all(), []
         last: list[Any] = []
-        parameters = ndarrays_to_parameters([])
+        packed = ndarrays_to_parameters([])
         for site in self.participants(step):
             packet = self.request(step, site)
             packet.fields["step"] = step
             arrays, header = wire.pack(packet)
             if list(map(id, arrays)) != list(map(id, last)):  # most sites get the same bytes
-                last, parameters = arrays, ndarrays_to_parameters(arrays)
-            instructions.append((proxies[site], FitIns(parameters, header)))
+                last, packed = arrays, ndarrays_to_parameters(arrays)
+            instructions.append((proxies[site], FitIns(packed, header)))
         return instructions
 
     def aggregate_fit(
@@ -138,37 +143,25 @@ class SiteStrategy(Strategy):
         server_round: int,
         results: list[tuple[ClientProxy, FitRes]],
         failures: list[tuple[ClientProxy, FitRes] | BaseException],
-    ) -> tuple[None, dict[str, Scalar]]:
+    ) -> tuple[Parameters, dict[str, Scalar]]:
         step = self.steps[server_round - 1]
-        causes = {}
+        causes, replies = {}, []
         for failure in failures:
             if isinstance(failure, BaseException):
                 raise failure
             causes[failure[0].cid] = failure[1].status.message
-        replies = []
         for proxy, result in sorted(results, key=lambda pair: pair[0].cid):
             try:
-                packet = wire.unpack(parameters_to_ndarrays(result.parameters), result.metrics)
-            except (ValueError, TypeError, KeyError, AttributeError, EOFError):
-                causes[proxy.cid] = UNREADABLE_REPLY
-                continue
-            result.parameters.tensors.clear()  # with many sites, two copies of each reply add up
-            reply = Reply(proxy.cid, result.num_examples, packet)
-            if problem := self._problem(step, reply):
-                causes[proxy.cid] = f"Its reply was refused: {problem}."
-            else:
-                replies.append(reply)
+                replies.append(self._checked(step, proxy.cid, result))
+            except Refused as reason:
+                causes[proxy.cid] = f"Its reply was refused: {reason}."
         if len(replies) < self.needed(step):
             raise BelowQuorum(step, causes, self.needed(step))
         if causes:
             event = {"event": "left_out", "round": step.round, "exchange": step.kind}
             self.record(event | {"causes": dict(sorted(causes.items()))})
-        self.absorb(step, replies)
-        return None, {}
-
-    def initialize_parameters(self, client_manager: ClientManager) -> Parameters:
-        """Empty: sites derive their starting values from the seed."""
-        return ndarrays_to_parameters([])
+        metrics = self.absorb(step, replies)
+        return self._parameters(), metrics
 
     def configure_evaluate(
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
@@ -183,19 +176,50 @@ class SiteStrategy(Strategy):
     def evaluate(self, server_round: int, parameters: Parameters) -> None:
         return None
 
-    def _problem(self, step: Step, reply: Reply) -> str | None:
-        fields, images = reply.packet.fields, self.task.sites[reply.site]
-        if fields.get("site") != reply.site:
-            return f"it is signed with the name {fields.get('site')!r}"
-        if fields.get("step") != list(step):
-            return "it answers another exchange"
-        if fields.get("fingerprint") != self.task.backbone.fingerprint:
-            return "its backbone's weights are not the server's"
-        if reply.count != images:
-            return f"it counts {reply.count} training images, but joined with {images}"
-        return (
-            array_problem(reply.packet.sections, self.expected(step, reply.site))
-            or field_problem(fields, self.expected_fields(step), len(self.task.classes))
-            or total_problem(fields, self.task.validation.get(reply.site))
-            or self.refuse(step, reply)
+    def _parameters(self) -> Parameters:
+        model, last = dict(sorted(self.global_model().items())), self._returned
+        if not last or list(map(id, model.values())) != list(map(id, last[0].values())):
+            last = self._returned = model, ndarrays_to_parameters(list(model.values()))
+        return last[1]
+
+    def _take(self, parameters: Parameters) -> None:
+        """Whoever drives the strategy may hand it another model than the one that it returned."""
+        if not parameters.tensors or (self._returned and parameters is self._returned[1]):
+            return
+        if parameters.tensors != self._parameters().tensors:
+            like = dict(sorted(self.global_model().items()))
+            try:
+                arrays = parameters_to_ndarrays(parameters)
+                given = decoded("they", lambda: dict(zip(like, arrays, strict=True)))
+                check_arrays("array", given, like)
+            except Refused as reason:
+                raise ScopeError(f"The parameters are not this model's: {reason}.") from None
+            self.adopt(given)
+
+    def _checked(self, step: Step, site: str, result: FitRes) -> Reply[Message]:
+        packet = decoded(
+            "it", lambda: wire.unpack(parameters_to_ndarrays(result.parameters), result.metrics)
         )
+        result.parameters.tensors.clear()  # with many sites, two copies of each reply add up
+        fields, images = packet.fields, self.task.sites[site]
+        if fields.get("site") != site:
+            raise Refused(f"it is signed with the name {fields.get('site')!r}")
+        if fields.get("step") != list(step):
+            raise Refused("it answers another exchange")
+        if fields.get("fingerprint") != self.task.backbone.fingerprint:
+            raise Refused("its backbone's weights are not the server's")
+        if result.num_examples != images:
+            raise Refused(
+                f"it counts {result.num_examples} training images, but joined with {images}"
+            )
+        check_arrays(
+            "array", wire.flatten(packet.sections), wire.flatten(self.expected(step, site))
+        )
+        reply = Reply(site, images, self.exchange(step).reply.of(packet))
+        reply.packet.check(Sender(len(self.task.classes), images, self.task.validation.get(site)))
+        if reason := self.objection(step, reply):
+            raise Refused(reason)
+        return reply
+
+    def objection(self, step: Step, reply: Reply) -> str | None:
+        return self.refuse(step, reply)

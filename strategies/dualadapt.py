@@ -4,41 +4,44 @@ From "Federated Multi-Target Domain Adaptation" (WACV 2022). Its losses are reco
 docs/dualadapt.md says how.
 """
 
-from collections.abc import Iterator
-
 import numpy as np
 import torch
 from torch import Tensor
 from torch.func import functional_call
 
-from scope_flwr import wire
 from scope_flwr.algorithms import Arrays, mixtures
 from scope_flwr.algorithms.layout import Shapes
+from scope_flwr.protocol import dualadapt
 from scope_flwr.seeding import derive_seed
-from scope_flwr.strategies.base import Reply
-from scope_flwr.strategies.fedavg import models_of
+from scope_flwr.strategies.base import Record, Reply, Task
 from scope_flwr.strategies.source_only import SourceOnlyStrategy
-from scope_flwr.training.learner import Losses
+from scope_flwr.training.learner import Learner
 from scope_flwr.training.losses import discrepancy
+from scope_flwr.training.step import Batch, Objective, Scored
 from scope_flwr.wire import Packet, Step
 
 
 class DualAdaptStrategy(SourceOnlyStrategy):
     """A snapshot holds a model and the sites' heads that were fitted to that very model."""
 
-    def participants(self, step: Step) -> list[str]:
-        return self.round_sites(step.round) if step.kind == wire.TRAIN else list(self.task.sites)
+    training = dualadapt.TRAIN
 
-    def prepare(self, step: Step) -> None:
-        if step.kind != wire.TRAIN:
-            return
+    def __init__(self, task: Task, record: Record) -> None:
+        super().__init__(task, record)
+        # The sites fit their mixtures in the space of the extractor that they were sent.
+        self._as_sent = Learner(self.settings, len(task.classes), task.backbone)
+
+    def helpers(self, number: int) -> list[str]:
+        return self.round_sites(number)
+
+    def train_server(self, number: int) -> None:
         settings, sections = self.settings, self.latest.sections
         self._sites = [
             (self._tensors(sections[f"head/{i}"], "local_head."), sections.get(f"mixture/{i}"))
             for i in range(len(self.latest.sites))
         ]
-        self._broadcast_encoder = self._tensors(self.latest.model, "encoder.")
-        model, self._losses = self.train_on_source(step.round)
+        self._as_sent.network.load(self.latest.model)
+        model, self._losses = self.train_on_source(number)
         # A site that has no head of its own gets the global one twice, which is no ensemble.
         model |= {
             name: model[name.removeprefix("local_")] for name in self.network.part("local_head")
@@ -52,11 +55,11 @@ class DualAdaptStrategy(SourceOnlyStrategy):
                 mixtures.reduced(features, reduction),
                 self._components,
                 settings.mixture_covariance,
-                derive_seed(settings.seed, "source", step.round),
+                derive_seed(settings.seed, "source", number),
             )
 
     def ask(self, step: Step, site: str) -> Packet:
-        return Packet(dict(self._broadcast))
+        return dualadapt.Broadcast.of(Packet(dict(self._broadcast)))
 
     def uploads(self, step: Step, site: str) -> dict[str, Shapes]:
         shapes = {"model": self.network.shapes(self.network.part("local_head"))}
@@ -65,32 +68,28 @@ class DualAdaptStrategy(SourceOnlyStrategy):
             shapes["mixture"] = mixtures.mixture_shapes(*sizes, self.settings.mixture_covariance)
         return shapes
 
-    def refuse(self, step: Step, reply: Reply) -> str | None:
-        mixture = reply.packet.sections.get("mixture")
-        if mixture and not mixtures.is_density(mixture):
-            return "its mixture's weights or covariances are those of no density"
-        return super().refuse(step, reply)
-
-    def learn(self, step: Step, replies: list[Reply]) -> None:
+    def learn(self, step: Step, replies: list[Reply[dualadapt.LocalHead]]) -> None:
         sections = dict(self._broadcast)
-        for index, (reply, head) in enumerate(zip(replies, models_of(replies), strict=True)):
-            sections[f"head/{index}"] = head
-            sections[f"mixture/{index}"] = reply.packet.sections.get("mixture", {})
+        for index, reply in enumerate(replies):
+            sections[f"head/{index}"] = reply.packet.model
+            sections[f"mixture/{index}"] = reply.packet.mixture
         self.advance(step.round, sections, self._losses)
         self.validate()
 
-    def before_source_step(self, pixels: Tensor) -> Iterator[Losses]:
+    def before_source_step(self) -> list[Objective]:
+        learns = any(tensor.requires_grad for tensor in self.network.encoder.parameters())
+        return [self.alignment] if self._sites and learns else []  # not with adapter_blocks=none
+
+    def alignment(self, batch: Batch) -> Scored:
         """L_align, on the source's images mixed in pairs. Only the extractor learns from it."""
-        if not self._sites:
-            return
-        network = self.network
+        network, pixels = self.network, batch.pixels
         mixed = (pixels + pixels[torch.randperm(len(pixels))]) / 2
         points = self._broadcast_points(mixed) if self.settings.mixture_weighting else None
         # With the stored statistics in place of the batch's, this step would shift and scale the
         # layers' outputs, which the source's loss cannot see and so never undoes.
         with network.keeping_statistics():
-            features, _ = self.learner.encode(mixed)
-        frozen = {name: own.detach() for name, own in network.head.named_parameters()}
+            features = self.learner.encode(mixed).features
+        frozen = {name: tensor.detach() for name, tensor in network.head.named_parameters()}
         global_logits, parts = functional_call(network.head, frozen, features), []
         for head, mixture in self._sites:
             density = np.zeros(len(mixed))
@@ -99,16 +98,11 @@ class DualAdaptStrategy(SourceOnlyStrategy):
             weights = torch.tensor(mixtures.batch_weights(density), device=mixed.device)
             local_logits = functional_call(network.head, head, features)
             parts.append((weights * discrepancy(global_logits, local_logits)).mean())
-        if features.requires_grad:  # not with adapter_blocks=none
-            yield {"alignment": torch.stack(parts).mean()}
+        return Scored({"alignment": torch.stack(parts).mean()})
 
     @torch.no_grad()
     def _broadcast_points(self, pixels: Tensor) -> np.ndarray:
-        """The sites fitted their mixtures in the space of the extractor that they were sent."""
-        self.network.eval()
-        with self.learner.runtime.autocast():
-            features, _ = functional_call(self.network.encoder, self._broadcast_encoder, pixels)
-        self.network.train_on(len(pixels))
+        features = self._as_sent.encode(pixels).features
         return mixtures.reduced(features.cpu().numpy(), self.latest.sections["reduction"])
 
     def _tensors(self, arrays: Arrays, prefix: str) -> dict[str, Tensor]:

@@ -2,25 +2,21 @@
 
 import numpy as np
 
-from scope_flwr import wire
 from scope_flwr.algorithms.adjustment import adjusted
 from scope_flwr.algorithms.averaging import weighted_mean
+from scope_flwr.protocol import fedga
 from scope_flwr.strategies.base import Reply
 from scope_flwr.strategies.fedavg import FedAvgStrategy, models_of
 from scope_flwr.wire import Step
 
 
 class FedGaStrategy(FedAvgStrategy):
-    def refuse(self, step: Step, reply: Reply) -> str | None:
-        losses = reply.packet.fields.get("validation_losses", {})
-        if step.kind == wire.TRAIN and losses.keys() != {"incoming", "local"}:
-            return "the field 'validation_losses' must hold 'incoming' and 'local'"
-        return super().refuse(step, reply)
+    training = fedga.TRAIN
 
-    def learn(self, step: Step, replies: list[Reply]) -> None:
+    def learn(self, step: Step, replies: list[Reply[fedga.GapUpdate]]) -> None:
         """The last average's losses come with these replies, in time to weight the next one."""
         settings, memory, sites = self.settings, self.memory.fields, list(self.task.sites)
-        heard = {reply.site: reply.packet.fields["validation_losses"] for reply in replies}
+        heard = {reply.site: reply.packet.validation_losses for reply in replies}
         before = memory.get("local_losses", {})
         gaps = [
             heard[s]["incoming"] - before[s] if s in heard.keys() & before else np.nan
@@ -33,7 +29,7 @@ class FedGaStrategy(FedAvgStrategy):
             settings.ga_centre,
         )
         memory["weights"] = weights.tolist()
-        memory["local_losses"] = {site: own["local"] for site, own in heard.items()}
+        memory["local_losses"] = {site: losses["local"] for site, losses in heard.items()}
         present = [memory["weights"][sites.index(reply.site)] for reply in replies]
         mean = weighted_mean(models_of(replies), present if any(present) else [1] * len(present))
         by_site = {site: {"weight": weight} for site, weight in zip(heard, present, strict=True)}

@@ -14,18 +14,46 @@ from scope_flwr.algorithms import Arrays
 from scope_flwr.algorithms.layout import Shapes
 from scope_flwr.algorithms.prototypes import global_prototypes
 from scope_flwr.models.network import Mlp, seeded
+from scope_flwr.protocol import fedpall
 from scope_flwr.seeding import derive_rng
 from scope_flwr.strategies.base import Record, Reply, Task
 from scope_flwr.strategies.fedavg import FedAvgStrategy
+from scope_flwr.strategies.stages import Stage
 from scope_flwr.training.batches import round_batches
-from scope_flwr.training.learner import check_finite
+from scope_flwr.training.loop import check_finite
 from scope_flwr.training.server_optimizer import ServerOptimizer
 from scope_flwr.wire import Packet, Step
 
 
+class Mixing(Stage):
+    """The sites that have just trained send a mixed feature for each image."""
+
+    exchange = fedpall.MIX
+    server: "FedPallStrategy"
+
+    def participants(self, step: Step) -> list[str]:
+        return self.server.memory.fields["trained"]
+
+    def needed(self, step: Step) -> int:
+        return self.server.needed(Step(wire.TRAIN, step.round))
+
+    def ask(self, step: Step, site: str) -> Packet:
+        return fedpall.MixRequest(prototypes=self.server.memory.sections["prototypes"])
+
+    def uploads(self, step: Step, site: str) -> dict[str, Shapes]:
+        images = self.server.task.sites[site]
+        return {"mixed": {"features": (images, self.server.network.width), "labels": (images,)}}
+
+    def learn(self, step: Step, replies: list[Reply[fedpall.MixedFeatures]]) -> None:
+        self.server.end_round(step.round, replies)
+
+
 class FedPallStrategy(FedAvgStrategy):
+    training = fedpall.TRAIN
+
     def __init__(self, task: Task, record: Record) -> None:
         super().__init__(task, record)
+        self.add_stage(Mixing(self))
         settings = self.settings
         # Only what a loss will read is trained. With neither, no feature leaves a site.
         self._models: dict[str, Mlp] = {}
@@ -41,55 +69,39 @@ class FedPallStrategy(FedAvgStrategy):
     def round_steps(self, number: int) -> list[Step]:
         return [Step(wire.TRAIN, number), *([Step(wire.MIX, number)] if self._models else [])]
 
-    def participants(self, step: Step) -> list[str]:
-        return (
-            self.memory.fields["trained"] if step.kind == wire.MIX else super().participants(step)
-        )
-
-    def needed(self, step: Step) -> int:
-        return super().needed(step._replace(kind=wire.TRAIN) if step.kind == wire.MIX else step)
-
     def ask(self, step: Step, site: str) -> Packet:
-        if step.kind == wire.MIX:
-            return Packet({"prototypes": self.memory.sections["prototypes"]})
-        sections = self._start | self.latest.sections
+        request = fedpall.FedPallRequest.of(Packet(self._start | self.latest.sections))
         if head := self._models.get("head"):
-            sections["head"] = {name: sections["head"][name] for name in head.of_layers(nn.Linear)}
-        return Packet(sections, {"sites": len(self.task.sites)})
+            request.head = {name: request.head[name] for name in head.of_layers(nn.Linear)}
+        request.sites = len(self.task.sites)
+        return request
 
     def uploads(self, step: Step, site: str) -> dict[str, Shapes]:
-        classes, width, images = len(self.task.classes), self.network.width, self.task.sites[site]
-        if step.kind == wire.MIX:
-            return {"mixed": {"features": (images, width), "labels": (images,)}}
+        classes, width = len(self.task.classes), self.network.width
         return {"prototypes": {"means": (classes, width)}, "counts": {"classes": (classes,)}}
 
-    def refuse(self, step: Step, reply: Reply) -> str | None:
-        mixed = reply.packet.sections.get("mixed")
-        if mixed and not np.isin(mixed["labels"], range(len(self.task.classes))).all():
-            return "it holds a label that is no class"
-        return super().refuse(step, reply)
+    def learn(self, step: Step, replies: list[Reply[fedpall.Prototypes]]) -> None:
+        means = [reply.packet.prototypes["means"] for reply in replies]
+        counts = [reply.packet.counts["classes"] for reply in replies]
+        self.memory.sections["prototypes"] = {"means": global_prototypes(means, counts)}
+        self.memory.fields["trained"] = [reply.site for reply in replies]
+        if not self._models:
+            self.end_round(step.round, [])
 
-    def learn(self, step: Step, replies: list[Reply]) -> None:
-        sent = [reply.packet.sections for reply in replies]
-        if step.kind == wire.TRAIN:
-            means = [own["prototypes"]["means"] for own in sent]
-            counts = [own["counts"]["classes"] for own in sent]
-            self.memory.sections["prototypes"] = {"means": global_prototypes(means, counts)}
-            self.memory.fields["trained"] = [reply.site for reply in replies]
-            if self._models:
-                return
+    def end_round(self, number: int, replies: list[Reply[fedpall.MixedFeatures]]) -> None:
+        """Train the global head on the mixed features' labels, and the amplifier on their sites."""
         sections, event = {"prototypes": self.memory.sections.pop("prototypes")}, {}
-        if self._models:
-            numbers = [list(self.task.sites).index(reply.site) for reply in replies]
+        if replies:
+            sites = [list(self.task.sites).index(reply.site) for reply in replies]
             targets = {
-                "head": np.concatenate([own["mixed"]["labels"] for own in sent]),
-                "amplifier": np.repeat(numbers, [reply.count for reply in replies]),
+                "head": np.concatenate([reply.packet.mixed["labels"] for reply in replies]),
+                "amplifier": np.repeat(sites, [reply.count for reply in replies]),
             }
-            features = np.concatenate([own["mixed"]["features"] for own in sent])
+            features = np.concatenate([reply.packet.mixed["features"] for reply in replies])
             for name in self._models:
                 inputs = torch.tensor(features), torch.tensor(targets[name], dtype=torch.long)
-                sections[name], event[f"{name}_loss"] = self._fit(name, *inputs, step.round)
-        self.advance(step.round, sections, event)
+                sections[name], event[f"{name}_loss"] = self._fit(name, *inputs, number)
+        self.advance(number, sections, event)
 
     def _fit(
         self, name: str, features: Tensor, targets: Tensor, number: int
@@ -106,7 +118,7 @@ class FedPallStrategy(FedAvgStrategy):
         losses = []
         for batch in batches:
             loss = F.cross_entropy(model(features[batch].to(device)), targets[batch].to(device))
-            optimizer.lower(loss)
+            optimizer.descend(loss)
             losses.append(loss.detach())
         mean = torch.stack(losses).mean().item()
         check_finite(mean, model.tensors(), "server_lr")

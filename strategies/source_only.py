@@ -1,32 +1,51 @@
 """A server that trains on its own labelled images: the baseline, and half, of DualAdapt."""
 
-from collections.abc import Iterator
-
 import numpy as np
-from torch import Tensor
 
 from scope_flwr import wire
 from scope_flwr.algorithms import Arrays, ridge
 from scope_flwr.algorithms.layout import HEAD_BIAS, HEAD_WEIGHT
+from scope_flwr.strategies.base import Record, Task
 from scope_flwr.strategies.fedavg import FedAvgStrategy
-from scope_flwr.training.learner import Losses
+from scope_flwr.strategies.stages import Training
+from scope_flwr.training.course import one_span
+from scope_flwr.training.loop import train
+from scope_flwr.training.step import Batch, FastPath, Objective, Scored
 from scope_flwr.wire import Step
+
+
+class ServerFirst(Training):
+    """The server trains before the sites are asked."""
+
+    server: "SourceOnlyStrategy"
+
+    def prepare(self, step: Step) -> None:
+        self.server.train_server(step.round)
+
+    def participants(self, step: Step) -> list[str]:
+        return self.server.helpers(step.round)
 
 
 class SourceOnlyStrategy(FedAvgStrategy):
     """Round 1 pretrains, and each later round makes `server_epochs` passes."""
 
+    def __init__(self, task: Task, record: Record) -> None:
+        super().__init__(task, record)
+        self.add_stage(ServerFirst(self, self.training))
+
     def schedule(self) -> list[Step]:
-        return [step for step in super().schedule() if step.kind in (wire.TRAIN, wire.FINISH)]
+        """The sites have no labels, and so no part in the head's set-up or in scoring."""
+        last = self.settings.comm
+        return [*(Step(wire.TRAIN, n) for n in range(1, last + 1)), Step(wire.FINISH, last)]
 
-    def participants(self, step: Step) -> list[str]:
-        return [] if step.kind == wire.TRAIN else super().participants(step)
+    def helpers(self, number: int) -> list[str]:
+        """The sites that take part in a round."""
+        return []
 
-    def prepare(self, step: Step) -> None:
-        if step.kind == wire.TRAIN:
-            model, losses = self.train_on_source(step.round)
-            self.advance(step.round, {"model": model}, losses)
-            self.validate()
+    def train_server(self, number: int) -> None:
+        model, losses = self.train_on_source(number)
+        self.advance(number, {"model": model}, losses)
+        self.validate()
 
     def train_on_source(self, number: int) -> tuple[Arrays, dict[str, float]]:
         settings, (images, _) = self.settings, self.task.source
@@ -37,31 +56,29 @@ class SourceOnlyStrategy(FedAvgStrategy):
             )
             head = ridge.solve([self.learner.head_statistics(images, weights)])
             self.network.load(dict(zip((HEAD_WEIGHT, HEAD_BIAS), head, strict=True)))
-        supervised = self.learner.supervised(images)
+        log_prior = self.learner.log_prior(images)
 
-        def objective(pixels: Tensor, labels: Tensor) -> Iterator[Losses]:
-            yield from self.before_source_step(pixels)
-            yield supervised(pixels, labels)[1]
+        def supervised(batch: Batch) -> Scored:
+            encoding = self.learner.encode(batch.pixels)
+            return Scored(self.learner.supervised(encoding, batch.labels, log_prior))
 
         def passes(rounds: int) -> int:
             return rounds and settings.pretrain_epochs + (rounds - 1) * settings.server_epochs
 
         first, last, total = passes(number - 1), passes(number), passes(settings.comm)
-        losses = self.learner.train(
-            images,
-            objective,
-            epochs=last - first,
-            steps=None,
-            progress=(first / total, last / total),
-            name=("source", number),
-        )
-        return self.network.arrays(), losses
+        stretch = (first / total, last / total)
+        course = one_span(len(images), settings, last - first, None, stretch, ("source", number))
+        objectives = [*self.before_source_step(), supervised]
+        work = len(images) * total
+        record = train(self.learner, images, objectives, course, FastPath.of(self.learner, work))
+        return self.network.arrays(), record.losses
 
-    def before_source_step(self, pixels: Tensor) -> Iterator[Losses]:
-        yield from ()
+    def before_source_step(self) -> list[Objective]:
+        """Further steps on each of the source's batches."""
+        return []
 
     def validate(self) -> None:
         """The sites have no labels, so only the source can say how the model does."""
         self.network.load(self.latest.model)
         self.latest.tallies = {"source": self.learner.score(self.task.source[1]).tolist()}
-        self.judge_latest()
+        self.selection.judge()

@@ -12,26 +12,56 @@ from torch import Tensor
 
 from scope_flwr import wire
 from scope_flwr.algorithms import Arrays
-from scope_flwr.algorithms.averaging import weighted_mean
 from scope_flwr.algorithms.layout import Shapes
 from scope_flwr.errors import ScopeError
 from scope_flwr.models.generator import Generator
 from scope_flwr.models.network import seeded
+from scope_flwr.protocol.common import TrainRequest, UnsummedUpdate
+from scope_flwr.protocol.message import Exchange, Phase
 from scope_flwr.seeding import derive_rng
 from scope_flwr.strategies.base import Record, Reply, Task
 from scope_flwr.strategies.fedavg import FedAvgStrategy, models_of
-from scope_flwr.strategies.rounds import Outcome, Snapshot
-from scope_flwr.training.learner import check_finite
+from scope_flwr.strategies.rounds import Outcome
+from scope_flwr.strategies.selection import Snapshot
+from scope_flwr.strategies.stages import Stage
+from scope_flwr.training.loop import check_finite
 from scope_flwr.training.server_optimizer import ServerOptimizer
 from scope_flwr.wire import Packet, Step
 
 
+class Joining(Stage):
+    """A site that comes after training has ended trains as the others did, to fit its embedding."""
+
+    exchange = Exchange(wire.JOIN, TrainRequest, UnsummedUpdate, Phase.CLOSING)
+    server: "TransFedStrategy"
+
+    def prepare(self, step: Step) -> None:
+        if step.part == 0:
+            self.server.start_late_embeddings()
+
+    def participants(self, step: Step) -> list[str]:
+        return self.server.late
+
+    def ask(self, step: Step, site: str) -> Packet:
+        model = self.server.model_for(self.server.chosen, site)
+        return TrainRequest(model=model, progress=[0, 0])  # at the first rate of the schedule
+
+    def uploads(self, step: Step, site: str) -> dict[str, Shapes]:
+        return self.server.uploads(step, site)
+
+    def learn(self, step: Step, replies: list[Reply]) -> None:
+        self.server.fit_late_embeddings(replies)
+
+
 class TransFedStrategy(FedAvgStrategy):
+    training = Exchange(wire.TRAIN, TrainRequest, UnsummedUpdate)
+
     def __init__(self, task: Task, record: Record) -> None:
         super().__init__(task, record)
+        self.add_stage(Joining(self))
         settings, start = self.settings, self.network.start
-        self._late = late_sites(settings.late_sites, list(task.sites), settings.seed)
-        self.members = [site for site in task.sites if site not in self._late]
+        self.late = late_sites(settings.late_sites, list(task.sites), settings.seed)
+        self.members = [site for site in task.sites if site not in self.late]
         self._generated, self.shared = (
             self.network.part("projections"),
             self.network.besides("projections"),
@@ -50,39 +80,22 @@ class TransFedStrategy(FedAvgStrategy):
 
     def schedule(self) -> list[Step]:
         *steps, finish = super().schedule()
-        joins = range(self.settings.join_rounds if self._late else 0)
+        joins = range(self.settings.join_rounds if self.late else 0)
         return [*steps, *(Step(wire.JOIN, finish.round, part) for part in joins), finish]
 
-    def participants(self, step: Step) -> list[str]:
-        return self._late if step.kind == wire.JOIN else super().participants(step)
-
     def model_for(self, snapshot: Snapshot, site: str) -> Arrays:
-        if site in self._late:
-            embedding = self.memory.sections["joined"]["all"][self._late.index(site)]
+        if site in self.late:
+            embedding = self.memory.sections["joined"]["all"][self.late.index(site)]
         else:
             embedding = self._embeddings(snapshot)[self.members.index(site)]
         with torch.no_grad():
             generated = self._generator_of(snapshot)(torch.tensor(embedding))
-        return self.shared_part(snapshot) | {n: own.numpy() for n, own in generated.items()}
-
-    def prepare(self, step: Step) -> None:
-        if step.kind == wire.JOIN and step.part == 0:
-            mean = self._embeddings(self.chosen).mean(axis=0)
-            self.memory.sections["joined"] = {"all": np.tile(mean, (len(self._late), 1))}
-            self.memory.sections["optimizer/joined"] = {}
-
-    def ask(self, step: Step, site: str) -> Packet:
-        if step.kind == wire.JOIN:  # at the first rate of the schedule
-            return Packet({"model": self.model_for(self.chosen, site)}, {"progress": [0, 0]})
-        return super().ask(step, site)
+        return self.shared_part(snapshot) | {n: matrix.numpy() for n, matrix in generated.items()}
 
     def uploads(self, step: Step, site: str) -> dict[str, Shapes]:
         return {"model": self.network.shapes()}
 
     def learn(self, step: Step, replies: list[Reply]) -> None:
-        if step.kind == wire.JOIN:
-            self._fit_late_embeddings(replies)
-            return
         generator = self._generator_of(self.latest)
         embeddings = torch.tensor(self._embeddings(self.latest), requires_grad=True)
         counts = [reply.count for reply in replies]
@@ -96,7 +109,7 @@ class TransFedStrategy(FedAvgStrategy):
         self._loaded = None
         trained = [{name: model[name] for name in self.shared} for model in targets]
         sections = {
-            "model": weighted_mean(trained, counts),
+            "model": self.aggregated(step.round, replies, trained),
             "generator": generator.arrays(),
             "embeddings": {"all": embeddings.detach().numpy()},
         }
@@ -104,12 +117,17 @@ class TransFedStrategy(FedAvgStrategy):
 
     def outcome(self) -> Outcome:
         outcome = super().outcome()
-        return Outcome(outcome.model, outcome.summary | {"late_sites": self._late})
+        return Outcome(outcome.model, outcome.summary | {"late_sites": self.late})
 
-    def _fit_late_embeddings(self, replies: list[Reply]) -> None:
+    def start_late_embeddings(self) -> None:
+        mean = self._embeddings(self.chosen).mean(axis=0)
+        self.memory.sections["joined"] = {"all": np.tile(mean, (len(self.late), 1))}
+        self.memory.sections["optimizer/joined"] = {}
+
+    def fit_late_embeddings(self, replies: list[Reply]) -> None:
         """The generator and the shared part stay as they are, so no member's model changes."""
         embeddings = torch.tensor(self.memory.sections["joined"]["all"], requires_grad=True)
-        rows = [self._late.index(reply.site) for reply in replies]
+        rows = [self.late.index(reply.site) for reply in replies]
         generator, targets = self._generator_of(self.chosen), models_of(replies)
         self._fit(
             "joined",
@@ -124,7 +142,7 @@ class TransFedStrategy(FedAvgStrategy):
         optimizer = ServerOptimizer.of(parameters, state, self.settings)
         values = []
         for _ in range(self.settings.server_epochs):
-            optimizer.lower(value := loss())
+            optimizer.descend(value := loss())
             values.append(value.item())
         check_finite(sum(values), parameters, "server_lr")
         self.memory.sections[f"optimizer/{name}"] = optimizer.state()
@@ -145,9 +163,9 @@ def projection_loss(
 ) -> Tensor:
     """J = ½ Σ_k a_k ‖h(e_k) − P̃_k‖². Its gradients are FedTP's Jacobian products with Δ_k."""
     parts = [
-        float(share) / 2 * (own - torch.tensor(model[name])).square().sum()
+        float(share) / 2 * (matrix - torch.tensor(model[name])).square().sum()
         for embedding, model, share in zip(embeddings, trained, shares, strict=True)
-        for name, own in generator(embedding).items()
+        for name, matrix in generator(embedding).items()
     ]
     return torch.stack(parts).sum()
 

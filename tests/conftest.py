@@ -2,16 +2,26 @@ import os
 
 import pytest
 import torch
+from threadpoolctl import threadpool_limits
 
 from scope_flwr.config import resolve
 from scope_flwr.federation.simulation import simulate
-from scope_flwr.launch.environment import switches
+from scope_flwr.flower.environment import switches
 from tests.helpers import write_domains, write_tiny_vit
 
 
 def pytest_configure():
     os.environ.pop("RAY_ADDRESS", None)
     os.environ.update(switches())
+    # Tests run side by side. And equal bytes need equal thread counts, here and in Flower's apps.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+    threadpool_limits(1)
+
+
+def pytest_collection_modifyitems(items):
+    """The long tests first, so that no process is left to end on one alone."""
+    items.sort(key=lambda item: not item.get_closest_marker("flower"))
 
 
 def pytest_runtest_setup(item):

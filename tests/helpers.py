@@ -14,11 +14,10 @@ from PIL import Image
 from safetensors.numpy import load_file
 from safetensors.torch import save_file
 
-from scope_flwr.algorithms.layout import Layout
 from scope_flwr.algorithms.start import starting_values
 from scope_flwr.federation.simulation import simulate
-from scope_flwr.models.adapted_vit import AdaptedViT
 from scope_flwr.models.backbone import load_backbone
+from scope_flwr.models.network import Network
 from scope_flwr.runs.resume import reopen, resumed_settings
 
 ROOT = Path(__file__).parent.parent
@@ -65,11 +64,15 @@ def random_values(layout, seed=0):
     }
 
 
-def random_model(settings, classes=3):
-    backbone = load_backbone(settings.model, settings.image_size)
-    model = AdaptedViT(backbone, Layout.of(settings, backbone.width, backbone.depth, classes))
-    model.load(random_values(model.layout))
-    return model
+def random_network(settings, classes=3):
+    network = Network(settings, classes, load_backbone(settings.model, settings.image_size)).eval()
+    network.load(random_values(network.vit.layout))
+    return network
+
+
+def named_tensors(network):
+    """For the oracle: the adapters, the rule and the head, with their gradients."""
+    return network.vit.tensors() | dict(network.named_parameters())
 
 
 def tensors(folder):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from scope_flwr.launch.environment import private_environment
+from scope_flwr.flower.environment import private_environment
 from scope_flwr.runs.folder import RunFolder
 from tests.helpers import COMMAND, arguments, wait_for
 
@@ -37,7 +37,7 @@ def kept(script, **variables):
     """Run a shell script with Flower's and Ray's switches, and stop whatever it leaves running."""
     scratch = Path(tempfile.mkdtemp(prefix="scope", dir="/tmp"))
     environment = private_environment(scratch) | variables
-    keeper = [sys.executable, "-m", "scope_flwr.launch.keeper", str(scratch), "0"]
+    keeper = [sys.executable, "-m", "scope_flwr.flower.keeper", str(scratch), "0"]
     process = subprocess.Popen(
         [*keeper, "sh", "-c", f"({script}) >output 2>&1; touch done; sleep 900"],
         stdin=subprocess.PIPE,

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -10,7 +11,7 @@ import pytest
 
 from tests.helpers import ROOT
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.flower, pytest.mark.xdist_group("one environment")]
 
 
 @pytest.fixture(scope="module")
@@ -36,6 +37,12 @@ def scripts(tmp_path_factory):
     subprocess.run(["rm", "-rf", folder], check=True)  # several gigabytes
 
 
+def install(scripts, *packages):
+    pip = [scripts / "python", "-m", "pip", "--quiet"]
+    subprocess.run([*pip, "uninstall", "--yes", "scope-flwr"], check=True)
+    subprocess.run([*pip, "install", "--no-compile", *packages], check=True)
+
+
 def test_the_wheel_adds_one_importable_name(sources):
     names = {name.partition("/")[0] for name in zipfile.ZipFile(sources["wheel"]).namelist()}
     assert {name for name in names if not name.endswith(".dist-info")} == {"scope_flwr"}
@@ -43,12 +50,30 @@ def test_the_wheel_adds_one_importable_name(sources):
 
 @pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
 def test_the_demo_runs_from_outside_the_checkout(sources, scripts, tmp_path, kind):
-    pip = [scripts / "python", "-m", "pip", "--quiet"]
-    subprocess.run([*pip, "uninstall", "--yes", "scope-flwr"], check=True)
-    subprocess.run([*pip, "install", "--no-compile", sources[kind]], check=True)
+    install(scripts, sources[kind])
     for name in ("strategies", "clients", "conf"):  # a user's own packages must not get in the way
         (tmp_path / name).mkdir()
         (tmp_path / name / "__init__.py").write_text("raise ImportError")
     run = [scripts / "scope-flwr", "run", "comm=1", "output_dir=out"]
     subprocess.run(run, cwd=tmp_path, env=os.environ | {"PYTHONPATH": "."}, check=True)
     assert json.loads((tmp_path / "out" / "result.json").read_text())["test_accuracy"] > 0.3
+
+
+def test_the_example_method_and_its_notebook_run_against_the_wheel(sources, scripts, tmp_path):
+    install(scripts, sources["wheel"], "ipykernel", "nbclient")
+    folder = shutil.copytree(ROOT / "examples/new-method", tmp_path / "mine")
+    own = {"PATH": f"{scripts}{os.pathsep}{os.environ['PATH']}", "IPYTHONDIR": str(tmp_path)}
+    own |= {"JUPYTER_DATA_DIR": str(tmp_path), "PYTHONPATH": ""}
+    execute = [scripts / "jupyter-execute", "--inplace", "--timeout=900", "compare.ipynb"]
+    subprocess.run(execute, cwd=folder, env=os.environ | own, check=True)
+
+    cells = json.loads((folder / "compare.ipynb").read_text())["cells"]
+    table = "".join(cells[1]["outputs"][-1]["data"]["text/html"])
+    (summary,) = folder.glob("studies/*/summary.json")
+    rows = json.loads(summary.read_text())["rows"]
+    assert [row["settings"].get("compact_weight") for row in rows] == [None, 0.1, 1.0]
+    for row in rows:
+        assert row["mean_accuracy"] > 0.25  # chance is a tenth
+        assert f"<td>{row['label']}</td><td>{100 * row['mean_accuracy']:.1f}</td>" in table
+    models = {path.read_bytes()[-4096:] for path in summary.parent.glob("runs/*/model.safetensors")}
+    assert len(models) == 3 and (summary.parent / "report.html").is_file()

@@ -4,7 +4,16 @@ on_vit: null
 strategy: scope_flwr.strategies.arith:ArithStrategy
 protocols: [unseen]
 recipe_of: arith
-reads: [outer_lr, outer_optimizer]
+settings:
+  outer_optimizer:
+    default: sgd
+    choices: [sgd, adam]
+    help: For the step that ends a round. `adam` needs an `outer_lr`. Fish reads it too
+  outer_lr:
+    default: null
+    type: float
+    above: 0
+    help: That step's rate. Without it, (n + 1) / 2 for n sites
 recipes:
   tuned:
     network: cnn

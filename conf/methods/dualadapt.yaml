@@ -6,8 +6,23 @@ client: scope_flwr.clients.dualadapt:DualAdaptClient
 protocols: [unlabelled]
 recipe_of: dualadapt
 head: paired
-reads: [pretrain_epochs, server_epochs, client_lr, self_training_weight, mixture_weighting,
-  mixture_components, mixture_covariance, pca_dim]
+reads: [pretrain_epochs, server_epochs]
+settings:
+  client_lr: {default: 0.01, above: 0, help: The rate of the sites' heads. The server trains at `lr`}
+  self_training_weight:
+    default: 0.1
+    at_least: 0
+    help: How strongly a site's head follows the global head's answers
+  mixture_weighting:
+    default: true
+    help: false weights all images alike, and uploads no mixture
+  mixture_components:
+    default: null
+    type: int
+    at_least: 1
+    help: The Gaussians in a mixture. Without it, twice the classes
+  mixture_covariance: {default: diag, choices: [diag, full], help: The form of their covariances}
+  pca_dim: {default: 16, at_least: 1, help: The dimensions in which mixtures are fitted}
 recipes:
   tuned:
     network: cnn

@@ -5,15 +5,14 @@ client: scope_flwr.clients.fedavg:FedAvgClient
 model: network
 networks: [vit_adapters, cnn, resnet, focalnet]
 protocols: [unseen, per_site]
+graphs: true
 recipe_of: scope
 fixed:
   private_blocks_count: 0
   do_drift: false
   agg_strategy: fedavg
   ttablend_target: none
-# On the ViT it is SCOPE with every part switched off, so that nothing else differs.
+# On the ViT it has SCOPE's model, start and batches, so that only the method differs.
 on_vit:
-  strategy: scope_flwr.strategies.scope:ScopeStrategy
-  client: scope_flwr.clients.scope:ScopeClient
   model: adapters
-  reads: [common_start, compile, cuda_graphs]
+  reads: [common_start]

@@ -9,8 +9,27 @@ private: all
 head: mlp
 fixed:
   head_init: random
-reads: [kl_weight, nce_weight, nce_temp, global_head, mix_min, mask_keep, mask_per,
-  server_epochs, server_optimizer, server_lr, server_momentum, server_weight_decay]
+graphs: true
+reads: [server_training]
+settings:
+  kl_weight: {default: 0.3, at_least: 0, help: The weight of the adversarial loss. 0 turns it off}
+  nce_weight: {default: 0.7, at_least: 0, help: The weight of the contrastive loss. 0 turns it off}
+  nce_temp: {default: 3.0, above: 0, help: The contrastive loss's temperature}
+  global_head: {default: true, help: Train a classifier on the server and copy it to the sites}
+  mix_min:
+    default: 0.8
+    at_least: 0
+    at_most: 1
+    help: A feature's least share when it is mixed with its prototype
+  mask_keep:
+    default: 0.9
+    above: 0
+    at_most: 1
+    help: The share of a mixed feature's entries that are kept
+  mask_per:
+    default: image
+    choices: [image, site]
+    help: Draw the mix and the mask for each image, or once for a site
 recipes:
   tuned:
     network: cnn

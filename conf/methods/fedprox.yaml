@@ -4,4 +4,6 @@ extends: fedavg
 on_vit: null
 client: scope_flwr.clients.fedprox:FedProxClient
 recipe_of: fedpall
-reads: [prox_mu]
+graphs: true
+settings:
+  prox_mu: {default: 0.01, at_least: 0, help: The strength of the pull towards the received model}

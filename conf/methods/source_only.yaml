@@ -5,4 +5,10 @@ on_vit: null
 strategy: scope_flwr.strategies.source_only:SourceOnlyStrategy
 protocols: [unlabelled]
 recipe_of: dualadapt
-reads: [pretrain_epochs, server_epochs]
+graphs: true
+reads: [server_epochs]
+settings:
+  pretrain_epochs:
+    default: 2
+    at_least: 1
+    help: Passes over the server's images before the sites take part. DualAdapt reads it too

@@ -4,8 +4,15 @@ strategy: scope_flwr.strategies.transfed:TransFedStrategy
 networks: [focalnet]
 protocols: [per_site]
 recipe_of: transfed
-reads: [embedding_size, late_sites, join_rounds, server_epochs, server_optimizer, server_lr,
-  server_momentum, server_weight_decay]
+reads: [server_training]
+settings:
+  embedding_size: {default: 128, at_least: 1, help: The length of each site's embedding}
+  late_sites:
+    default: null
+    type: str
+    may_change: true  # only to let new sites join
+    help: Sites that join after training, by name as in `a+b`, or as a number to draw
+  join_rounds: {default: 10, at_least: 1, help: The exchanges in which they fit their embeddings}
 recipes:
   tuned:
     network: focalnet

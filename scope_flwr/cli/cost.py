@@ -2,7 +2,8 @@
 
 from rich.table import Column, Table
 
-from scope_flwr.cli.common import SettingArguments, console
+from scope_flwr.api.output import console
+from scope_flwr.cli.common import SettingArguments
 from scope_flwr.config import load_settings
 from scope_flwr.errors import ScopeError
 
@@ -16,10 +17,19 @@ def cost(arguments: SettingArguments = None) -> None:
 
     uploads = count_uploads(settings, settings.num_classes)
     title = f"One client's upload: {settings.network_name}, {settings.num_classes} classes"
-    table = Table("Part", Column("Values", justify="right"), Column("MB", justify="right"))
+    table = Table(
+        "Part", Column("Values", justify="right"), Column("MB", justify="right"), "Server needs"
+    )
 
     def add(label: str, values: int, last: bool = False) -> None:
-        table.add_row(label, f"{values:,}", f"{values * 4 / 1e6:.2f}", end_section=last)
+        need = uploads.needs.get(label.lower())
+        table.add_row(
+            label,
+            f"{values:,}",
+            f"{values * 4 / 1e6:.2f}",
+            need.value if need else "",
+            end_section=last,
+        )
 
     parts = dict(uploads.each_round)
     rule = parts.pop("rule", 0)

@@ -1,28 +1,24 @@
 """`scope-flwr deploy`: a federation of real machines."""
 
-import dataclasses
-import time
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from scope_flwr.algorithms.custom_rule import is_custom, load_rule
-from scope_flwr.cli.common import SettingArguments, console, warn, warn_unread
-from scope_flwr.cli.progress import watching
-from scope_flwr.config import Settings, method_of, read_arguments, resolve
+from scope_flwr.api.deployments import run_deployed, running_link
+from scope_flwr.api.output import console, warn
+from scope_flwr.api.progress import show_result
+from scope_flwr.cli.common import SettingArguments
+from scope_flwr.config import read_arguments, resolve
+from scope_flwr.config.unread import unread_warnings
 from scope_flwr.data.names import some
 from scope_flwr.deploy import daemons
-from scope_flwr.deploy.bundles import NODE_CONFIG, Bundle, remember_coordinator, write_bundles
+from scope_flwr.deploy.bundles import NODE_CONFIG, Bundle, write_bundles
 from scope_flwr.deploy.node_config import NodeConfig
 from scope_flwr.errors import ScopeError
-from scope_flwr.federation.plan import cache_of, check_backbone
-from scope_flwr.launch.flower_run import App
-from scope_flwr.launch.processes import answers
-from scope_flwr.runs.folder import RunFolder, RunIsBusy
-from scope_flwr.runs.resume import reopen
-
-LINK_SILENCE_SECONDS = 30
+from scope_flwr.federation.plan import cache_of
+from scope_flwr.flower.processes import answers
+from scope_flwr.runs.folder import RunFolder
 
 app = typer.Typer(no_args_is_help=True, help="Run a federation of real machines.")
 
@@ -87,17 +83,18 @@ def run(folder: Coordinator, arguments: SettingArguments = None) -> None:
     bundle = Bundle.open(folder, "coordinator")
     given = read_arguments(arguments or [])
     settings = resolve(given | {"sites": given.get("sites") or "+".join(bundle.sites())})
-    warn_unread(given, settings)
+    warn(unread_warnings(given, settings))
     output = RunFolder.of(settings)
     output.check_unused()
-    run_deployed(folder, dataclasses.replace(settings, output_dir=str(output.path)), resumed=False)
+    run_deployed(folder, settings.replace(output_dir=str(output.path)), console(), resumed=False)
+    show_result(output, output.result() or {}, console())
 
 
 @app.command()
 def stop(folder: Coordinator) -> None:
     """Stop the runs on the SuperLink, such as one whose `deploy run` was killed."""
     bundle = Bundle.open(folder, "coordinator")
-    with daemons.connected(bundle, _running_link(bundle)) as cli:
+    with daemons.connected(bundle, running_link(bundle)) as cli:
         console().print(f"Runs stopped: {cli.stop_all()}. Each can be resumed.")
 
 
@@ -112,60 +109,8 @@ def ping(
         if not answers(bundle.host, bundle.port, bundle.authority):
             where = f"{bundle.host}, port {bundle.port}"
             raise ScopeError(f"No SuperLink with this federation's certificate answers at {where}.")
-        if node and not answers("127.0.0.1", bundle.facts["local_port"]):
+        if node and not answers("127.0.0.1", bundle.local_port):
             raise ScopeError("The SuperLink answers, but this site's SuperNode does not.")
     else:
-        _running_link(Bundle.open(folder, "coordinator"))
+        running_link(Bundle.open(folder, "coordinator"))
     console().print("The SuperLink answers.")
-
-
-def run_deployed(coordinator: Path, settings: Settings, resumed: bool) -> None:
-    bundle, folder = Bundle.open(coordinator, "coordinator"), RunFolder.of(settings)
-    known = bundle.sites()
-    if not settings.sites or set(settings.site_names) - set(known):
-        raise ScopeError(f"sites= must be among those that have a key: {', '.join(known)}.")
-    host = _running_link(bundle)
-    if is_custom(settings.agg_strategy):
-        load_rule(settings.agg_strategy)
-    if method_of(settings).get("pooled"):
-        raise ScopeError(f"method={settings.method} pools the images, so it is only simulated.")
-    check_backbone(settings)
-    if resumed:
-        try:
-            reopen(folder, settings)
-        except RunIsBusy as error:
-            raise ScopeError(f"{error} `scope-flwr deploy stop {bundle.path}` ends it.") from None
-    else:
-        folder.begin(settings)
-    remember_coordinator(folder, bundle)
-    heard = time.monotonic()
-
-    def alive() -> bool:
-        nonlocal heard
-        if time.monotonic() - heard > 2 and answers(host, bundle.port, bundle.authority):
-            heard = time.monotonic()
-        return time.monotonic() - heard < LINK_SILENCE_SECONDS
-
-    with daemons.connected(bundle, host) as cli, watching(folder, settings.comm) as watcher:
-
-        def is_over() -> bool:
-            over = folder.result() is not None or folder.error() is not None
-            watcher.show_news()
-            return over
-
-        try:
-            config = {"resume": str(folder.path), "launched_in": str(Path.cwd())}
-            cli.run(App("scope_flwr.server_app:app", config), [], folder.log, is_over, alive)
-        except (KeyboardInterrupt, SystemExit, ScopeError):
-            if answers(host, bundle.port, bundle.authority):
-                cli.stop()
-            raise
-
-
-def _running_link(bundle: Bundle) -> str:
-    if (host := daemons.local_host(bundle)) is None:
-        raise ScopeError(
-            f"No SuperLink of this federation answers at port {bundle.port}. "
-            f"Start it with `scope-flwr deploy link {bundle.path}`."
-        )
-    return host

@@ -1,6 +1,7 @@
 """`scope-flwr fetch`: download what a run needs, for machines with no network."""
 
-from scope_flwr.cli.common import SettingArguments, console
+from scope_flwr.api.output import console
+from scope_flwr.cli.common import SettingArguments
 from scope_flwr.config import load_settings
 from scope_flwr.federation.plan import catalog_of, check_backbone
 

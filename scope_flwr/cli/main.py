@@ -11,13 +11,13 @@ import typer
 import scope_flwr
 from scope_flwr.cli import benchmark, cache, cost, data, deploy, export, fetch, predict, report, run
 from scope_flwr.errors import ScopeError
-from scope_flwr.launch.environment import switches
+from scope_flwr.flower.environment import switches
 
 app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
-    rich_markup_mode=None,
+    rich_markup_mode="markdown",
 )
 for command in (
     run.run,

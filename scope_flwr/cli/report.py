@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from scope_flwr.cli.common import console
+from scope_flwr.api.output import console
 
 
 def report(

@@ -1,16 +1,25 @@
-"""Settings: one typed schema for YAML, the command line and Flower's run config."""
+"""Settings and methods: one declaration for YAML, the command line, Python and Flower."""
 
-from scope_flwr.config.library import dataset_source, method_entry, method_of, unread_settings
-from scope_flwr.config.load import load_settings, read_arguments, resolve
-from scope_flwr.config.schema import Settings
+from scope_flwr.config.arguments import read_arguments
+from scope_flwr.config.groups.data import NO_DATASET
+from scope_flwr.config.groups.run import VIT
+from scope_flwr.config.library import dataset_source
+from scope_flwr.config.load import as_stored, load_settings, resolve, stored_settings
+from scope_flwr.config.registry import find_method, method_of
+from scope_flwr.config.settings import PACE, PLACES, Settings
 
 __all__ = [
+    "NO_DATASET",
+    "PACE",
+    "PLACES",
+    "VIT",
     "Settings",
+    "as_stored",
     "dataset_source",
+    "find_method",
     "load_settings",
-    "method_entry",
     "method_of",
     "read_arguments",
     "resolve",
-    "unread_settings",
+    "stored_settings",
 ]

@@ -23,6 +23,7 @@ from scope_flwr.files import write_json
 _ATTEMPTS = 4
 _IMAGES = "images.npy"
 _DIGESTS = "digests.json"  # one for each row, empty for an image that could not be read
+_VERIFIED: set[tuple[object, ...]] = set()  # a study's runs check an unchanged entry only once
 
 
 @dataclass(eq=False)
@@ -113,13 +114,21 @@ def _decoded(samples: list[Sample], size: int, cache: Cache) -> tuple[Hold, list
 
 
 def _read_digests(entry: Path, count: int) -> list[str]:
-    """Return the entry's digests, or none if a clean-up of the disk has damaged it."""
+    """Return the entry's digests, or none if it is damaged."""
     try:
         images = np.load(entry / _IMAGES, mmap_mode="r")
         digests = json.loads((entry / _DIGESTS).read_text())
     except (OSError, ValueError, EOFError):
         return []
-    return digests if len(images) == len(digests) == count else []
+    if not (isinstance(digests, list) and len(images) == len(digests) == count):
+        return []
+    stamps = (entry, *file_stamp(entry / _IMAGES), *file_stamp(entry / _DIGESTS))
+    if stamps not in _VERIFIED:
+        rows = zip(images, digests, strict=True)
+        if any(digest and pixel_digest(pixels) != digest for pixels, digest in rows):
+            return []
+        _VERIFIED.add(stamps)
+    return digests
 
 
 def _write(samples: Sequence[Sample], size: int, folder: Path) -> None:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from scipy.cluster.hierarchy import DisjointSet
 
 from scope_flwr.data.catalog import Catalog
 from scope_flwr.data.checks import unrelated_domains
@@ -233,22 +234,15 @@ class _Source:
 
     def _units(self, indices: list[int]) -> list[Unit]:
         """Join samples that share a group or pixels, keeping the seeded order."""
-        parent = {index: index for index in indices}
-
-        def root(index: int) -> int:
-            while parent[index] != index:
-                parent[index] = parent[parent[index]]
-                index = parent[index]
-            return index
-
+        joined = DisjointSet(indices)
         first: dict[tuple[str, str], int] = {}
         for index in indices:
             for tie in (("pixels", self.digests[index]), ("group", self.samples[index].group)):
                 if tie[1]:
-                    parent[root(index)] = root(first.setdefault(tie, index))
+                    joined.merge(index, first.setdefault(tie, index))
         units = defaultdict(list)
         for index in indices:
-            units[root(index)].append(index)
+            units[joined[index]].append(index)
         # Hashed again: by their lowest rank, large groups would tend to come first.
         return sorted(units.values(), key=lambda unit: derive_seed(self.rank[unit[0]]))
 

@@ -53,14 +53,14 @@ class Bundle:
     """The coordinator's folder or a site's."""
 
     path: Path
-    facts: dict[str, Any]
+    federation: dict[str, Any]
 
     @classmethod
     def open(cls, path: Path, role: str) -> "Bundle":
         wanted = {"coordinator": "the coordinator's folder", "site": "a site's folder"}[role]
         try:
-            facts = json.loads((path / _FEDERATION).read_bytes())
-            version, found = facts["format_version"], facts["role"]
+            federation = json.loads((path / _FEDERATION).read_bytes())
+            version, found = federation["format_version"], federation["role"]
         except PermissionError as error:
             raise ScopeError(f"Cannot read {path}: {error.strerror}.") from None
         except (OSError, ValueError, LookupError, TypeError):
@@ -69,19 +69,24 @@ class Bundle:
             raise ScopeError(f"{path} is not {wanted}, as `scope-flwr deploy init` writes it.")
         if version > FORMAT_VERSION:
             raise ScopeError(f"{path} was written by a later release. Upgrade scope-flwr.")
-        return cls(path.absolute(), facts)
+        return cls(path.absolute(), federation)
 
     @property
     def host(self) -> str:
-        return str(self.facts["host"])
+        return str(self.federation["host"])
 
     @property
     def port(self) -> int:
-        return int(self.facts["port"])
+        return int(self.federation["port"])
 
     @property
     def authority(self) -> Path:
         return self.path / AUTHORITY
+
+    @property
+    def local_port(self) -> int:
+        """Of a site's SuperNode, on loopback."""
+        return int(self.federation["local_port"])
 
     def node_keys(self) -> list[Path]:
         return sorted(self.path.glob("nodes/*.pub"))
@@ -101,7 +106,7 @@ def write_bundles(target: Path, sites: list[str], host: str, port: int) -> str:
     _check(target, sites, host)
     authority, server = certificates.new_key(), certificates.new_key()
     ca = certificates.certificate_pem(certificates.authority_certificate(authority))
-    facts = {"format_version": FORMAT_VERSION, "host": host, "port": port}
+    federation = {"format_version": FORMAT_VERSION, "host": host, "port": port}
     commands = _commands(target, sites)
     files = {
         "README.txt": commands.encode(),
@@ -112,12 +117,12 @@ def write_bundles(target: Path, sites: list[str], host: str, port: int) -> str:
         "coordinator/server.pem": certificates.certificate_pem(
             certificates.server_certificate(server, authority, host)
         ),
-        f"coordinator/{_FEDERATION}": _json(facts | {"role": "coordinator"}),
+        f"coordinator/{_FEDERATION}": _json(federation | {"role": "coordinator"}),
     }
     for number, name in enumerate(sites):
         private, public = certificates.node_key_pair()
         # Each has its own loopback port, so that sites can be tried out on one machine.
-        own = facts | {"role": "site", "local_port": _FIRST_NODE_PORT + number}
+        own = federation | {"role": "site", "local_port": _FIRST_NODE_PORT + number}
         readme = _SITE_README.format(name=name, address=address(host, port))
         files |= {
             f"coordinator/nodes/{name}.pub": public,

@@ -15,9 +15,10 @@ import tomli_w
 from scope_flwr.deploy.bundles import NODE_KEY, Bundle, address
 from scope_flwr.deploy.node_config import NodeConfig
 from scope_flwr.errors import ScopeError
-from scope_flwr.launch.environment import private_environment
-from scope_flwr.launch.flower_run import FlowerCli
-from scope_flwr.launch.processes import Kept, answers, new_scratch
+from scope_flwr.flower import wording
+from scope_flwr.flower.environment import private_environment
+from scope_flwr.flower.flower_run import FlowerCli
+from scope_flwr.flower.processes import Supervised, answers, new_scratch
 
 START_SECONDS = 180
 GRACE_SECONDS = 8
@@ -64,7 +65,7 @@ def serve_link(bundle: Bundle, state: Path, bind: str | None) -> None:
             for key in bundle.node_keys():
                 reply = cli.call("supernode", "register", str(key), "--name", key.stem)
                 complaint = reply.get("error-message", "")
-                if not reply.get("success") and "already" not in complaint:
+                if not reply.get("success") and not wording.is_registered_already(complaint):
                     raise ScopeError(f"Cannot register {key}: {complaint}")
         sites = ", ".join(key.stem for key in bundle.node_keys())
         print(f"Ready at {address(bundle.host, bundle.port)} for {sites}.", flush=True)
@@ -74,7 +75,7 @@ def serve_link(bundle: Bundle, state: Path, bind: str | None) -> None:
 
 def serve_node(bundle: Bundle, config: NodeConfig) -> None:
     """Start the SuperNode again whenever it ends, unless it keeps ending at once."""
-    port = bundle.facts["local_port"]
+    port = bundle.local_port
     _check_free("127.0.0.1", port)
     failing_since = time.monotonic()
     while True:
@@ -99,9 +100,9 @@ def serve_node(bundle: Bundle, config: NodeConfig) -> None:
         time.sleep(10)
 
 
-def _start(command: list[str], scratch: Path) -> Kept:
+def _start(command: list[str], scratch: Path) -> Supervised:
     print(f"$ {shlex.join(command)}", flush=True)
-    return Kept(command, scratch, private_environment(scratch), grace=GRACE_SECONDS)
+    return Supervised(command, scratch, private_environment(scratch), grace=GRACE_SECONDS)
 
 
 def _default_bind(host: str) -> str:

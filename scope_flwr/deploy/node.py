@@ -4,7 +4,6 @@ The node config alone names its files and gives its consent. The server hears on
 an error, and the site's log has the rest.
 """
 
-import dataclasses
 import json
 import sys
 import time
@@ -18,13 +17,12 @@ from flwr.common import Code, FitIns, FitRes, Status, ndarrays_to_parameters
 
 import scope_flwr
 from scope_flwr import wire
-from scope_flwr.config import Settings, resolve
-from scope_flwr.config.schema import PLACES
+from scope_flwr.config import PLACES, Settings, resolve
 from scope_flwr.deploy.node_config import NodeConfig
 from scope_flwr.deploy.site_run import SiteRun
-from scope_flwr.errors import ScopeError, SharedError, told_as
-from scope_flwr.federation.messages import failure
+from scope_flwr.errors import ScopeError, SharedError, reported_as
 from scope_flwr.federation.node import fit
+from scope_flwr.flower.messages import failure
 from scope_flwr.runs.site_state import SiteState
 from scope_flwr.wire import Packet, Step
 
@@ -37,7 +35,7 @@ def answer(ins: FitIns, node_config: Mapping[str, Any]) -> FitRes:
     except ScopeError as error:  # it names keys, never values
         return failure(str(error), str(node_config.get("name", "")))
     try:
-        with told_as("It failed"):
+        with reported_as("It failed"):
             return _answer(ins, config)
     except SharedError as error:
         with suppress(OSError):
@@ -83,12 +81,12 @@ def _work(
     from scope_flwr.training.runtime import backbone_of
 
     with open_site_data(config, settings, len(classes)) as data:
-        with told_as("It cannot load the backbone; its node config's `model` can name a copy"):
+        with reported_as("It cannot load the backbone; its node config's `model` can name a copy"):
             fingerprint = backbone_of(settings).fingerprint
         if step.kind == wire.HELLO:
             _log(config, "\n".join([f"joining run {run.run}", *data.warnings]), echo=False)
-            facts = {"site": config.name, "classes": data.classes, "fingerprint": fingerprint}
-            hello = facts | {"val": len(data.split.val), "consent": config.release_private_trunk}
+            said = {"site": config.name, "classes": data.classes, "fingerprint": fingerprint}
+            hello = said | {"val": len(data.split.val), "consent": config.release_private_trunk}
             # A wrong backbone is for the server to name, and must not bind the site to it.
             if fingerprint == json.loads(str(ins.config["fields"]))["fingerprint"]:
                 run.check_same(config.name, settings, data.dataset.fingerprint, fingerprint)
@@ -112,7 +110,7 @@ def _own_settings(sent: Mapping[str, Any], config: NodeConfig) -> Settings:
         raise SharedError(f"It refuses the settings. {error}") from None
     model = config.model or f"hf-hub:{str(sent['model']).removeprefix('hf-hub:')}"
     consent = config.release_private_trunk
-    return dataclasses.replace(settings, model=model, release_private_trunk=consent)
+    return settings.replace(model=model, release_private_trunk=consent)
 
 
 def _log(config: NodeConfig, text: str, echo: bool = True) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from scope_flwr.config.schema import SITE_NAME
+from scope_flwr.config.groups.machine import SITE_NAME
 from scope_flwr.errors import ScopeError, suggest
 
 _FLOWERS_KEYS = ("partition-id", "num-partitions")

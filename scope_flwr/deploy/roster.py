@@ -13,7 +13,7 @@ from flwr.common.constant import ErrorCode
 import scope_flwr
 from scope_flwr import wire
 from scope_flwr.config import Settings
-from scope_flwr.federation.messages import Post, addressed, failure, result_of
+from scope_flwr.flower.messages import Mailbox, addressed, failure, result_of
 from scope_flwr.wire import Packet, Step
 
 ABSENT = "It is not connected."
@@ -43,13 +43,13 @@ class Roster:
 
     def __init__(
         self,
-        post: Post,
+        mailbox: Mailbox,
         settings: Settings,
         run: str,
         fingerprint: str,
         note: Callable[[str], None],
     ) -> None:
-        self._post, self._settings, self._run = post, settings, run
+        self._mailbox, self._settings, self._run = mailbox, settings, run
         self._fingerprint, self._note = fingerprint, note
         self.at_once = len(settings.site_names)
         self.classes: list[str] = []  # set once the sites have agreed on them
@@ -116,13 +116,13 @@ class Roster:
             self._note(f"still waiting for {site or 'a greeting'} after {seconds / 60:.0f} minutes")
 
         ins = addressed(ins, settings, self._run, site, **more)
-        reply = self._post.send(node, ins, timeout, remind)
+        reply = self._mailbox.send(node, ins, timeout, remind)
         if reply and reply.has_error() and reply.error.code in _LOST_CODES:
             return failure(LOST)
         return result_of(reply, timeout)
 
     def _look(self) -> None:
-        online = self._post.nodes()
+        online = self._mailbox.nodes()
         # A node keeps its id through a restart, and may come back with another config.
         self._refused.intersection_update(online)
         self._strangers.intersection_update(online)

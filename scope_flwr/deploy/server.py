@@ -5,17 +5,16 @@ from typing import Any
 
 from flwr.serverapp import Grid
 
-from scope_flwr.algorithms.custom_rule import is_custom, load_rule
-from scope_flwr.config import Settings
-from scope_flwr.config.schema import NO_DATASET
+from scope_flwr.config import NO_DATASET, Settings
 from scope_flwr.data.catalog import spellings
 from scope_flwr.data.checks import unrelated_domains
 from scope_flwr.data.names import fold, some
 from scope_flwr.deploy.roster import Member, Roster
 from scope_flwr.errors import ScopeError
 from scope_flwr.federation.coordinator import coordinate
-from scope_flwr.federation.messages import Post
+from scope_flwr.federation.methods import check_method
 from scope_flwr.federation.plan import Plan, catalog_of, check_classes, make_plan
+from scope_flwr.flower.messages import Mailbox
 from scope_flwr.runs.folder import RunFolder
 from scope_flwr.training.runtime import backbone_of
 
@@ -24,9 +23,8 @@ def deploy(settings: Settings, grid: Grid, *, begun: bool = False) -> RunFolder:
     """A `begun` run goes on from its checkpoint."""
     with ExitStack() as held, coordinate(settings, begun) as coordinator:
         settings, backbone = coordinator.settings, backbone_of(settings.on_server())
-        if is_custom(settings.agg_strategy):
-            load_rule(settings.agg_strategy)
-        plan = held.enter_context(own_plan(settings))
+        check_method(settings)
+        plan = held.enter_context(server_plan(settings))
         marks = {
             "backbone_fingerprint": backbone.fingerprint,
             "data_fingerprint": plan.dataset.fingerprint if plan else None,
@@ -35,14 +33,18 @@ def deploy(settings: Settings, grid: Grid, *, begun: bool = False) -> RunFolder:
         def note(text: str) -> None:
             coordinator.record({"event": "note", "round": 0, "text": text})
 
-        roster = Roster(Post(grid, 2), settings, coordinator.run, backbone.fingerprint, note)
+        roster = Roster(Mailbox(grid, 2), settings, coordinator.run, backbone.fingerprint, note)
         roster.classes = plan.split.classes if plan else []
         if coordinator.checkpoint:
             coordinator.checkpoint.check(*marks.values())
-            facts = coordinator.checkpoint.facts
-            roster.classes = facts["classes"]
-            newcomers = _join(roster, [s for s in settings.site_names if s not in facts["clients"]])
-            facts["clients"] = dict(sorted((facts["clients"] | _sizes(newcomers)).items()))
+            federation = coordinator.checkpoint.federation
+            roster.classes = federation["classes"]
+            newcomers = _join(
+                roster, [s for s in settings.site_names if s not in federation["clients"]]
+            )
+            federation["clients"] = dict(
+                sorted((federation["clients"] | _sizes(newcomers)).items())
+            )
         else:
             members = _join(roster, settings.site_names)
             agreed = (
@@ -50,22 +52,22 @@ def deploy(settings: Settings, grid: Grid, *, begun: bool = False) -> RunFolder:
                 if plan
                 else _agree(members, settings)
             )
-            facts = agreed | marks | {"clients": _sizes(members)}
-            roster.classes = facts["classes"]
-        sites = {name: own["train"] for name, own in facts["clients"].items()}
-        strategy = coordinator.strategy(facts, backbone, plan.source() if plan else ())
+            federation = agreed | marks | {"clients": _sizes(members)}
+            roster.classes = federation["classes"]
+        sites = {name: own["train"] for name, own in federation["clients"].items()}
+        strategy = coordinator.strategy(federation, backbone, plan.source() if plan else ())
         note(
             f"{len(sites)} sites with {sum(sites.values()):,} images of {len(roster.classes)} "
             f"classes; a round needs {strategy.quorum(len(sites))} of them"
         )
-        for warning in facts["warnings"]:
+        for warning in federation["warnings"]:
             note(f"Warning: {warning}")
-        outcome = coordinator.train(strategy, roster, facts)
-        coordinator.finish(outcome.summary | facts, facts["warnings"])
+        outcome = coordinator.train(strategy, roster, federation)
+        coordinator.finish(outcome.summary | federation, federation["warnings"])
     return coordinator.folder
 
 
-def own_plan(settings: Settings) -> AbstractContextManager[Plan | None]:
+def server_plan(settings: Settings) -> AbstractContextManager[Plan | None]:
     """The server's own labelled images, for the methods whose sites have no labels."""
     if settings.protocol != "unlabelled":
         return nullcontext()

@@ -16,7 +16,7 @@ from scope_flwr.data.sources import list_images, open_catalog
 from scope_flwr.data.splits import ClientSplit, split_dataset
 from scope_flwr.data.unlabelled import split_unlabelled
 from scope_flwr.deploy.node_config import NodeConfig
-from scope_flwr.errors import ScopeError, SharedError, told_as
+from scope_flwr.errors import ScopeError, SharedError, reported_as
 from scope_flwr.training.batches import Images
 
 
@@ -75,14 +75,14 @@ def open_site_data(config: NodeConfig, settings: Settings, classes: int) -> Iter
     cache, cap = Cache(Path(settings.cache_dir), settings.cache_gb), settings.max_per_class
     labelled = settings.protocol != "unlabelled"
     with ExitStack() as held:
-        with told_as("Its data is missing, or is not laid out as <class>/<image>"):
+        with reported_as("Its data is missing, or is not laid out as <class>/<image>"):
             catalog = site_catalog(config, cache, settings.group_pattern, labelled)
-        with told_as("Its images cannot all be read and cached; see skip_bad_images"):
+        with reported_as("Its images cannot all be read and cached; see skip_bad_images"):
             skip = settings.skip_bad_images
             dataset = load_dataset(catalog, settings.image_size, cache, skip_bad_images=skip)
             held.enter_context(dataset)
         warnings = [problem.message for problem in dataset.catalog.problems]
-        with told_as("It has too few images"):
+        with reported_as("It has too few images"):
             if labelled:
                 split = split_dataset(
                     dataset,

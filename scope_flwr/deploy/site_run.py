@@ -18,13 +18,14 @@ from flwr.common import (
     parameters_to_ndarrays,
 )
 
-from scope_flwr.config import Settings
-from scope_flwr.config.schema import MAY_CHANGE
+from scope_flwr.config import Settings, as_stored
+from scope_flwr.config.registry import changeable_settings
 from scope_flwr.errors import ScopeError, SharedError
-from scope_flwr.files import write_json
+from scope_flwr.files import read_mapping, write_json
 from scope_flwr.runs import tensor_file
 
 FORMAT_VERSION = 1
+REPLY_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -52,16 +53,18 @@ class SiteRun:
 
     def check_same(self, site: str, settings: Settings, data: str, backbone: str) -> None:
         """Other settings could, for one, make private blocks shared after they were trained."""
-        free = (*MAY_CHANGE, "release_private_trunk")
+        free = (*changeable_settings(settings), "release_private_trunk")
         fixed = {key: value for key, value in settings.as_dict().items() if key not in free}
         now = {"site": site, "data": data, "backbone": backbone}
         path = self.folder / "run.json"
         if not path.exists():
             write_json(path, {"format_version": FORMAT_VERSION, **now, "settings": fixed})
-        first = json.loads(path.read_bytes())
+        first = read_mapping(path)
         if first["format_version"] > FORMAT_VERSION:
             raise SharedError("Its state was written by a later release of scope-flwr.")
-        if any(fixed.get(key, value) != value for key, value in first["settings"].items()):
+        if any(
+            fixed.get(key, value) != value for key, value in as_stored(first["settings"]).items()
+        ):
             raise SharedError("The settings are not those with which it joined this run.")
         for key, what in {"site": "name", "data": "images", "backbone": "backbone"}.items():
             if first[key] != now[key]:
@@ -70,7 +73,7 @@ class SiteRun:
     def earlier_reply(self, ins: FitIns, settings: Settings) -> FitRes | None:
         """The reply to this very request, if it was answered before."""
         try:
-            arrays, header = tensor_file.read(self._reply, "reply", FORMAT_VERSION)
+            arrays, header = tensor_file.read(self._reply, "reply", REPLY_VERSION)
         except ScopeError:  # without it the round is trained again, from the same start
             return None
         if header["request"] != _digest(ins, settings):
@@ -82,7 +85,7 @@ class SiteRun:
         arrays = {str(n): own for n, own in enumerate(parameters_to_ndarrays(result.parameters))}
         header = {"count": result.num_examples, "metrics": result.metrics}
         header["request"] = _digest(ins, settings)
-        tensor_file.write(self._reply, "reply", FORMAT_VERSION, arrays, header)
+        tensor_file.write(self._reply, "reply", REPLY_VERSION, arrays, header)
 
     def close(self) -> None:
         self._reply.unlink(missing_ok=True)

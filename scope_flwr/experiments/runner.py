@@ -12,9 +12,9 @@ from scope_flwr.data.catalog import Catalog
 from scope_flwr.errors import ScopeError
 from scope_flwr.experiments.jobs import Job
 from scope_flwr.federation.plan import count_clients
-from scope_flwr.launch.resources import find_machines, share
-from scope_flwr.launch.simulations import Simulations
-from scope_flwr.launch.superlink import superlink
+from scope_flwr.flower.resources import find_machines, require_ray, share
+from scope_flwr.flower.simulations import Simulations
+from scope_flwr.flower.superlink import superlink
 
 Done = Callable[[Job], None]
 
@@ -45,6 +45,7 @@ def run_jobs(folder: Path, jobs: list[Job], catalog: Catalog, done: Done) -> Non
     """Call `done` as each job ends. A run that was cut short goes on from its checkpoint."""
     if not jobs:
         return
+    require_ray()
     by_folder = {job.folder: job for job in jobs}
     for job in jobs:
         job.folder.clear_error()

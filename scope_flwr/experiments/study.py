@@ -1,22 +1,30 @@
 """Expand a study's settings into its table's rows and the runs behind them."""
 
-import hashlib
 import itertools
-import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from scope_flwr.config import Settings, method_entry, read_arguments, resolve, unread_settings
+import numpy as np
+
+from scope_flwr.config import Settings, find_method, read_arguments, resolve
+from scope_flwr.config.declaration import Setting
+from scope_flwr.config.groups import SHARED
 from scope_flwr.config.library import CONF
-from scope_flwr.config.schema import PACE, TEXT_KEYS, TYPES
+from scope_flwr.config.registry import STUDY_KEYS, our_settings
+from scope_flwr.config.unread import foreign_settings, unread_settings
 from scope_flwr.errors import ScopeError, suggest
+from scope_flwr.experiments.identity import folder_digest
 
 SELECTIONS = ("validation", "last", "oracle")
 
-_STUDY_KEYS = ("seeds", "selection", "variants")
+_FILES = ("model", "method", "recipe_of")  # a comma sweeps these, unless a file has that name
+# A row leaves these out where its partition or protocol has no use for them.
+_BY_PARTITION = (
+    *("num_clients", "dirichlet_beta", "classes_per_client", "max_test_images", "test_fraction"),
+)
 # One table has one set of domains, and its runs share one federation.
 _SAME_FOR_ALL = (
     *("dataset", "data_dir", "group_pattern", "protocol", "source_domain", "output_dir"),
@@ -41,11 +49,25 @@ class Study:
 
 
 def load_study(arguments: Sequence[str]) -> Study:
-    """Read `[FILE.yaml] [key=value ...]`, where a comma or a YAML list sweeps a key."""
-    given = read_arguments([_shipped(argument) for argument in arguments])
-    for key in given.keys() - TYPES.keys() - set(_STUDY_KEYS):
-        raise ScopeError(f"There is no setting '{key}'. {suggest(key, [*TYPES, *_STUDY_KEYS])}")
-    if given.get("sites", "null") not in ("", "null"):
+    return expand_study(read_study_arguments(arguments))
+
+
+def read_study_arguments(arguments: Sequence[str]) -> dict[str, Any]:
+    """Read `[FILE.yaml] [key=value ...]`, where a file may be a shipped study's name."""
+    return read_arguments([word if "=" in word else shipped_study(word) for word in arguments])
+
+
+def expand_study(written_settings: Mapping[str, Any]) -> Study:
+    """A comma or a list sweeps a key."""
+    given = dict(written_settings)
+    variants = _variants(given.pop("variants", {}))
+    declared = _declared([given, *variants.values()])
+    for key in {*given, *(key for variant in variants.values() for key in variant)}:
+        if key not in declared and key not in STUDY_KEYS:
+            raise ScopeError(
+                f"There is no setting '{key}'. {suggest(key, [*declared, *STUDY_KEYS])}"
+            )
+    if given.get("sites", "null") not in ("", "null", None):
         raise ScopeError("A study simulates its sites, so leave sites= out.")
     if "seed" in given and "seeds" in given:
         raise ScopeError("A study takes seeds=, so leave seed= out.")
@@ -55,23 +77,23 @@ def load_study(arguments: Sequence[str]) -> Study:
     selection = str(given.pop("selection", SELECTIONS[0]))
     if selection not in SELECTIONS:
         raise ScopeError(f"selection={selection} is not known. {suggest(selection, SELECTIONS)}")
-    variants = _variants(given.pop("variants", {}))
     choices = {key: _values(key, value) for key, value in given.items()}
     if "recipe_of" not in choices and (lead := _lead(choices, variants)):
         choices["recipe_of"] = [lead]
-    rows = [row for name, own in variants.items() for row in _rows(choices, name, own)]
+    rows = [row for name, changes in variants.items() for row in _rows(choices, name, changes)]
+    _check_names(rows)
     _check_one_protocol(rows, domains, selection)
     if selection != "validation":
         unseen = rows[0].settings.protocol == "unseen"
         change: dict[str, Any] = {"test_every_round": True} if unseen else {"select_by": "last"}
-        rows = [replace(row, settings=replace(row.settings, **change)) for row in rows]
+        rows = [replace(row, settings=row.settings.replace(**change)) for row in rows]
     folder = Path(rows[0].settings.output_dir or _default_folder(rows))
     return Study(rows, list(dict.fromkeys(seeds)), domains, selection, folder)
 
 
-def _shipped(argument: str) -> str:
+def shipped_study(argument: str) -> str:
     """`ablation` stands for conf/studies/ablation.yaml, wherever the package is installed."""
-    if "=" in argument or Path(argument).is_file() or "/" in argument:
+    if Path(argument).is_file() or "/" in argument:
         return argument
     studies = {path.stem: path for path in sorted((CONF / "studies").glob("*.yaml"))}
     name = argument.removesuffix(".yaml")
@@ -81,12 +103,14 @@ def _shipped(argument: str) -> str:
 
 
 def _values(key: str, value: Any) -> list[Any]:
-    if isinstance(value, list):
-        values = value
-    elif not isinstance(value, str) or (key in TEXT_KEYS and key != "model"):
+    if isinstance(value, list | tuple | range | np.ndarray):
+        values = list(value)
+    elif not isinstance(value, str) or (
+        key in SHARED and SHARED[key].free_text and key not in _FILES
+    ):
         values = [value]
     else:
-        is_path = key == "model" and Path(value).exists()
+        is_path = key in _FILES and Path(value[:255]).exists()
         values = [value] if is_path else [part.strip() for part in value.split(",")]
     if not values or (len(values) > 1 and key in _SAME_FOR_ALL):
         raise ScopeError(f"{key} takes one value in a study, not {len(values)}.")
@@ -98,18 +122,45 @@ def _variants(written: Any) -> Mapping[str, Mapping[str, Any]]:
         v and not isinstance(v, dict) for v in written.values()
     ):
         raise ScopeError("variants must map each row's name to its settings, in a YAML file.")
-    for name, own in written.items():
-        for key in set(own or {}) & {*_SAME_FOR_ALL, *_STUDY_KEYS, "seed", "test_domain"}:
+    for name, changes in written.items():
+        for key in set(changes or {}) & {*_SAME_FOR_ALL, *STUDY_KEYS, "seed", "test_domain"}:
             raise ScopeError(f"{key} holds for the whole study, so variant '{name}' cannot set it.")
-    return {name: own or {} for name, own in written.items()} or {"": {}}
+    return {name: changes or {} for name, changes in written.items()} or {"": {}}
+
+
+def _declared(layers: list[Mapping[str, Any]]) -> dict[str, Setting]:
+    """The package's settings, and those of every method that the study names."""
+    keys = ("method", "recipe_of")
+    named = [
+        name
+        for layer in layers
+        for key in keys
+        if key in layer
+        for name in _values(key, layer[key])
+    ]
+    methods = [find_method(str(name)) for name in named]
+    return our_settings() | {key: one for method in methods for key, one in method.settings.items()}
 
 
 def _lead(choices: Mapping[str, list[Any]], variants: Mapping[str, Mapping[str, Any]]) -> str:
     """The method whose recipe the whole table follows: the first that has one of its own."""
-    written = [_values("method", own["method"]) for own in variants.values() if "method" in own]
-    names = [str(name) for own in (choices.get("method", []), *written) for name in own]
-    leads = [method_entry(name).get("recipe_of", name) for name in names]
-    return str(next((name for name in names if name in leads), leads[0] if leads else ""))
+    written = [
+        _values("method", changes["method"]) for changes in variants.values() if "method" in changes
+    ]
+    named = [name for names in (choices.get("method", []), *written) for name in names]
+    methods = [find_method(str(name)) for name in named]
+    leads = [find_method(method.recipe_of).reference for method in methods]
+    with_a_recipe = (method.reference for method in methods if method.reference in leads)
+    return next(with_a_recipe, leads[0] if leads else "")
+
+
+def _check_names(rows: list[Row]) -> None:
+    files = {row.settings.traits.name: row.settings.method for row in rows}
+    for row in rows:
+        if (other := files[row.settings.traits.name]) != row.settings.method:
+            raise ScopeError(
+                f"A table could not tell {row.settings.method} from {other}. Rename one of them."
+            )
 
 
 def _check_one_protocol(rows: list[Row], domains: list[str], selection: str) -> None:
@@ -132,24 +183,37 @@ def _check_one_protocol(rows: list[Row], domains: list[str], selection: str) -> 
         )
 
 
-def _rows(choices: dict[str, list[Any]], variant: str, own: Mapping[str, Any]) -> list[Row]:
-    choices = choices | {key: _values(key, value) for key, value in own.items()}
+def _rows(choices: dict[str, list[Any]], variant: str, changes: Mapping[str, Any]) -> list[Row]:
+    choices = choices | {key: _values(key, value) for key, value in changes.items()}
     swept = [key for key, values in choices.items() if len(values) > 1]
     rows = {}
     for combination in itertools.product(*choices.values()):
         values = dict(zip(choices, combination, strict=True))
-        if "method" in swept or "method" in own:
-            # Among other methods, each keeps what it fixes, and is not swept over what it ignores.
-            fixed = method_entry(str(values["method"]))["fixed"]
-            values = {key: value for key, value in values.items() if key not in fixed}
-            unread = unread_settings(values, _resolved(values))
-            values = {key: value for key, value in values.items() if key not in unread}
+        if "method" in swept or "method" in changes:
+            values = _for_its_method(values)
         settings = _resolved(values)
-        shown = [f"{key}={values[key]}" for key in swept if key in values]
-        label = ", ".join(filter(None, [variant, *shown])) or settings.method
-        varied = {key: getattr(settings, key) for key in [*own, *swept]}
+        shown = [f"{key}={_shown(key, values[key])}" for key in swept if key in values]
+        label = ", ".join(filter(None, [variant, *shown])) or settings.traits.name
+        held = settings.as_dict()
+        varied = {key: _shown(key, held[key]) for key in [*changes, *swept] if key in held}
         rows[settings] = Row(label, ({"variant": variant} if variant else {}) | varied, settings)
     return list(rows.values())
+
+
+def _for_its_method(values: dict[str, Any]) -> dict[str, Any]:
+    """Among other methods, each keeps what it fixes, and is not swept over what it ignores."""
+    method = find_method(str(values["method"]))
+    known = our_settings() | method.settings
+    values = {k: v for k, v in values.items() if k in known and k not in method.fixed}
+    settings = _resolved(values)
+    ignored = foreign_settings(values, settings) + unread_settings(_BY_PARTITION, settings)
+    ignored += ["local_epochs"] if settings.local_steps else []
+    return {key: value for key, value in values.items() if key not in ignored}
+
+
+def _shown(key: str, value: Any) -> Any:
+    """A method's file goes by its name."""
+    return find_method(str(value)).name if key in ("method", "recipe_of") else value
 
 
 def _resolved(values: dict[str, Any]) -> Settings:
@@ -158,11 +222,7 @@ def _resolved(values: dict[str, Any]) -> Settings:
 
 
 def _default_folder(rows: list[Row]) -> Path:
-    """Named after the settings, so that the same command finds its earlier runs."""
-    described = [
-        row.settings.as_dict() | dict.fromkeys(("test_every_round", *PACE)) for row in rows
-    ]
-    digest = hashlib.sha256(json.dumps(described).encode()).hexdigest()[:8]
+    digest = folder_digest([row.settings for row in rows])
     return Path("studies", f"{slug(Path(rows[0].settings.dataset).name)}-{digest}").absolute()
 
 

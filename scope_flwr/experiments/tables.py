@@ -22,7 +22,7 @@ _LATEX = {c: f"\\{c}" for c in "&%$#_{}"} | {
 
 def write_tables(folder: Path, summary: dict[str, Any]) -> None:
     write_json(folder / "summary.json", summary)
-    for suffix, text in {"md": _markdown, "csv": _csv, "tex": _latex}.items():
+    for suffix, text in {"md": markdown, "csv": _csv, "tex": _latex}.items():
         write_atomically(folder / f"table.{suffix}", text(summary).encode())
 
 
@@ -54,7 +54,7 @@ def _cell(value: float | None, error: float | None, runs: int, expected: int) ->
     return text + ("" if runs == expected else f" ({runs}/{expected} runs)")
 
 
-def _markdown(summary: dict[str, Any]) -> str:
+def markdown(summary: dict[str, Any]) -> str:
     def line(row: list[str]) -> str:
         return "| " + " | ".join(re.sub(r"([\\|*`<\[$]|\b_)", r"\\\1", cell) for cell in row) + " |"
 

@@ -1,7 +1,6 @@
 """Count a client's uploads by running a real one, on random weights and made-up images."""
 
 import dataclasses
-import pkgutil
 import tempfile
 from collections import Counter
 from pathlib import Path
@@ -12,13 +11,15 @@ import numpy as np
 from scope_flwr import wire
 from scope_flwr.algorithms.mixtures import IMAGES_A_COMPONENT
 from scope_flwr.clients.base import Site
-from scope_flwr.config import Settings, method_of
-from scope_flwr.config.schema import VIT
+from scope_flwr.config import VIT, Settings
+from scope_flwr.federation.methods import client_class, strategy_class
 from scope_flwr.models.backbone import random_backbone
 from scope_flwr.models.encoders import open_backbone
+from scope_flwr.protocol.message import Exchange, Need, Phase
 from scope_flwr.runs.site_state import SiteState
 from scope_flwr.strategies.base import Reply, Task
 from scope_flwr.training.batches import Images
+from scope_flwr.wire import Packet
 
 _PARTS = {"a": "experts", "b": "experts", "bias": "adapter biases"}
 
@@ -29,13 +30,14 @@ class Uploads:
     each_image: int = 0  # further values a round, for each training image
     setup: int = 0
     at_end: int = 0
+    needs: dict[str, Need | None] = dataclasses.field(default_factory=dict)  # by part
 
 
 def count_uploads(settings: Settings, classes: int) -> Uploads:
     # No upload depends on these, and they keep the count quick.
     quick: dict[str, Any] = {"local_epochs": 1, "local_steps": 1, "pretrain_epochs": 1}
     quick |= {"device": "cpu", "compile": "never", "precision": "float32", "late_sites": None}
-    settings = dataclasses.replace(settings, comm=min(settings.comm, 1), **quick)
+    settings = settings.replace(comm=min(settings.comm, 1), **quick)
     if settings.network == VIT:
         backbone: Any = random_backbone(settings.model)
         side = backbone.vit.patch_embed.img_size[0]
@@ -47,9 +49,9 @@ def count_uploads(settings: Settings, classes: int) -> Uploads:
         count = max(IMAGES_A_COMPONENT * components, settings.pca_dim)
     pixels = np.random.default_rng(0).integers(0, 256, (count, side, side, 3), dtype=np.uint8)
     images = Images(pixels, np.arange(count), np.arange(count) % classes)
-    names, method = [str(number) for number in range(classes)], method_of(settings)
+    names = [str(number) for number in range(classes)]
     task = Task(settings, {"site": count}, names, backbone, (images, images))
-    strategy = pkgutil.resolve_name(method["strategy"])(task, lambda event: None)
+    strategy = strategy_class(settings)(task, lambda event: None)
     uploads = Uploads()
     with tempfile.TemporaryDirectory() as scratch:
         site = Site("site", names, images, images, SiteState(Path(scratch), "", "site"), count)
@@ -57,19 +59,27 @@ def count_uploads(settings: Settings, classes: int) -> Uploads:
             strategy.prepare(step)
             if not strategy.participants(step):
                 continue
-            client = pkgutil.resolve_name(method["client"])(settings, site, backbone)
-            packet = client.answer(step, strategy.request(step, "site"))
+            client = client_class(settings)(settings, site, backbone)
+            exchange = strategy.exchange(step)
+            packet = exchange.reply.of(client.answer(step, strategy.request(step, "site")))
             strategy.absorb(step, [Reply("site", count, packet)])
-            if step.kind in (wire.COUNT, wire.HEAD):
-                uploads.setup += packet.values
-            elif step.kind == wire.FINISH:
-                uploads.at_end += packet.values
-            elif step.kind == wire.MIX:
-                uploads.each_image += packet.values // count
-            else:
-                for name, array in wire.flatten(packet.sections).items():
-                    uploads.each_round[_part(name)] += array.size
+            _add(uploads, exchange, packet, count)
     return uploads
+
+
+def _add(uploads: Uploads, exchange: Exchange, packet: Packet, images: int) -> None:
+    if exchange.phase is Phase.SETUP:
+        uploads.setup += packet.values
+    elif exchange.phase is Phase.CLOSING:
+        uploads.at_end += packet.values
+    else:
+        for name, array in wire.flatten(packet.sections).items():
+            declared = exchange.reply.parts().get(name.partition("/")[0])
+            if declared and declared.per_image:
+                uploads.each_image += array.size // images
+            else:
+                uploads.each_round[_part(name)] += array.size
+                uploads.needs[_part(name)] = declared.need if declared else None
 
 
 def _part(name: str) -> str:

@@ -1,22 +1,24 @@
 """The server's side of one run, simulated or deployed: exchanges, checkpoints and the result."""
 
-import dataclasses
-import pkgutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from scope_flwr import wire
-from scope_flwr.config import Settings, method_of
+from scope_flwr.config import Settings
 from scope_flwr.federation.exchanges import Exchanges, Link
+from scope_flwr.federation.methods import strategy_class
+from scope_flwr.protocol.message import Phase
 from scope_flwr.runs.checkpoint import Checkpoint, Checkpoints
 from scope_flwr.runs.folder import RunFolder
 from scope_flwr.runs.metrics import Metrics, describe
 from scope_flwr.runs.model_file import describe_model, save_model
-from scope_flwr.strategies.base import Task
+from scope_flwr.runs.resume import last_checkpoint
+from scope_flwr.strategies.base import Record, Task
 from scope_flwr.strategies.rounds import Outcome, RoundStrategy
-from scope_flwr.wire import Step
+from scope_flwr.training.runtime import backbone_of
+
+LOST_HISTORY = "metrics.jsonl was gone, so the figures of the earlier rounds are missing."
 
 
 class Coordinator:
@@ -25,9 +27,12 @@ class Coordinator:
     def __init__(self, folder: RunFolder, settings: Settings) -> None:
         self.folder, self.settings = folder, settings
         self._checkpoints = Checkpoints(folder.checkpoints)
-        self.checkpoint = self._checkpoints.load()
+        self.checkpoint = last_checkpoint(folder)
         self._checkpoints.keep_only(self.checkpoint)
         self.run = self.checkpoint.run if self.checkpoint else uuid.uuid4().hex
+        self._lost_history = bool(self.checkpoint and self.checkpoint.metrics_bytes) and (
+            not folder.metrics.exists()
+        )
         self.metrics = Metrics(folder, self.checkpoint.metrics_bytes if self.checkpoint else 0)
 
     def record(self, event: dict[str, Any]) -> None:
@@ -35,48 +40,42 @@ class Coordinator:
         print(describe(event), flush=True)
 
     def strategy(
-        self, facts: dict[str, Any], backbone: Any, source: tuple[Any, ...]
+        self, federation: dict[str, Any], backbone: Any, source: tuple[Any, ...]
     ) -> RoundStrategy:
-        train, val = (
-            {k: own[part] for k, own in facts["clients"].items()} for part in ("train", "val")
-        )
-        task = Task(self.settings.on_server(), train, facts["classes"], backbone, source, val)
-        kind = pkgutil.resolve_name(method_of(self.settings)["strategy"])
-        strategy: RoundStrategy = kind(task, self.record)
-        if self.checkpoint:
-            strategy.restore(self.checkpoint.state, self.checkpoint.snapshots)
-        return strategy
+        return _strategy(self.settings, federation, backbone, source, self.record, self.checkpoint)
 
-    def train(self, strategy: RoundStrategy, link: Link, facts: dict[str, Any]) -> Outcome:
-        """Do the remaining exchanges, and save the model. `facts` go into every checkpoint."""
+    def train(self, strategy: RoundStrategy, link: Link, federation: dict[str, Any]) -> Outcome:
+        """Do the remaining exchanges, and save the model. Each checkpoint holds `federation`."""
         steps, exchanges = strategy.steps, Exchanges(strategy, link)
-        # The closing exchanges can be repeated at will, so a longer run resumes before them.
-        opening = sum(step.kind not in wire.CLOSING for step in steps)
+        closes = [strategy.exchange(step).phase is Phase.CLOSING for step in steps]
+        opening = closes.count(False)
 
         def save(done: int) -> None:
             size = self.metrics.sync()
             place = (self.run, strategy.latest.round, min(done, opening), size)
-            self._checkpoints.save(Checkpoint(*place, facts, *strategy.state()))
+            self._checkpoints.save(Checkpoint(*place, federation, *strategy.checkpoint_state()))
 
         first = self.checkpoint.done if self.checkpoint else 0
         if self.checkpoint:
             self.record({"event": "resumed", "round": self.checkpoint.round})
+        if self._lost_history:
+            self.record({"event": "note", "round": 0, "text": LOST_HISTORY})
         self.checkpoint = None  # its arrays would otherwise stay in memory
         save(first)
         for index in range(first, len(steps)):
             exchanges.do(index)
-            if index < len(steps) - 1 and not _inside_a_round(steps[index], steps[index + 1]):
-                save(index + 1)
-        outcome, task = strategy.outcome(), strategy.task
-        description = describe_model(self.settings, task.classes, task.backbone)
-        save_model(self.folder.model, outcome.model, description)
-        return outcome
+            if index == len(steps) - 1:
+                break
+            if closes[index + 1] or not 0 < steps[index].round == steps[index + 1].round:
+                save(index + 1)  # never inside a round
+        return _save_outcome(self.folder, self.settings, strategy)
 
     def finish(self, result: dict[str, Any], warnings: list[str]) -> None:
-        gaps = [event for event in self.folder.events() if event["event"] == "left_out"]
+        events = self.folder.events()
+        gaps = [e for e in events if e["event"] == "left_out" or e.get("text") == LOST_HISTORY]
         self.folder.finish(
             {
-                "method": self.settings.method,
+                "method": self.settings.traits.name,
                 "protocol": self.settings.protocol,
                 "test_domain": None,
                 "test_accuracy": None,
@@ -90,8 +89,43 @@ class Coordinator:
         )
 
 
-def _inside_a_round(step: Step, following: Step) -> bool:
-    return following.kind not in wire.CLOSING and 0 < step.round == following.round
+def rebuild_model(folder: RunFolder, settings: Settings) -> bool:
+    """Write a finished run's model again from its checkpoint, with neither data nor sites.
+
+    Return False if that cannot be done: released private trunks are not in a checkpoint.
+    """
+    with folder.locked():
+        checkpoint = last_checkpoint(folder)
+        if checkpoint is None or settings.ttablend_target == "both":
+            return False
+        backbone, federation = backbone_of(settings.on_server()), checkpoint.federation
+        checkpoint.check(backbone.fingerprint, federation.get("data_fingerprint"))
+        strategy = _strategy(settings, federation, backbone, (), lambda event: None, checkpoint)
+        _save_outcome(folder, settings, strategy)
+    return True
+
+
+def _strategy(
+    settings: Settings,
+    federation: dict[str, Any],
+    backbone: Any,
+    source: tuple[Any, ...],
+    record: Record,
+    checkpoint: Checkpoint | None,
+) -> RoundStrategy:
+    clients = federation["clients"]
+    train, val = ({site: clients[site][part] for site in clients} for part in ("train", "val"))
+    task = Task(settings.on_server(), train, federation["classes"], backbone, source, val)
+    strategy = strategy_class(settings)(task, record)
+    if checkpoint:
+        strategy.restore(checkpoint.state, checkpoint.snapshots)
+    return strategy
+
+
+def _save_outcome(folder: RunFolder, settings: Settings, strategy: RoundStrategy) -> Outcome:
+    outcome, task = strategy.outcome(), strategy.task
+    save_model(folder.model, outcome.model, describe_model(settings, task.classes, task.backbone))
+    return outcome
 
 
 @contextmanager
@@ -101,7 +135,7 @@ def coordinate(settings: Settings, begun: bool) -> Iterator[Coordinator]:
     Unless `begun`, the folder must be new.
     """
     folder = RunFolder.of(settings)
-    settings = dataclasses.replace(settings, output_dir=str(folder.path))
+    settings = settings.replace(output_dir=str(folder.path))
     if not begun:
         folder.begin(settings)
     with folder.locked():

@@ -3,11 +3,12 @@
 import logging
 from typing import Any, Protocol
 
-from flwr.common import FitIns, FitRes
+from flwr.common import FitIns, FitRes, Parameters
 from flwr.server import Server, SimpleClientManager
 from flwr.server.client_proxy import ClientProxy
 
-from scope_flwr.strategies.base import BelowQuorum, SiteStrategy
+from scope_flwr.protocol.quorum import BelowQuorum
+from scope_flwr.strategies.base import SiteStrategy
 
 
 class Link(Protocol):
@@ -63,6 +64,8 @@ class Exchanges:
         self._link.gather(strategy.participants(step), strategy.needed(step))
         flower_log.setLevel(logging.WARNING)  # its lines count exchanges, and ours count rounds
         try:
-            self._server.fit_round(index + 1, None)
+            parameters, *_ = self._server.fit_round(index + 1, None) or [None]
         finally:
             flower_log.setLevel(level)
+        # With no site to ask, Flower skips the aggregation, and the strategy goes on from its own.
+        self._server.parameters = parameters or Parameters([], "")

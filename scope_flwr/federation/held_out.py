@@ -8,13 +8,12 @@ import numpy as np
 from scope_flwr.algorithms.scores import scores, tally
 from scope_flwr.config import Settings
 from scope_flwr.federation.plan import Plan
+from scope_flwr.inference.classifier import Classifier, Inference
 from scope_flwr.runs.folder import RunFolder
 from scope_flwr.runs.held_out_file import HeldOut, save_held_out
 from scope_flwr.runs.model_file import TrainedModel
 from scope_flwr.seeding import derive_rng
 from scope_flwr.training.batches import Images
-from scope_flwr.training.classifiers import Classifier, classifier_of
-from scope_flwr.training.inference import Inference
 
 FEATURES_PER_DOMAIN = 60
 MOST_FEATURE_DOMAINS = 10
@@ -60,7 +59,7 @@ class HeldOutDomain:
         }
 
     def _site(self, trained: TrainedModel) -> Classifier:
-        return classifier_of(trained, len(self.plan.split.classes), self.settings, self.backbone)
+        return Classifier(trained, len(self.plan.split.classes), self.settings, self.backbone)
 
     def _scores(self, images: Images, inference: Inference) -> dict[str, float]:
         predicted = inference.probabilities.argmax(axis=1)

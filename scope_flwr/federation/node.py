@@ -1,14 +1,15 @@
 """A virtual node's side of an exchange: build the site's client, and let it answer."""
 
 import json
-import pkgutil
+import traceback
 from typing import TYPE_CHECKING
 
 from flwr.common import FitIns, FitRes
 
-from scope_flwr.config import Settings, method_of
-from scope_flwr.errors import ScopeError
-from scope_flwr.federation.messages import failure
+from scope_flwr.config import Settings, stored_settings
+from scope_flwr.errors import ScopeError, explain
+from scope_flwr.federation.methods import client_class
+from scope_flwr.flower.messages import failure
 from scope_flwr.runs.folder import RunFolder
 
 if TYPE_CHECKING:
@@ -20,16 +21,18 @@ def answer(ins: FitIns) -> FitRes:
     from scope_flwr.federation.virtual_sites import open_site
 
     address = json.loads(str(ins.config["address"]))
-    settings = Settings(**address["settings"])
     try:
+        settings = stored_settings(address["settings"], None)
         folder, processes = RunFolder.of(settings), settings.parallel_clients or 1
         return fit(settings, open_site(folder, address["run"], address["site"], processes), ins)
     except (ScopeError, OSError) as error:
         return failure(str(error))
+    except Exception as error:  # such as a mistake in a user's own client
+        traceback.print_exc()
+        return failure(explain(error))
 
 
 def fit(settings: Settings, site: "Site", ins: FitIns) -> FitRes:
     from scope_flwr.training.runtime import backbone_of
 
-    kind = pkgutil.resolve_name(method_of(settings)["client"])
-    return kind(settings, site, backbone_of(settings)).to_client().fit(ins)
+    return client_class(settings)(settings, site, backbone_of(settings)).to_client().fit(ins)

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from scope_flwr.algorithms.layout import Layout
-from scope_flwr.config import Settings, dataset_source, method_of
-from scope_flwr.config.schema import VIT
+from scope_flwr.config import VIT, Settings, dataset_source, method_of
 from scope_flwr.data import partitions
 from scope_flwr.data.cache import Cache
 from scope_flwr.data.catalog import Catalog
@@ -101,7 +100,7 @@ def make_plan(settings: Settings, catalog: Catalog) -> Iterator[Plan]:
             test_fraction=settings.test_fraction if settings.protocol == "per_site" else 0,
             partition=_partition(settings),
         )
-        yield Plan(dataset, _pooled(split) if method_of(settings).get("pooled") else split)
+        yield Plan(dataset, _pooled(split) if method_of(settings).pooled else split)
 
 
 def check_classes(settings: Settings, classes: list[str]) -> None:
@@ -115,7 +114,7 @@ def check_classes(settings: Settings, classes: list[str]) -> None:
 
 
 def count_clients(settings: Settings, catalog: Catalog) -> int:
-    if method_of(settings).get("pooled"):
+    if method_of(settings).pooled:
         return 1
     if settings.partition != "domain":
         return settings.num_clients

@@ -1,6 +1,5 @@
 """One simulated run, from settings to a finished run folder."""
 
-import dataclasses
 from typing import Any
 
 from scope_flwr.config import Settings
@@ -8,12 +7,12 @@ from scope_flwr.data.catalog import Catalog
 from scope_flwr.errors import ScopeError
 from scope_flwr.federation.coordinator import Coordinator, coordinate
 from scope_flwr.federation.held_out import HeldOutDomain
-from scope_flwr.federation.own_sites import score_sites
 from scope_flwr.federation.plan import Plan, catalog_of, count_clients, make_plan, site_domains
+from scope_flwr.federation.site_scores import score_sites
 from scope_flwr.federation.virtual_link import VirtualLink, VirtualNodes
 from scope_flwr.federation.virtual_sites import write_sites
 from scope_flwr.runs.folder import RunFolder
-from scope_flwr.runs.model_file import TrainedModel
+from scope_flwr.strategies.selection import Snapshot
 from scope_flwr.training.runtime import backbone_of
 
 
@@ -27,7 +26,7 @@ def fit_to_nodes(settings: Settings, catalog: Catalog, nodes: int) -> Settings:
     by_domain = settings.partition == "domain" and not settings.source_domains
     if settings.dataset == "demo" and by_domain and nodes < clients and not spare:
         print(f"With {nodes} nodes the demo trains on {' and '.join(domains[:fitting])} only.")
-        return dataclasses.replace(settings, source_domains="+".join(domains[:fitting]))
+        return settings.replace(source_domains="+".join(domains[:fitting]))
     raise ScopeError(
         f"This run has {clients} clients, but the federation has {nodes} nodes. "
         f"Add --federation-config 'num-supernodes={clients}' to `flwr run`."
@@ -56,7 +55,7 @@ def _train_and_score(
     coordinator: Coordinator, plan: Plan, backbone: Any, nodes: VirtualNodes | None
 ) -> dict[str, Any]:
     settings, folder, split = coordinator.settings, coordinator.folder, plan.split
-    facts = {
+    federation = {
         "classes": split.classes,
         "clients": {c.name: {"train": len(c.train), "val": len(c.val)} for c in split.clients},
         "splits": split.used,
@@ -65,18 +64,18 @@ def _train_and_score(
     }
     if coordinator.checkpoint:
         coordinator.checkpoint.check(backbone.fingerprint, plan.dataset.fingerprint)
-    strategy = coordinator.strategy(facts, backbone, plan.source())
+    strategy = coordinator.strategy(federation, backbone, plan.source())
     held_out = HeldOutDomain(settings.on_server(), plan, backbone)
 
-    def score_round(number: int, trained: TrainedModel) -> None:
-        accuracy = held_out.score(trained)["accuracy"]
-        coordinator.record({"event": "test_curve", "round": number, "accuracy": accuracy})
+    def score_round(snapshot: Snapshot) -> None:
+        accuracy = held_out.score(strategy.trained(snapshot))["accuracy"]
+        coordinator.record({"event": "test_curve", "round": snapshot.round, "accuracy": accuracy})
 
     if settings.test_every_round:
-        strategy.watch = score_round
+        strategy.selection.watch = score_round
     write_sites(folder, plan, coordinator.run)
     link = VirtualLink(settings, coordinator.run, list(strategy.task.sites), nodes)
-    outcome = coordinator.train(strategy, link, facts)
+    outcome = coordinator.train(strategy, link, federation)
 
     result: dict[str, Any] = {"test_domain": split.test_domain}
     if len(split.test):
@@ -88,4 +87,4 @@ def _train_and_score(
     if "test_accuracy" in result:
         number = outcome.summary["selected_round"]
         coordinator.record({"event": "test", "round": number, "accuracy": result["test_accuracy"]})
-    return result | outcome.summary | facts
+    return result | outcome.summary | federation

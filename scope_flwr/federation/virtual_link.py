@@ -9,22 +9,23 @@ from flwr.serverapp import Grid
 from scope_flwr.config import Settings
 from scope_flwr.errors import WORKER_DIED, ScopeError
 from scope_flwr.federation import node
-from scope_flwr.federation.messages import Post, addressed, result_of
+from scope_flwr.flower import wording
+from scope_flwr.flower.messages import Mailbox, addressed, result_of
 
 NODE_WAIT_SECONDS = 60
 
 
 @dataclass(frozen=True)
 class VirtualNodes:
-    post: Post
+    mailbox: Mailbox
     ids: list[int]
 
     @classmethod
     def of(cls, grid: Grid) -> "VirtualNodes":
         """A simulation's nodes register as the server starts."""
-        post, deadline = Post(grid, 0.1), time.monotonic() + NODE_WAIT_SECONDS
+        mailbox, deadline = Mailbox(grid, 0.1), time.monotonic() + NODE_WAIT_SECONDS
         nodes: list[int] = []
-        while (now := post.nodes()) != nodes or not now:
+        while (now := mailbox.nodes()) != nodes or not now:
             if time.monotonic() > deadline:
                 raise ScopeError(
                     f"No node joined within {NODE_WAIT_SECONDS} s. "
@@ -32,7 +33,7 @@ class VirtualNodes:
                 )
             nodes = now
             time.sleep(0.3)
-        return cls(post, nodes)
+        return cls(mailbox, nodes)
 
 
 class VirtualLink:
@@ -54,13 +55,8 @@ class VirtualLink:
         ins, timeout = addressed(ins, self._settings, self._run, site), self._settings.round_timeout
         if self._nodes is None:
             return node.answer(ins)
-        reply = self._nodes.post.send(self._nodes.ids[self._number[site]], ins, timeout)
-        reason = reply.error.reason or "" if reply and reply.has_error() else ""
+        reply = self._nodes.mailbox.send(self._nodes.ids[self._number[site]], ins, timeout)
         # Flower never replaces a dead worker, so whatever the quorum this federation is spent.
-        if (
-            "ActorDiedError" in reason
-            or "ActorUnavailable" in reason
-            or "OutOfMemoryError" in reason
-        ):
+        if reply and reply.has_error() and wording.worker_died(reply.error.reason):
             raise ScopeError(WORKER_DIED)
         return result_of(reply, timeout)

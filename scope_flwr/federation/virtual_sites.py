@@ -15,7 +15,7 @@ from scope_flwr.runs.folder import RunFolder
 from scope_flwr.runs.site_state import SiteState
 from scope_flwr.training.batches import Images
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _ADVICE = "On a Ray cluster, output_dir and cache_dir must be folders that every node shares."
 

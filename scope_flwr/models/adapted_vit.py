@@ -1,115 +1,147 @@
-"""A frozen ViT with adapters and a linear head."""
+"""A frozen ViT with adapters swapped into its own blocks."""
 
-from collections.abc import Callable, Iterable, Mapping
+import copy
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from scope_flwr.algorithms import Arrays
-from scope_flwr.algorithms.layout import (
-    HEAD_BIAS,
-    HEAD_WEIGHT,
-    RULE_U,
-    RULE_V,
-    SLICES,
-    Layout,
-    Slot,
-)
-from scope_flwr.models.adapter import AdapterWeights, Rule
+from scope_flwr.algorithms.layout import RULE_U, RULE_V, Layout, Slot
+from scope_flwr.models.adapter import AdaptedLinear, AdapterWeights, Rule
 from scope_flwr.models.backbone import Backbone
-from scope_flwr.models.block import BlockAdapters, run_block
-
-Adapters = Mapping[Slot, AdapterWeights]
+from scope_flwr.models.encoding import Encoding, compiled
 
 
 class Pass(NamedTuple):
     """What a run through some blocks gives."""
 
     tokens: Tensor
-    features: list[Tensor]  # batch × width, for each shared block that ran
+    summaries: list[Tensor]  # batch × width, for each shared block that ran
     loads: list[Tensor]  # 2 × experts, for each adapter that ran
 
 
-class AdaptedViT:
-    """Holds the trainable tensors by their `Layout` names, beside a backbone it never changes.
+class AdaptedViT(nn.Module):
+    """Changes `backbone.vit` in place. `values` are its first arrays, by their `Layout` names."""
 
-    Each pass is told which adapters to use, so the same model runs with the private trunk,
-    without it, or with blended adapters.
-    """
+    mean: Tensor
+    std: Tensor
 
-    def __init__(self, backbone: Backbone, layout: Layout) -> None:
-        self.backbone, self.layout = backbone, layout
-        self.device = backbone.vit.cls_token.device
-        shapes = layout.shared_shapes() | layout.adapter_shapes(layout.private_slots)
-        self.trainable = {
-            name: nn.Parameter(torch.zeros(shape, device=self.device))
-            for name, shape in shapes.items()
-        }
-        rule = {name: torch.eye(SLICES, device=self.device) for name in (RULE_U, RULE_V)}
-        self.tensors: dict[str, Tensor] = rule | self.trainable
-        self.rule = Rule(self.tensors[RULE_U], self.tensors[RULE_V])
-        self._mean = torch.tensor(backbone.mean, device=self.device).view(3, 1, 1)
-        self._std = torch.tensor(backbone.std, device=self.device).view(3, 1, 1)
+    def __init__(self, backbone: Backbone, layout: Layout, values: Arrays) -> None:
+        super().__init__()
+        self.vit, self.family, self.layout = backbone.vit, backbone.family, layout
+        self.width, self.compiles = layout.width, False
+        device = next(self.vit.parameters()).device
+        for name in ("mean", "std"):
+            moment = torch.tensor(getattr(backbone, name), device=device).view(3, 1, 1)
+            self.register_buffer(name, moment, persistent=False)
+        u, v = (torch.tensor(values[name], device=device) for name in (RULE_U, RULE_V))
+        self._rule = Rule(nn.Parameter(u), nn.Parameter(v)) if layout.train_rule else Rule(u, v)
+        for slot in layout.slots:
+            attention = self.vit.blocks[slot.block - 1].attn
+            start = (
+                torch.tensor(values[slot.array(f)], device=device) for f in layout.fields(slot)
+            )
+            adapted = AdaptedLinear(
+                getattr(attention, slot.layer), AdapterWeights(*start), self._rule
+            )
+            setattr(attention, slot.layer, adapted.train(self.vit.training))
+        self.training = self.vit.training
 
-    @torch.no_grad()
-    def load(self, arrays: Arrays) -> None:
-        """Copy in place: a captured CUDA graph reads these very tensors."""
-        for name, array in arrays.items():
-            self.tensors[name].copy_(torch.tensor(array))
+    @classmethod
+    def beside(cls, backbone: Backbone, layout: Layout, values: Arrays) -> "AdaptedViT":
+        """Leave the backbone as it is, and share its weights."""
+        weights = itertools.chain(backbone.vit.parameters(), backbone.vit.buffers())
+        return cls(copy.deepcopy(backbone, {id(one): one for one in weights}), layout, values)
 
-    def arrays(self, names: Iterable[str]) -> Arrays:
-        return {name: self.tensors[name].detach().cpu().numpy().copy() for name in names}
+    @property
+    def work(self) -> int:
+        """What one image costs, in the units of `should_compile`."""
+        return int(self.vit.patch_embed.num_patches + 1) * self.width * self.layout.depth
 
-    def adapters(self, slots: Iterable[Slot]) -> dict[Slot, AdapterWeights]:
+    def adapter(self, slot: Slot) -> AdaptedLinear:
+        return getattr(self.vit.blocks[slot.block - 1].attn, slot.layer)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The adapters and the rule, by their `Layout` names."""
         return {
-            slot: AdapterWeights(*(self.tensors[slot.array(f)] for f in AdapterWeights._fields))
-            for slot in slots
-        }
+            slot.array(field): tensor
+            for slot in self.layout.slots
+            for field, tensor in self.adapter(slot).weights._asdict().items()
+        } | {RULE_U: self._rule.u, RULE_V: self._rule.v}
+
+    def train(self, mode: bool = True) -> "AdaptedViT":
+        """Only the routers' noise is turned on: the frozen blocks drop nothing out."""
+        self.training = mode
+        for slot in self.layout.slots:
+            self.adapter(slot).training = mode
+        return self
+
+    @contextmanager
+    def using(self, slots: Iterable[Slot]) -> Iterator[None]:
+        """Skip the adapters of the other slots, so that their layers act as the backbone's own."""
+        with _flagged(map(self.adapter, set(self.layout.slots) - set(slots)), "skipped"):
+            yield
+
+    @contextmanager
+    def watching_loads(self) -> Iterator[None]:
+        """Have each adapter keep its load for `take_loads`. Nothing stays attached afterwards."""
+        try:
+            with _flagged(map(self.adapter, self.layout.slots), "watched"):
+                yield
+        finally:
+            self.take_loads()
+
+    def take_loads(self) -> list[Tensor]:
+        loads = [self.adapter(slot).take_load() for slot in self.layout.slots]
+        return [load for load in loads if load is not None]
+
+    def summary(self, tokens: Tensor) -> Tensor:
+        return tokens.mean(dim=1) if self.layout.avg_tokens else self.family.summary(tokens)
 
     def embed(self, pixels: Tensor) -> Tensor:
         """Turn batch × 3 × size × size pixels in [0, 1] into tokens."""
-        vit = self.backbone.vit
-        return vit.norm_pre(vit._pos_embed(vit.patch_embed((pixels - self._mean) / self._std)))
+        return self.family.embed(self.vit, (pixels - self.mean) / self.std)
 
-    def run(
-        self,
-        x: Tensor,
-        adapters: Adapters,
-        *,
-        first: int = 1,
-        last: int | None = None,
-        noisy: bool = False,
-        block_fn: Callable[..., Any] = run_block,
-    ) -> Pass:
+    def through(self, tokens: Tensor, first: int = 1, last: int | None = None) -> Pass:
         """Run the tokens through blocks `first` to `last`, counted from 1."""
-        layout = self.layout
-        features, loads = [], []
-        for number in range(first, (layout.depth if last is None else last) + 1):
-            here: BlockAdapters = {
-                layer: (adapters[Slot(number, layer)], self._noise(x) if noisy else None)
-                for layer in layout.layers
-                if Slot(number, layer) in adapters
-            }
-            class_only = number == layout.depth and not layout.avg_tokens and "proj" not in here
-            block = self.backbone.vit.blocks[number - 1]
-            x, block_loads = block_fn(block, x, here, self.rule, class_only)
-            loads += block_loads
-            if number > layout.private_blocks:
-                # A copy, since a view of the class token would keep all the tokens alive.
-                features.append(x.mean(dim=1) if layout.avg_tokens else x[:, 0].clone())
-        return Pass(x, features, loads)
+        layout, summaries = self.layout, []
+        # The last block's shortcut would hide most tokens from a mean, or from a router.
+        shortcut = not layout.avg_tokens and Slot(layout.depth, "proj") not in layout.slots
+        # All blocks share one compiled function, whose variants are few.
+        call = compiled(_call) if self.compiles else _call
+        with self.watching_loads():
+            for number in range(first, (layout.depth if last is None else last) + 1):
+                is_last = shortcut and number == layout.depth
+                run = self.family.run_last_block if is_last else self.family.run_block
+                tokens = call(run, self.vit.blocks[number - 1], tokens)
+                if number > layout.private_blocks:
+                    summaries.append(self.summary(tokens))
+            return Pass(tokens, summaries, self.take_loads())
 
-    def pooled(self, tokens: Tensor) -> Tensor:
-        """The final normalised class token."""
-        vit = self.backbone.vit
-        return vit.fc_norm(vit.norm(tokens[:, 0])).float()
+    def pool(self, tokens: Tensor) -> Tensor:
+        return self.family.pool(self.vit, tokens).float()
 
-    def logits(self, pooled: Tensor) -> Tensor:
-        with torch.autocast("cuda" if pooled.is_cuda else "cpu", enabled=False):
-            return F.linear(pooled, self.tensors[HEAD_WEIGHT], self.tensors[HEAD_BIAS])
+    def forward(self, pixels: Tensor) -> Any:
+        tokens, summaries, loads = self.through(self.embed(pixels))
+        stacked = torch.stack(loads) if loads else None
+        return Encoding(self.pool(tokens), torch.stack(summaries).float(), stacked)
 
-    def _noise(self, x: Tensor) -> Tensor:
-        experts = self.layout.experts
-        return torch.randn(x.shape[0] * x.shape[1], experts, device=x.device) / experts
+
+def _call(run: Callable[[Any, Tensor], Tensor], block: Any, tokens: Tensor) -> Tensor:
+    return run(block, tokens)
+
+
+@contextmanager
+def _flagged(adapters: Iterable[AdaptedLinear], flag: str) -> Iterator[None]:
+    before = {adapter: getattr(adapter, flag) for adapter in adapters}
+    try:
+        for adapter in before:
+            setattr(adapter, flag, True)
+        yield
+    finally:
+        for adapter, was in before.items():
+            setattr(adapter, flag, was)

@@ -29,6 +29,48 @@ class Rule(NamedTuple):
     v: Tensor
 
 
+class AdaptedLinear(nn.Module):
+    """Takes the place of a frozen linear layer. In training its router is noisy."""
+
+    def __init__(self, frozen: nn.Linear, start: AdapterWeights, rule: Rule) -> None:
+        super().__init__()
+        self.frozen = frozen
+        self.skipped = False  # it then is the frozen layer
+        self.watched = False  # it then keeps its load for `take_load`
+        self._load: Tensor | None = None
+        for field, tensor in start._asdict().items():
+            self.register_parameter(field, nn.Parameter(tensor))
+        for field, tensor in rule._asdict().items():
+            if isinstance(tensor, nn.Parameter):
+                self.register_parameter(field, tensor)
+            else:
+                self.register_buffer(field, tensor)
+
+    @property
+    def weights(self) -> AdapterWeights:
+        return AdapterWeights(*(getattr(self, field) for field in AdapterWeights._fields))
+
+    @property
+    def rule(self) -> Rule:
+        return Rule(*(getattr(self, field) for field in Rule._fields))
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.skipped:
+            return self.frozen(x)
+        weights, noise = self.weights, None
+        if self.training:
+            experts = len(weights.a)
+            noise = torch.randn(x.shape[:-1].numel(), experts, device=x.device) / experts
+        out, load = adapted_linear(x, self.frozen, weights, self.rule, noise)
+        if self.watched:
+            self._load = load
+        return out
+
+    def take_load(self) -> Tensor | None:
+        load, self._load = self._load, None
+        return load
+
+
 def adapted_linear(
     x: Tensor, frozen: nn.Linear, weights: AdapterWeights, rule: Rule, noise: Tensor | None
 ) -> tuple[Tensor, Tensor]:

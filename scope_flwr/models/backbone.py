@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,9 @@ from timm.models.vision_transformer import Block, VisionTransformer, checkpoint_
 
 from scope_flwr.errors import ScopeError
 from scope_flwr.models import transformers_format
-from scope_flwr.models.checkpoints import Checkpoint, find_checkpoint
+from scope_flwr.models.family import ClassTokenViT
 from scope_flwr.models.transformers_format import State
+from scope_flwr.models.weight_files import WeightFiles, find_weights
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +37,7 @@ class Backbone:
     mean: tuple[float, ...]
     std: tuple[float, ...]
     fingerprint: str  # of the stored weights, so the same at every image size
+    family: ClassTokenViT = field(default_factory=ClassTokenViT)
 
     @property
     def width(self) -> int:
@@ -52,7 +54,7 @@ class Backbone:
 
 def load_backbone(model: str, image_size: int) -> Backbone:
     """Load `model` on the CPU in float32, for square images of `image_size`."""
-    checkpoint = find_checkpoint(model)
+    checkpoint = find_weights(model)
     try:
         return _load(checkpoint, image_size)
     except ScopeError as error:
@@ -64,7 +66,7 @@ def random_backbone(model: str, image_size: int | None = None) -> Backbone:
 
     Without `image_size` it takes images of two patches a side.
     """
-    checkpoint = find_checkpoint(_SAME_ARCHITECTURE.get(model, model), weights=False)
+    checkpoint = find_weights(_SAME_ARCHITECTURE.get(model, model), weights=False)
     config = checkpoint.config
     state = {} if config else _timm_named(read_weights(checkpoint.weights))
     if image_size is None:
@@ -74,7 +76,7 @@ def random_backbone(model: str, image_size: int | None = None) -> Backbone:
     return Backbone(vit.requires_grad_(False).eval(), _HALF, _HALF, "random")
 
 
-def _load(checkpoint: Checkpoint, image_size: int) -> Backbone:
+def _load(checkpoint: WeightFiles, image_size: int) -> Backbone:
     state = read_weights(checkpoint.weights)
     from_transformers = transformers_format.is_transformers_state(state)
     state = _timm_named(state)
@@ -190,7 +192,7 @@ def _from_shapes(state: State) -> dict[str, Any]:
 
 
 def _normalisation(
-    checkpoint: Checkpoint, state: State
+    checkpoint: WeightFiles, state: State
 ) -> tuple[tuple[float, ...], tuple[float, ...]]:
     config, preprocessor = checkpoint.config, checkpoint.preprocessor
     if "image_mean" in preprocessor:

@@ -9,17 +9,13 @@ from timm import data as timm_data
 from timm.models.resnet import ResNet
 from torch import Tensor, nn
 
-from scope_flwr.algorithms.layout import HEAD_BIAS, HEAD_WEIGHT, RULE_U, RULE_V, Layout
-from scope_flwr.algorithms.start import starting_values
-from scope_flwr.config import Settings
-from scope_flwr.config.schema import VIT
+from scope_flwr.config import VIT, Settings
 from scope_flwr.errors import ScopeError
-from scope_flwr.models.adapted_vit import AdaptedViT
-from scope_flwr.models.adapter import Rule, balance_loss
-from scope_flwr.models.backbone import Backbone, fingerprint_of, load_backbone, read_weights
-from scope_flwr.models.checkpoints import find_checkpoint
+from scope_flwr.models.backbone import fingerprint_of, load_backbone, read_weights
+from scope_flwr.models.encoding import Encoding, compiled
 from scope_flwr.models.focalnet import FocalNet
 from scope_flwr.models.transformers_format import State
+from scope_flwr.models.weight_files import find_weights
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +37,7 @@ def open_backbone(network: str, model: str, image_size: int, pretrained: bool) -
 
 
 def _resnet_start(model: str, pretrained: bool) -> Start:
-    checkpoint = find_checkpoint(model, weights=pretrained)
+    checkpoint = find_weights(model, weights=pretrained)
     name = checkpoint.config.get("architecture", "")
     with torch.device("meta"):
         resnet = timm.create_model(name, num_classes=0) if timm.is_model(name) else None
@@ -64,6 +60,8 @@ def _resnet_start(model: str, pretrained: bool) -> Start:
 class WholeEncoder(nn.Module):
     mean: Tensor
     std: Tensor
+    compiles = False
+    work = 0  # we have no estimate of when compiling repays, so only compile=always does it
 
     def __init__(self, body: nn.Module, width: int, start: Start) -> None:
         super().__init__()
@@ -72,45 +70,17 @@ class WholeEncoder(nn.Module):
             value = torch.tensor(getattr(start, name)).view(3, 1, 1)
             self.register_buffer(name, value, persistent=False)
 
-    def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the features, and a loss of the encoder's own."""
-        features = self.body((pixels - self.mean) / self.std).float()
-        return features, features.new_zeros(())
+    def forward(self, pixels: Tensor) -> Encoding:
+        call = compiled(_call) if self.compiles else _call
+        return Encoding(call(self.body, (pixels - self.mean) / self.std).float())
 
 
-class AdapterEncoder(nn.Module):
-    """The frozen ViT with SCOPE's adapters. Only these are its parameters."""
-
-    def __init__(self, backbone: Backbone, settings: Settings) -> None:
-        super().__init__()
-        layout = Layout.of(settings, backbone.width, backbone.depth, classes=2)
-        self.vit, self.width = AdaptedViT(backbone, layout), backbone.width
-        self.vit.load(starting_values(layout, settings.seed))
-        self._aux_weight = settings.aux_loss_weight
-        self._names = [name for name in self.vit.trainable if name not in (HEAD_WEIGHT, HEAD_BIAS)]
-        self.adapters = nn.ParameterDict(
-            {self.key(name): self.vit.trainable[name] for name in self._names}
-        )
-
-    @staticmethod
-    def key(name: str) -> str:
-        return name.replace(".", ":")  # a parameter's name may hold no dot
-
-    def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        vit = self.vit
-        # Looked up on every call, since torch.func.functional_call swaps the parameters.
-        vit.tensors |= {name: self.adapters[self.key(name)] for name in self._names}
-        vit.rule = Rule(vit.tensors[RULE_U], vit.tensors[RULE_V])
-        out = vit.run(vit.embed(pixels), vit.adapters(vit.layout.slots), noisy=self.training)
-        features = vit.pooled(out.tokens)
-        balance = balance_loss(torch.stack(out.loads)) if out.loads else features.new_zeros(())
-        return features, self._aux_weight * balance
+def _call(body: nn.Module, pixels: Tensor) -> Tensor:
+    return body(pixels)
 
 
-def build_encoder(settings: Settings, backbone: Any) -> WholeEncoder | AdapterEncoder:
+def whole_encoder(settings: Settings, backbone: Start) -> WholeEncoder:
     width, depth = settings.network_width, settings.network_depth
-    if settings.network == VIT:
-        return AdapterEncoder(backbone, settings)
     if settings.network == "focalnet":
         return WholeEncoder(FocalNet(width, depth), width, backbone)
     if settings.network == "cnn":

@@ -1,8 +1,8 @@
-"""An encoder and a head, with named arrays: the model of every method but SCOPE."""
+"""An encoder and a head, with named arrays: the model of every method."""
 
 import copy
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from scope_flwr.algorithms import Arrays
-from scope_flwr.algorithms.layout import Shapes
-from scope_flwr.config import Settings, method_entry, method_of
-from scope_flwr.config.schema import VIT
-from scope_flwr.models.encoders import build_encoder
+from scope_flwr.algorithms.layout import RULE_U, RULE_V, Layout, Shapes, Slot
+from scope_flwr.algorithms.start import starting_values
+from scope_flwr.config import VIT, Settings
+from scope_flwr.models.adapted_vit import AdaptedViT
+from scope_flwr.models.encoders import WholeEncoder, whole_encoder
 from scope_flwr.models.focalnet import PROJECTIONS
 from scope_flwr.seeding import derive_seed
 
@@ -24,7 +25,7 @@ class Named(nn.Module):
     """Its arrays are its parameters and floating-point buffers. Step counters do not travel."""
 
     def tensors(self) -> dict[str, Tensor]:
-        return {name: own for name, own in self.state_dict().items() if own.is_floating_point()}
+        return {name: one for name, one in self.state_dict().items() if one.is_floating_point()}
 
     def arrays(self, names: Iterable[str] | None = None) -> Arrays:
         tensors = self.tensors()
@@ -63,6 +64,22 @@ class Named(nn.Module):
             for layer in layers:
                 layer.track_running_stats = True
 
+    @contextmanager
+    def restoring_statistics(self) -> Iterator[None]:
+        """Undo what the passes inside store in batch normalisation."""
+        layers = [module for module in self.modules() if isinstance(module, _BatchNorm)]
+        with _restoring([buffer for layer in layers for buffer in layer.buffers()]):
+            yield
+
+    @contextmanager
+    def holding(self, values: Mapping[str, Tensor]) -> Iterator[None]:
+        """Put `values` in the place of some of its arrays for a while."""
+        tensors = self.tensors()
+        with _restoring([tensors[name] for name in values]):
+            for name, value in values.items():
+                tensors[name].copy_(value)
+            yield
+
 
 class Mlp(Named):
     """FedPall's head and amplifier: two hidden layers, each with batch normalisation."""
@@ -80,16 +97,30 @@ class Mlp(Named):
 
 
 class Network(Named):
-    """It starts from the seed, and so from the same values everywhere."""
+    """It starts from the seed, and so from the same values everywhere.
+
+    On the ViT its arrays and parameters are the adapters and the head, never the frozen weights.
+    """
 
     def __init__(self, settings: Settings, classes: int, backbone: Any) -> None:
         super().__init__()
-        kind = method_of(settings).get("head")
-        if settings.network != VIT and method_entry(settings.recipe_of).get("head") == "mlp":
-            kind = kind or "mlp"  # or a table would compare heads, and not methods
+        self._seed, kind = settings.seed, settings.traits.head
+        # SCOPE's model has the layout's names and start, and stores a rule that is not trained.
+        self._is_scopes = settings.traits.model == "adapters"
+        self.starts_apart = self._is_scopes and not settings.common_start
+        self.trunk: list[Slot] = []
+        self.shared_slots: list[Slot] = []
+        self.encoder: AdaptedViT | WholeEncoder
         self.head: nn.Module
+        values: Arrays = {}
         with seeded(settings.seed, "network"):
-            self.encoder = build_encoder(settings, backbone)
+            if settings.network == VIT:
+                layout = Layout.of(settings, backbone.width, backbone.depth, classes)
+                self.trunk, self.shared_slots = layout.private_slots, layout.shared_slots
+                values = starting_values(layout, settings.seed)
+                self.encoder = AdaptedViT.beside(backbone, layout, values)
+            else:
+                self.encoder = whole_encoder(settings, backbone)
             width = self.width = self.encoder.width
             if kind == "mlp":
                 self.head = Mlp(width, settings.head_width, classes)
@@ -98,8 +129,49 @@ class Network(Named):
                 self.head = nn.Sequential(hidden, nn.ReLU(), nn.Linear(CNN_HEAD_WIDTH, classes))
             else:
                 self.head = nn.Linear(width, classes)
-        self.local_head = copy.deepcopy(self.head) if kind == "paired" else None
+        self.local_head = None
+        if self._is_scopes:
+            self.load(values)
+        if kind == "paired":
+            self.local_head = copy.deepcopy(self.head)
         self.start = self.arrays()
+        fixed_rule = self._is_scopes and not self.vit.layout.train_rule
+        self.constants = self.arrays((RULE_U, RULE_V) if fixed_rule else ())  # never sent
+
+    @property
+    def vit(self) -> AdaptedViT:
+        assert isinstance(self.encoder, AdaptedViT), "this network is not the ViT"
+        return self.encoder
+
+    def tensors(self) -> dict[str, Tensor]:
+        if isinstance(self.encoder, WholeEncoder):
+            return super().tensors()
+        found = {name: tensor.detach() for name, tensor in self._adapters().items()}
+        for name, head in self._heads().items():
+            state = head.state_dict(prefix=f"{name}.")
+            found |= {key: tensor for key, tensor in state.items() if tensor.is_floating_point()}
+        return found
+
+    def named_parameters(self, *args: Any, **options: Any) -> Iterator[tuple[str, nn.Parameter]]:
+        if isinstance(self.encoder, WholeEncoder):
+            yield from super().named_parameters(*args, **options)
+            return
+        yield from ((k, v) for k, v in self._adapters().items() if isinstance(v, nn.Parameter))
+        for name, head in self._heads().items():
+            yield from head.named_parameters(name)
+
+    def stored_name(self, name: str) -> str:
+        """The name among its arrays of one of the layout's."""
+        return name if self._is_scopes else f"encoder.adapters.{name.replace('.', ':')}"
+
+    def start_at(self, site: str) -> Arrays:
+        if self.starts_apart:
+            return self.start | starting_values(self.vit.layout, self._seed, site)
+        return self.start
+
+    def with_trunk(self, wanted: bool) -> AbstractContextManager[None]:
+        """Without its private adapters, it is the model that a site that took no part gets."""
+        return nullcontext() if wanted or not self.trunk else self.vit.using(self.shared_slots)
 
     def probabilities(self, features: Tensor) -> Tensor:
         """With a site's own head beside the global one, the mean of the two."""
@@ -110,7 +182,10 @@ class Network(Named):
         """The arrays that a method's `private:` names."""
         if which == "normalisation":
             return self.of_layers(_BatchNorm)
-        names = list(self.start)
+        if which == "trunk":
+            shapes = self.vit.layout.adapter_shapes(self.trunk) if self.trunk else {}
+            return list(map(self.stored_name, shapes))
+        names = [name for name in self.start if name not in self.constants]
         last_layer = [name for name in names if name.startswith("head.")][-2:]
         return {
             None: [],
@@ -121,8 +196,28 @@ class Network(Named):
         }[which]
 
     def besides(self, which: str | None) -> list[str]:
-        left_out = set(self.part(which))
+        """The arrays that are shared if that part is private."""
+        left_out = {*self.part(which), *self.constants}
         return [name for name in self.start if name not in left_out]
+
+    def _adapters(self) -> dict[str, Tensor]:
+        tensors = self.vit.tensors()
+        kept = (name for name, one in tensors.items() if self._is_scopes or one.requires_grad)
+        return {self.stored_name(name): tensors[name] for name in kept}
+
+    def _heads(self) -> dict[str, nn.Module]:
+        heads = {"head": self.head, "local_head": self.local_head}
+        return {name: head for name, head in heads.items() if head is not None}
+
+
+@contextmanager
+def _restoring(tensors: list[Tensor]) -> Iterator[None]:
+    before = [tensor.clone() for tensor in tensors]
+    try:
+        yield
+    finally:
+        for tensor, value in zip(tensors, before, strict=True):
+            tensor.copy_(value)
 
 
 @contextmanager

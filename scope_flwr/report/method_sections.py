@@ -99,7 +99,7 @@ def warnings_section(runs: Sequence[Run]) -> Section:
 
 def record_section(runs: Sequence[Run], skip: Collection[str] = ()) -> Section:
     """Where the runs differ, every value is given."""
-    settings = _merged([run.settings for run in runs], {*_PLACES, *skip})
+    settings = _merged([run.settings_read for run in runs], {*_PLACES, *skip})
     versions = _merged([run.versions for run in runs], ())
     blocks = [Pairs("Settings", settings), Pairs("Versions", versions)]
     return Section("Settings and versions", [block for block in blocks if block.values])

@@ -1,6 +1,5 @@
 """Read a run folder, finished or not."""
 
-import json
 import os
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import yaml
 
-from scope_flwr.config.library import method_on, names
-from scope_flwr.config.schema import VIT
+from scope_flwr.config import Settings, stored_settings
+from scope_flwr.config.unread import unread_settings
 from scope_flwr.errors import ScopeError
+from scope_flwr.files import read_mapping
 from scope_flwr.report.scores import Predictions
-from scope_flwr.runs.folder import FORMAT_VERSION, RunFolder
+from scope_flwr.runs.folder import RunFolder
 from scope_flwr.runs.held_out_file import HeldOut, load_held_out
 
 
@@ -33,7 +32,8 @@ class Run:
 
     @property
     def method(self) -> str:
-        return self.fact("method") or "unknown method"
+        name = self.fact("method") or "unknown method"
+        return Path(name).stem if Path(name).is_absolute() else name
 
     @property
     def at_home(self) -> bool:
@@ -42,10 +42,21 @@ class Run:
 
     @property
     def has_experts(self) -> bool:
-        """Whether SCOPE's own strategy ran, with some or none of its parts."""
-        if self.method not in names("methods"):
-            return True
-        return method_on(self.method, self.settings.get("network", VIT))["model"] == "adapters"
+        """Whether it has SCOPE's model, with some or none of SCOPE's parts."""
+        return self._stored is None or self._stored.traits.model == "adapters"
+
+    @property
+    def settings_read(self) -> dict[str, Any]:
+        """Its settings, less those that nothing in it read."""
+        unread = unread_settings(self.settings, self._stored) if self._stored else []
+        return {key: value for key, value in self.settings.items() if key not in unread}
+
+    @cached_property
+    def _stored(self) -> Settings | None:
+        try:
+            return stored_settings(self.settings, self.folder.traits())
+        except ScopeError:  # of the first release, by a method that is no longer there
+            return None
 
     @property
     def classes(self) -> list[str]:
@@ -87,34 +98,8 @@ def read_run(path: str | os.PathLike[str]) -> Run:
     folder = RunFolder(Path(path))
     if not is_run(folder.path):
         raise ScopeError(f"{path} is not a run folder: it has no settings.yaml or result.json.")
-    try:
-        events = folder.events()
-    except ValueError as error:
-        raise ScopeError(f"{folder.metrics} is damaged: {error}") from None
-    result = read_mapping(folder.path / "result.json")
-    check_version(folder.path / "result.json", result, FORMAT_VERSION)
+    result, events = folder.result() or {}, folder.events()
+    folder.check_history()
     settings = read_mapping(folder.path / "settings.yaml")
     versions = read_mapping(folder.path / "versions.json")
     return Run(folder, settings, versions, result, events, folder.error())
-
-
-def read_mapping(path: Path) -> dict[str, Any]:
-    """A JSON or YAML file's keys and values, or none if there is no such file."""
-    if not path.is_file():
-        return {}
-    try:
-        parse = json.loads if path.suffix == ".json" else yaml.safe_load
-        content = parse(path.read_bytes())
-    except (ValueError, yaml.YAMLError) as error:
-        raise ScopeError(f"{path} is damaged: {error}") from None
-    if not isinstance(content, dict):
-        raise ScopeError(f"{path} is damaged: it holds no keys and values.")
-    return content
-
-
-def check_version(path: Path, content: dict[str, Any], newest: int) -> None:
-    if content.get("format_version", newest) > newest:
-        raise ScopeError(
-            f"{path} has format version {content['format_version']}, and this release reads up "
-            f"to {newest}. Upgrade scope-flwr."
-        )

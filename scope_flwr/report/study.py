@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from scope_flwr.errors import ScopeError
-from scope_flwr.report.run import Run, check_version, read_mapping, read_run
+from scope_flwr.files import check_version, read_mapping
+from scope_flwr.report.run import Run, read_run
 from scope_flwr.report.words import without_paths
 
 FORMAT_VERSION = 1

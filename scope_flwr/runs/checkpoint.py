@@ -11,7 +11,7 @@ from scope_flwr.errors import ScopeError
 from scope_flwr.runs import tensor_file
 from scope_flwr.wire import Packet
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -20,15 +20,15 @@ class Checkpoint:
     round: int
     done: int  # the exchanges that a resumed run skips
     metrics_bytes: int  # the lines after these belong to an exchange that will be repeated
-    facts: dict[str, Any]  # what must still hold when the run goes on
+    federation: dict[str, Any]  # its classes, sites and fingerprints, which must stay the same
     state: Packet
     snapshots: Mapping[str, Arrays]
 
     def check(self, backbone: str, data: str | None) -> None:
         """Refuse to go on with other weights or images, given their fingerprints."""
-        if self.facts["backbone_fingerprint"] != backbone:
+        if self.federation["backbone_fingerprint"] != backbone:
             raise ScopeError("The backbone's weights are not those that this run began with.")
-        if self.facts.get("data_fingerprint") != data:
+        if self.federation.get("data_fingerprint") != data:
             raise ScopeError("The images are not those that this run began with.")
 
 
@@ -45,6 +45,7 @@ class Checkpoints:
                 tensor_file.write(self._path(name), "snapshot", FORMAT_VERSION, arrays, stamp)
         small = {"state": checkpoint.state.fields, "snapshots": list(checkpoint.snapshots)}
         header = vars(checkpoint) | small
+        header["facts"] = header.pop("federation")
         arrays = wire.flatten(checkpoint.state.sections)
         tensor_file.write(self._path("server"), "checkpoint", FORMAT_VERSION, arrays, header)
         self.keep_only(checkpoint)
@@ -58,9 +59,9 @@ class Checkpoints:
             snapshots[name], stamp = tensor_file.read(self._path(name), "snapshot", FORMAT_VERSION)
             if (stamp["run"], stamp["name"]) != (header["run"], name):
                 raise ScopeError(f"{self._path(name)} belongs to another run or round.")
-        plain = {key: header[key] for key in ("run", "round", "done", "metrics_bytes", "facts")}
+        plain = {key: header[key] for key in ("run", "round", "done", "metrics_bytes")}
         state = Packet(wire.unflatten(arrays), header["state"])
-        return Checkpoint(**plain, state=state, snapshots=snapshots)
+        return Checkpoint(**plain, federation=header["facts"], state=state, snapshots=snapshots)
 
     def keep_only(self, checkpoint: Checkpoint | None) -> None:
         """Remove older snapshots, and whatever a crash left half done."""

@@ -18,14 +18,16 @@ from filelock import FileLock, Timeout
 import scope_flwr
 from scope_flwr import wire
 from scope_flwr.config import Settings
-from scope_flwr.errors import ScopeError, suggest
-from scope_flwr.files import write_atomically, write_json
+from scope_flwr.config.method import Traits
+from scope_flwr.errors import ScopeError, explain, suggest
+from scope_flwr.files import check_version, read_mapping, write_atomically, write_json
 from scope_flwr.runs import model_file
 
 FORMAT_VERSION = 1
 LOCK_SECONDS = 20
 
 _LOCK = ".lock"
+_BEGAN_WITH = "scope-flwr at the start"
 _LIBRARIES = ("flwr", "ray", "torch", "timm", "numpy", "scipy", "omegaconf", "pillow")
 
 
@@ -75,6 +77,10 @@ class RunFolder:
     def result_file(self) -> Path:
         return self.path / "result.json"
 
+    @property
+    def traits_file(self) -> Path:
+        return self.path / "method.json"
+
     def check_unused(self) -> None:
         if self.path.exists() and (
             not self.path.is_dir()
@@ -102,7 +108,26 @@ class RunFolder:
         values = settings.as_dict() | {"output_dir": None}
         text = yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
         write_atomically(self.settings, text.encode())
-        write_json(self.path / "versions.json", _versions())
+        traits = {"format_version": FORMAT_VERSION, **settings.traits.as_dict()}
+        write_json(self.traits_file, traits)
+        began_with = read_mapping(self.path / "versions.json")
+        first = began_with.get(_BEGAN_WITH, began_with.get("scope-flwr", scope_flwr.__version__))
+        upgraded = {} if first == scope_flwr.__version__ else {_BEGAN_WITH: first}
+        write_json(self.path / "versions.json", _versions() | upgraded)
+
+    def traits(self) -> Traits | None:
+        """None for a run of the first release, or one that was cut short as it began."""
+        stored = read_mapping(self.traits_file)
+        check_version(self.traits_file, stored, FORMAT_VERSION)
+        try:
+            return Traits.of(stored) if stored else None
+        except (KeyError, TypeError) as error:
+            raise ScopeError(f"{self.traits_file} is damaged: {error!r}") from None
+
+    def first_release(self) -> bool:
+        """Whether release 0.1.0 began this run."""
+        versions = read_mapping(self.path / "versions.json")
+        return versions.get(_BEGAN_WITH, versions.get("scope-flwr")) == "0.1.0"
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -121,10 +146,11 @@ class RunFolder:
 
     def finish(self, result: dict[str, Any]) -> None:
         """Written last: a folder with result.json holds a complete run."""
-        write_json(self.result_file, {"format_version": FORMAT_VERSION, **result})
+        stamp = {"format_version": FORMAT_VERSION, "events": len(self.events())}
+        write_json(self.result_file, stamp | result)
 
     def fail(self, error: Exception) -> None:
-        cause = str(error) if isinstance(error, ScopeError | OSError) else repr(error)
+        cause = str(error) if isinstance(error, ScopeError | OSError) else explain(error)
         self.path.mkdir(parents=True, exist_ok=True)
         write_atomically(self.path / "error.txt", f"{cause}\n".encode(errors="replace"))
 
@@ -132,7 +158,21 @@ class RunFolder:
         (self.path / "error.txt").unlink(missing_ok=True)
 
     def result(self) -> dict[str, Any] | None:
-        return json.loads(self.result_file.read_bytes()) if self.result_file.is_file() else None
+        if not self.result_file.is_file():
+            return None
+        try:
+            result = read_mapping(self.result_file)
+        except ScopeError as error:
+            advice = f"Remove it, and `scope-flwr resume {self.path}` writes it again."
+            raise ScopeError(f"{error}. {advice}") from None
+        check_version(self.result_file, result, FORMAT_VERSION)
+        return result
+
+    def has_whole_model(self) -> bool:
+        try:
+            return bool(model_file.load_model(self.model))
+        except ScopeError:
+            return False
 
     def error(self) -> str | None:
         path = self.path / "error.txt"
@@ -141,9 +181,9 @@ class RunFolder:
     def sites_without_model(self) -> list[str]:
         """Those that missed the closing exchange."""
         events = self.events()
-        resumed = max((n for n, own in enumerate(events) if own["event"] == "resumed"), default=0)
+        resumed = max((n for n, one in enumerate(events) if one["event"] == "resumed"), default=0)
         gaps = [event for event in events[resumed:] if event["event"] == "left_out"]
-        return [site for own in gaps if own["exchange"] == wire.FINISH for site in own["causes"]]
+        return [site for gap in gaps if gap["exchange"] == wire.FINISH for site in gap["causes"]]
 
     def site(self, name: str) -> "RunFolder":
         """Where a simulated site keeps its own model."""
@@ -163,7 +203,26 @@ class RunFolder:
     def events(self) -> list[dict[str, Any]]:
         """The lines of metrics.jsonl, less one that is still being written."""
         text = self.metrics.read_bytes() if self.metrics.is_file() else b""
-        return [json.loads(line) for line in text.split(b"\n")[:-1]]
+        try:
+            events = [json.loads(line) for line in text.split(b"\n")[:-1]]
+            if all({"event", "round"} <= event.keys() for event in events):
+                return events
+        except (ValueError, AttributeError):
+            pass
+        raise self._damaged_history("a line of it is no event")
+
+    def check_history(self, least_bytes: int = 0) -> None:
+        """Refuse a metrics.jsonl that is shorter than the result, or a checkpoint, says."""
+        if not self.metrics.is_file():
+            return
+        events, result, text = self.events(), self.result(), self.metrics.read_bytes()
+        cut = result and (len(events) < result.get("events", 0) or text[-1:] not in b"\n")
+        if cut or len(text) < least_bytes:
+            raise self._damaged_history("it has been cut short")
+
+    def _damaged_history(self, cause: str) -> ScopeError:
+        advice = "Restore it, or remove it to do without the run's history."
+        return ScopeError(f"{self.metrics} is damaged: {cause}. {advice}")
 
 
 def _versions() -> dict[str, str]:

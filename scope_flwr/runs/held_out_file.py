@@ -7,7 +7,7 @@ import numpy as np
 
 from scope_flwr.runs import tensor_file
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)

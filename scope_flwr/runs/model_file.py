@@ -7,11 +7,11 @@ from typing import Any
 from scope_flwr import wire
 from scope_flwr.algorithms import Arrays
 from scope_flwr.algorithms.correction import Correction
-from scope_flwr.config import Settings
-from scope_flwr.config.schema import PLACES
+from scope_flwr.config import PLACES, Settings, stored_settings
+from scope_flwr.config.method import Traits
 from scope_flwr.runs import tensor_file
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FILE_NAME = "model.safetensors"
 BACKBONE_FOLDER = "backbone"  # in an export
 
@@ -39,6 +39,10 @@ class Description:
     settings: dict[str, Any]
     preprocessing: dict[str, Any]
     backbone: dict[str, str]  # "model" and "fingerprint"; "bundled" if it lies beside this file
+    method: dict[str, Any] | None  # its traits, which version 1 lacks
+
+    def run_settings(self) -> Settings:
+        return stored_settings(self.settings, Traits.of(self.method) if self.method else None)
 
 
 def describe_model(settings: Settings, classes: list[str], backbone: Any) -> Description:
@@ -46,9 +50,10 @@ def describe_model(settings: Settings, classes: list[str], backbone: Any) -> Des
 
     # A model is handed on, so it leaves out where its data and its run were kept.
     places = (*PLACES, "group_pattern", "sites", "late_sites")
+    names = {key: Path(getattr(settings, key)).name for key in ("method", "recipe_of")}
     return Description(
         classes=classes,
-        settings={key: value for key, value in settings.as_dict().items() if key not in places},
+        settings={k: v for k, v in settings.as_dict().items() if k not in places} | names,
         preprocessing={
             "image_size": settings.image_size,
             "mean": backbone.mean,
@@ -57,6 +62,7 @@ def describe_model(settings: Settings, classes: list[str], backbone: Any) -> Des
         },
         backbone={"model": settings.model, "fingerprint": backbone.fingerprint}
         | ({"architecture": backbone.architecture} if settings.network == "resnet" else {}),
+        method=settings.traits.as_dict(),
     )
 
 
@@ -85,7 +91,11 @@ def load_model(path: Path) -> tuple[TrainedModel, Description]:
         for index, site in enumerate(header["library"])
     ]
     description = Description(
-        header["classes"], header["settings"], header["preprocessing"], header["backbone"]
+        header["classes"],
+        header["settings"],
+        header["preprocessing"],
+        header["backbone"],
+        method=header.get("method"),
     )
     correction = Correction(**sections["correction"]) if "correction" in sections else None
     return TrainedModel(sections["shared"], library, correction), description

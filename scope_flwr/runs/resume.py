@@ -1,15 +1,15 @@
 """Make a run folder ready to go on, with the few settings that may change."""
 
-import dataclasses
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from scope_flwr.config import Settings, read_arguments, resolve, unread_settings
-from scope_flwr.config.schema import MAY_CHANGE
+from scope_flwr.config import Settings, as_stored, read_arguments, resolve
+from scope_flwr.config.registry import changeable_settings, is_method_file
 from scope_flwr.errors import ScopeError
-from scope_flwr.runs.checkpoint import Checkpoints
+from scope_flwr.files import read_mapping
+from scope_flwr.runs.checkpoint import Checkpoint, Checkpoints
 from scope_flwr.runs.folder import RunFolder
 
 
@@ -21,29 +21,50 @@ def resumed_settings(folder: RunFolder, changes: Mapping[str, Any]) -> Settings:
         raise ScopeError(f"{folder.path} is not a run folder: it has no settings.yaml.{hint}")
     if "output_dir" in changes:
         raise ScopeError("A run goes on in its own folder. To go on elsewhere, copy that first.")
-    stored = read_arguments([str(folder.settings)])
+    stored = _with_moved_method(as_stored(read_arguments([str(folder.settings)])), changes)
     before, after = resolve(stored), resolve({**stored, **changes})
+    free = [key for key in changeable_settings(before) if key != "output_dir"]
     for key, value in after.as_dict().items():
-        if key not in MAY_CHANGE and value != getattr(before, key):
-            free = ", ".join(own for own in MAY_CHANGE if own != "output_dir")
-            raise ScopeError(f"A run cannot go on with another {key}. These may change: {free}.")
+        if key not in free and value != before.as_dict().get(key):
+            raise ScopeError(
+                f"A run cannot go on with another {key}. These may change: {', '.join(free)}."
+            )
     _check_newcomers(folder, before, after)
     if after.comm < before.comm:
         raise ScopeError(f"comm can only be raised: this run has comm={before.comm}.")
-    return dataclasses.replace(after, output_dir=str(folder.path))
+    return after.replace(output_dir=str(folder.path))
 
 
-def is_complete(folder: RunFolder, settings: Settings) -> bool:
+def is_complete(folder: RunFolder, settings: Settings, with_model: bool = True) -> bool:
     """Whether resuming with `settings` would have nothing to do."""
     result = folder.result()
     if result is None or result.get("sites_without_model"):
         return False
-    stored = resumed_settings(folder, {})
-    return (settings.comm, settings.sites) == (stored.comm, stored.sites)
+    stored = read_mapping(folder.settings)
+    unchanged = (settings.comm, settings.sites) == (stored["comm"], stored["sites"])
+    return unchanged and (not with_model or folder.has_whole_model())
+
+
+def last_checkpoint(folder: RunFolder) -> Checkpoint | None:
+    """None only for a run that was cut short before it had done anything."""
+    checkpoint = Checkpoints(folder.checkpoints).load()
+    if checkpoint:
+        folder.check_history(checkpoint.metrics_bytes)
+        return checkpoint
+    traces = [folder.result_file, folder.model, *folder.path.glob("sites/*/*")]
+    traces += folder.checkpoints.glob("round-*")
+    if any(path.exists() for path in traces) or any(e["event"] != "note" for e in folder.events()):
+        raise ScopeError(
+            f"The checkpoint in {folder.checkpoints} is gone, so the run cannot go on, and it is "
+            "left as it is. Restore that folder, or repeat the run in a new one with "
+            f"`scope-flwr run {folder.settings}`."
+        )
+    return None
 
 
 def reopen(folder: RunFolder, settings: Settings) -> None:
     with folder.locked():
+        last_checkpoint(folder)
         if result := folder.result():
             _keep_copy(folder, folder.path / "earlier" / f"comm-{result['rounds']}")
             folder.result_file.unlink()
@@ -51,16 +72,24 @@ def reopen(folder: RunFolder, settings: Settings) -> None:
         folder.write_settings(settings)
 
 
+def _with_moved_method(stored: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """`method=` may say where the run's own method file is now."""
+    moved, was = str(changes.get("method", "")), stored.get("method", "")
+    if not (is_method_file(moved) and Path(moved).name == Path(was).name):
+        return stored
+    return stored | {key: moved for key in ("method", "recipe_of") if stored.get(key) == was}
+
+
 def _check_newcomers(folder: RunFolder, before: Settings, after: Settings) -> None:
     if (before.sites, before.late_sites) == (after.sites, after.late_sites):
         return
     # One that was named but never joined may be dropped again.
     checkpoint = Checkpoints(folder.checkpoints).load()
-    joined = set(checkpoint.facts["clients"] if checkpoint else before.site_names)
-    was_late, is_late = (set((own.late_sites or "").split("+")) - {""} for own in (before, after))
+    joined = set(checkpoint.federation["clients"] if checkpoint else before.site_names)
+    was_late, is_late = (set((one.late_sites or "").split("+")) - {""} for one in (before, after))
     counted = not was_late <= set(before.site_names)  # a number, whose draw would change
     kept = before.sites and not counted and joined <= set(after.site_names)
-    takes_them = not unread_settings({"late_sites": None}, after)
+    takes_them = "late_sites" in after.traits.reads
     if not (kept and takes_them and is_late == set(after.site_names) - (joined - was_late)):
         raise ScopeError(
             "A run's sites cannot change, except that new ones may join a deployment of a method "
@@ -72,5 +101,5 @@ def _keep_copy(folder: RunFolder, target: Path) -> None:
     """A finished run that goes on keeps what it had reached."""
     target.mkdir(parents=True, exist_ok=True)
     for path in (folder.settings, folder.model, folder.held_out, folder.result_file):
-        if path.is_file():
+        if path.is_file() and (path != folder.model or folder.has_whole_model()):
             shutil.copyfile(path, target / path.name)

@@ -10,7 +10,7 @@ from scope_flwr.errors import ScopeError, SharedError
 from scope_flwr.runs import model_file, tensor_file
 from scope_flwr.runs.model_file import Description, TrainedModel
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Every stored tensor file: safetensors, with a kind, a format version and a JSON header."""
 
+import hashlib
 import json
 from pathlib import Path
 from typing import Any
@@ -10,15 +11,17 @@ import safetensors.numpy
 
 from scope_flwr.algorithms import Arrays
 from scope_flwr.errors import ScopeError
-from scope_flwr.files import write_atomically
+from scope_flwr.files import check_version, write_atomically
 
 # One key, since safetensors orders several at random and equal runs should give equal files.
 _KEY = "scope_flwr"
+_UNCHECKED_VERSION = 1  # of every kind: it had no checksum
 
 
 def write(path: Path, kind: str, version: int, arrays: Arrays, header: dict[str, Any]) -> None:
-    text = json.dumps({"kind": kind, "format_version": version, **header})
     contiguous = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+    header = {"kind": kind, "format_version": version, **header}
+    text = json.dumps(header | {"sha256": _checksum(contiguous, header)})
     write_atomically(path, safetensors.numpy.save(contiguous, {_KEY: text}))
 
 
@@ -28,12 +31,23 @@ def read(path: Path, kind: str, newest_version: int) -> tuple[Arrays, dict[str, 
             header = json.loads((file.metadata() or {}).get(_KEY, "{}"))
             if header.get("kind") != kind:
                 raise ScopeError(f"{path} is not a scope-flwr {kind} file.")
-            if header["format_version"] > newest_version:
-                raise ScopeError(
-                    f"{path} has format version {header['format_version']}, and this release "
-                    f"reads up to {newest_version}. Upgrade scope-flwr."
-                )
+            check_version(path, header, newest_version)
             names = file.keys()
-            return {name: file.get_tensor(name) for name in names}, header
-    except (OSError, ValueError, safetensors.SafetensorError) as error:
+            arrays = {name: file.get_tensor(name) for name in names}
+    except (OSError, ValueError, TypeError, safetensors.SafetensorError) as error:
         raise ScopeError(f"{path} is missing or damaged: {error}") from None
+    stated = header.pop("sha256", None)
+    if stated or header.get("format_version") != _UNCHECKED_VERSION:
+        if stated != _checksum(arrays, header):
+            raise ScopeError(f"{path} is damaged: its content does not match its checksum.")
+    elif kind != "held-out" and not all(np.isfinite(array).all() for array in arrays.values()):
+        raise ScopeError(f"{path} is damaged: it holds NaN or infinity.")
+    return arrays, header
+
+
+def _checksum(arrays: Arrays, header: dict[str, Any]) -> str:
+    digest = hashlib.sha256(json.dumps(header).encode())
+    for name, array in sorted(arrays.items()):
+        digest.update(json.dumps([name, array.dtype.name, array.shape]).encode())
+        digest.update(array.reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()

@@ -1,1 +1,1 @@
-"""Local training and prediction, on whichever device is at hand."""
+"""Local training, on whichever device is at hand."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from scope_flwr.config import Settings
+from scope_flwr.config.groups import AugmentationSettings
 from scope_flwr.training.batches import to_pixels
 
 LUMA = (0.299, 0.587, 0.114)
@@ -25,7 +25,7 @@ class Augmentation:
     greyscale_prob: float
 
     @classmethod
-    def of(cls, settings: Settings) -> "Augmentation":
+    def of(cls, settings: AugmentationSettings) -> "Augmentation":
         return cls(
             settings.crop_min_area,
             settings.flip_prob,

@@ -12,7 +12,7 @@ WARM_UP_CALLS = 2  # the first calls compile and allocate, which a capture must 
 
 
 class Graphed(Generic[Result]):
-    """`function` must not change its arguments or any state, nor wait for the GPU.
+    """`function` must not change its arguments, nor wait for the GPU. A warm-up calls it too.
 
     Each call overwrites the tensors that the last call returned.
     """

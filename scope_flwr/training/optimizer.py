@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from scope_flwr.algorithms.layout import HEAD_BIAS, HEAD_WEIGHT
-from scope_flwr.config import Settings
+from scope_flwr.config.groups import TrainingSettings
 from scope_flwr.models.adapted_vit import AdaptedViT
+from scope_flwr.models.network import Network
 
 USUAL_WEIGHT_SIZE = 0.02  # the root mean square at which relative_lr leaves the rate as it is
 
@@ -17,7 +17,10 @@ class Optimizer:
     """Starts afresh each round: ELMA renumbers experts, which would strand any momentum."""
 
     def __init__(
-        self, parameters: Mapping[str, Tensor], settings: Settings, scales: Mapping[str, float]
+        self,
+        parameters: Mapping[str, Tensor],
+        settings: TrainingSettings,
+        scales: Mapping[str, float],
     ) -> None:
         """`scales` multiplies the rate of the parameters that it names."""
         self._parameters = list(parameters.values())
@@ -26,7 +29,7 @@ class Optimizer:
         for name, parameter in parameters.items():
             by_rate.setdefault(settings.lr * scales.get(name, 1.0), []).append(parameter)
         self._rates = list(by_rate)
-        groups = [{"params": own} for own in by_rate.values()]
+        groups = [{"params": group} for group in by_rate.values()]
         decay, momentum = settings.weight_decay, settings.momentum
         self._optimizer: torch.optim.Optimizer
         if settings.optimizer == "adamw":
@@ -36,18 +39,12 @@ class Optimizer:
             self._optimizer = torch.optim.SGD(groups, momentum=momentum, weight_decay=decay)
 
     @classmethod
-    def of(cls, model: AdaptedViT, settings: Settings) -> "Optimizer":
-        scales = dict.fromkeys((HEAD_WEIGHT, HEAD_BIAS), settings.head_lr_scale)
-        return cls(
-            model.trainable,
-            settings,
-            scales | (expert_scales(model) if settings.relative_lr else {}),
-        )
-
-    def lower(self, loss: Tensor, progress: float) -> None:
-        found = torch.autograd.grad(loss, self._parameters, allow_unused=True)
-        # A fused optimiser needs each gradient laid out like its parameter.
-        self.step([None if own is None else own.contiguous() for own in found], progress)
+    def of(cls, network: Network, settings: TrainingSettings) -> "Optimizer":
+        parameters = dict(network.named_parameters())
+        scales = {name: settings.head_lr_scale for name in parameters if name.startswith("head.")}
+        if settings.relative_lr and isinstance(network.encoder, AdaptedViT):
+            scales |= {network.stored_name(k): v for k, v in expert_scales(network.vit).items()}
+        return cls(parameters, settings, scales)
 
     def step(self, gradients: Sequence[Tensor | None], progress: float) -> None:
         """`progress` is the share of the whole run's training that is done, in [0, 1)."""
@@ -66,7 +63,7 @@ def expert_scales(model: AdaptedViT) -> dict[str, float]:
     """
     scales: dict[str, float] = {}
     for slot in model.layout.slots:
-        frozen = getattr(model.backbone.vit.blocks[slot.block - 1].attn, slot.layer).weight
+        frozen = model.adapter(slot).frozen.weight
         size = frozen.float().square().mean().sqrt().item()
         scales |= dict.fromkeys((slot.array("a"), slot.array("b")), size / USUAL_WEIGHT_SIZE)
     return scales

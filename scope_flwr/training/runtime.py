@@ -1,4 +1,4 @@
-"""Choose the device, the precision and the compiler, and keep one model a process."""
+"""Choose the device, the precision and the compiler, and keep one backbone a process."""
 
 import functools
 import logging
@@ -13,10 +13,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from scope_flwr.algorithms.layout import Layout
 from scope_flwr.config import Settings
 from scope_flwr.errors import ScopeError, SharedError
-from scope_flwr.models.adapted_vit import AdaptedViT
 from scope_flwr.models.backbone import Backbone
 from scope_flwr.models.encoders import open_backbone
 
@@ -59,9 +57,8 @@ def choose_runtime(device: str = "auto", precision: str = "auto") -> Runtime:
     )
 
 
-def should_compile(choice: str, runtime: Runtime, backbone: Backbone, images: int) -> bool:
-    """Whether to compile for a run that trains on `images` images in all."""
-    work = images * backbone.tokens * backbone.width * backbone.depth
+def should_compile(choice: str, runtime: Runtime, work: int) -> bool:
+    """`work` is the images × tokens × width × depth that this process will train on."""
     on_gpu = runtime.device.type == "cuda"
     if choice == "never" or (choice == "auto" and not (on_gpu and work >= COMPILE_REPAID_AT)):
         return False
@@ -97,12 +94,6 @@ def backbone_of(settings: Settings) -> Any:
 def _cached(network: str, model: str, image_size: int, pretrained: bool, runtime: Runtime) -> Any:
     backbone = open_backbone(network, model, image_size, pretrained)
     return place(backbone, runtime) if isinstance(backbone, Backbone) else backbone
-
-
-@functools.lru_cache(maxsize=1)
-def cached_model(backbone: Backbone, layout: Layout) -> AdaptedViT:
-    """Clients take turns with this model, so each must load all its values before using it."""
-    return AdaptedViT(backbone, layout)
 
 
 @functools.cache

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from scope_flwr.algorithms import Arrays
-from scope_flwr.config import Settings
+from scope_flwr.config.groups import ServerTrainingSettings
 
 
 class ServerOptimizer:
@@ -28,33 +28,37 @@ class ServerOptimizer:
             self._optimizer = torch.optim.SGD(parameters.values(), lr, momentum, 0, weight_decay)
         for key, array in state.items():
             name, _, field = key.rpartition("@")
-            own, value = parameters[name], torch.tensor(array)
+            parameter, value = parameters[name], torch.tensor(array)
             value = (
-                value.reshape(()) if field == "step" else value.reshape(own.shape).to(own.device)
+                value.reshape(())
+                if field == "step"
+                else value.reshape(parameter.shape).to(parameter.device)
             )
-            self._optimizer.state[own][field] = value
+            self._optimizer.state[parameter][field] = value
 
     @classmethod
     def of(
-        cls, parameters: Mapping[str, Tensor], state: Arrays, settings: Settings
+        cls, parameters: Mapping[str, Tensor], state: Arrays, settings: ServerTrainingSettings
     ) -> "ServerOptimizer":
         rest = (settings.server_lr, settings.server_momentum, settings.server_weight_decay)
         return cls(parameters, state, settings.server_optimizer, *rest)
 
-    def lower(self, loss: Tensor) -> None:
+    def descend(self, loss: Tensor) -> None:
         self._optimizer.zero_grad()
         loss.backward(inputs=list(self._parameters.values()))
         self._optimizer.step()
 
     def follow(self, gradients: Arrays) -> None:
-        for name, own in self._parameters.items():
-            own.grad = torch.tensor(gradients[name], dtype=own.dtype, device=own.device)
+        for name, parameter in self._parameters.items():
+            parameter.grad = torch.tensor(
+                gradients[name], dtype=parameter.dtype, device=parameter.device
+            )
         self._optimizer.step()
 
     def state(self) -> Arrays:
         return {
             f"{name}@{field}": value.cpu().numpy().copy()
-            for name, own in self._parameters.items()
-            for field, value in self._optimizer.state[own].items()
+            for name, parameter in self._parameters.items()
+            for field, value in self._optimizer.state[parameter].items()
             if value is not None
         }

@@ -1,164 +1,144 @@
-"""One training step's loss and gradients. Nothing in it waits for the device."""
+"""One step's losses and gradients, with the fast path around them. Nothing waits for the device."""
 
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch._functorch import config as functorch_config
-from torch.nn import functional as F
 
-from scope_flwr.algorithms import Arrays
-from scope_flwr.config import Settings
-from scope_flwr.models.adapted_vit import AdaptedViT
-from scope_flwr.models.adapter import balance_loss
-from scope_flwr.models.block import run_block
+from scope_flwr.config import method_of
+from scope_flwr.errors import SharedError
+from scope_flwr.models.encoding import Encoding
 from scope_flwr.training.augment import augment
 from scope_flwr.training.graphs import Graphed
-from scope_flwr.training.moments import drift_loss
-from scope_flwr.training.runtime import Runtime, say_once
+from scope_flwr.training.learner import Learner, Losses
+from scope_flwr.training.runtime import say_once, should_compile
 
-LOSS_NAMES = ("loss", "cross_entropy", "balance", "drift")
+# A capture costs about four ordinary steps, and lasts for one client's round.
+GRAPH_REPAID_AT = 16
 
 
-@dataclass(frozen=True)
-class StepOptions:
-    aux_loss_weight: float
-    drift_lambda_mean: float
-    drift_lambda_var: float
-    scale_free: bool
-    batch_size: int
-    compiled: bool
-    graphs: bool
+class Batch(NamedTuple):
+    pixels: Tensor  # batch × 3 × size × size, augmented, in [0, 1]
+    labels: Tensor
 
-    @classmethod
-    def of(cls, settings: Settings, compiled: bool) -> "StepOptions":
-        return cls(
-            settings.aux_loss_weight,
-            settings.drift_lambda_mean,
-            settings.drift_lambda_var,
-            settings.drift_form == "scale_free",
-            settings.batch_size,
-            compiled,
-            settings.cuda_graphs,
-        )
+
+class Scored(NamedTuple):
+    """What an objective gives. The step lowers the sum of `losses`."""
+
+    losses: Losses
+    encoding: Encoding | None = None  # if its moments and its experts' use are to be recorded
+
+
+Objective = Callable[[Batch], Scored]
 
 
 class StepResult(NamedTuple):
-    losses: Tensor  # in the order of LOSS_NAMES
-    gradients: tuple[Tensor | None, ...]  # in the order of model.trainable; None if unused
-    features: Tensor  # shared blocks × batch × width
-    served: Tensor  # shared adapters × experts: the tokens that each expert took
+    losses: Losses  # with their sum as "loss"
+    gradients: tuple[Tensor | None, ...]  # in the order of the network's parameters
+    blocks: Tensor | None  # shared blocks × batch × width
+    served: Tensor | None  # shared adapters × experts
+
+
+@dataclass(frozen=True)
+class FastPath:
+    compiles: bool = False
+    graphs: bool = False
+
+    @classmethod
+    def of(cls, learner: Learner, images: int) -> "FastPath":
+        """For a process that will train on `images` images in all."""
+        settings, work = learner.settings, images * learner.network.encoder.work
+        on_gpu = learner.device.type == "cuda"
+        return cls(
+            should_compile(settings.compile, learner.runtime, work),
+            on_gpu and settings.cuda_graphs and method_of(settings).graphs,
+        )
+
+    def over(self, steps: int) -> "FastPath":
+        return replace(self, graphs=self.graphs and steps >= GRAPH_REPAID_AT)
 
 
 class TrainStep:
-    """CE + λ_aux L_aux + L_DRIFT. Clients take turns with one step, each calling `begin` first."""
+    """Serves one round of one client, since a graph keeps the tensors that it was captured with."""
 
-    def __init__(self, model: AdaptedViT, runtime: Runtime, options: StepOptions) -> None:
-        self.model, self.runtime, self.options = model, runtime, options
-        # A CUDA graph keeps reading the tensors it was captured with, so these change in place.
-        self._log_prior = torch.zeros(model.layout.classes, device=model.device)
-        self._targets = {
-            name: torch.ones(shape, device=model.device)
-            for name, shape in model.layout.moment_shapes().items()
-        }
-        self._drift_on = torch.zeros((), device=model.device)
-        self._compiled = options.compiled
-        self._capture = options.graphs and model.device.type == "cuda"
+    def __init__(self, learner: Learner, objective: Objective, fast: FastPath) -> None:
+        self._learner, self._objective = learner, objective
+        self._parameters = list(learner.network.parameters())
+        self._compiles, self._captures = fast.compiles, fast.graphs
         self._graphs: dict[bool, Graphed[StepResult]] = {}
 
-    def begin(self, class_counts: np.ndarray | None, targets: Arrays | None) -> None:
-        """Set a client's class counts, for the balanced loss, and the round's DRIFT targets."""
-        self._log_prior.zero_()
-        if class_counts is not None:
-            self._log_prior.copy_(torch.tensor(np.log1p(class_counts)))
-        self._drift_on.fill_(1 if targets else 0)
-        for name, target in self._targets.items():
-            target.copy_(torch.tensor(targets[name] if targets else 1.0))
+    def __call__(self, *inputs: Tensor, private: bool) -> StepResult:
+        """Takes the images' bytes, the augmentation's draws and the labels.
 
-    def __call__(self, raw: Tensor, draws: Tensor, labels: Tensor, private: bool) -> StepResult:
-        """`private=False` runs the private trunk's blocks bare, as an unseen site does."""
-        inputs = (raw, draws, labels)
-        if len(raw) != self.options.batch_size:  # a tiny client is not worth its own graph
-            return self._compute(run_block, private, *inputs)
-        if private in self._graphs:
-            return self._graphs[private](*inputs)
+        `private=False` skips the private adapters, as a site that took no part does.
+        """
+        if len(inputs[0]) != self._learner.settings.batch_size:  # not worth its own compiling
+            return self._compute(private, *inputs)
+        private = private or not self._learner.network.trunk
         compute = functools.partial(self._compute_fast, private)
-        if self._capture:
+        if self._captures and private not in self._graphs:
             try:
-                self._graphs[private] = Graphed(compute, inputs)
-                return self._graphs[private](*inputs)
+                with self._learner.network.restoring_statistics():
+                    self._graphs[private] = Graphed(compute, inputs)
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError as error:
                 advice = "If this fails too, set cuda_graphs=false."
                 say_once(f"Training without CUDA graphs: {_first_line(error)}. {advice}")
-                self._capture = False
-        return compute(*inputs)
+                self._captures = False
+        return self._graphs.get(private, compute)(*inputs)
 
     def _compute_fast(self, private: bool, *inputs: Tensor) -> StepResult:
-        if self._compiled:
+        if self._compiles:
             try:
-                # Torch keeps these per thread. The backward pass runs outside autocast.
-                with (
-                    torch._dynamo.config.patch(recompile_limit=64),
-                    functorch_config.patch(backward_pass_autocast="off"),
-                ):
-                    return self._compute(_compiled_block(), private, *inputs)
+                with self._compiling():
+                    return self._compute(private, *inputs)
             except torch._dynamo.exc.TorchDynamoException as error:
                 say_once(f"Training without torch.compile: {_first_line(error)}")
-                self._compiled = False
-        return self._compute(run_block, private, *inputs)
+                self._compiles = False
+        return self._compute(private, *inputs)
 
-    def _compute(
-        self,
-        block_fn: Callable[..., Any],
-        private: bool,
-        raw: Tensor,
-        draws: Tensor,
-        labels: Tensor,
-    ) -> StepResult:
-        model, layout, options = self.model, self.model.layout, self.options
-        pixels = augment(raw, draws)
-        adapters = model.adapters(layout.slots if private else layout.shared_slots)
-        with self.runtime.autocast():
-            out = model.run(model.embed(pixels), adapters, noisy=True, block_fn=block_fn)
-            logits = model.logits(model.pooled(out.tokens))
-        features = torch.stack(out.features).float()
-        loads = torch.stack(out.loads) if out.loads else logits.new_zeros(0, 2, layout.experts)
-        cross_entropy = F.cross_entropy(logits + self._log_prior, labels)
-        balance = balance_loss(loads) if out.loads else logits.new_zeros(())
-        drift = self._drift_on * drift_loss(
-            features,
-            self._targets["mean"],
-            self._targets["var"],
-            options.drift_lambda_mean,
-            options.drift_lambda_var,
-            options.scale_free,
-        )
-        loss = cross_entropy + options.aux_loss_weight * balance + drift
-        gradients = torch.autograd.grad(loss, list(model.trainable.values()), allow_unused=True)
+    @contextmanager
+    def _compiling(self) -> Iterator[None]:
+        encoder = self._learner.network.encoder
+        encoder.compiles = True
+        try:
+            # Torch keeps these per thread. The backward pass runs outside autocast.
+            with (
+                torch._dynamo.config.patch(recompile_limit=64),
+                functorch_config.patch(backward_pass_autocast="off"),
+            ):
+                yield
+        finally:
+            encoder.compiles = False
+
+    def _compute(self, private: bool, *inputs: Tensor) -> StepResult:
+        (raw, draws, labels), network = inputs, self._learner.network
+        with network.with_trunk(private):
+            losses, encoding = self._objective(Batch(augment(raw, draws), labels))
+        _check_terms(losses)
+        loss = torch.stack(list(losses.values())).sum()
+        gradients = torch.autograd.grad(loss, self._parameters, allow_unused=True)
+        blocks, loads = (encoding.blocks, encoding.loads) if encoding else (None, None)
         return StepResult(
-            torch.stack([loss, cross_entropy, balance, drift]).detach(),
+            {name: term.detach() for name, term in (losses | {"loss": loss}).items()},
             # A fused optimiser needs each gradient laid out like its parameter.
             tuple(None if gradient is None else gradient.contiguous() for gradient in gradients),
-            features.detach(),
-            loads[len(loads) - len(layout.shared_slots) :, 1].detach(),
+            None if blocks is None else blocks.detach(),
+            None if loads is None else loads[len(loads) - len(network.shared_slots) :, 1].detach(),
         )
 
 
-@functools.lru_cache(maxsize=1)
-def cached_step(model: AdaptedViT, runtime: Runtime, options: StepOptions) -> TrainStep:
-    return TrainStep(model, runtime, options)
-
-
-@functools.cache
-def _compiled_block() -> Callable[..., Any]:
-    """All blocks share one compiled function: its variants are few, with or without adapters."""
-    return torch.compile(run_block, dynamic=False)
+def _check_terms(losses: Losses) -> None:
+    for name, term in losses.items():
+        if not isinstance(term, Tensor) or term.ndim:
+            found = tuple(term.shape) if isinstance(term, Tensor) else type(term).__name__
+            raise SharedError(f"The loss '{name}' must be a tensor of one number, not {found}.")
 
 
 def _first_line(error: Exception) -> str:

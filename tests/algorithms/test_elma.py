@@ -10,7 +10,7 @@ from scope_flwr.algorithms import elma
 from scope_flwr.algorithms.averaging import weighted_mean
 from scope_flwr.algorithms.layout import expert_layers
 from scope_flwr.config import resolve
-from tests.helpers import random_model, random_values, same
+from tests.helpers import random_network, random_values, same
 
 LAYER = elma.ExpertLayer("layer", "s", {"s": 1, "w": 0})
 CYCLE = np.array([1, 2, 0, 3])  # unlike a swap, it differs from its inverse
@@ -23,20 +23,20 @@ def toy(seed):
 
 @pytest.fixture(scope="module")
 def model(tiny):
-    return random_model(resolve(tiny | {"where": "every"}))
+    return random_network(resolve(tiny | {"where": "every"}))
 
 
 def output(model, values):
     model.load(values)
     pixels = torch.rand(5, 3, 16, 16, generator=torch.Generator().manual_seed(0))
     with torch.no_grad():
-        return model.run(model.embed(pixels), model.adapters(model.layout.slots)).tokens
+        return model.encoder(pixels).blocks
 
 
 @pytest.mark.parametrize("order", [CYCLE, [1, 0, 2, 3], [3, 2, 0, 1]])
 def test_permuting_a_client_changes_plain_averaging_but_not_elma(model, order):
-    layers = expert_layers(model.layout.slots)
-    first, second = random_values(model.layout, 1), random_values(model.layout, 2)
+    layers = expert_layers(model.vit.layout.slots)
+    first, second = random_values(model.vit.layout, 1), random_values(model.vit.layout, 2)
     permuted = elma.permute(second, layers, {layer.name: np.array(order) for layer in layers})
     assert not same(second, permuted)
     torch.testing.assert_close(output(model, permuted), output(model, second))

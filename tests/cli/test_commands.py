@@ -43,6 +43,7 @@ def test_cost_agrees_with_what_a_run_measures(tiny, finished):
     assert rows["Once, at set-up"] == result["setup_upload_values"]
 
 
+@pytest.mark.slow
 def test_after_fetch_no_hub_is_needed_and_before_it_the_gap_is_named(tmp_path):
     online = os.environ | {"HF_HUB_CACHE": str(tmp_path / "hub")}
     offline = online | {"HF_HUB_OFFLINE": "1"}

@@ -1,13 +1,16 @@
-import re
 import tomllib
 
 import pytest
-import yaml
 
 from scope_flwr.config import dataset_source, load_settings, resolve
-from scope_flwr.config.library import CONF
-from scope_flwr.config.schema import TYPES
+from scope_flwr.config.declaration import BY_RECIPE, Setting
+from scope_flwr.config.library import names, recipe_entry
+from scope_flwr.config.registry import our_settings
+from scope_flwr.config.unread import unread_settings
 from scope_flwr.errors import ScopeError
+from scope_flwr.runs.model_file import load_model
+from scope_flwr.runs.resume import resumed_settings
+from scripts.write_settings import generated
 from tests.helpers import ROOT
 
 
@@ -90,10 +93,40 @@ def test_paths_become_absolute_and_names_stay_names(tmp_path, monkeypatch):
         dataset_source("vlcs", None)
 
 
-def test_each_key_has_one_default_an_empty_declaration_and_a_description():
-    common = yaml.safe_load((CONF / "defaults.yaml").read_text())
-    for recipe in (CONF / "recipes").glob("*.yaml"):
-        assert sorted([*common, *yaml.safe_load(recipe.read_text())]) == sorted(TYPES)
+def test_each_recipe_gives_just_the_keys_that_have_no_default():
+    by_recipe = {key for key, one in our_settings().items() if one.default is BY_RECIPE}
+    assert all(recipe_entry(name).keys() == by_recipe for name in names("recipes"))
+
+
+def test_the_docs_tables_and_flowers_list_follow_the_declarations():
+    stale = [path.name for path, text in generated().items() if path.read_text() != text]
+    assert not stale, "run `make settings`"
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
-    assert project["tool"]["flwr"]["app"]["config"] == dict.fromkeys([*TYPES, "resume"], "")
-    assert set(TYPES) <= set(re.findall(r"`(\w+)`", (ROOT / "docs/settings.md").read_text()))
+    assert project["tool"]["flwr"]["app"]["config"] == dict.fromkeys(
+        [*our_settings(), "resume"], ""
+    )
+    assert all(one.help for one in our_settings().values())
+
+
+def test_a_stored_run_that_lacks_a_setting_means_what_was_done_before_it(run, monkeypatch):
+    folder = run(comm=1)
+    later = Setting("later", bool, False, default=True, help="A new habit", absent=False)
+    monkeypatch.setitem(our_settings(), "later", later)
+    assert resolve({}).later is True
+    assert resumed_settings(folder, {}).later is False
+    assert load_model(folder.model)[1].run_settings().later is False
+
+
+@pytest.mark.parametrize(
+    ("given", "read", "unread"),
+    [
+        ({}, "lr elma_temp inv_temp num_experts", "kl_weight network_width num_clients head_width"),
+        ({"method": "frozen"}, "model image_size", "lr num_experts do_drift crop_min_area"),
+        ({"method": "fedavg"}, "lr common_start", "elma_temp tta_correction private_blocks_count"),
+        ({"method": "fedpall"}, "kl_weight head_width server_lr", "model test_domain prox_mu"),
+        ({"do_drift": False}, "moments", "drift_form drift_lambda_mean"),
+    ],
+)
+def test_what_a_run_reads(given, read, unread):
+    keys = [*read.split(), *unread.split()]
+    assert unread_settings(keys, resolve(given)) == unread.split()

@@ -50,5 +50,5 @@ class Sites:
 @pytest.fixture
 def sites(tmp_path, tiny, monkeypatch):
     sites = Sites(tmp_path, tiny)
-    monkeypatch.setattr(server, "Post", lambda grid, pause: sites)
+    monkeypatch.setattr(server, "Mailbox", lambda grid, pause: sites)
     return sites

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import tarfile
 from contextlib import suppress
 
 import psutil
@@ -12,6 +13,7 @@ from scope_flwr.config import resolve
 from scope_flwr.federation.simulation import simulate
 from tests.helpers import COMMAND, arguments, command, running, wait_for
 from tests.processes import free_port
+from tests.release.conftest import ARCHIVE
 
 DOMAINS = {"a": "blue", "b": "green", "c": "red"}
 
@@ -33,17 +35,26 @@ def simulated(settings, images, folder):
 
 
 class Federation:
-    def __init__(self, root, tiny, names):
+    def __init__(self, root, tiny, names, released=False):
         self.root, self.processes = root, {}
         self.images = write_sites(tiny, root / "images", names)
         self.folder = root / "federation"
-        options = ["--sites", ",".join(names), "--host", "127.0.0.1", "--port", free_port()]
+        port = free_port()
+        options = ["--sites", ",".join(names), "--host", "127.0.0.1", "--port", port]
         assert command("deploy", "init", self.folder, *options).returncode == 0
+        if released:
+            self._use_the_releases_files(port)
         for site in self.folder.glob("sites/*"):
             with (site / "node.toml").open("a") as file:
                 file.write(f'model = "{tiny["model"]}"\ndevice = "cpu"\n')
             facts = json.loads((site / "federation.json").read_text())
             (site / "federation.json").write_text(json.dumps(facts | {"local_port": free_port()}))
+
+    def _use_the_releases_files(self, port):
+        with tarfile.open(ARCHIVE) as archive:
+            for path in [*self.folder.rglob("federation.json"), *self.folder.rglob("node.toml")]:
+                content = archive.extractfile(f"./{path.relative_to(self.root)}").read()
+                path.write_bytes(content.replace(b'"port": 8000', b'"port": %d' % port))
 
     def __enter__(self):
         return self

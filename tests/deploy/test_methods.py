@@ -57,8 +57,10 @@ def test_a_new_site_joins_a_finished_run(sites, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.flower
 def test_one_federation_of_real_nodes_serves_each_method(tiny, tmp_path):
-    with Federation(tmp_path, tiny, "ab") as federation:
+    """Its bundles are those that the first release wrote, with new keys."""
+    with Federation(tmp_path, tiny, "ab", released=True) as federation:
         federation.start_link()
         for name in "ab":
             federation.start_node(name)

@@ -13,8 +13,8 @@ import yaml
 
 from scope_flwr.deploy.certificates import node_key_pair
 from scope_flwr.federation import node
-from scope_flwr.federation.messages import failure
-from scope_flwr.launch.environment import QUIET
+from scope_flwr.flower.environment import QUIET
+from scope_flwr.flower.messages import failure
 from scope_flwr.runs.folder import RunFolder
 from tests.deploy.helpers import Federation, deployed, simulated
 from tests.helpers import ROOT, arguments, command, same, tensors, wait_for
@@ -27,6 +27,8 @@ def rounds(folder):
     return [event for event in RunFolder(folder).events() if event["event"] == "train"]
 
 
+@pytest.mark.slow
+@pytest.mark.flower
 def test_the_compose_files_commands_give_the_simulations_tensors(tiny, tmp_path):
     services = yaml.safe_load(COMPOSE.read_text())["services"]
     with Federation(tmp_path, tiny, "abc") as federation:
@@ -98,6 +100,7 @@ def test_the_images_switch_off_outbound_calls_and_leave_root():
 
 
 @pytest.mark.slow
+@pytest.mark.flower
 def test_a_killed_node_and_then_a_killed_superlink_cost_nothing(tiny, tmp_path):
     settings, out = deployed(tiny, comm=4, head_init="random", private_dropout=0), tmp_path / "out"
     with Federation(tmp_path, tiny, "ab") as federation:
@@ -123,6 +126,7 @@ def test_a_killed_node_and_then_a_killed_superlink_cost_nothing(tiny, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.flower
 def test_a_stragglers_late_reply_is_in_no_round(tiny, tmp_path, monkeypatch):
     settings = deployed(tiny, comm=3, head_init="random", quorum=0.5, round_timeout=75)
     out = tmp_path / "out"

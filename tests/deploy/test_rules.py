@@ -11,8 +11,8 @@ from scope_flwr.client_app import _is_virtual
 from scope_flwr.deploy.bundles import Bundle, write_bundles
 from scope_flwr.deploy.node_config import NodeConfig
 from scope_flwr.errors import ScopeError
-from scope_flwr.export import export_model
-from scope_flwr.federation import messages
+from scope_flwr.exporting import export_model
+from scope_flwr.flower import messages
 from scope_flwr.runs.folder import RunFolder
 from tests.deploy.helpers import deployed, simulated
 from tests.helpers import same, tensors, write_tiny_vit
@@ -139,8 +139,8 @@ def test_a_lost_request_is_sent_again(monkeypatch):
     monkeypatch.setattr(messages, "REMIND_SECONDS", 0.05)
     monkeypatch.setattr(messages, "Message", lambda *args, **options: None)
     ins, reminders = FitIns(ndarrays_to_parameters([]), {}), []
-    assert messages.Post(Forgetful(), 0.01).send(1, ins, 0.2) is None
-    assert messages.Post(Forgetful(), 0.01).send(1, ins, 60, reminders.append) == "reply"
+    assert messages.Mailbox(Forgetful(), 0.01).send(1, ins, 0.2) is None
+    assert messages.Mailbox(Forgetful(), 0.01).send(1, ins, 60, reminders.append) == "reply"
     assert len(reminders) == 1
 
 

@@ -1,5 +1,4 @@
 import csv
-import dataclasses
 import json
 import shutil
 from contextlib import ExitStack
@@ -7,17 +6,19 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 from PIL import Image
+from typer.testing import CliRunner
 
-from scope_flwr.algorithms.custom_rule import apply_rule
+from scope_flwr.cli.main import app
 from scope_flwr.config.library import CONF
 from scope_flwr.errors import ScopeError
-from scope_flwr.experiments import jobs as job_module
+from scope_flwr.experiments import identity
 from scope_flwr.experiments.jobs import make_jobs, shard_of
 from scope_flwr.experiments.runner import hold_shard
 from scope_flwr.experiments.study import load_study
 from scope_flwr.experiments.summary import accuracy, summarise
 from scope_flwr.experiments.tables import cells, write_tables
 from scope_flwr.federation.plan import catalog_of
+from scope_flwr.strategies.custom_rule import apply_rule
 from tests.helpers import arguments, command, write_tiny_vit
 
 RULES = """
@@ -33,7 +34,7 @@ def forgetful(models, counts):
 
 def planned(settings, *words):
     study = load_study([*arguments(settings), *words])
-    catalog = catalog_of(dataclasses.replace(study.rows[0].settings, test_domain=None))
+    catalog = catalog_of(study.rows[0].settings.replace(test_domain=None))
     with ExitStack() as held:
         return study, make_jobs(study, catalog, held)[0]
 
@@ -69,7 +70,9 @@ def test_a_mistake_stops_the_study_before_it_starts(words, message):
         load_study([words])
 
 
-def test_a_run_is_reused_only_if_settings_code_data_and_weights_match(tiny, tmp_path, monkeypatch):
+def test_a_run_is_reused_only_if_settings_version_data_and_weights_match(
+    tiny, tmp_path, monkeypatch
+):
     def name(**changes):
         return planned(tiny | changes)[1][0].folder.path.name
 
@@ -78,7 +81,7 @@ def test_a_run_is_reused_only_if_settings_code_data_and_weights_match(tiny, tmp_
     assert name(dataset=data, parallel_clients=2) == first
     Image.new("RGB", (16, 16)).save(data / "red/down/down0.png")
     others = [name(lr=0.5), name(dataset=data), name(model=write_tiny_vit(tmp_path / "vit", 1))]
-    monkeypatch.setattr(job_module, "code_fingerprint", lambda: "edited")
+    monkeypatch.setattr(identity, "RESULTS_VERSION", identity.RESULTS_VERSION + 1)
     assert len({first, name(), *others}) == 5
 
 
@@ -142,12 +145,17 @@ def test_a_researchers_rule_is_checked(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     models = [{"w": np.float32([value])} for value in (1, 9, 2)]
     assert apply_rule("own_rules:median", models, [1, 1, 1])["w"] == 2
-    for name, message in [("forgetful", "see w"), ("broken", "no luck"), ("gone", "imported")]:
+    for name, message in [
+        ("forgetful", "'w' is missing"),
+        ("broken", "no luck"),
+        ("gone", "imported"),
+    ]:
         with pytest.raises(ScopeError, match=message):
             apply_rule(f"own_rules:{name}", models, [1, 1, 1])
 
 
-def test_a_study_on_flower_goes_past_a_failure_resumes_and_reports(tiny, tmp_path):
+@pytest.mark.flower
+def test_a_study_on_flower_goes_past_a_failure_resumes_and_reports(tiny, tmp_path, monkeypatch):
     (tmp_path / "rules.py").write_text(RULES)
     (tmp_path / "study.yaml").write_text(
         """variants:
@@ -164,9 +172,10 @@ def test_a_study_on_flower_goes_past_a_failure_resumes_and_reports(tiny, tmp_pat
     assert [row["complete"] for row in rows] == [True, False, True, True, True]
     assert rows[2]["settings"]["method"] == "frozen" and rows[0]["mean_accuracy"] > 0.9
     assert "(0/1 runs)" in (tmp_path / "out/table.md").read_text()
-    assert command("report", "out", cwd=tmp_path).returncode == 0
+    assert CliRunner().invoke(app, ["report", str(tmp_path / "out")]).exit_code == 0
     assert "no luck" in (tmp_path / "out/report.html").read_text()
 
     (tmp_path / "study.yaml").write_text("method: [frozen, fedavg, centralized]")
-    again = command(*words, cwd=tmp_path)
-    assert again.returncode == 0 and "3 runs, 3 of them done" in again.stdout
+    monkeypatch.chdir(tmp_path)
+    again = CliRunner().invoke(app, words)
+    assert again.exit_code == 0 and "3 runs, 3 of them done" in again.stdout

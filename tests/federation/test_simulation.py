@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from scope_flwr import wire
-from scope_flwr.clients import scope as scope_client
+from scope_flwr.clients.scope import ScopeClient
 from scope_flwr.errors import ScopeError
 from scope_flwr.federation import node
 from scope_flwr.runs.folder import RunFolder
@@ -77,15 +77,14 @@ def test_no_private_or_frozen_tensor_is_in_any_reply(run, tiny, monkeypatch):
 
 
 def test_each_private_trunk_continues_from_its_own_last_value(run, monkeypatch):
-    seen, train_round = {}, scope_client.train_round
+    seen, train = {}, ScopeClient.train
 
-    def watch(step, images, settings, targets, number, site):
-        before = step.model.arrays(["block1_qkv.a", "block1_qkv.b"])
-        epoch = train_round(step, images, settings, targets, number, site)
-        seen[site, number] = before, step.model.arrays(before)
-        return epoch
+    def watch(self, step, request, reply):
+        before = self.network.arrays(["block1_qkv.a", "block1_qkv.b"])
+        train(self, step, request, reply)
+        seen[self.site.name, step.round] = before, self.network.arrays(before)
 
-    monkeypatch.setattr(scope_client, "train_round", watch)
+    monkeypatch.setattr(ScopeClient, "train", watch)
     run(comm=3, private_dropout=0)
     for site in ("blue", "green", "red"):
         assert all(same(seen[site, number][1], seen[site, number + 1][0]) for number in (1, 2))
@@ -150,8 +149,24 @@ def test_the_baselines_share_scopes_splits(run, finished):
     assert [client["train"] for client in pooled.result()["clients"].values()] == [images]
 
 
+def test_scope_with_every_part_off_is_fedavg(run):
+    off = {"do_drift": False, "agg_strategy": "fedavg", "ttablend_target": "none"}
+    first, second = (run(method=m, private_blocks_count=0, **off) for m in ("scope", "fedavg"))
+    assert same(tensors(first), tensors(second))
+
+
+@pytest.mark.parametrize(("head", "first"), [("ridge", 0), ("random", 1)])
+def test_the_held_out_curve_has_every_round_however_seldom_sites_validate(run, head, first):
+    options = {"comm": 4, "test_every_round": True, "head_init": head}
+    seldom, always = (run(validate_every=every, **options) for every in (3, 1))
+    assert [event["round"] for event in events(seldom, "validation")] == [0, 3, 4][first:]
+    curve = seldom.result()["test_accuracy_by_round"]
+    assert list(map(int, curve)) == list(range(first, 5))
+    assert curve == always.result()["test_accuracy_by_round"]
+
+
 def test_a_loss_that_is_not_finite_stops_the_run_with_advice(run, tmp_path):
-    with pytest.raises(ScopeError, match=r"NaN or infinite in round 1\. Lower lr"):
+    with pytest.raises(ScopeError, match=r"(?s)Round 1 failed.*NaN or infinite\. Lower lr"):
         run(lr=1e30, output_dir=str(tmp_path))
     folder = RunFolder(tmp_path)
     assert (

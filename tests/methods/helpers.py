@@ -3,7 +3,7 @@ import json
 from flwr.common import parameters_to_ndarrays
 
 from scope_flwr import wire
-from scope_flwr.config import method_entry, resolve
+from scope_flwr.config import find_method, resolve
 from scope_flwr.federation import node
 from scope_flwr.federation.simulation import simulate
 
@@ -13,7 +13,7 @@ def small(tiny, method, **changes):
     values = {"method": method, "dataset": tiny["dataset"], "device": "cpu", "image_size": 16}
     values |= {"comm": 2, "batch_size": 8, "network_width": 8, "network_depth": 2}
     values |= {"head_width": 16, "num_clients": 3, "pretrain_epochs": 3, "validate_every": 1}
-    values = {k: v for k, v in values.items() if k not in method_entry(method)["fixed"]} | changes
+    values = {k: v for k, v in values.items() if k not in find_method(method).fixed} | changes
     settings = resolve(values)
     if settings.network == "vit_adapters":
         values |= {"model": tiny["model"]}

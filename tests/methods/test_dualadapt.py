@@ -106,17 +106,17 @@ def test_alignment_moves_the_model_away_from_source_only(tiny, tmp_path):
 
 def test_alignment_moves_nothing_that_the_source_cannot_see(tiny, tmp_path, monkeypatch):
     """Batch normalisation hides a convolution's bias from the source's loss."""
-    align, ratios = DualAdaptStrategy.before_source_step, []
+    align, ratios = DualAdaptStrategy.alignment, []
 
-    def watch(self, pixels):
+    def watch(self, batch):
         before, first = self.network.arrays(), self.network.encoder.body[0]
-        for losses in align(self, pixels):
-            assert same(before, self.network.arrays())  # nor are the mixed images' statistics kept
-            own = (first.bias, first.weight)
-            bias, weight = torch.autograd.grad(losses["alignment"], own, retain_graph=True)
-            ratios.append(bias.norm() / weight.norm())
-            yield losses
+        scored = align(self, batch)
+        assert same(before, self.network.arrays())  # nor are the mixed images' statistics kept
+        loss, layer = scored.losses["alignment"], (first.bias, first.weight)
+        bias, weight = torch.autograd.grad(loss, layer, retain_graph=True)
+        ratios.append(bias.norm() / weight.norm())
+        return scored
 
-    monkeypatch.setattr(DualAdaptStrategy, "before_source_step", watch)
+    monkeypatch.setattr(DualAdaptStrategy, "alignment", watch)
     train(tiny, tmp_path, "dualadapt")
     assert ratios and max(ratios) < 1e-3

@@ -4,15 +4,16 @@ import numpy as np
 import pytest
 
 import scope_flwr
-from scope_flwr.cli.common import warn_unread
-from scope_flwr.config import resolve
+from scope_flwr.config import load_settings, resolve
 from scope_flwr.config.library import names
+from scope_flwr.config.unread import unread_warnings
 from scope_flwr.errors import ScopeError
 from scope_flwr.experiments.study import load_study
 from scope_flwr.experiments.traffic import count_uploads
-from scope_flwr.export import export_model
+from scope_flwr.exporting import export_model
 from scope_flwr.federation.exchanges import Exchanges
 from scope_flwr.federation.plan import catalog_of, make_plan
+from scope_flwr.federation.simulation import simulate
 from scope_flwr.report import write_report
 from scope_flwr.runs.folder import RunFolder
 from scope_flwr.runs.held_out_file import load_held_out
@@ -99,10 +100,10 @@ def test_sampled_rounds_give_every_site_a_turn(tiny, tmp_path):
     assert folder.result()["selected_round"] == 4
 
 
-def test_a_setting_that_nothing_reads_is_named(capsys):
+def test_a_setting_that_nothing_reads_is_named():
     given = {"method": "fedpall", "elma_temp": 1, "num_clients": 5, "kl_weight": 1, "inv_temp": 2}
-    warn_unread(given, resolve(given))
-    assert capsys.readouterr().err.endswith("nothing reads elma_temp, num_clients.\n")
+    (warning,) = unread_warnings(given, resolve(given))
+    assert warning.endswith("nothing reads elma_temp, num_clients.")
 
 
 def test_a_method_with_no_global_model_asks_for_a_site(tiny, tmp_path):
@@ -117,7 +118,7 @@ def test_a_pretrained_resnet_predicts_without_its_download(tiny, tmp_path, monke
     changes = {"network": "resnet", "model": "timm/resnet18.a1_in1k", "lr": 1e-3, "comm": 1}
     folder = train(tiny, tmp_path, "arith", local_steps=1, **changes)
     assert len(folder.result()["backbone_fingerprint"]) == 64
-    monkeypatch.setattr("scope_flwr.models.encoders.find_checkpoint", None)
+    monkeypatch.setattr("scope_flwr.models.encoders.find_weights", None)
     assert len(scope_flwr.load(tmp_path).predict(f"{tiny['dataset']}/grey/plain")) == 6
 
 
@@ -142,23 +143,25 @@ def test_both_recipes_resolve_and_survive_being_stored(method):
         assert resolve(settings.as_dict()) == settings
 
 
+@pytest.mark.slow
+@pytest.mark.flower
 @pytest.mark.parametrize(
-    "methods",
-    [
-        "fedpall,transfed",
-        pytest.param("dualadapt,source_only", marks=pytest.mark.slow),
-        pytest.param("arith,fish,fedga", marks=pytest.mark.slow),
-    ],
+    ("methods", "columns"),
+    [("fedpall,transfed", 4), ("dualadapt,source_only", 3), ("arith,fish,fedga", 1)],
 )
-def test_a_study_of_the_demo_on_flower(tmp_path, methods):
+def test_a_study_on_flower_gives_the_plain_loops_tensors(tiny, tmp_path, methods, columns):
     words = {"method": methods, "comm": 2, "network": "focalnet", "network_width": 8}
-    words |= {"output_dir": tmp_path} | ({"test_domain": "printed"} if "arith" in methods else {})
+    words |= {"dataset": tiny["dataset"], "image_size": 16, "output_dir": tmp_path / "study"}
+    words |= {1: {"test_domain": "grey"}, 3: {"source_domain": "grey"}}.get(columns, {})
     done = command("benchmark", *arguments(words))
     assert done.returncode == 0, done.stdout + done.stderr
-    summary = json.loads((tmp_path / "summary.json").read_text())
-    assert all(row["complete"] and 0 <= row["mean_accuracy"] <= 1 for row in summary["rows"])
-    assert (
-        len(summary["domains"])
-        == {"per_site": 4, "unlabelled": 3, "unseen": 1}[summary["protocol"]]
-    )
-    assert write_report(tmp_path)
+    summary = json.loads((tmp_path / "study/summary.json").read_text())
+    assert len(summary["domains"]) == columns and len(summary["rows"]) == methods.count(",") + 1
+    for row in summary["rows"]:
+        found = RunFolder(tmp_path / "study" / row["runs"][0]["folder"])
+        place = f"output_dir={tmp_path / found.path.name}"
+        expected = simulate(load_settings([str(found.settings), place]))
+        assert all(map(same, every_model(found), every_model(expected)))
+        assert row["complete"]
+        assert row["mean_accuracy"] == pytest.approx(expected.result()["test_accuracy"])
+    assert methods.rpartition(",")[2] in write_report(tmp_path / "study")[0].read_text()

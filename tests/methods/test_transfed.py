@@ -101,7 +101,7 @@ def test_no_change_at_the_sites_moves_nothing_unless_weights_decay():
 def test_a_lookup_table_is_vanilla_t():
     table, target = torch.zeros(2, 2, requires_grad=True), np.float32([[1, 2], [3, 4]])
     loss = projection_loss(lambda own: {"p": own}, [table], [{"p": target}], np.array([0.25]))
-    ServerOptimizer({"table": table}, {}, "sgd", lr=4).lower(loss)
+    ServerOptimizer({"table": table}, {}, "sgd", lr=4).descend(loss)
     np.testing.assert_allclose(table.detach(), target)
 
 

@@ -11,6 +11,8 @@ import pytest
 from tests.helpers import ROOT
 from tests.processes import free_port, kept
 
+pytestmark = pytest.mark.flower
+
 
 @functools.cache
 def accuracy(module):

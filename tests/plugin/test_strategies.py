@@ -147,7 +147,7 @@ FAULTS = {
     "'stacked' holds NaN or infinity": with_array("stacked", np.full((2, 3), np.inf)),
     "has shape (3, 2), not (2, 3)": with_array("stacked", np.zeros((3, 2))),
     "has type float32, not float64": with_array("stacked", np.zeros((2, 3), np.float32)),
-    "'narrow' has a negative variance": with_moments(moments(-1)),
+    "'narrow/var' has a negative variance": with_moments(moments(-1)),
     "moment 'wide/mean' holds NaN": with_moments(moments(np.nan)),
     "moment 'narrow/mean' is missing": with_moments({"wide": moments(1)["wide"]}),
     "'scope-moments' cannot be read": with_field("scope-moments", b"junk"),

@@ -1,5 +1,6 @@
 """What release 0.1.0 stored still opens, predicts, reports and resumes."""
 
+import json
 import re
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from scope_flwr.federation.simulation import simulate
 from scope_flwr.report import figures, read_run, read_study, save_figure, write_report
 from scope_flwr.runs.folder import RunFolder
 from tests.deploy.conftest import Sites
-from tests.helpers import resume, tensors
+from tests.helpers import arguments, resume, tensors
 
 pytestmark = pytest.mark.usefixtures("stored")
 
@@ -96,7 +97,7 @@ def test_a_deployment_goes_on_with_its_sites_state(monkeypatch):
     names = dict(enumerate(["blue", "red"]))
     sites.configs = {n: sites.config(s) | {"state": str(root / s)} for n, s in names.items()}
     sites.folder = RunFolder(root / "run")
-    monkeypatch.setattr(server, "Post", lambda grid, pause: sites)
+    monkeypatch.setattr(server, "Mailbox", lambda grid, pause: sites)
     assert not sites.resume(model="vit", cache_dir="cache").result()["warnings"]
     assert_same_models(root / "run", "deployed/finished/run")
     assert_same_models(root / "red/latest", "deployed/finished/red/latest")
@@ -123,3 +124,11 @@ def test_the_python_of_the_report_page():
     for name in ("expert_use", "drift_distance", "blend_weights", "traffic"):
         assert getattr(figures, name)(run).axes
     assert re.search("method=frozen", write_report("study", output="study.html")[0].read_text())
+
+
+def test_a_study_goes_on_without_repeating_its_runs(expected):
+    before = json.loads(Path("study/summary.json").read_text())
+    assert "2 runs, 2 of them done" in invoke("benchmark", *arguments(expected["study"]))
+    after = json.loads(Path("study/summary.json").read_text())
+    for now, then in zip(after["rows"], before["rows"], strict=True):
+        assert now.items() >= then.items()

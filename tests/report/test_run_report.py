@@ -158,3 +158,9 @@ def test_the_command_writes_elsewhere_and_again(tmp_path):
 def test_no_torch_flower_or_ray():
     code = "import sys, scope_flwr.report; assert not {'torch', 'flwr', 'ray'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_only_the_settings_that_the_run_read_are_listed(finished, tmp_path):
+    page = write_report(finished.path, tmp_path / "page.html")[0].read_text()
+    assert all(f">{key}<" in page for key in ("lr", "elma_temp", "inv_temp", "test_domain"))
+    assert not [key for key in ("kl_weight", "network_width", "num_clients") if key in page]

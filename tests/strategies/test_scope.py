@@ -6,16 +6,22 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from flwr.common import Code, FitRes, Status, ndarrays_to_parameters
+from flwr.common import Code, FitRes, Status, ndarrays_to_parameters, parameters_to_ndarrays
+from flwr.server import Server, SimpleClientManager
+from flwr.server.client_proxy import ClientProxy
+from flwr.supercore.task_identity import TaskIdentity
 
 from scope_flwr import wire
+from scope_flwr.algorithms.layout import expert_layers
+from scope_flwr.clients import drift_targets, reply_fields
 from scope_flwr.config import resolve
 from scope_flwr.errors import ScopeError
-from scope_flwr.federation.messages import failure
+from scope_flwr.flower.messages import failure
 from scope_flwr.strategies.base import Task
 from scope_flwr.strategies.scope import ScopeStrategy
 from scope_flwr.wire import Packet, Step
 from tests.helpers import random_values, same
+from tests.plugin.loops import Answer, legacy_api, message_api
 
 COUNTS = {"a": 10, "b": 30, "c": 7}
 
@@ -87,17 +93,21 @@ def test_the_round_is_chosen_on_validation_and_keeps_its_own_library(measure, ch
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda p: p.sections["model"]["head.bias"].fill(np.nan), "head.bias holds NaN"),
-        (lambda p: p.sections["model"].pop("head.bias"), "head.bias is missing"),
+        (lambda p: p.sections["model"]["head.bias"].fill(np.nan), "head.bias' holds NaN"),
+        (lambda p: p.sections["model"].pop("head.bias"), "head.bias' is missing"),
         (lambda p: p.sections["model"].update({"block1_qkv.a": np.zeros(1)}), "not expected"),
-        (lambda p: p.sections["model"].update({"head.bias": np.zeros(2)}), "is float64"),
+        (lambda p: p.sections["model"].update({"head.bias": np.zeros(2)}), "has type float64"),
         (lambda p: p.sections["moments"]["var"].fill(-1), "negative variance"),
         (lambda p: p.fields.update(fingerprint="other"), "backbone"),
         (lambda p: p.sections["model"].update({"head.bias": np.zeros(3, "f")}), r"\(3,\), not"),
         (lambda p: p.fields.update(site="a"), "signed with the name 'a'"),
         (lambda p: p.fields.update(step=["train", 0]), "another exchange"),
         (lambda p: p.fields.update(local=[[3, 2], [2, 2]]), "impossible counts"),
-        (lambda p: p.fields.update(losses={"loss": float("nan")}), "finite numbers"),
+        (lambda p: p.fields.update(losses={"loss": float("nan")}), "finite number"),
+        (lambda p: p.fields.update(local=[[1, "2"], [2, 2]]), "'local' is malformed"),
+        (lambda p: p.fields.update(local=None), "'local' is malformed"),
+        (lambda p: p.fields.update(losses={}), "lacks 'loss'"),
+        (lambda p: p.fields.update(expert_use={"block3_qkv": 1}), "'expert_use' is malformed"),
         (lambda p: p.fields.pop("local"), "'local' is missing"),
     ],
 )
@@ -177,3 +187,87 @@ def test_a_low_elma_temp_makes_the_best_site_the_anchor(temperature, anchors):
         ]
         server.aggregate_fit(number, replies, [])
     assert {event["anchor"] for event in events if event["event"] == "train"} == anchors
+
+
+def test_the_plugin_gives_the_same_bytes_from_the_same_replies(monkeypatch):
+    for name in ("_task_id", "_run_id", "_node_id"):  # Flower builds a Message only inside a run
+        monkeypatch.setattr(TaskIdentity, name, 1)
+    server = strategy(elma_temp=2, seed=5)
+    layout, start, answers = server.layout, server.global_model(), {}
+    for number in (1, 2, 3):
+        results = [reply(server, s, 10 * number + k, number=number) for k, s in enumerate(COUNTS)]
+        for proxy, result in results:
+            sent_back = wire.unpack(parameters_to_ndarrays(result.parameters), result.metrics)
+            moments = {"all": {k: v.ravel() for k, v in sent_back.sections["moments"].items()}}
+            fields = reply_fields(proxy.cid, accuracy=0.75, moments=moments)
+            model = {name: sent_back.sections["model"][name] for name in start}
+            answers[proxy.cid, number] = Answer(model, COUNTS[proxy.cid], fields)
+        server.aggregate_fit(number, results, [])
+        if number == 2:
+            targets = server.latest.sections["targets"]
+
+    def node(site):
+        def answer(number, arrays, config):
+            if number == 3:
+                assert same(drift_targets(config)["all"], targets)
+            return answers[site, number]
+
+        return answer
+
+    options = {"expert_layers": expert_layers(layout.shared_slots), "elma_temp": 2, "seed": 5}
+    options["drift_features"] = {"all": targets["mean"].size}
+    rounds = [event for event in server.events if event["event"] == "train"]
+    orders = [
+        order for site in rounds[-1]["sites"].values() for order in site["expert_order"].values()
+    ]
+    assert any(order != sorted(order) for order in orders)
+    for api in (message_api, legacy_api):
+        found = api(start, {n: node(site) for n, site in enumerate("cab", 7)}, rounds=3, **options)
+        assert same(found.model, server.latest.model)
+        assert [report.anchor for report in found.reports] == [event["anchor"] for event in rounds]
+
+
+class Echo(ClientProxy):
+    """A site that adds one to the head's bias, and gets half its validation images right."""
+
+    def __init__(self, site, server):
+        super().__init__(site)
+        self.server = server
+
+    def fit(self, ins, timeout, group_id):
+        request = wire.unpack(parameters_to_ndarrays(ins.parameters), ins.config)
+        step = Step(*request.fields["step"])
+
+        def fill(packet):
+            packet.sections["model"] |= request.sections.get("model", {})
+            packet.sections["model"]["head.bias"] = packet.sections["model"]["head.bias"] + 1
+            if step.kind != wire.TRAIN:
+                packet.sections.clear()
+
+        number = self.server.steps.index(step) + 1
+        return reply(self.server, self.cid, 1, damage=fill, number=number)[1]
+
+    get_properties = get_parameters = evaluate = reconnect = None
+
+
+def test_flowers_own_server_gets_the_model_and_the_metrics():
+    ours, manager = strategy(), SimpleClientManager()
+    for site in COUNTS:
+        manager.register(Echo(site, ours))
+    flower = Server(client_manager=manager, strategy=ours)
+    history, _ = flower.fit(len(ours.steps), None)
+    names = sorted(ours.layout.shared_shapes())
+    model = dict(zip(names, parameters_to_ndarrays(flower.parameters), strict=True))
+    assert same(model, ours.latest.model)
+    assert history.metrics_distributed_fit["loss"] == [(1, 1.0), (2, 1.0), (3, 1.0)]
+    assert history.metrics_distributed_fit["accuracy"] == [(2, 0.5), (3, 0.5), (4, 0.5)]
+
+
+def test_the_strategy_starts_from_the_parameters_that_it_is_given():
+    server, manager = strategy(), SimpleNamespace(all=lambda: dict.fromkeys(COUNTS))
+    given = [a + 1 for a in parameters_to_ndarrays(server.initialize_parameters(manager))]
+    (_, ins), *_ = server.configure_fit(1, ndarrays_to_parameters(given), manager)
+    model = wire.unpack(parameters_to_ndarrays(ins.parameters), ins.config).sections["model"]
+    assert same(model, dict(zip(sorted(model), given, strict=True)))
+    with pytest.raises(ScopeError, match="not this model's"):
+        strategy().configure_fit(1, ndarrays_to_parameters(given[1:]), manager)

@@ -1,4 +1,3 @@
-import dataclasses
 import shutil
 from pathlib import Path
 
@@ -12,18 +11,17 @@ from scope_flwr.algorithms.correction import evenness, fit_correction
 from scope_flwr.cli.main import app
 from scope_flwr.config import resolve
 from scope_flwr.errors import ScopeError
+from scope_flwr.inference.blending import Library
+from scope_flwr.inference.classifier import Classifier
 from scope_flwr.runs.model_file import Source, load_model
 from scope_flwr.training.batches import Images
-from scope_flwr.training.blending import Library
-from scope_flwr.training.inference import UnseenSite
-from scope_flwr.training.runtime import backbone_of, choose_runtime
-from tests.helpers import picture, random_model
+from scope_flwr.training.runtime import backbone_of
+from tests.helpers import picture, random_network
 
 
 def site_of(tiny, folder, **changes):
-    runtime = choose_runtime("cpu")
     backbone = backbone_of(resolve(tiny))
-    return UnseenSite(load_model(folder.model)[0], 3, resolve(tiny | changes), backbone, runtime)
+    return Classifier(load_model(folder.model)[0], 3, resolve(tiny | changes), backbone)
 
 
 def pictures(domain, count=24):
@@ -46,7 +44,7 @@ def test_a_sharp_blend_is_that_sources_own_model(tiny, finished):
     sharp, plain = (site_of(tiny, finished, **own) for own in ({"inv_temp": 1e5}, {"inv_temp": 0}))
     images = pictures("red")
     found, averaged = sharp.classify(images).features, plain.classify(images).features
-    plain.model.load(next(s.adapters for s in plain.trained.library if s.name == "red"))
+    plain.network.load(next(s.adapters for s in plain.trained.library if s.name == "red"))
     np.testing.assert_allclose(found, plain.features(images), atol=1e-5)
     assert np.abs(found - averaged).max() > 1e-3
 
@@ -58,13 +56,13 @@ def test_the_blending_weights_by_hand(tiny):
         Source("", 1, {}, {"mean": np.float32([mean]), "var": np.float32([var])})
         for mean, var in moments
     ]
-    layout, batch = random_model(settings).layout, torch.tensor([[[6.0, 0], [0, 16]]])
+    layout, batch = random_network(settings).vit.layout, torch.tensor([[[6.0, 0], [0, 16]]])
     for changes, cosines in [
         ({}, [3 / 5, 8 / 73**0.5]),
         ({"normalize_features": False}, [3 / 73**0.5, 8 / 73**0.5]),
         ({"batch_agg_type": "post_similarity"}, [0.5, 0.5]),
     ]:
-        library = Library(sources, layout, dataclasses.replace(settings, **changes), batch.device)
+        library = Library(sources, layout, settings.replace(**changes), batch.device)
         torch.testing.assert_close(library.weights(batch), (2 * torch.tensor([cosines])).softmax(1))
 
 
@@ -73,7 +71,7 @@ def test_the_blocks_below_the_first_shared_adapter_run_once(tiny, finished, scop
     site, calls = site_of(tiny, finished, tta_scope=scope), []
     hooks = [
         block.norm1.register_forward_hook(lambda *_, number=number: calls.append(number))
-        for number, block in enumerate(site.model.backbone.vit.blocks, 1)
+        for number, block in enumerate(site.network.vit.vit.blocks, 1)
     ]
     site.classify(pictures("grey"))
     for hook in hooks:

@@ -1,60 +1,68 @@
 import dataclasses
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
-from scope_flwr.algorithms.layout import Layout
+from scope_flwr.clients.base import Site
+from scope_flwr.clients.scope import ScopeClient
 from scope_flwr.config import resolve
 from scope_flwr.errors import ScopeError
-from scope_flwr.models.adapted_vit import AdaptedViT
+from scope_flwr.models import adapted_vit
 from scope_flwr.models.backbone import load_backbone
+from scope_flwr.models.network import Network
+from scope_flwr.training import learner as learners
 from scope_flwr.training import runtime as runtimes
 from scope_flwr.training import step as steps
 from scope_flwr.training.augment import Augmentation, augment
+from scope_flwr.training.batches import Images
 from scope_flwr.training.moments import Moments, drift_loss
 from scope_flwr.training.optimizer import Optimizer, rate_factor
 from scope_flwr.training.runtime import Runtime, place, should_compile
-from scope_flwr.training.step import StepOptions, TrainStep
-from tests.helpers import random_values
+from scope_flwr.training.step import FastPath, TrainStep
+from tests.helpers import named_tensors, random_values, same, tensors
+from tests.methods.helpers import train
 from tests.oracle import dense_loss
 
 COUNTS = np.array([20, 5, 0])
 
 
-def prepare(settings, device="cpu", dtype=torch.float32, compiled=False):
-    """A step that is ready to run, its inputs and its DRIFT targets."""
-    runtime = Runtime(torch.device(device), dtype)
+def prepare(settings, device="cpu", dtype=torch.float32, compiled=False, graphs=False):
+    """SCOPE's client in the middle of a round, its step, and a batch."""
+    runtime, rng = Runtime(torch.device(device), dtype), np.random.default_rng(0)
     backbone = place(load_backbone(settings.model, settings.image_size), runtime)
-    model = AdaptedViT(backbone, Layout.of(settings, backbone.width, backbone.depth, 3))
-    model.load(random_values(model.layout))
-    rng = np.random.default_rng(0)
-    shapes = model.layout.moment_shapes()
-    targets = {name: rng.uniform(0.5, 1, shapes[name]).astype(np.float32) for name in shapes}
-    step = TrainStep(model, runtime, StepOptions.of(settings, compiled))
-    step.begin(COUNTS, targets)
+    images = Images(None, np.arange(COUNTS.sum()), np.repeat(range(3), COUNTS))
+    with mock.patch.object(learners, "choose_runtime", lambda *_: runtime):
+        client = ScopeClient(settings, Site("a", list("xyz"), images, images, None, 0), backbone)
+    layout = client.network.train().vit.layout
+    client.network.load(random_values(layout))
+    client.targets = {
+        name: torch.tensor(rng.uniform(0.5, 1, shape), dtype=torch.float32, device=device)
+        for name, shape in layout.moment_shapes().items()
+    }
+    step = TrainStep(client.learner, client.objective, FastPath(compiled, graphs))
     size, side = settings.batch_size, settings.image_size
     raw = rng.integers(0, 256, (size, side, side, 3), dtype=np.uint8)
     inputs = raw, Augmentation.of(settings).draw(size, rng), rng.integers(0, 2, size)
-    return step, [torch.tensor(array, device=device) for array in inputs], targets
+    return client, step, [torch.tensor(array, device=device) for array in inputs]
 
 
 def errors_against_the_oracle(settings, device="cpu", **options):
     """The relative errors of the loss and of the whole gradient."""
-    step, inputs, targets = prepare(settings, device, **options)
-    step(*inputs, True)  # any compiling and capturing happens here
+    _, step, inputs = prepare(settings, device, **options)
+    step(*inputs, private=True)  # any compiling and capturing happens here
     torch.manual_seed(0)
-    result = step(*inputs, True)
+    result = step(*inputs, private=True)
 
-    exact = prepare(settings, device)[0].model
-    targets = {name: torch.tensor(value, device=device) for name, value in targets.items()}
-    counts = torch.tensor(COUNTS, device=device)
+    exact, counts = prepare(settings, device)[0], torch.tensor(COUNTS, device=device)
+    values, pixels = named_tensors(exact.network), augment(*inputs[:2])
     torch.manual_seed(0)
-    pixels = augment(*inputs[:2])
-    loss = dense_loss(exact.backbone, exact.tensors, pixels, inputs[2], settings, counts, targets)
-    wanted = torch.autograd.grad(loss, list(exact.trainable.values()))
-    found, wanted = (torch.cat([g.flatten() for g in own]) for own in (result.gradients, wanted))
-    return abs(result.losses[0] / loss - 1).item(), ((found - wanted).norm() / wanted.norm()).item()
+    loss = dense_loss(exact.backbone, values, pixels, inputs[2], settings, counts, exact.targets)
+    wanted = torch.autograd.grad(loss, list(exact.network.parameters()))
+    found, wanted = (torch.cat([g.flatten() for g in one]) for one in (result.gradients, wanted))
+    gradient_error = (found - wanted).norm() / wanted.norm()
+    return abs(result.losses["loss"] / loss - 1).item(), gradient_error.item()
 
 
 @pytest.mark.parametrize(
@@ -76,15 +84,42 @@ def test_the_compiled_step_matches_the_oracle_and_compiles_once(tiny, caplog):
     assert max(errors_against_the_oracle(settings, compiled=True)) < 1e-3
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     assert graphs and "without torch.compile" not in caplog.text
-    step, inputs, _ = prepare(settings, compiled=True)
-    step(*inputs, True)
+    _, step, inputs = prepare(settings, compiled=True)
+    step(*inputs, private=True)
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == graphs
+
+
+@pytest.mark.slow
+def test_a_method_on_a_whole_network_can_be_compiled_too(tiny, tmp_path, caplog):
+    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    compiled, plain = (
+        tensors(train(tiny, tmp_path / choice, "fedprox", compile=choice, network_depth=1, comm=1))
+        for choice in ("always", "never")
+    )
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > graphs and not caplog.text
+    torch.testing.assert_close(compiled, plain, atol=1e-4, rtol=1e-3)
+
+
+def test_a_graphs_warm_up_leaves_no_trace_in_batch_normalisation(tiny, tmp_path, monkeypatch):
+    captures = []
+
+    def replayed(function, inputs):
+        """As `Graphed` warms up, with a plain call in the place of each replay."""
+        captures.append(function(*inputs))
+        return function
+
+    plain = train(tiny, tmp_path / "plain", "fedpall", local_steps=16)
+    monkeypatch.setattr(steps, "Graphed", replayed)
+    monkeypatch.setattr(FastPath, "of", lambda *_: FastPath(graphs=True))
+    folder = train(tiny, tmp_path / "graphs", "fedpall", local_steps=16)
+    assert len(captures) == 4 * 2
+    assert same(tensors(folder.site("red")), tensors(plain.site("red")))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("compiled", [False, True])
 def test_the_gpu_path_matches_the_oracle(tiny, compiled, caplog):
-    options = {"dtype": torch.bfloat16, "compiled": compiled}
+    options = {"dtype": torch.bfloat16, "compiled": compiled, "graphs": True}
     loss, gradient = errors_against_the_oracle(resolve(tiny), "cuda", **options)
     assert loss < 0.01 and gradient < 0.1
     assert "Training without" not in caplog.text
@@ -93,29 +128,36 @@ def test_the_gpu_path_matches_the_oracle(tiny, compiled, caplog):
 @pytest.mark.gpu
 def test_a_gpu_step_never_waits(tiny):
     settings = resolve(tiny)
-    step, inputs, _ = prepare(settings, "cuda", torch.bfloat16)
-    optimizer = Optimizer.of(step.model, settings)
-    optimizer.step(step(*inputs, True).gradients, 0)
+    client, step, inputs = prepare(settings, "cuda", torch.bfloat16, graphs=True)
+    optimizer = Optimizer.of(client.network, settings)
+    optimizer.step(step(*inputs, private=True).gradients, 0)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        result = step(*inputs, True)
+        result = step(*inputs, private=True)
         optimizer.step(result.gradients, 0.5)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert result.losses.isfinite().all()
+    assert result.losses["loss"].isfinite()
 
 
-def test_a_step_reads_no_value_back_from_its_device(tiny):
+def test_a_step_reads_no_value_back_from_its_device(tiny, monkeypatch):
     """Meta tensors have no values, so anything that would wait for a GPU raises."""
-    step, inputs, _ = prepare(resolve(tiny), "meta")
-    result = step(*inputs, True)
-    Moments().add(result.features)
-    assert [g.shape for g in result.gradients] == [p.shape for p in step.model.trainable.values()]
+    monkeypatch.setattr(Network, "arrays", lambda self, names=None: {})  # for its start alone
+    client, step, inputs = prepare(resolve(tiny), "meta")
+    result = step(*inputs, private=True)
+    Moments().add(result.blocks)
+    assert [g.shape for g in result.gradients] == [p.shape for p in client.network.parameters()]
 
 
 def test_a_step_without_the_private_trunk_leaves_it_untouched(tiny):
-    step, inputs, _ = prepare(resolve(tiny))
-    gradients = dict(zip(step.model.trainable, step(*inputs, False).gradients, strict=True))
+    client, step, inputs = prepare(resolve(tiny))
+    gradients = dict(
+        zip(
+            dict(client.network.named_parameters()),
+            step(*inputs, private=False).gradients,
+            strict=True,
+        )
+    )
     unused = {name.partition(".")[0] for name, value in gradients.items() if value is None}
     assert unused == {"block1_qkv"}
 
@@ -128,28 +170,24 @@ def test_a_failed_capture_or_compile_falls_back_with_one_line_each(tiny, monkeyp
         raise torch._dynamo.exc.TorchDynamoException("compiler refused")
 
     monkeypatch.setattr(steps, "Graphed", no_capture)
-    monkeypatch.setattr(steps, "_compiled_block", lambda: no_compile)
-    step, inputs, _ = prepare(resolve(tiny), compiled=True)
-    step._capture = True
-    assert all(step(*inputs, True).losses.isfinite().all() for _ in range(2))
+    monkeypatch.setattr(adapted_vit, "compiled", lambda function: no_compile)
+    _, step, inputs = prepare(resolve(tiny), compiled=True, graphs=True)
+    assert all(step(*inputs, private=True).losses["loss"].isfinite() for _ in range(2))
     assert caplog.messages == [
         "Training without CUDA graphs: capture refused. If this fails too, set cuda_graphs=false.",
         "Training without torch.compile: compiler refused",
     ]
 
 
-def test_compiling_needs_a_long_run_and_a_compiler(tiny, monkeypatch, caplog):
-    backbone = load_backbone(tiny["model"], 16)
+def test_compiling_needs_a_long_run_and_a_compiler(monkeypatch, caplog):
     cpu, gpu = (Runtime(torch.device(name), torch.float32) for name in ("cpu", "cuda"))
     monkeypatch.setattr(runtimes, "find_spec", lambda name: True)
     monkeypatch.setattr(runtimes.shutil, "which", lambda name: name)
-    assert should_compile("auto", gpu, backbone, 10**9) and should_compile(
-        "always", cpu, backbone, 1
-    )
-    assert not should_compile("auto", gpu, backbone, 1000)
-    assert not should_compile("never", gpu, backbone, 10**9)
+    assert should_compile("auto", gpu, 10**12) and should_compile("always", cpu, 1)
+    assert not should_compile("auto", gpu, 10**9)
+    assert not should_compile("never", gpu, 10**12)
     monkeypatch.setattr(runtimes.shutil, "which", lambda name: None)
-    assert not should_compile("always", cpu, backbone, 1)
+    assert not should_compile("always", cpu, 1)
     assert caplog.messages == ["No C++ compiler was found: training without torch.compile."]
 
 

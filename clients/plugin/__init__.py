@@ -1,0 +1,1 @@
+"""The client's half of the plug-in. `scope_flwr.clients` has the public names."""

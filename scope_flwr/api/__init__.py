@@ -1,0 +1,1 @@
+"""All that the commands do, callable from Python. `scope_flwr` has the public names."""

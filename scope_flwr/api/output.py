@@ -1,0 +1,16 @@
+"""Where progress and warnings go."""
+
+from collections.abc import Iterable
+
+from rich.console import Console
+
+
+def console(stderr: bool = False, quiet: bool = False) -> Console:
+    """Names come from the user's files, so nothing is read as markup, and no path is wrapped."""
+    plain = {"markup": False, "emoji": False, "highlight": False, "force_jupyter": False}
+    return Console(stderr=stderr, quiet=quiet, soft_wrap=True, **plain)  # type: ignore[arg-type]
+
+
+def warn(messages: Iterable[str]) -> None:
+    for message in messages:
+        console(stderr=True).print(f"Warning: {message}", style="yellow")

@@ -1,0 +1,78 @@
+"""Show how a run goes, and how it ended."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
+
+from scope_flwr.api.output import console
+from scope_flwr.errors import ScopeError
+from scope_flwr.runs.folder import RunFolder
+from scope_flwr.runs.metrics import describe
+
+
+class Watcher(Progress):
+    """Follows the run folder, which the server writes as it goes."""
+
+    def __init__(self, folder: RunFolder, rounds: int, out: Console) -> None:
+        columns = TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn()
+        super().__init__(
+            *columns, console=out, transient=True, disable=out.quiet or not out.is_terminal
+        )
+        self._folder = folder
+        # A resumed run takes its last lines back, so lines are told apart by their time stamps.
+        self._shown = {event["time"] for event in folder.events()}
+        self._stamp = (0, 0)
+        self._task = self.add_task("Starting Flower", total=rounds + 1)
+
+    def show_news(self) -> None:
+        if not self._folder.metrics.exists():
+            return
+        status = self._folder.metrics.stat()
+        if self._stamp != (status.st_size, status.st_mtime_ns):
+            self._stamp = (status.st_size, status.st_mtime_ns)
+            for event in self._folder.events():
+                if event["time"] not in self._shown:
+                    self._shown.add(event["time"])
+                    self.console.print(describe(event))
+                    self.update(self._task, description="Training", completed=event["round"])
+
+
+@contextmanager
+def watching(folder: RunFolder, rounds: int, out: Console) -> Iterator[Watcher]:
+    """On the way out, raise unless the run has finished, with the cause and how to go on."""
+    advice = f"To go on from its last checkpoint: scope-flwr resume {folder.path}"
+    try:
+        with Watcher(folder, rounds, out) as watcher:
+            yield watcher
+    except (KeyboardInterrupt, SystemExit):
+        console(stderr=True).print(f"Stopped. {advice}")
+        raise
+    except ScopeError as error:
+        raise ScopeError(f"{error}\n{advice}") from None
+    if folder.result() is None:
+        raise ScopeError(f"{folder.error()}\nFlower's log is {folder.log}.\n{advice}")
+
+
+def show_result(folder: RunFolder, result: dict[str, Any], out: Console) -> None:
+    table = Table("Result", "")
+    table.add_row("Selected round", str(result["selected_round"]))
+    if "accuracy" in result["validation"]:
+        table.add_row("Validation accuracy", f"{result['validation']['accuracy']:.1%}")
+    if by_domain := result.get("test_accuracy_by_domain"):
+        for domain, accuracy in by_domain.items() if len(by_domain) > 1 else ():
+            table.add_row(f"Test accuracy at {domain}", f"{accuracy:.1%}")
+        table.add_row(
+            "Test accuracy, mean over sites", f"{result['test_accuracy']:.1%}", style="bold"
+        )
+        table.add_row("Test accuracy, all images pooled", f"{result['test_pooled_accuracy']:.1%}")
+    elif result["test_accuracy"] is not None:
+        table.add_row("Held-out domain", f"{result['test_domain']}, {result['test_images']} images")
+        table.add_row("Held-out accuracy", f"{result['test_accuracy']:.1%}", style="bold")
+        table.add_row("Held-out balanced accuracy", f"{result['test_balanced_accuracy']:.1%}")
+    table.add_row("Values uploaded per client and round", f"{result['upload_values']:,}")
+    out.print(table)
+    out.print(f"Run folder: {folder.path}")

@@ -1,0 +1,126 @@
+"""Start a run, or go on with one."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+
+from scope_flwr.api.deployments import run_deployed
+from scope_flwr.api.output import console, warn
+from scope_flwr.api.progress import show_result, watching
+from scope_flwr.config import Settings, resolve
+from scope_flwr.config.arguments import with_files
+from scope_flwr.config.unread import unread_warnings
+from scope_flwr.deploy.bundles import coordinator_of
+from scope_flwr.errors import ScopeError
+from scope_flwr.federation.methods import check_method
+from scope_flwr.federation.plan import catalog_of, check_backbone, make_plan
+from scope_flwr.flower.resources import find_machines, require_ray, share
+from scope_flwr.flower.simulations import Simulations
+from scope_flwr.flower.superlink import superlink
+from scope_flwr.runs.folder import RunFolder
+from scope_flwr.runs.resume import is_complete, last_checkpoint, reopen, resumed_settings
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run. It stands for its folder wherever a path is taken."""
+
+    folder: Path
+    result: dict[str, Any] = field(repr=False)  # the content of result.json
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+
+def run(*files: PathLike, quiet: bool = False, **settings: Any) -> Run:
+    """Simulate one federation on Flower and Ray, and score it.
+
+    `settings` are those of docs/settings.md, and win over any YAML `files`. `quiet` hides the
+    progress, but no warning.
+    """
+    return start_run(with_files(files, settings), console(quiet=quiet))
+
+
+def resume(
+    run_folder: PathLike,
+    *files: PathLike,
+    coordinator: PathLike | None = None,
+    quiet: bool = False,
+    **changes: Any,
+) -> Run:
+    """Go on with a run from its last checkpoint. `comm=N` trains a finished run further.
+
+    `coordinator` is a deployment's coordinator folder, if that has moved.
+    """
+    return resume_run(run_folder, with_files(files, changes), coordinator, console(quiet=quiet))
+
+
+def start_run(given: Mapping[str, Any], out: Console) -> Run:
+    settings = resolve(given)
+    warn(unread_warnings(given, settings))
+    if settings.sites:
+        raise ScopeError("sites= names a real federation. Start it with `scope-flwr deploy run`.")
+    folder = RunFolder.of(settings)
+    folder.check_unused()
+    _simulate(settings.replace(output_dir=str(folder.path)), out, resumed=False)
+    return _finished(folder, out)
+
+
+def resume_run(
+    run_folder: PathLike, changes: Mapping[str, Any], coordinator: PathLike | None, out: Console
+) -> Run:
+    folder = RunFolder(Path(run_folder).expanduser().absolute())
+    settings = resumed_settings(folder, changes)
+    if is_complete(folder, settings, with_model=False) and not folder.has_whole_model():
+        from scope_flwr.federation.coordinator import rebuild_model
+
+        if rebuild_model(folder, settings):
+            out.print("The model was missing or damaged, and has been rebuilt from the checkpoint.")
+    if is_complete(folder, settings):
+        out.print("This run is finished. Raise comm to train on.")
+    elif settings.sites:
+        run_deployed(Path(coordinator or coordinator_of(folder)), settings, out, resumed=True)
+    else:
+        _simulate(settings, out, resumed=True)
+    return _finished(folder, out)
+
+
+def _finished(folder: RunFolder, out: Console) -> Run:
+    result = folder.result()
+    assert result is not None
+    show_result(folder, result, out)
+    return Run(folder.path, result)
+
+
+def _simulate(settings: Settings, out: Console, resumed: bool) -> None:
+    folder = RunFolder.of(settings)
+    out.print(f"Checking the data ({settings.dataset}) and the network ({settings.network_name})")
+    catalog = catalog_of(settings)
+    with superlink([settings]) as link:  # it starts up while the rest is checked
+        require_ray()
+        check_method(settings)
+        fingerprint = check_backbone(settings)
+        with make_plan(settings, catalog) as plan:
+            warn(plan.warnings)
+            clients = plan.split.clients
+            shares = share(settings, len(clients), find_machines())
+            images = sum(len(client.train) for client in clients)
+            out.print(f"{len(clients)} clients with {images:,} images; {shares.describe()}")
+            if resumed:
+                with folder.locked():
+                    if checkpoint := last_checkpoint(folder):
+                        checkpoint.check(fingerprint, plan.dataset.fingerprint)
+                reopen(folder, settings)
+            else:
+                folder.begin(settings)
+            with watching(folder, settings.comm, out) as watcher:
+                simulations = Simulations([settings], len(clients), shares, folder.log)
+                simulations.on_poll = watcher.show_news
+                simulations.on_restart = watcher.console.print
+                simulations.run(link)

@@ -1,0 +1,124 @@
+"""Run a study, and give its table."""
+
+import datetime
+import html
+import statistics
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.table import Column, Table
+
+from scope_flwr.api.output import console, warn
+from scope_flwr.api.runs import PathLike
+from scope_flwr.config.arguments import with_files
+from scope_flwr.experiments.jobs import Job, make_jobs, shard_of
+from scope_flwr.experiments.runner import hold_shard, run_jobs
+from scope_flwr.experiments.study import Study, expand_study, shipped_study
+from scope_flwr.experiments.summary import accuracy, summarise
+from scope_flwr.experiments.tables import cells, markdown, write_tables
+from scope_flwr.federation.plan import catalog_of
+
+
+class StudyTable(list[dict[str, Any]]):
+    """A study's rows, as in summary.json. It stands for its folder wherever a path is taken."""
+
+    def __init__(self, folder: Path, summary: dict[str, Any], failed: int, runs: int) -> None:
+        super().__init__(summary["rows"])
+        self.folder, self.summary = folder, summary
+        self.failed, self.runs = failed, runs  # of this call's share of the study
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+    def __repr__(self) -> str:
+        return markdown(self.summary)
+
+    def _repr_html_(self) -> str:
+        def line(row: list[str], tag: str) -> str:
+            return f"<tr>{''.join(f'<{tag}>{html.escape(cell)}</{tag}>' for cell in row)}</tr>"
+
+        header, *rows = cells(self.summary)
+        caption = f"<caption>{html.escape(self.summary['caption'])}</caption>"
+        body = "".join(line(row, "td") for row in rows)
+        return f"<table>{caption}<thead>{line(header, 'th')}</thead><tbody>{body}</tbody></table>"
+
+
+def study(*files: PathLike, shard: str = "1/1", quiet: bool = False, **settings: Any) -> StudyTable:
+    """Run every held-out domain, seed and combination of the settings that are given as lists.
+
+    `files` are YAML files, or the names of shipped studies. Runs that are done are not repeated.
+    A run that fails gives a warning and an incomplete cell.
+    """
+    given = with_files([shipped_study(str(file)) for file in files], settings)
+    table = run_study(given, shard, console(quiet=quiet))
+    failed = [run for row in table for run in row["runs"] if run["status"] == "failed"]
+    warn(f"{run['folder']} failed. {run['error']}" for run in failed)
+    return table
+
+
+def run_study(given: Mapping[str, Any], shard: str, out: Console) -> StudyTable:
+    plan = expand_study(given)
+    shard_of([], shard)  # refuse a mistyped shard before any slow check
+    out.print("Checking the data and the backbones")
+    catalog = catalog_of(plan.rows[0].settings.replace(test_domain=None))
+    with ExitStack() as held:
+        jobs, warnings = make_jobs(plan, catalog, held)
+        warn(warnings)
+        mine = shard_of(jobs, shard)
+        waiting = [job for job in mine if job.status != "finished"]
+        hold_shard(plan.folder, waiting, held)
+        out.print(f"{len(mine)} runs, {len(mine) - len(waiting)} of them done, in {plan.folder}")
+        try:
+            with out.status("Training"):
+                run_jobs(plan.folder, waiting, catalog, _Progress(plan, waiting, out).done)
+        finally:  # also after Ctrl-C: the table then shows what there is
+            summary = summarise(plan, jobs)
+            write_tables(plan.folder, summary)
+    out.print(summary["caption"])
+    out.print(_table(summary))
+    out.print(f"Tables and summary.json are in {plan.folder}")
+    return StudyTable(plan.folder, summary, sum(job.status == "failed" for job in mine), len(mine))
+
+
+class _Progress:
+    def __init__(self, study: Study, jobs: list[Job], out: Console) -> None:
+        self._study, self._waiting, self._total = study, list(jobs), len(jobs)
+        self._out, self._since = out, time.monotonic()
+        self._seconds: dict[int, list[float]] = {}
+
+    def done(self, job: Job) -> None:
+        self._waiting.remove(job)
+        started, self._since = self._since, time.monotonic()
+        if (result := job.folder.result()) is None:
+            outcome = f"failed. {job.folder.error()}"
+        else:
+            scored = result["test_accuracy"] is not None
+            outcome = f"{accuracy(result, self._study.selection):.1%}" if scored else "no labels"
+            self._seconds.setdefault(job.row, []).append(self._since - started)
+        number = self._total - len(self._waiting)
+        self._out.print(
+            f"[{number}/{self._total}] {self._study.rows[job.row].label}, "
+            f"{job.settings.test_domain or 'all sites'}, seed {job.settings.seed}: "
+            f"{outcome}{self._time_left()}"
+        )
+
+    def _time_left(self) -> str:
+        if not self._waiting or not self._seconds:
+            return ""
+        by_row = {row: statistics.median(seconds) for row, seconds in self._seconds.items()}
+        usual = statistics.fmean(by_row.values())
+        left = sum(by_row.get(job.row, usual) for job in self._waiting)
+        return f" (about {datetime.timedelta(seconds=round(left))} left)"
+
+
+def _table(summary: dict[str, Any]) -> Table:
+    header, *rows = cells(summary)
+    columns = [Column(name, justify="right", overflow="fold") for name in header[1:]]
+    table = Table(Column(overflow="fold"), *columns)
+    for row in rows:
+        table.add_row(*row)
+    return table

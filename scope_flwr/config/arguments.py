@@ -1,0 +1,55 @@
+"""Collect what a user wrote: YAML files and key=value words."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from scope_flwr.errors import ScopeError
+
+
+def read_arguments(arguments: Sequence[str]) -> dict[str, Any]:
+    """Read `[FILE.yaml] [key=value ...]`, as text. A `key=value` wins over a file."""
+    from_files: dict[str, Any] = {}
+    pairs: dict[str, Any] = {}
+    for argument in arguments:
+        key, equals, value = argument.partition("=")
+        is_pair = equals and key.strip().isidentifier() and not Path(argument[:255]).is_file()
+        if argument.lower().endswith((".yaml", ".yml")) and not is_pair:
+            from_files |= read_file(argument)
+        elif equals:
+            pairs[key.strip()] = value
+        else:
+            raise ScopeError(f"'{argument}' is neither a YAML file nor a key=value setting.")
+    return from_files | pairs
+
+
+def with_files(files: Iterable[str | os.PathLike[str]], given: Mapping[str, Any]) -> dict[str, Any]:
+    """The same from Python, where `given` holds the keyword arguments."""
+    from_files = (read_file(Path(file)) for file in files)
+    return {key: value for content in (*from_files, given) for key, value in content.items()}
+
+
+class _TextLoader(yaml.BaseLoader):
+    """Keeps values as text, as on the command line: YAML would turn a domain `no` into false."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        for key, times in Counter(str(key.value) for key, _ in node.value).items():
+            if times > 1:
+                raise yaml.YAMLError(f"'{key}' is set twice")
+        return super().construct_mapping(node, deep)
+
+
+def read_file(name: str | Path) -> dict[str, Any]:
+    try:
+        content = yaml.load(Path(name).expanduser().read_bytes(), _TextLoader) or {}
+    except OSError as error:
+        raise ScopeError(f"Cannot read the settings file {name}: {error.strerror}.") from None
+    except yaml.YAMLError as error:
+        raise ScopeError(f"{name} is not valid YAML: {error}") from None
+    if not isinstance(content, dict):
+        raise ScopeError(f"{name} must hold `key: value` lines.")
+    return content

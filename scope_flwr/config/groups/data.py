@@ -1,0 +1,138 @@
+"""Which images each client gets, and how they are varied in training."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from scope_flwr.config.declaration import BY_RECIPE, Group, setting
+
+NO_DATASET = "sites"  # a deployment's `dataset`
+
+
+def _has_data(s: Any) -> bool:
+    return bool(s.dataset != NO_DATASET)
+
+
+@dataclass(frozen=True)
+class DataSettings(Group):
+    """[Data](data.md) has the layouts and the rules for splitting."""
+
+    title = "Data"
+
+    dataset: str = setting(
+        "demo",
+        "A path, a hub id, `pacs`, `officehome`, `vlcs` or `demo`",
+        free_text=True,
+        role="place",
+        read_if=_has_data,
+    )
+    data_dir: str | None = setting(
+        None,
+        "Your copy of a named set, or where a list's images are",
+        free_text=True,
+        role="place",
+        read_if=_has_data,
+    )
+    test_domain: str | None = setting(
+        None,
+        "The held-out domain. Without it, every domain trains",
+        read_if=lambda s: s.protocol == "unseen" and not s.sites,
+    )
+    source_domains: str | None = setting(
+        None,
+        "The domains that clients hold, as in `photo+sketch`. Without it, all the others",
+        read_if=lambda s: not s.sites,
+    )
+    source_domain: str | None = setting(
+        None,
+        "With `protocol=unlabelled`, the labelled domain that the server holds",
+        read_if=lambda s: s.protocol == "unlabelled",
+    )
+    num_classes: int | None = setting(None, "Checked against the data. `cost` needs it", at_least=2)
+    clients_per_domain: int = setting(
+        1,
+        "The clients among which each domain is dealt evenly",
+        at_least=1,
+        read_if=lambda s: s.partition == "domain" and not s.sites,
+    )
+    partition: str = setting(
+        "domain",
+        "The last two pool the domains, and give each client its own mix of classes",
+        choices=("domain", "dirichlet", "pathological"),
+        read_if=lambda s: not s.sites,
+    )
+    num_clients: int = setting(
+        100,
+        "The clients of such a partition",
+        at_least=1,
+        read_if=lambda s: s.partition != "domain",
+    )
+    dirichlet_beta: float = setting(
+        0.3,
+        "Lower makes the clients' mixes of classes differ more",
+        above=0,
+        read_if=lambda s: s.partition == "dirichlet",
+    )
+    classes_per_client: int = setting(
+        2,
+        "With `partition=pathological`",
+        at_least=1,
+        read_if=lambda s: s.partition == "pathological",
+    )
+    val_fraction: float = setting(
+        0.1, "Each client's validation share, where the data gives none", above=0, at_most=0.5
+    )
+    test_fraction: float = setting(
+        0.2,
+        "Each client's test share, where no domain is held out and the data gives none",
+        above=0,
+        at_most=0.5,
+        read_if=lambda s: s.protocol != "unseen" and not s.sites,
+    )
+    max_per_class: int | None = setting(
+        None, "A seeded cap on each class of each training domain", at_least=1
+    )
+    max_test_images: int | None = setting(
+        None,
+        "A seeded sample of each scored domain, drawn without labels",
+        at_least=1,
+        read_if=lambda s: not s.sites and (s.partition == "domain" or s.protocol != "per_site"),
+    )
+    group_pattern: str | None = setting(
+        None, "A regular expression that finds a patient or object in a file name", free_text=True
+    )
+    skip_bad_images: bool = setting(False, "Leave unreadable images out")
+    image_size: int = setting(
+        224, "In pixels. For a ViT, a multiple of its patch size", at_least=8, at_most=2048
+    )
+
+
+def trains(s: Any) -> bool:
+    return bool(s.comm)
+
+
+@dataclass(frozen=True)
+class AugmentationSettings(Group):
+    """Random changes to the training images."""
+
+    title = "Augmentation"
+
+    crop_min_area: float = setting(
+        0.7, "The smallest random crop. 1 turns cropping off", above=0, at_most=1, read_if=trains
+    )
+    flip_prob: float = setting(
+        BY_RECIPE,
+        "The chance of a horizontal flip, which changes what digits and text mean",
+        at_least=0,
+        at_most=1,
+        read_if=trains,
+    )
+    color_jitter: float = setting(
+        0.4,
+        "How far brightness, contrast, saturation and hue vary",
+        at_least=0,
+        at_most=0.5,
+        read_if=trains,
+    )
+    greyscale_prob: float = setting(
+        0.1, "The chance that an image is turned grey", at_least=0, at_most=1, read_if=trains
+    )

@@ -1,0 +1,82 @@
+"""The devices that a run uses, and how it waits for its sites."""
+
+import re
+from dataclasses import dataclass
+
+from scope_flwr.config.declaration import Group, setting
+from scope_flwr.config.groups.data import trains
+
+_NAME = r"[A-Za-z0-9][A-Za-z0-9_-]{0,39}"
+SITE_NAME = re.compile(_NAME)
+SITE_NAMES = "distinct names of letters, digits, - and _, joined as in a+b+c"
+
+
+@dataclass(frozen=True)
+class MachineSettings(Group):
+    """All of these may change when a run is resumed."""
+
+    title = "Machines"
+
+    device: str = setting(
+        "auto",
+        "`auto` takes a GPU if there is one",
+        choices=("auto", "cpu", "cuda"),
+        may_change=True,
+    )
+    precision: str = setting(
+        "auto",
+        "`auto` is `bfloat16` on a GPU that has it, and else `float32`",
+        choices=("auto", "float32", "bfloat16"),
+        may_change=True,
+    )
+    compile: str = setting(
+        "auto",
+        "Whether training uses `torch.compile`. See [Speed](speed.md#the-fast-path)",
+        choices=("auto", "always", "never"),
+        may_change=True,
+        read_if=trains,
+    )
+    cuda_graphs: bool = setting(
+        True,
+        "Replay each training step as a CUDA graph",
+        may_change=True,
+        read_if=lambda s: s.comm and s.device != "cpu",
+    )
+    parallel_clients: int | None = setting(
+        None,
+        "The clients that train at once. Without it, as many as suit the machine",
+        at_least=1,
+        role="pace",
+        read_if=lambda s: not s.sites,
+    )
+    cache_dir: str = setting(
+        "auto", "The [image cache](data.md#the-cache)", free_text=True, role="place"
+    )
+    cache_gb: float = setting(50, "The most that it may hold", above=0, role="pace")
+    sites: str | None = setting(
+        None,
+        "A [deployment](deployment.md)'s sites",
+        pattern=(rf"{_NAME}(\+{_NAME})*", SITE_NAMES),
+        may_change=True,  # only to let new sites join
+        read_if=lambda s: s.sites,
+    )
+    quorum: float | None = setting(
+        None,
+        "The share of a round's sites that must give a usable reply. Without it, every client of "
+        "a simulation, and more than half of a deployment's sites",
+        above=0,
+        at_most=1,
+        may_change=True,
+    )
+    round_timeout: float = setting(21600, "Seconds to wait for a reply", above=0, role="pace")
+    join_timeout: float = setting(
+        600,
+        "Seconds to wait for a deployed site to connect",
+        above=0,
+        role="pace",
+        read_if=lambda s: s.sites,
+    )
+
+    @property
+    def site_names(self) -> list[str]:
+        return sorted(self.sites.split("+")) if self.sites else []

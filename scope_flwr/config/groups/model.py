@@ -1,0 +1,63 @@
+"""The network's backbone, adapters and head."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from scope_flwr.config.declaration import BY_RECIPE, Group, setting
+
+
+def has_adapters(s: Any) -> bool:
+    return bool(s.adapter_blocks != "none")
+
+
+@dataclass(frozen=True)
+class ModelSettings(Group):
+    """`conf/networks.yaml` says which network reads which of these."""
+
+    title = "The model"
+
+    model: str = setting(
+        BY_RECIPE,
+        "The [backbone](scope.md#backbones). With `network=resnet`, one of timm's ResNets",
+        free_text=True,
+        may_change=True,
+    )
+    adapter_blocks: str = setting(
+        BY_RECIPE,
+        "The blocks that get adapters. `early` is block 2 and the odd blocks of the first three "
+        "quarters",
+        pattern=(
+            r"early|odd|none|[1-9]\d*(\+[1-9]\d*)*",
+            "early, odd, none or block numbers from 1, such as 1+3+6",
+        ),
+    )
+    where: str = setting(
+        "every_qkv",
+        "`every` adapts the attention's output projection too",
+        choices=("every_qkv", "every"),
+        read_if=has_adapters,
+    )
+    num_experts: int = setting(4, "In each adapter", at_least=1, read_if=has_adapters)
+    expert_rank: int = setting(8, "The rank of each expert", at_least=1, read_if=has_adapters)
+    train_rule: bool = setting(
+        BY_RECIPE,
+        "Train and upload the Kronecker rule (u, v), or derive it from the seed",
+        read_if=has_adapters,
+    )
+    common_start: bool = setting(
+        BY_RECIPE, "Whether all clients start from the same values", read_if=has_adapters
+    )
+    head_init: str = setting(
+        BY_RECIPE,
+        "`ridge` solves the head in closed form before round 1",
+        choices=("ridge", "random"),
+    )
+    head_width: int = setting(
+        512,
+        "The hidden layers of an `mlp` head, and of FedPall's amplifier",
+        at_least=1,
+        read_if=lambda s: s.traits.head == "mlp",
+    )
+    pretrained: bool = setting(True, "Whether a ResNet starts from `model`'s weights")
+    network_width: int = setting(64, "The channels of `cnn` and `focalnet`", at_least=1)
+    network_depth: int = setting(4, "The blocks of `cnn` and `focalnet`", at_least=1)

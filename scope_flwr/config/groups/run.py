@@ -1,0 +1,77 @@
+"""Which method runs, how it is scored, and which of its rounds is kept."""
+
+from dataclasses import dataclass
+
+from scope_flwr.config.declaration import BY_RECIPE, Group, setting
+
+VIT = "vit_adapters"
+
+
+@dataclass(frozen=True)
+class RunSettings(Group):
+    """A method's recipe may change `recipe_of`, `network` and `protocol`."""
+
+    title = "The run"
+
+    method: str = setting(
+        "scope",
+        "[One of ours](methods.md), or [your own](adding-a-method.md) as `FILE.yaml`",
+        free_text=True,
+    )
+    recipe: str = setting(
+        "tuned", "`tuned` is short. `paper` has the published settings", choices=("tuned", "paper")
+    )
+    recipe_of: str = setting(
+        "scope",
+        "The method whose network, protocol and schedule a baseline borrows",
+        free_text=True,
+    )
+    network: str = setting(VIT, "[What is trained](methods.md#networks)")
+    protocol: str = setting(
+        "unseen",
+        "[What is scored](methods.md#protocols)",
+        choices=("unseen", "per_site", "unlabelled"),
+    )
+    seed: int = setting(
+        0,
+        "Fixes the splits, the start and all training. On a CPU, equal seeds and thread counts "
+        "give equal bytes",
+        at_least=0,
+        at_most=2**32 - 1,
+    )
+    output_dir: str | None = setting(
+        None,
+        "The run's folder, which must be new or empty. Without it, `runs/<time>`",
+        free_text=True,
+        role="place",
+    )
+    comm: int = setting(BY_RECIPE, "The number of rounds", at_least=0, may_change=True)
+    client_fraction: float = setting(
+        1,
+        "The share of clients drawn for each round. Below 1, the last round is kept",
+        above=0,
+        at_most=1,
+        read_if=lambda s: s.comm,
+    )
+    select_by: str = setting(
+        "accuracy",
+        "The validation score that chooses the round. `last` keeps the last round",
+        choices=("accuracy", "balanced_accuracy", "last"),
+        read_if=lambda s: s.comm and s.protocol != "unlabelled",
+    )
+    validate_every: int = setting(
+        1,
+        "Rounds between validations. The last round always has one",
+        at_least=1,
+        read_if=lambda s: s.comm and s.protocol != "unlabelled",
+    )
+    test_every_round: bool = setting(
+        False,
+        "Also score every round on the held-out domain. That never affects the choice of round",
+        read_if=lambda s: s.protocol == "unseen" and not s.sites,
+    )
+
+    @property
+    def keeps_last_round(self) -> bool:
+        """Rounds that different sites scored, or that no site can score, cannot be compared."""
+        return self.select_by == "last" or self.client_fraction < 1 or self.protocol == "unlabelled"

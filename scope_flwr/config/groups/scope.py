@@ -1,0 +1,118 @@
+"""SCOPE's own parts: the private trunk, DRIFT, ELMA and L-TTA."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from scope_flwr.config.declaration import BY_RECIPE, Group, setting
+
+
+def _drifts(s: Any) -> bool:
+    return bool(s.do_drift)
+
+
+def _blends(s: Any) -> bool:
+    return bool(s.ttablend_target != "none")
+
+
+@dataclass(frozen=True)
+class ScopeSettings(Group):
+    """[SCOPE](scope.md) has the formulas."""
+
+    title = "SCOPE's training"
+    listed_as = "scope_training"
+
+    private_blocks_count: int = setting(
+        BY_RECIPE, "The first blocks, whose adapters never leave their site", at_least=0
+    )
+    private_dropout: float = setting(
+        BY_RECIPE,
+        "The share of steps that skip the private adapters",
+        at_least=0,
+        at_most=0.9,
+        read_if=lambda s: s.private_blocks_count,
+    )
+    do_drift: bool = setting(True, "Pull each site's feature moments towards the common ones")
+    drift_lambda_mean: float = setting(
+        BY_RECIPE, "The weight of the pull on the mean", at_least=0, read_if=_drifts
+    )
+    drift_lambda_var: float = setting(
+        BY_RECIPE, "The weight of the pull on the variance", at_least=0, read_if=_drifts
+    )
+    drift_form: str = setting(
+        BY_RECIPE, "`raw` is the published loss", choices=("scale_free", "raw"), read_if=_drifts
+    )
+    moments: str = setting(
+        BY_RECIPE,
+        "Take them from the last epoch's batches, or from a further pass without augmentation",
+        choices=("running", "exact"),
+        read_if=lambda s: s.shares_moments,
+    )
+    avg_tokens: bool = setting(
+        False,
+        "Moments of the mean token in place of the class token",
+        read_if=lambda s: s.shares_moments,
+    )
+    agg_strategy: str = setting(
+        "elma",
+        "`fedavg` averages without matching, and so does "
+        "[a rule of your own](studies.md#your-own-aggregation-rule)",
+        choices=("elma", "fedavg"),
+        pattern=(r"[^:\s/]+:[^:\s/]+", "module:function"),
+    )
+    elma_temp: float = setting(
+        0.5,
+        "Lower makes the most accurate client the anchor more often",
+        above=0,
+        read_if=lambda s: s.agg_strategy == "elma",
+    )
+
+    @property
+    def has_own_rule(self) -> bool:
+        return ":" in self.agg_strategy
+
+
+@dataclass(frozen=True)
+class AdaptationSettings(Group):
+    """What a model does with the unlabelled images of a site that took no part."""
+
+    title = "SCOPE's test-time adaptation"
+    listed_as = "scope_adaptation"
+
+    ttablend_target: str = setting(
+        "layer_wise",
+        "`shared` uses the last block's weights everywhere. `both` blends the private adapters "
+        "too. `none` turns all test-time adaptation off",
+        choices=("layer_wise", "shared", "both", "none"),
+    )
+    release_private_trunk: bool = setting(
+        False,
+        "A simulation's consent for `both`. A deployed site gives its own",
+        read_if=lambda s: s.ttablend_target == "both",
+    )
+    tta_scope: str = setting(
+        BY_RECIPE,
+        "One blend for all the images, or one for each batch",
+        choices=("target", "batch"),
+        read_if=_blends,
+    )
+    tta_correction: bool = setting(
+        BY_RECIPE, "Apply the [correction](scope.md#the-correction)", read_if=_blends
+    )
+    domain_tracker: str = setting(
+        "offline_cosine_muvar",
+        "`offline_cosine` compares features without dividing them by the sites' deviations",
+        choices=("offline_cosine_muvar", "offline_cosine"),
+        read_if=_blends,
+    )
+    normalize_features: bool = setting(
+        True, "false has the same effect as `domain_tracker=offline_cosine`", read_if=_blends
+    )
+    batch_agg_type: str = setting(
+        "pre_similarity",
+        "Compare the images' mean with each site, or compare each image and then average",
+        choices=("pre_similarity", "post_similarity"),
+        read_if=_blends,
+    )
+    inv_temp: float = setting(
+        2, "Higher gives the most similar site more of the blend", at_least=0, read_if=_blends
+    )

@@ -1,0 +1,73 @@
+"""How a client, or a server, trains."""
+
+from dataclasses import dataclass
+
+from scope_flwr.config.declaration import BY_RECIPE, Group, setting
+from scope_flwr.config.groups.data import trains
+
+
+@dataclass(frozen=True)
+class TrainingSettings(Group):
+    """A client's training in one round."""
+
+    title = "Training"
+
+    local_epochs: int = setting(
+        BY_RECIPE,
+        "Passes over a client's images",
+        at_least=1,
+        read_if=lambda s: s.comm and not s.local_steps,
+    )
+    local_steps: int | None = setting(
+        None, "A number of batches, in place of `local_epochs`", at_least=1, read_if=trains
+    )
+    batch_size: int = setting(
+        32, "An epoch's last batch is filled up from its first", at_least=1, read_if=trains
+    )
+    test_batch_size: int = setting(32, "For scoring and prediction", at_least=1)
+    optimizer: str = setting(
+        BY_RECIPE, "It starts afresh each round", choices=("adamw", "sgd"), read_if=trains
+    )
+    lr: float = setting(BY_RECIPE, "The learning rate", above=0, read_if=trains)
+    relative_lr: bool = setting(
+        BY_RECIPE, "Scale the experts' rate by the size of the frozen weights", read_if=trains
+    )
+    head_lr_scale: float = setting(
+        BY_RECIPE, "The head's rate, as a multiple of `lr`", at_least=0, read_if=trains
+    )
+    lr_policy: str = setting(
+        BY_RECIPE,
+        "The rate's course over the whole run. `step` divides it by 10 after 80%",
+        choices=("constant", "step", "cosine"),
+        read_if=trains,
+    )
+    momentum: float = setting(0.9, "For AdamW, β₁", at_least=0, at_most=0.999, read_if=trains)
+    weight_decay: float = setting(
+        BY_RECIPE, "As torch's optimiser takes it", at_least=0, read_if=trains
+    )
+    balanced_loss: bool = setting(
+        BY_RECIPE,
+        "Add the log of the client's class counts to the logits in training",
+        read_if=trains,
+    )
+    aux_loss_weight: float = setting(
+        0.01, "The weight of the experts' load-balancing loss", at_least=0, read_if=trains
+    )
+
+
+@dataclass(frozen=True)
+class ServerTrainingSettings(Group):
+    """FedPall and TransFed read these, and DualAdapt reads `server_epochs`."""
+
+    title = "Training on the server"
+    listed_as = "server_training"
+
+    server_epochs: int = setting(
+        1, "The server's passes a round. TransFed's pass is one step", at_least=1
+    )
+    server_optimizer: str = setting(
+        "sgd", "Its state lasts through the run", choices=("sgd", "adam")
+    )
+    server_lr: float = setting(0.01, "Its learning rate", above=0)
+    server_momentum: float = setting(0.9, "For Adam, β₁", at_least=0, at_most=0.999)
+    server_weight_decay: float = setting(1e-5, "Its weight decay", at_least=0)

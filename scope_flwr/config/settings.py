@@ -1,0 +1,138 @@
+"""All of a run's settings under their flat keys, and the rules that tie several together."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from scope_flwr.config import groups
+from scope_flwr.config.groups import SHARED
+from scope_flwr.config.groups.data import NO_DATASET
+from scope_flwr.config.groups.machine import SITE_NAMES
+from scope_flwr.config.groups.run import VIT
+from scope_flwr.config.method import Traits
+from scope_flwr.errors import ScopeError
+
+PLACES = tuple(key for key, declared in SHARED.items() if declared.role == "place")
+PACE = (*(key for key, declared in SHARED.items() if declared.role == "pace"), "cache_dir")
+
+
+@dataclass(frozen=True)
+class Settings(
+    groups.MachineSettings,
+    groups.ServerTrainingSettings,
+    groups.AdaptationSettings,
+    groups.ScopeSettings,
+    groups.TrainingSettings,
+    groups.ModelSettings,
+    groups.AugmentationSettings,
+    groups.DataSettings,
+    groups.RunSettings,
+):
+    """The shared groups, and the settings that methods declare, each as an attribute."""
+
+    of_methods: tuple[tuple[str, Any], ...] = field(kw_only=True)
+    traits: Traits = field(kw_only=True)
+
+    @classmethod
+    def of(cls, values: dict[str, Any], traits: Traits) -> "Settings":
+        shared = {key: value for key, value in values.items() if key in SHARED}
+        others = sorted(item for item in values.items() if item[0] not in SHARED)
+        return cls(**shared, of_methods=tuple(others), traits=traits)
+
+    def __getattr__(self, key: str) -> Any:
+        try:
+            return dict(self.__dict__["of_methods"])[key]
+        except KeyError:
+            raise AttributeError(
+                f"There is no setting '{key}'. A method declares its own under `settings:`."
+            ) from None
+
+    def as_dict(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in SHARED} | dict(self.of_methods)
+
+    def replace(self, **changes: Any) -> "Settings":
+        return Settings.of(self.as_dict() | changes, self.traits)
+
+    @property
+    def network_name(self) -> str:
+        return self.model if self.network in (VIT, "resnet") else self.network
+
+    @property
+    def shares_moments(self) -> bool:
+        """Moments leave a client only if DRIFT or L-TTA will read them."""
+        return self.do_drift or self.ttablend_target != "none"
+
+    def on_server(self) -> "Settings":
+        """device=cuda is for the clients: a cluster's login node may have no GPU."""
+        return self.replace(device="auto") if self.device == "cuda" else self
+
+    def without_adaptation(self) -> "Settings":
+        return self.replace(ttablend_target="none")
+
+    def without_places(self) -> "Settings":
+        """For a site, to which the coordinator's paths mean nothing."""
+        model = "a-local-file" if Path(self.model).is_absolute() else self.model
+        return self.replace(model=model, **dict.fromkeys(PLACES, ""))
+
+    def check_together(self) -> None:
+        """Raise a ScopeError for the first pair of values that is not allowed."""
+        self._check_protocol()
+        if self.sites:
+            self._check_deployment()
+        elif self.ttablend_target == "both" and not self.release_private_trunk:
+            raise ScopeError(
+                "ttablend_target=both uploads every client's private adapters. "
+                "Consent to that with release_private_trunk=true."
+            )
+        if self.test_every_round and not self.test_domain:
+            raise ScopeError("test_every_round=true needs a test_domain.")
+        if self.test_every_round and self.ttablend_target == "both":
+            raise ScopeError(
+                "test_every_round=true cannot go with ttablend_target=both: "
+                "only the chosen round's private trunks are released."
+            )
+        if self.comm == 0 and (self.head_init != "ridge" or self.protocol == "unlabelled"):
+            raise ScopeError(
+                "comm=0 trains nothing, so it needs head_init=ridge and labelled sites."
+            )
+        if self.head_init == "ridge" and self.network != VIT:
+            raise ScopeError(f"head_init=ridge needs the frozen features of network={VIT}.")
+        if self.outer_optimizer == "adam" and self.outer_lr is None:
+            raise ScopeError("outer_optimizer=adam needs an outer_lr, such as 0.001.")
+        if self.network == "focalnet" and self.image_size % 4:
+            raise ScopeError("network=focalnet needs an image_size that is a multiple of 4.")
+
+    def _check_protocol(self) -> None:
+        for key, protocol in {"test_domain": "unseen", "source_domain": "unlabelled"}.items():
+            if getattr(self, key) and self.protocol != protocol:
+                raise ScopeError(
+                    f"{key} belongs to protocol={protocol}, and method={self.method} runs here "
+                    f"with protocol={self.protocol}."
+                )
+        if self.partition != "domain" and self.protocol == "unlabelled":
+            raise ScopeError(
+                f"partition={self.partition} divides by labels, which these sites lack."
+            )
+        if self.partition != "domain" and self.clients_per_domain > 1:
+            raise ScopeError(
+                f"partition={self.partition} takes num_clients, not clients_per_domain."
+            )
+
+    def _check_deployment(self) -> None:
+        if len({name.lower() for name in self.site_names}) < len(self.site_names):
+            raise ScopeError(f"sites={self.sites} is not allowed: it must be {SITE_NAMES}.")
+        if self.release_private_trunk:
+            raise ScopeError(
+                "In a deployment only a site can consent to release its private trunk, "
+                "in its node config. Leave release_private_trunk out."
+            )
+        simulated: dict[str, Any] = {"clients_per_domain": 1, "partition": "domain"}
+        simulated |= dict.fromkeys(("test_domain", "source_domains", "max_test_images"))
+        if self.protocol != "unlabelled":  # whose server has images of its own
+            simulated |= {"dataset": NO_DATASET, "data_dir": None}
+        for key, unset in simulated.items():
+            if getattr(self, key) != unset:
+                raise ScopeError(
+                    f"{key} has no place in a deployment, where each site's node config names "
+                    "its own images."
+                )

@@ -1,0 +1,108 @@
+"""What decides a run's result, and so whether a study may take a run that it already has."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from scope_flwr.config import PACE, Settings, method_of, stored_settings
+from scope_flwr.config.components import code_digest, source_of, user_code_digest
+from scope_flwr.config.registry import is_ours, our_settings
+from scope_flwr.errors import ScopeError
+from scope_flwr.files import read_mapping
+from scope_flwr.runs.checkpoint import Checkpoints
+from scope_flwr.runs.folder import RunFolder
+from scope_flwr.runs.model_file import load_model
+
+# Raise this when a change to shared code gives other results for the same settings. For one
+# method's code, raise `version:` in its file.
+RESULTS_VERSION = 1
+
+# Fingerprints stand for the data and the model, and names for the methods' files.
+_LEFT_OUT = (*PACE, "output_dir", "dataset", "data_dir", "model", "method", "recipe_of")
+# The keys of release 0.1.0, in the order in which it hashed them to name a study's folder.
+FIRST_KEYS = """
+    method recipe recipe_of network protocol seed output_dir dataset data_dir test_domain
+    source_domains source_domain num_classes clients_per_domain partition num_clients
+    dirichlet_beta classes_per_client val_fraction test_fraction max_per_class max_test_images
+    group_pattern skip_bad_images image_size crop_min_area flip_prob color_jitter greyscale_prob
+    model private_blocks_count adapter_blocks where num_experts expert_rank pretrained
+    network_width network_depth train_rule common_start head_init comm local_epochs batch_size
+    local_steps client_fraction optimizer lr relative_lr head_lr_scale lr_policy momentum
+    weight_decay balanced_loss aux_loss_weight private_dropout select_by validate_every
+    test_every_round do_drift drift_lambda_mean drift_lambda_var drift_form moments avg_tokens
+    agg_strategy elma_temp ttablend_target tta_scope tta_correction release_private_trunk
+    domain_tracker normalize_features batch_agg_type inv_temp test_batch_size server_epochs
+    server_optimizer server_lr server_momentum server_weight_decay kl_weight nce_weight nce_temp
+    global_head head_width mix_min mask_keep mask_per pretrain_epochs client_lr
+    self_training_weight mixture_weighting mixture_components mixture_covariance pca_dim
+    outer_optimizer outer_lr embedding_size late_sites join_rounds prox_mu ga_step ga_centre
+    device precision compile cuda_graphs parallel_clients sites quorum round_timeout join_timeout
+    cache_dir cache_gb
+""".split()  # noqa: SIM905
+
+
+def identity(settings: Settings, data: str, backbone: list[Any]) -> str:
+    """`data` is a fingerprint, and `backbone` one with its mean and deviation."""
+    method = method_of(settings)
+    rule = ""
+    if settings.has_own_rule:
+        from scope_flwr.strategies.custom_rule import load_rule
+
+        rule = code_digest(source_of(load_rule(settings.agg_strategy)))
+    code = [RESULTS_VERSION, method.versions, user_code_digest(method), rule]
+    return _identity(settings, data, backbone, code)
+
+
+def runs_of_the_first_release(study_folder: Path) -> dict[str, Path]:
+    """By identity. Their folders are named after that release's source, so each is looked into."""
+    found = {}
+    folders = [RunFolder(path) for path in sorted(study_folder.glob("runs/*"))]
+    for folder in sorted(folders, key=lambda folder: folder.result_file.is_file()):
+        try:
+            if folder.first_release():
+                found[_first_identity(folder)] = folder.path
+        except (ScopeError, KeyError):  # such a run is done again, beside the old one
+            continue
+    return found
+
+
+def folder_digest(rows: list[Settings]) -> str:
+    """Names a study's default folder, so that the same command finds its earlier runs."""
+    described = [_said(row) | dict.fromkeys(("test_every_round", *PACE)) for row in rows]
+    return hashlib.sha256(json.dumps(described).encode()).hexdigest()[:8]
+
+
+def _identity(settings: Settings, data: str, backbone: list[Any], code: list[Any]) -> str:
+    values = {key: value for key, value in _said(settings).items() if key not in _LEFT_OUT}
+    parts = json.dumps([settings.traits.name, values, data, backbone, code])
+    return hashlib.sha256(parts.encode()).hexdigest()[:12]
+
+
+def _said(settings: Settings) -> dict[str, Any]:
+    """The settings, less those that came later and still act as if they had not."""
+    values, declared = settings.as_dict(), our_settings()
+    later = {
+        key: value
+        for key, value in sorted(values.items())
+        if key not in FIRST_KEYS and (key not in declared or value != declared[key].absent)
+    }
+    return {key: values[key] for key in FIRST_KEYS} | later
+
+
+def _first_identity(folder: RunFolder) -> str:
+    settings = stored_settings(read_mapping(folder.settings), None)
+    method = method_of(settings)
+    if settings.has_own_rule or not is_ours(method.files[0]):
+        raise KeyError("nothing says whether the user's code has changed since")
+    marks: Mapping[str, Any] | None = folder.result()
+    if marks is None:
+        checkpoint = Checkpoints(folder.checkpoints).load()
+        marks = checkpoint.federation if checkpoint else {}
+    code = [1, [1] * len(method.versions), "", ""]
+    backbone = [marks["backbone_fingerprint"]]
+    if folder.result_file.is_file():  # until then it has stored no mean and deviation
+        preprocessing = load_model(folder.model)[1].preprocessing
+        backbone += [preprocessing["mean"], preprocessing["std"]]
+    return _identity(settings, marks["data_fingerprint"], backbone, code)

@@ -1,0 +1,51 @@
+"""Build a method's strategy and client, from the package or from a user's files."""
+
+from typing import TYPE_CHECKING, Any
+
+from scope_flwr.config import Settings, method_of
+from scope_flwr.config.components import load_component
+from scope_flwr.config.registry import is_ours
+from scope_flwr.errors import ScopeError
+
+if TYPE_CHECKING:
+    from scope_flwr.clients.base import SiteClient
+    from scope_flwr.strategies.rounds import RoundStrategy
+
+
+def strategy_class(settings: Settings) -> "type[RoundStrategy]":
+    from scope_flwr.strategies.rounds import RoundStrategy
+
+    return _subclass(settings, "strategy", RoundStrategy, "ScopeStrategy or FedAvgStrategy")
+
+
+def client_class(settings: Settings) -> "type[SiteClient]":
+    from scope_flwr.clients.base import SiteClient
+
+    return _subclass(settings, "client", SiteClient, "ScopeClient or FedAvgClient")
+
+
+def check_method(settings: Settings) -> None:
+    """Import a user's code now, so that a mistake in it is named before Flower starts."""
+    if settings.has_own_rule:
+        from scope_flwr.strategies.custom_rule import load_rule
+
+        load_rule(settings.agg_strategy)
+    if is_ours(method_of(settings).files[0]):
+        return
+    strategy, client = strategy_class(settings), client_class(settings)
+    wanted = strategy.training.reply.parts().keys() - client.training.reply.parts().keys()
+    offered = client.training.reply.parts().keys() - strategy.training.reply.parts().keys()
+    if wanted or offered:
+        raise ScopeError(
+            f"{strategy.__name__} and {client.__name__} do not fit together: only one of them "
+            f"knows {', '.join(sorted(wanted | offered))}. Build on the classes of the method that "
+            "the file `extends`, such as ScopeClient for scope and FedAvgClient for fedavg."
+        )
+
+
+def _subclass(settings: Settings, role: str, base: type, usual: str) -> Any:
+    component = getattr(method_of(settings), role)
+    found = load_component(component)
+    if not (isinstance(found, type) and issubclass(found, base)):
+        raise ScopeError(f"The {role} {component.name} must be a subclass of {usual}.")
+    return found

@@ -1,0 +1,72 @@
+"""Start one of Flower's programs under a keeper, and ask whether it is up."""
+
+import http.client
+import ssl
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import IO
+
+_LONGEST_TEMP_PATH = 24  # Ray's sockets lie below it, and a socket's path has 107 bytes
+
+
+def new_scratch() -> Path:
+    short = len(tempfile.gettempdir()) <= _LONGEST_TEMP_PATH
+    return Path(tempfile.mkdtemp(prefix="scope", dir=None if short else "/tmp"))
+
+
+class Supervised:
+    """A command that ends, with all it started and with `scratch`, when this process does.
+
+    With `grace` it is first asked to stop, and has that many seconds to do so.
+    """
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        scratch: Path,
+        environment: Mapping[str, str],
+        *,
+        log: IO[bytes] | None = None,
+        grace: float = 0,
+    ) -> None:
+        self._keeper = subprocess.Popen(
+            [sys.executable, "-m", "scope_flwr.flower.keeper", str(scratch), str(grace), *command],
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            cwd=scratch,
+            env=environment,
+            start_new_session=True,  # Ctrl-C reaches the launcher alone, which then tidies up
+        )
+
+    def is_running(self) -> bool:
+        return self._keeper.poll() is None
+
+    def wait(self) -> None:
+        self._keeper.wait()
+
+    def close(self) -> None:
+        assert self._keeper.stdin
+        self._keeper.stdin.close()
+        self._keeper.wait()
+
+
+def answers(host: str, port: int, authority: Path | None = None) -> bool:
+    """Whether a SuperLink answers there, over TLS if given the `authority` that it must show."""
+    if authority:
+        context = ssl.create_default_context(cafile=authority)
+        connection: http.client.HTTPConnection = http.client.HTTPSConnection(
+            host, port, timeout=5, context=context
+        )
+    else:
+        connection = http.client.HTTPConnection(host, port, timeout=5)
+    try:
+        connection.request("GET", "/health")
+        return connection.getresponse().status == http.client.OK
+    except (OSError, http.client.HTTPException):
+        return False
+    finally:
+        connection.close()

@@ -1,0 +1,116 @@
+"""Share the CPUs and GPUs that this process was given among the virtual clients."""
+
+import logging
+import math
+import os
+import socket
+from dataclasses import dataclass
+
+import joblib
+import psutil
+
+from scope_flwr.config.groups import MachineSettings
+from scope_flwr.errors import ScopeError
+from scope_flwr.flower.environment import cluster_address, switches
+
+WORKER_MEMORY = 4 * 2**30  # a worker on the CPU, with room for a ViT-B's activations
+THREAD_SCALING = 0.9  # t threads train about t ** 0.9 times as fast as one
+
+
+@dataclass(frozen=True)
+class Machine:
+    cpus: int
+    gpus: int
+    memory: int
+
+
+@dataclass(frozen=True)
+class Shares:
+    """The Ray workers on which the clients take turns, and what each gets."""
+
+    workers: int
+    cpus: int
+    gpus: float
+
+    def describe(self) -> str:
+        each = f"{self.cpus} CPU" + (f" and {self.gpus:g} GPU" if self.gpus else "")
+        return f"{self.workers} at a time, with {each} each"
+
+
+def usable_cpus() -> int:
+    """The CPUs that affinity, a cgroup's quota and SLURM leave to this process."""
+    allotted = os.environ.get("SLURM_CPUS_PER_TASK", "")
+    cpus = joblib.cpu_count()
+    return min(cpus, int(allotted)) if allotted.isdigit() and int(allotted) else cpus
+
+
+def require_ray() -> None:
+    """Without this, Flower would end with "unknown error"."""
+    os.environ.update(switches())
+    try:
+        import ray  # noqa: F401
+    except Exception as error:  # a broken installation can raise anything
+        raise ScopeError(
+            f"A simulation needs Ray, which cannot be imported here ({error}). "
+            'Install it with `pip install "flwr[simulation]"`.'
+        ) from None
+
+
+def find_machines() -> list[Machine]:
+    """This machine, or the nodes of the Ray cluster at RAY_ADDRESS."""
+    if address := cluster_address():
+        return _cluster_machines(address)
+    import torch
+
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    return [Machine(usable_cpus(), gpus, psutil.virtual_memory().total)]
+
+
+def share(settings: MachineSettings, clients: int, machines: list[Machine]) -> Shares:
+    with_gpus = [machine for machine in machines if machine.gpus]
+    if settings.device == "cuda" and not with_gpus:
+        raise ScopeError("device=cuda, but no CUDA GPU is visible. Use device=cpu or auto.")
+    on_gpu = bool(with_gpus) and settings.device != "cpu"
+    used = with_gpus if on_gpu else machines
+    # A worker cannot span machines, so shares are cut to fit the smallest.
+    smallest = min(used, key=lambda machine: machine.cpus)
+    wanted = math.ceil(min(settings.parallel_clients or clients, clients) / len(used))
+    if settings.parallel_clients:
+        each = wanted
+    elif on_gpu:
+        each = min(wanted, smallest.gpus)
+    else:
+        each = _quickest_split(wanted, smallest)
+    # Ray counts in ten-thousandths of a GPU; rounding up would leave room for one worker fewer.
+    gpus = math.floor(1e3 / math.ceil(each / smallest.gpus)) / 1e3 if on_gpu else 0.0
+    return Shares(min(each * len(used), clients), max(smallest.cpus // each, 1), gpus)
+
+
+def _quickest_split(clients: int, machine: Machine) -> int:
+    def duration(workers: int) -> float:
+        return math.ceil(clients / workers) / (machine.cpus // workers) ** THREAD_SCALING
+
+    most = min(clients, machine.cpus, max(machine.memory // WORKER_MEMORY, 1))
+    return min(range(1, most + 1), key=duration)
+
+
+def _cluster_machines(address: str) -> list[Machine]:
+    import ray
+
+    host, _, port = address.rpartition(":")
+    try:
+        if port.isdigit() and "://" not in host:  # Ray itself retries a dead address for minutes
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        ray.shutdown()
+    except OSError as error:
+        raise ScopeError(f"No Ray cluster answers at RAY_ADDRESS={address}: {error}") from None
+    machines = [
+        Machine(int(node["CPU"]), int(node.get("GPU", 0)), int(node.get("memory", 0)))
+        for node in nodes
+        if node.get("CPU", 0) >= 1
+    ]
+    if not machines:
+        raise ScopeError(f"The Ray cluster at RAY_ADDRESS={address} has no CPUs.")
+    return machines

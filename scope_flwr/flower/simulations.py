@@ -1,0 +1,73 @@
+"""Do simulated runs on Flower, going on past one that fails and past a Ray worker that dies."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+
+from scope_flwr.config import Settings
+from scope_flwr.errors import WORKER_DIED, ScopeError
+from scope_flwr.files import write_json
+from scope_flwr.flower.flower_run import App
+from scope_flwr.flower.resources import Shares
+from scope_flwr.flower.superlink import SuperLink, superlink
+from scope_flwr.runs.folder import RunFolder
+
+DEATHS_A_ROUND = 2  # a worker that dies again in the same round would only go on dying
+
+
+class Simulations:
+    def __init__(self, runs: Sequence[Settings], nodes: int, shares: Shares, log: Path) -> None:
+        self._waiting = [run.replace(parallel_clients=shares.workers) for run in runs]
+        self._nodes, self._shares, self._log = nodes, shares, log
+        self._deaths: list[tuple[Path, int]] = []
+        self.on_poll: Callable[[], None] = lambda: None
+        self.on_end: Callable[[RunFolder], None] = lambda folder: None
+        self.on_restart: Callable[[str], None] = lambda message: None
+
+    def run(self, started: SuperLink | None = None) -> None:
+        """`started` is a SuperLink that is already on its way up."""
+        while self._waiting:
+            with nullcontext(started) if started else superlink(self._waiting) as link:
+                self._run_until_one_fails(link)
+                link.close()
+            started = None
+            if self._waiting and self._first.error() is not None:
+                self._after_failure(self._first)
+
+    @property
+    def _first(self) -> RunFolder:
+        return RunFolder.of(self._waiting[0])
+
+    def _run_until_one_fails(self, link: SuperLink) -> None:
+        write_json(link.scratch / "runs.json", [run.as_dict() for run in self._waiting])
+        config = {"runs": str(link.scratch / "runs.json")}
+        app = App("scope_flwr.flower.queue_app:app", config)
+        try:
+            link.run(app, self._nodes, self._shares, self._log, self._is_over)
+        except ScopeError as error:
+            link.close()
+            if not self._first.metrics.exists():
+                raise  # Flower did not get as far as this run, and would not next time
+            with self._first.locked():
+                try:
+                    self._first.fail(error)
+                except OSError:  # a full disk
+                    raise error from None
+
+    def _is_over(self) -> bool:
+        while self._waiting and self._first.result() is not None:
+            self.on_poll()
+            self.on_end(RunFolder.of(self._waiting.pop(0)))
+        over = not self._waiting or self._first.error() is not None
+        self.on_poll()
+        return over
+
+    def _after_failure(self, folder: RunFolder) -> None:
+        place = (folder.path, sum(event["event"] == "train" for event in folder.events()))
+        self._deaths.append(place)
+        if folder.error() == WORKER_DIED and self._deaths.count(place) < DEATHS_A_ROUND:
+            self.on_restart("A Ray worker died. Going on from the last checkpoint with new ones.")
+            folder.clear_error()
+        else:
+            self._waiting.pop(0)
+            self.on_end(folder)

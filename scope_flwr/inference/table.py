@@ -1,0 +1,80 @@
+"""Predictions as a CSV file, which is replaced only while it is as it was written."""
+
+import csv
+import hashlib
+import io
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from scope_flwr.errors import ScopeError
+from scope_flwr.files import spreadsheet_text, write_atomically
+
+if TYPE_CHECKING:
+    from scope_flwr.prediction import Prediction
+
+_FIRST_COLUMNS = ["path", "label", "confidence"]
+
+
+def as_csv(predictions: list["Prediction"], classes: list[str]) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow([*_FIRST_COLUMNS, *map(_column, map(spreadsheet_text, classes))])
+    for found in predictions:
+        numbers = [f"{value:.6f}" for value in (found.confidence, *found.probabilities.values())]
+        writer.writerow([*map(spreadsheet_text, (found.path or "", found.label)), *numbers])
+    return text.getvalue()
+
+
+def check_replaceable(path: Path) -> None:
+    if path.is_dir() or not path.parent.is_dir():
+        raise ScopeError(f"--output {path} must name a file in a folder that exists.")
+    if not path.exists():
+        return
+    start = b"not a file"
+    if path.is_file():
+        with path.open("rb") as file:
+            start = file.read(64)
+    if start and not re.search(rb"path\W+label\W+confidence", start):
+        raise ScopeError(f"--output {path} exists and holds something else than predictions.")
+    if start and not _is_untouched(path):
+        raise ScopeError(
+            f"--output {path} has been edited since it was written, and is left as it is. "
+            "Choose another name, or remove it."
+        )
+
+
+def write_table(path: Path, text: str) -> None:
+    check_replaceable(path)  # again: it may have been edited while the images were classified
+    content = text.encode(errors="surrogateescape")
+    _mark(path).unlink(missing_ok=True)
+    write_atomically(path, content)
+    with suppress(OSError):  # the table's own consistency then has to do
+        write_atomically(_mark(path), hashlib.sha256(content).hexdigest().encode())
+
+
+def _column(label: str) -> str:
+    return f"p({label})" if label in _FIRST_COLUMNS else label
+
+
+def _mark(path: Path) -> Path:
+    return path.with_name(f".{path.name}.sha256")
+
+
+def _is_untouched(path: Path) -> bool:
+    content = path.read_bytes()
+    if _mark(path).is_file():
+        return _mark(path).read_bytes() == hashlib.sha256(content).hexdigest().encode()
+    # Release 0.1.0 left no mark. In its files, each label and confidence follow from the rest.
+    try:
+        header, *rows = csv.reader(io.StringIO(content.decode(errors="surrogateescape")))
+        return header[:3] == _FIRST_COLUMNS and all(_follows(header, row) for row in rows)
+    except (csv.Error, ValueError, LookupError):
+        return False
+
+
+def _follows(header: list[str], row: list[str]) -> bool:
+    shares = dict(zip(header[3:], row[3:], strict=True))
+    numbers = all(re.fullmatch(r"[01]\.\d{6}", cell) for cell in row[2:])
+    return numbers and row[2] == shares[_column(row[1])] == max(shares.values())

@@ -1,1 +1,0 @@
-"""Start `flwr run` on a private SuperLink, and leave nothing behind."""

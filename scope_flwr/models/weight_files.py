@@ -1,0 +1,161 @@
+"""Find the files that `model=` names: on disk, in the hub's cache, or on the hub."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import timm
+from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import RemoteEntryNotFoundError
+
+from scope_flwr.errors import ScopeError, suggest
+
+ALIASES = {"clip_moe_style": "vit_base_patch16_clip_224.laion2b"}
+
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+_WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
+
+
+@dataclass(frozen=True)
+class WeightFiles:
+    """Weight files, with their config.json and preprocessor_config.json (empty if absent)."""
+
+    weights: list[Path]
+    config: dict[str, Any]
+    preprocessor: dict[str, Any]
+
+
+def find_weights(model: str, *, weights: bool = True) -> WeightFiles:
+    """Locate `model`, downloading what is not cached. `weights=False` needs only its config."""
+    if model.startswith(("hf-hub:", "hf_hub:")):  # never read as a path
+        name = ALIASES.get(model[7:], model[7:])
+        return _from_timm(name, weights) if is_timm_name(name) else _from_hub(name, weights)
+    name = ALIASES.get(model, model)
+    path = Path(name).expanduser()
+    if path.is_file():
+        config = _read_json(_Folder(path.parent).first("config.json"))
+        if not config and is_timm_name(path.stem):
+            config = _timm_config(path.stem)
+        return WeightFiles([path], config, _preprocessor(_Folder(path.parent), config))
+    if path.is_dir():
+        return _from_files(_Folder(path), weights)
+    if is_timm_name(name):
+        return _from_timm(name, weights)
+    if path.suffix in (".safetensors", ".bin", ".pt", ".pth") or path.parent.parts[:1] == ("..",):
+        raise ScopeError(f"model={model}: there is no such file or folder.")
+    if HUB_ID.fullmatch(name):
+        return _from_hub(name, weights)
+    if "/" in name:
+        raise ScopeError(f"model={model}: there is no such file or folder.")
+    hint = suggest(name, [*ALIASES, *timm.list_models("vit_*")])
+    raise ScopeError(
+        f"model={model} is not a timm name, a hub id, a file or a folder."
+        + (f" {hint}" if hint.startswith("Did") else "")
+    )
+
+
+def is_timm_name(name: str) -> bool:
+    return "/" not in name and ":" not in name and timm.is_model(name)
+
+
+class _Folder:
+    def __init__(self, path: Path) -> None:
+        self.name = str(path)
+
+    def first(self, *names: str) -> Path | None:
+        return next((path for name in names if (path := Path(self.name, name)).is_file()), None)
+
+
+class _Repository:
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def first(self, *names: str) -> Path | None:
+        """The cache comes first, so a run that has its files never calls out."""
+        cached = [try_to_load_from_cache(self.name, name) for name in names]
+        for found in cached:
+            if isinstance(found, str):
+                return Path(found)
+        # The cache answers None for "not known", and remembers files that do not exist.
+        for name in (name for name, found in zip(names, cached, strict=True) if found is None):
+            try:
+                return Path(hf_hub_download(self.name, name))
+            except RemoteEntryNotFoundError:
+                continue
+            except Exception as error:  # the hub's errors share no base class
+                cause = "the hub is switched off" if constants.HF_HUB_OFFLINE else _line(error)
+                raise ScopeError(
+                    f"{name} of the model {self.name} is not on this machine and cannot be "
+                    f"downloaded ({cause}). Check the name, run `scope-flwr fetch` with the same "
+                    "settings where there is a network, or give a local folder with model=PATH."
+                ) from None
+        return None
+
+
+def _from_hub(name: str, weights: bool) -> WeightFiles:
+    if not HUB_ID.fullmatch(name):
+        raise ScopeError(f"{name} is not a timm name or a hub id.")
+    return _from_files(_Repository(name), weights)
+
+
+def _from_files(place: _Folder | _Repository, weights: bool) -> WeightFiles:
+    config = _read_json(place.first("config.json"))
+    if not weights and config:
+        return WeightFiles([], config, {})
+    found = place.first(*_WEIGHT_FILES)
+    if found is None:
+        raise ScopeError(f"{place.name} holds no weights: expected {' or '.join(_WEIGHT_FILES)}.")
+    files = [found]
+    if found.suffix == ".json":
+        files = []
+        for name in sorted(set(_read_json(found)["weight_map"].values())):
+            if (shard := place.first(name)) is None:
+                raise ScopeError(f"{place.name} lacks the weights file {name}.")
+            files.append(shard)
+    return WeightFiles(files, config, _preprocessor(place, config))
+
+
+def _preprocessor(place: _Folder | _Repository, config: dict[str, Any]) -> dict[str, Any]:
+    return _read_json(place.first("preprocessor_config.json")) if "model_type" in config else {}
+
+
+def _from_timm(name: str, weights: bool) -> WeightFiles:
+    config = _timm_config(name)
+    if not weights:
+        return WeightFiles([], config, {})
+    source = config["pretrained_cfg"]
+    if not source.get("hf_hub_id"):
+        raise ScopeError(f"timm has no pretrained weights on the hub for model={name}.")
+    names: tuple[str, ...] = ("model.safetensors", "pytorch_model.bin")
+    if file := source.get("hf_hub_filename"):
+        names = (file.replace("pytorch_model.bin", "model.safetensors"), file)
+    found = _Repository(source["hf_hub_id"]).first(*names)
+    if found is None:
+        raise ScopeError(f"{source['hf_hub_id']} holds no weights: expected {' or '.join(names)}.")
+    return WeightFiles([found], config, {})
+
+
+def _timm_config(name: str) -> dict[str, Any]:
+    try:
+        source = timm.get_pretrained_cfg(name)
+    except RuntimeError:
+        tagged = timm.list_pretrained(name.partition(".")[0])
+        raise ScopeError(f"timm has no weights called {name}. {suggest(name, tagged)}") from None
+    return {
+        "architecture": name.partition(".")[0],
+        "pretrained_cfg": source.to_dict() if source else {},
+    }
+
+
+def _read_json(path: Path | None) -> dict[str, Any]:
+    try:
+        return json.loads(path.read_bytes()) if path else {}
+    except ValueError as error:
+        raise ScopeError(f"{path} is not valid JSON: {error}") from None
+
+
+def _line(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"

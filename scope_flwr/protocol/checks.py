@@ -1,0 +1,54 @@
+"""The checks that a reply passes before any arithmetic, in the product and in the plug-in."""
+
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+import numpy as np
+
+from scope_flwr.algorithms import Arrays
+
+Result = TypeVar("Result")
+# An array to resemble, or the shape of a float32 one.
+Template = np.ndarray | tuple[int, ...]
+
+_MOST_NAMED = 4
+_VARIANCES = ("/var", ".running_var")
+
+
+class Refused(Exception):
+    """Why one reply is left out."""
+
+
+def decoded(what: str, decode: Callable[[], Result]) -> Result:
+    try:
+        return decode()
+    except Exception as error:  # damaged bytes fail in many ways, and must not end the run
+        raise Refused(f"{what} cannot be read ({error})") from None
+
+
+def check_arrays(kind: str, found: Arrays, expected: Mapping[str, Template]) -> None:
+    problems = [f"{kind} '{name}' is missing" for name in expected if name not in found]
+    problems += [f"{kind} '{name}' is not expected" for name in sorted(found.keys() - expected)]
+    if problems:
+        more = f", and {len(problems) - _MOST_NAMED} more" if len(problems) > _MOST_NAMED else ""
+        raise Refused(", ".join(problems[:_MOST_NAMED]) + more)
+    for name, template in expected.items():
+        if not isinstance(template, np.ndarray):
+            template = np.broadcast_to(np.float32(0), template)
+        if problem := _problem(name, found[name], template):
+            raise Refused(f"{kind} '{name}' {problem}")
+
+
+def _problem(name: str, array: np.ndarray, template: np.ndarray) -> str | None:
+    if not isinstance(array, np.ndarray):
+        return "is not an array"
+    if array.shape != template.shape:
+        return f"has shape {array.shape}, not {template.shape}"
+    if array.dtype != template.dtype:
+        return f"has type {array.dtype}, not {template.dtype}"
+    # An attention mask may hold the infinities that it was sent with.
+    if not (np.isfinite(array) | (array == template)).all():
+        return "holds NaN or infinity"
+    if name.endswith(_VARIANCES) and (array < 0).any():
+        return "has a negative variance"
+    return None

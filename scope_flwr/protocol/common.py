@@ -1,0 +1,100 @@
+"""The exchanges of every run: the head's set-up, training, the last score and the close."""
+
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field, FiniteFloat
+
+from scope_flwr import wire
+from scope_flwr.algorithms import Arrays
+from scope_flwr.protocol.checks import Refused
+from scope_flwr.protocol.message import Exchange, Message, Need, Phase, Sender, section, value
+
+# The right answers for each class, and its images.
+Tally = list[list[Annotated[int, Field(ge=0, lt=2**40)]]]
+Numbers = dict[str, FiniteFloat]
+
+
+def check_tally(name: str, tally: Tally | None, sender: Sender) -> None:
+    if tally is None:
+        return
+    if list(map(len, tally)) != [sender.classes] * 2 or np.greater(tally[0], tally[1]).any():
+        raise Refused(f"the field '{name}' holds impossible counts")
+    # A site that claimed more validation images than it has would choose the round alone.
+    if (images := sender.validation_images) not in (None, sum(tally[1])):
+        raise Refused(f"the field '{name}' does not count its {images} validation images")
+
+
+def check_class_counts(counts: np.ndarray, sender: Sender) -> None:
+    images = sender.training_images
+    if (counts < 0).any() or (counts % 1).any() or counts.sum(dtype=np.float64) != images:
+        raise Refused(f"its class counts do not add up to its {images} images")
+
+
+class Request(Message):
+    model: Arrays = section()
+    score: bool = value(default=False)  # whether to score the model before any other work
+    scored: Arrays = section()  # the model to score, if that is another
+    # A site goes on from the last round that the server took from it, so a reply that came late
+    # or was refused leaves no trace in its private state either.
+    trained: int = value(default=0)
+    chosen: int = value(default=0)  # the same, as of the best round so far
+
+
+class Answer(Message):
+    incoming: Tally | None = value(Need.EACH)  # of the model that was scored
+    seconds: Numbers | None = value(Need.EACH)
+
+    def check(self, sender: Sender) -> None:
+        super().check(sender)
+        check_tally("incoming", self.incoming, sender)
+
+
+class ClassCounts(Answer):
+    counts: Arrays = section(Need.SUM)  # "classes"
+
+    def check(self, sender: Sender) -> None:
+        super().check(sender)
+        check_class_counts(self.counts["classes"], sender)
+
+
+class HeadRequest(Request):
+    class_weights: list[float] = value()
+
+
+class HeadSums(Answer):
+    head: Arrays = section(Need.SUM)  # "gram" and "cross"
+
+
+class TrainRequest(Request):
+    steps: int | None = value()  # in place of the settings' own
+    progress: list[float] | None = value()  # the stretch of the rate's schedule, likewise
+
+
+class Update(Answer):
+    model: Arrays = section(Need.SUM)
+    losses: Numbers = value(Need.SUM, required=True)
+    expert_use: dict[str, list[FiniteFloat]] | None = value(Need.EACH)
+
+    def check(self, sender: Sender) -> None:
+        super().check(sender)
+        if "loss" not in self.losses:
+            raise Refused("the field 'losses' lacks 'loss'")
+
+
+class UnsummedUpdate(Update):
+    """For a server that does more with the sites' models than average them."""
+
+    model: Arrays = section(Need.EACH)
+
+
+COUNT = Exchange(wire.COUNT, Request, ClassCounts, Phase.SETUP)
+HEAD = Exchange(wire.HEAD, HeadRequest, HeadSums, Phase.SETUP)
+TRAIN = Exchange(wire.TRAIN, TrainRequest, Update)
+SCORE = Exchange(wire.SCORE, Request, Answer, Phase.CLOSING)
+FINISH = Exchange(wire.FINISH, Request, Answer, Phase.CLOSING)
+
+
+def undeclared(kind: str) -> Exchange:
+    """An exchange that a method adds to its rounds with plain packets."""
+    return Exchange(kind, TrainRequest, Answer)

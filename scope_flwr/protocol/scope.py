@@ -1,0 +1,38 @@
+"""SCOPE's exchanges."""
+
+from scope_flwr import wire
+from scope_flwr.algorithms import Arrays
+from scope_flwr.protocol.common import (
+    Answer,
+    Request,
+    Tally,
+    TrainRequest,
+    UnsummedUpdate,
+    check_tally,
+)
+from scope_flwr.protocol.message import Exchange, Need, Phase, Sender, section, value
+
+
+class ScopeRequest(TrainRequest):
+    targets: Arrays = section()  # DRIFT's "mean" and "var", from round 2
+
+
+class ScopeUpdate(UnsummedUpdate):
+    moments: Arrays = section(Need.EACH)  # "mean" and "var": shared blocks × width
+    local: Tally = value(Need.EACH, required=True)  # of the trained model, for ELMA's anchor
+
+    def check(self, sender: Sender) -> None:
+        super().check(sender)
+        check_tally("local", self.local, sender)
+
+
+class ReleaseRequest(Request):
+    release: bool = value(default=False)  # with ttablend_target=both
+
+
+class Trunk(Answer):
+    private: Arrays = section(Need.EACH)
+
+
+TRAIN = Exchange(wire.TRAIN, ScopeRequest, ScopeUpdate)
+FINISH = Exchange(wire.FINISH, ReleaseRequest, Trunk, Phase.CLOSING)

@@ -1,0 +1,61 @@
+"""Which batches a round trains on, at which point of the rate's schedule, and with what seeds."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from scope_flwr.config import Settings
+from scope_flwr.seeding import derive_rng
+from scope_flwr.training.batches import round_batches
+
+Name = tuple[int | str, ...]
+
+
+@dataclass(frozen=True)
+class Span:
+    """Steps whose losses and moments are averaged together."""
+
+    batches: np.ndarray  # steps × batch indices
+    progress: np.ndarray  # at each step, the share of the run's training that is done
+    with_private: np.ndarray  # at each step, whether the private adapters are in use
+    rng: np.random.Generator  # for the augmentations
+
+
+@dataclass(frozen=True)
+class Course:
+    spans: list[Span]
+    name: Name  # it seeds torch's generators
+
+    @property
+    def steps(self) -> int:
+        return sum(len(span.batches) for span in self.spans)
+
+
+def one_span(
+    images: int,
+    settings: Settings,
+    epochs: int,
+    steps: int | None,
+    stretch: tuple[float, float],
+    name: Name,
+) -> Course:
+    """`steps` batches, or else `epochs` passes, over that `stretch` of the rate's schedule."""
+    rng = derive_rng(settings.seed, *name)
+    batches = round_batches(images, settings.batch_size, epochs, steps, rng)
+    progress = stretch[0] + (stretch[1] - stretch[0]) * np.arange(len(batches)) / len(batches)
+    return Course([Span(batches, progress, np.ones(len(batches), bool), rng)], name)
+
+
+def epoch_by_epoch(images: int, settings: Settings, number: int, site: str) -> Course:
+    """SCOPE's round `number`. Each epoch is a span, since DRIFT's moments are the last one's."""
+    first, spans = (number - 1) * settings.local_epochs, []
+    # With local_steps, one longer or shorter span takes the place of all the epochs.
+    length = settings.local_epochs if settings.local_steps else 1
+    for epoch in range(first, first + settings.local_epochs, length):
+        rng = derive_rng(settings.seed, "epoch", epoch, site)
+        batches = round_batches(images, settings.batch_size, 1, settings.local_steps, rng)
+        epochs_done = epoch + length * np.arange(len(batches)) / len(batches)
+        progress = epochs_done / (settings.comm * settings.local_epochs)
+        with_private = rng.random(len(batches)) >= settings.private_dropout
+        spans.append(Span(batches, progress, with_private, rng))
+    return Course(spans, ("router", number, site))

@@ -1,0 +1,85 @@
+"""The local training loop of every method."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from scope_flwr.errors import SharedError
+from scope_flwr.models.network import seeded
+from scope_flwr.training.augment import Augmentation
+from scope_flwr.training.batches import Images, prefetch
+from scope_flwr.training.course import Course, Span
+from scope_flwr.training.learner import Learner, Losses
+from scope_flwr.training.moments import Moments
+from scope_flwr.training.optimizer import Optimizer
+from scope_flwr.training.runtime import explain_out_of_memory
+from scope_flwr.training.step import FastPath, Objective, TrainStep
+
+
+@dataclass
+class Seen:
+    """What the steps of one span saw."""
+
+    losses: dict[str, float] = field(default_factory=dict)  # each term's mean, and their sum's
+    moments: Moments = field(default_factory=Moments)  # of a ViT's shared blocks
+    served: Tensor | None = None  # shared adapters × experts: the tokens that each expert took
+
+
+def train(
+    learner: Learner,
+    images: Images,
+    objectives: Sequence[Objective],
+    course: Course,
+    fast: FastPath,
+) -> Seen:
+    """Train the learner's network in place, and return what the last span saw.
+
+    Each batch takes one step down each of `objectives`, in turn.
+    """
+    settings, network = learner.settings, learner.network
+    optimizer = Optimizer.of(network, settings)
+    steps = [TrainStep(learner, objective, fast.over(course.steps)) for objective in objectives]
+    network.train_on(course.spans[0].batches.shape[1])
+    try:
+        with seeded(settings.seed, *course.name), explain_out_of_memory("batch_size"):
+            for span in course.spans:
+                seen = _train_span(learner, images, steps, optimizer, span)
+                check_finite(seen.losses["loss"], network.tensors(), f"lr (now {settings.lr:g})")
+    finally:
+        network.eval()
+    return seen
+
+
+def _train_span(
+    learner: Learner, images: Images, steps: list[TrainStep], optimizer: Optimizer, span: Span
+) -> Seen:
+    augmentation = Augmentation.of(learner.settings)
+
+    def read(batch: np.ndarray) -> list[np.ndarray]:
+        return [images.read(batch), augmentation.draw(len(batch), span.rng), images.labels[batch]]
+
+    seen = Seen()
+    totals: Losses = {}
+    for index, inputs in enumerate(prefetch(span.batches, read, learner.device)):
+        for step in steps:
+            result = step(*inputs, private=bool(span.with_private[index]))
+            optimizer.step(result.gradients, float(span.progress[index]))
+            for name, loss in result.losses.items():
+                totals[name] = totals.get(name, 0) + loss
+            if result.blocks is not None:
+                seen.moments.add(result.blocks)
+            if result.served is not None:
+                seen.served = result.served + (0 if seen.served is None else seen.served)
+    seen.losses = {name: total.item() / len(span.batches) for name, total in totals.items()}
+    return seen
+
+
+def check_finite(loss: float, tensors: Mapping[str, Tensor], rate: str) -> None:
+    finite = torch.stack([tensor.isfinite().all() for tensor in tensors.values()]).all()
+    if not (np.isfinite(loss) and finite):
+        raise SharedError(
+            f"The loss or a weight became NaN or infinite. Lower {rate}, or a loss's weight."
+        )

@@ -1,0 +1,69 @@
+"""Write docs/settings.md's tables and Flower's list of keys from the settings' declarations."""
+
+import inspect
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from scope_flwr.config import find_method
+from scope_flwr.config.declaration import BY_RECIPE, Setting
+from scope_flwr.config.groups import GROUPS
+from scope_flwr.config.library import names, recipe_entry
+from scope_flwr.config.registry import our_settings
+
+ROOT = Path(__file__).parent.parent
+MARK = "Written by `make settings`: change the declarations, not what follows."
+
+
+def generated() -> dict[Path, str]:
+    """Each file's content as it should be. What stands before the mark is kept."""
+    parts = {
+        ROOT / "docs/settings.md": (f"<!-- {MARK} -->\n", _tables()),
+        ROOT / "pyproject.toml": (f"# {MARK}\n", "".join(f'{k} = ""\n' for k in our_settings())),
+    }
+    return {
+        path: path.read_text(encoding="utf-8").partition(mark)[0] + mark + text
+        for path, (mark, text) in parts.items()
+    }
+
+
+def _tables() -> str:
+    sections = [
+        _section(group.title, inspect.getdoc(group) or "", group.declared().values())
+        for group in GROUPS
+    ]
+    for method in map(find_method, names("methods")):
+        if method.settings:
+            lead = f"Declared in `conf/methods/{method.name}.yaml`."
+            sections.append(_section(f"`method={method.name}`", lead, method.settings.values()))
+    return "".join(sections)
+
+
+def _section(title: str, lead: str, settings: Iterable[Setting]) -> str:
+    rows = [f"| `{one.name}` | {_default(one)} | {_values(one)} | {one.help} |" for one in settings]
+    head = ["| Key | Default | Values | Meaning |", "|---|---|---|---|"]
+    return "\n".join(["", f"## {title}", "", lead, "", *head, *rows, ""])
+
+
+def _default(setting: Setting) -> str:
+    if setting.default is not BY_RECIPE:
+        return _written(setting.default)
+    return ", ".join(_written(recipe_entry(name)[setting.name]) for name in ("tuned", "paper"))
+
+
+def _written(value: Any) -> str:
+    if value is None or isinstance(value, str):
+        return f"`{value}`" if value else ""
+    return str(value).lower() if isinstance(value, bool) else f"{value:g}"
+
+
+def _values(setting: Setting) -> str:
+    if setting.choices:
+        more = [setting.allowed] if setting.pattern else []
+        return ", ".join(f"`{choice}`" for choice in [*setting.choices, *more])
+    return setting.allowed if setting.pattern or setting.kind in (int, float) else ""
+
+
+if __name__ == "__main__":
+    for file, content in generated().items():
+        file.write_text(content, encoding="utf-8")

@@ -1,0 +1,130 @@
+"""The server's side of each exchange that all methods have."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from scope_flwr.algorithms import ridge
+from scope_flwr.algorithms.layout import HEAD_BIAS, HEAD_WEIGHT, Shapes
+from scope_flwr.protocol import common
+from scope_flwr.protocol.message import Exchange
+from scope_flwr.strategies.base import Reply
+from scope_flwr.wire import Packet, Step
+
+if TYPE_CHECKING:
+    from scope_flwr.strategies.rounds import RoundStrategy
+
+
+class Stage:
+    """One kind of exchange. By default every member is sent nothing, and uploads no array."""
+
+    exchange: Exchange
+
+    def __init__(self, server: "RoundStrategy") -> None:
+        self.server = server
+
+    def prepare(self, step: Step) -> None:
+        pass
+
+    def participants(self, step: Step) -> list[str]:
+        return self.server.members
+
+    def needed(self, step: Step) -> int:
+        return self.server.quorum(len(self.server.participants(step)))
+
+    def validates(self) -> bool:
+        """Whether the sites are to score the latest model first, if it has no score yet."""
+        return False
+
+    def ask(self, step: Step, site: str) -> Packet:
+        return self.exchange.request()
+
+    def uploads(self, step: Step, site: str) -> dict[str, Shapes]:
+        return {}
+
+    def learn(self, step: Step, replies: list[Reply]) -> None:
+        pass
+
+
+class CountingClasses(Stage):
+    exchange = common.COUNT
+
+    def uploads(self, step: Step, site: str) -> dict[str, Shapes]:
+        return {"counts": {"classes": (len(self.server.task.classes),)}}
+
+    def learn(self, step: Step, replies: list[Reply[common.ClassCounts]]) -> None:
+        counts = np.sum([reply.packet.counts["classes"] for reply in replies], 0, dtype=np.float64)
+        self.server.memory.fields["class_counts"] = counts.tolist()
+
+
+class SolvingHead(Stage):
+    """The closed-form head, which is round 0's model."""
+
+    exchange = common.HEAD
+
+    def ask(self, step: Step, site: str) -> Packet:
+        weights = ridge.class_weights(np.array(self.server.memory.fields["class_counts"]))
+        return common.HeadRequest(class_weights=weights.tolist())
+
+    def uploads(self, step: Step, site: str) -> dict[str, Shapes]:
+        task = self.server.task
+        size = task.backbone.width + 1
+        return {"head": {"gram": (size, size), "cross": (size, len(task.classes))}}
+
+    def learn(self, step: Step, replies: list[Reply[common.HeadSums]]) -> None:
+        weight, bias = ridge.solve([reply.packet.head for reply in replies])
+        head = self.server.memory.sections["first_head"] = {HEAD_WEIGHT: weight, HEAD_BIAS: bias}
+        self.server.adopt(self.server.latest.model | head)
+        self.server.record({"event": "setup", "round": 0})
+
+
+class MethodStage(Stage):
+    """An exchange that the strategy's own `ask`, `uploads` and `learn` describe."""
+
+    def __init__(self, server: "RoundStrategy", exchange: Exchange) -> None:
+        super().__init__(server)
+        self.exchange = exchange
+
+    def ask(self, step: Step, site: str) -> Packet:
+        return self.server.ask(step, site)
+
+    def uploads(self, step: Step, site: str) -> dict[str, Shapes]:
+        return self.server.uploads(step, site)
+
+    def learn(self, step: Step, replies: list[Reply]) -> None:
+        self.server.learn(step, replies)
+
+
+class Training(MethodStage):
+    def participants(self, step: Step) -> list[str]:
+        return self.server.round_sites(step.round)
+
+    def validates(self) -> bool:
+        return self.server.latest.round % self.server.settings.validate_every == 0
+
+
+class Scoring(Stage):
+    """No round follows the last, so it is scored in an exchange of its own."""
+
+    exchange = common.SCORE
+
+    def validates(self) -> bool:
+        return True
+
+    def ask(self, step: Step, site: str) -> Packet:
+        return common.Request(model=self.server.model_for(self.server.latest, site))
+
+    def learn(self, step: Step, replies: list[Reply]) -> None:
+        self.server.selection.judge()
+
+
+class Finishing(Stage):
+    """Each site gets the chosen round, and keeps its own model."""
+
+    exchange = common.FINISH
+
+    def participants(self, step: Step) -> list[str]:
+        return list(self.server.task.sites)
+
+    def ask(self, step: Step, site: str) -> Packet:
+        return common.Request(model=self.server.model_for(self.server.chosen, site))

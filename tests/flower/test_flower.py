@@ -1,0 +1,137 @@
+"""Real Flower processes and real Ray."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from scope_flwr.runs.folder import RunFolder
+from tests.helpers import COMMAND, ROOT, arguments, command, running, same, tensors, wait_for
+from tests.processes import family_once_training, free_port, kept, start
+
+pytestmark = pytest.mark.flower
+
+
+def test_the_demo_with_pretrained_weights_then_predict(tmp_path):
+    done = command("run", "comm=2", "max_per_class=10", "output_dir=out", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert "round 2: validation accuracy" in done.stdout
+    result = RunFolder(tmp_path / "out").result()
+    assert result["test_accuracy"] > 0.4 and f"{result['test_accuracy']:.1%}" in done.stdout
+    assert len(result["clients"]) == 3
+
+    printed = next(Path(os.environ["SCOPE_FLWR_CACHE"]).rglob("demo/printed"))
+    done = command("predict", "out", printed, "--output", "labels.csv", cwd=tmp_path)
+    assert float(re.search(r"Accuracy: (\S+)", done.stdout)[1]) == pytest.approx(
+        result["test_accuracy"], abs=0.05
+    )
+
+
+def test_two_at_once_and_three_clients_on_one_actor_match_a_plain_loop(tiny, run, tmp_path):
+    """The plain loop's private trunks are checked in test_simulation.py."""
+    settings = tiny | {"comm": 3, "parallel_clients": 1}
+    launchers = [
+        start(settings, tmp_path / "good"),
+        start(settings | {"lr": 1e30}, tmp_path / "bad"),
+    ]
+    family = family_once_training(launchers[0], tmp_path / "good")
+    assert sum("ClientAppActor" in " ".join(p.cmdline()) for p in running(family)) == 1
+    good, bad = (launcher.communicate(timeout=600)[0] for launcher in launchers)
+    assert [launcher.returncode for launcher in launchers] == [0, 1], good + bad
+    assert "Lower lr" in bad and "Traceback" not in bad
+    assert not running(family)
+
+    assert same(tensors(RunFolder(tmp_path / "good")), tensors(run(comm=3)))
+
+
+@pytest.mark.parametrize(
+    "number",
+    [signal.SIGINT, *(pytest.param(n, marks=pytest.mark.slow) for n in (signal.SIGTERM, 9))],
+)
+def test_a_signal_leaves_no_process_or_scratch_folder(tiny, tmp_path, number):
+    # A shell's background jobs ignore SIGINT, and would pass that on.
+    reset = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
+    launcher = start(tiny | {"comm": 10000}, tmp_path, preexec_fn=reset)
+    family = family_once_training(launcher, tmp_path)
+    scratch = Path(family[0].cwd())
+    os.killpg(launcher.pid, number)
+    output = launcher.communicate(timeout=60)[0]
+    assert launcher.returncode != 0 and "Traceback" not in output
+    assert number == signal.SIGKILL or "scope-flwr resume" in output
+    if number == signal.SIGKILL:  # nobody is left to wait for the tidying up
+        wait_for(lambda: not running(family), 30)
+    assert len(family) > 5 and not running(family) and not scratch.exists()
+
+
+@pytest.mark.slow
+def test_plain_flwr_run_with_the_default_two_nodes(tiny, tmp_path):
+    demo = f"model='{tiny['model']}' comm=1 output_dir='{tmp_path}/demo'"
+    other = f"dataset='{tiny['dataset']}' test_domain='grey'"
+    script = "; ".join(f'flwr run "{ROOT}" --stream -c "{config}"' for config in (demo, other))
+    ports = {
+        f"FLWR_LOCAL_{name}_API_PORT": str(free_port()) for name in ("SUPERLINK_HTTP", "CONTROL")
+    }
+    with kept(script, **ports) as output:
+        assert "held-out accuracy" in output, output
+        assert "--federation-config 'num-supernodes=3'" in output
+    assert len(RunFolder(tmp_path / "demo").result()["clients"]) == 2
+
+
+@pytest.mark.slow
+def test_an_existing_ray_cluster_of_two_nodes(tiny, run, tmp_path):
+    address = f"127.0.0.1:{(port := free_port())}"
+    cluster = f"""
+import time
+from ray.cluster_utils import Cluster
+cluster = Cluster()
+cluster.add_node(num_cpus=1, gcs_server_port={port}, include_dashboard=False)
+cluster.add_node(num_cpus=1)
+cluster.wait_for_nodes()
+open("up", "w").close()
+time.sleep(900)
+"""
+    (tmp_path / "cluster.py").write_text(cluster)
+    script = f"python {tmp_path}/cluster.py & until [ -e up ]; do sleep 1; done"
+    with kept(script, https_proxy="http://127.0.0.1:9", http_proxy="http://127.0.0.1:9"):
+        launcher = start(
+            tiny | {"comm": 4}, tmp_path / "out", env=os.environ | {"RAY_ADDRESS": address}
+        )
+        family = family_once_training(launcher, tmp_path / "out")
+        assert not any("raylet" in process.name() for process in running(family))
+        actors = [
+            process
+            for process in running(psutil.Process().children(recursive=True))
+            if "ClientAppActor" in " ".join(process.cmdline())
+        ]
+        assert len({actor.ppid() for actor in actors}) == 2  # one under each node's raylet
+        output = launcher.communicate(timeout=600)[0]
+        assert launcher.returncode == 0, output
+    found, expected = tensors(RunFolder(tmp_path / "out")), tensors(run(comm=4))
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
+def test_a_run_connects_to_loopback_only(tiny, tmp_path):
+    # None of the switches that the tests set: the launcher must set them itself.
+    bare = {k: v for k, v in os.environ.items() if not k.startswith(("FLWR_", "RAY_"))}
+    trace = ["strace", "-f", "--seccomp-bpf", "-e", "trace=connect,bind", "-o", tmp_path / "trace"]
+    words = [*COMMAND, "run", *arguments(tiny), f"output_dir={tmp_path}/out"]
+    subprocess.run([*trace, *words], env=bare, check=True, timeout=900)
+    text = (tmp_path / "trace").read_text()
+    addresses = set(re.findall(r'connect\(.*?(?:inet_addr\(|AF_INET6, )"([^"]+)"', text))
+    assert "127.0.0.1" in addresses and addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+
+
+@pytest.mark.gpu
+def test_ray_places_the_clients_on_a_gpu(tiny, tmp_path):
+    done = command("run", *arguments(tiny | {"device": "cuda", "output_dir": tmp_path}))
+    assert done.returncode == 0 and "GPU each" in done.stdout, done.stderr
+    assert json.loads((tmp_path / "result.json").read_text())["test_accuracy"] > 0.9

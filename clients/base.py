@@ -4,7 +4,7 @@ import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,6 +14,7 @@ from flwr.common import NDArrays, Scalar
 from scope_flwr import wire
 from scope_flwr.algorithms import Arrays
 from scope_flwr.config import Settings, method_of
+from scope_flwr.errors import SharedError
 from scope_flwr.protocol import common
 from scope_flwr.protocol.message import Exchange
 from scope_flwr.runs.model_file import TrainedModel, describe_model
@@ -36,7 +37,7 @@ class Site:
 
 
 class SiteClient(NumPyClient):
-    """Built anew for each message, so whatever must last goes into `site.state`."""
+    """Built anew for each message, so whatever must last goes into `memory` or `site.state`."""
 
     training: ClassVar[Exchange] = common.TRAIN
 
@@ -45,6 +46,7 @@ class SiteClient(NumPyClient):
         self.learner = shared_learner(settings, len(site.classes), backbone)
         self.network = self.learner.network
         self.private = method_of(settings).private  # the part that stays at the site
+        self.memory: Arrays = {}  # a method's own, as of the last round that the server accepted
 
     @abstractmethod
     def work(self, step: Step, request: Any, reply: Any) -> None:
@@ -81,11 +83,17 @@ class SiteClient(NumPyClient):
         """Load the model and score it before `work`, and tidy the site's state after it."""
 
         def handle(step: Step, request: common.Request, reply: common.Answer) -> None:
+            remembered = replace(self.site.state, folder=self.site.state.folder / "memory")
             with self.timed("total", reply):
                 self._load_and_score(request, reply)
+                if request.trained and remembered.folder.is_dir():
+                    self.memory = remembered.load(request.trained)
                 work(step, request, reply)
+                if self.memory or remembered.folder.is_dir():
+                    self._remember(remembered, request.trained, step.round)
                 # The server has yet to accept this round, and to compare the one before.
-                self.site.state.keep_only({request.chosen, request.trained, step.round}, step.round)
+                for state in (self.site.state, remembered):
+                    state.keep_only({request.chosen, request.trained, step.round}, step.round)
 
         return handle
 
@@ -129,6 +137,15 @@ class SiteClient(NumPyClient):
             reply.incoming = self.score().tolist()
         if request.scored:
             self.load(request.model, request.trained)
+
+    def _remember(self, state: SiteState, trained: int, number: int) -> None:
+        if not all(isinstance(array, np.ndarray) for array in self.memory.values()):
+            raise SharedError("A client's memory must map names to NumPy arrays.")
+        if not state.folder.is_dir():
+            self.site.state.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            # Should this round be repeated, it starts empty again
+            state.save(trained, {})
+        state.save(number, self.memory)
 
     def _count_classes(self, step: Step, request: Packet, reply: common.ClassCounts) -> None:
         reply.counts = {"classes": self.class_counts()}

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from scope_flwr import wire
 from scope_flwr.clients.base import SiteClient
+from scope_flwr.errors import SharedError
 from scope_flwr.models.encoding import Encoding
 from scope_flwr.protocol.common import TrainRequest, Update
 from scope_flwr.training import loop
@@ -26,6 +27,8 @@ class FedAvgClient(SiteClient):
         self.train(step, request, reply)
         reply.model = self.network.arrays(self.network.besides(self.private))
         self.keep_private(step.round)
+        if self.settings.traits.model == "adapters":  # its runs report what SCOPE's do
+            reply.local = self.learner.score(self.site.val).tolist()
 
     def train(self, step: Step, request: TrainRequest, reply: Update) -> None:
         """Train the loaded model on `objective`."""
@@ -46,7 +49,11 @@ class FedAvgClient(SiteClient):
     def objective(self, batch: Batch) -> Scored:
         encoding = self.learner.encode(batch.pixels)
         losses = self.losses(encoding, batch.labels)
-        return Scored(losses | self.further_losses(encoding.features, batch.labels), encoding)
+        further = self.further_losses(encoding.features, batch.labels)
+        if not isinstance(further, dict):
+            raise SharedError('further_losses must return named terms, as in {"mine": loss}.')
+        added = {name: losses[name] + further[name] for name in losses.keys() & further}
+        return Scored(losses | further | added, encoding)
 
     def losses(self, encoding: Encoding, labels: Tensor) -> Losses:
         """Cross-entropy and, where there are experts, the balance of their load."""

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from scope_flwr.algorithms.scores import scores
 from scope_flwr.strategies.base import Reply
 
 
@@ -20,6 +21,8 @@ class RoundLog:
         fields = reply.packet.fields
         site = self.sites.setdefault(reply.site, {"images": reply.count, "upload_values": 0})
         site["upload_values"] += reply.packet.values
+        if fields.get("local"):
+            site["local_accuracy"] = scores(np.array(fields["local"])).get("accuracy")
         site |= {key: fields[key] for key in ("losses", "expert_use", "seconds") if key in fields}
 
     def close(

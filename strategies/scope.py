@@ -61,7 +61,10 @@ class ScopeStrategy(RoundStrategy):
             sections["targets"] = merged.targets
         if settings.ttablend_target != "none":
             adapters = self.layout.adapter_shapes(self.layout.shared_slots)
-            for index, (model, upload) in enumerate(zip(merged.aligned, uploads, strict=True)):
+            # L-TTA blends the library, so a method's own step has to reach that too.
+            moved = merged.model if settings.has_own_rule else sections["model"]
+            library = _shifted(merged.aligned, merged.model, moved)
+            for index, (model, upload) in enumerate(zip(library, uploads, strict=True)):
                 sections[f"library/{index}"] = {name: model[name] for name in adapters}
                 sections[f"moments/{index}"] = upload.moments
         self.advance(step.round, sections, *_figures(replies, uploads, merged))
@@ -94,6 +97,12 @@ class ScopeStrategy(RoundStrategy):
         return starting_values(self.layout, self.settings.seed)
 
 
+def _shifted(models: list[Arrays], mean: Arrays, wanted: Arrays) -> list[Arrays]:
+    """Move all the models alike, so that their mean is `wanted`."""
+    steps = {k: wanted[k] - mean[k] for k in mean if not np.array_equal(wanted[k], mean[k])}
+    return [model | {name: model[name] + step for name, step in steps.items()} for model in models]
+
+
 def _upload(reply: Reply[scope.ScopeUpdate]) -> aggregation.Upload:
     accuracy = scores(np.array(reply.packet.local)).get("accuracy", 0.0)
     return aggregation.Upload(reply.packet.model, reply.count, accuracy, reply.packet.moments)
@@ -104,10 +113,7 @@ def _figures(
 ) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
     """For metrics.jsonl: the round's own, and each site's."""
     event: dict[str, Any] = {}
-    by_site: dict[str, dict[str, Any]] = {
-        reply.site: {"local_accuracy": scores(np.array(reply.packet.local)).get("accuracy")}
-        for reply in replies
-    }
+    by_site: dict[str, dict[str, Any]] = {reply.site: {} for reply in replies}
     if merged.anchor is not None:
         event["anchor"] = replies[merged.anchor].site
         for site, orders in zip(by_site.values(), merged.orders, strict=True):

@@ -13,6 +13,7 @@ from tests.helpers import write_domains, write_tiny_vit
 def pytest_configure():
     os.environ.pop("RAY_ADDRESS", None)
     os.environ.update(switches())
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each new process compiles its imports
     # Tests run side by side. And equal bytes need equal thread counts, here and in Flower's apps.
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)

@@ -54,7 +54,7 @@ def test_the_demo_runs_from_outside_the_checkout(sources, scripts, tmp_path, kin
     for name in ("strategies", "clients", "conf"):  # a user's own packages must not get in the way
         (tmp_path / name).mkdir()
         (tmp_path / name / "__init__.py").write_text("raise ImportError")
-    run = [scripts / "scope-flwr", "run", "comm=1", "output_dir=out"]
+    run = [scripts / "scope-flwr", "run", "comm=1", "max_per_class=8", "output_dir=out"]
     subprocess.run(run, cwd=tmp_path, env=os.environ | {"PYTHONPATH": "."}, check=True)
     assert json.loads((tmp_path / "out" / "result.json").read_text())["test_accuracy"] > 0.3
 

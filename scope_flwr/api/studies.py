@@ -53,8 +53,8 @@ def study(*files: PathLike, shard: str = "1/1", quiet: bool = False, **settings:
     `files` are YAML files, or the names of shipped studies. Runs that are done are not repeated.
     A run that fails gives a warning and an incomplete cell.
     """
-    given = with_files([shipped_study(str(file)) for file in files], settings)
-    table = run_study(given, shard, console(quiet=quiet))
+    given = with_files([shipped_study(f) if isinstance(f, str) else f for f in files], settings)
+    table = run_study(given, str(shard), console(quiet=quiet))
     failed = [run for row in table for run in row["runs"] if run["status"] == "failed"]
     warn(f"{run['folder']} failed. {run['error']}" for run in failed)
     return table
@@ -62,6 +62,7 @@ def study(*files: PathLike, shard: str = "1/1", quiet: bool = False, **settings:
 
 def run_study(given: Mapping[str, Any], shard: str, out: Console) -> StudyTable:
     plan = expand_study(given)
+    warn(plan.warnings)
     shard_of([], shard)  # refuse a mistyped shard before any slow check
     out.print("Checking the data and the backbones")
     catalog = catalog_of(plan.rows[0].settings.replace(test_domain=None))

@@ -29,6 +29,9 @@ def read_arguments(arguments: Sequence[str]) -> dict[str, Any]:
 
 def with_files(files: Iterable[str | os.PathLike[str]], given: Mapping[str, Any]) -> dict[str, Any]:
     """The same from Python, where `given` holds the keyword arguments."""
+    files = list(files)
+    if not all(isinstance(file, str | os.PathLike) for file in files):
+        raise ScopeError("Give settings as keywords, as in run(comm=3) or run(**settings).")
     from_files = (read_file(Path(file)) for file in files)
     return {key: value for content in (*from_files, given) for key, value in content.items()}
 
@@ -48,6 +51,8 @@ def read_file(name: str | Path) -> dict[str, Any]:
         content = yaml.load(Path(name).expanduser().read_bytes(), _TextLoader) or {}
     except OSError as error:
         raise ScopeError(f"Cannot read the settings file {name}: {error.strerror}.") from None
+    except yaml.reader.ReaderError:
+        raise ScopeError(f"{name} cannot be read as text. Save it as UTF-8.") from None
     except yaml.YAMLError as error:
         raise ScopeError(f"{name} is not valid YAML: {error}") from None
     if not isinstance(content, dict):

@@ -1,32 +1,51 @@
-"""Import a method's strategy and client, and tell when a user's files for it have changed."""
+"""Import a method's strategy and client. The modules beside its file are its alone."""
 
-import ast
-import contextlib
 import hashlib
 import importlib
-import modulefinder
 import pkgutil
 import sys
-from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from scope_flwr.config.method import Component, Method, MethodFile
 from scope_flwr.config.registry import is_ours
+from scope_flwr.config.user_code import code_digest, source_of
 from scope_flwr.errors import ScopeError, explain
 
-_IMPORTED: dict[tuple[Path, str], ModuleType] = {}
+_PACKAGE = "scope_flwr_method_"
 
 
-def load_component(component: Component | None) -> Any:
+@dataclass
+class _InUse:
+    """The one method whose folders this process imports from."""
+
+    version: object = None
+    folders: list[str] = field(default_factory=list)
+    modules_before: set[str] = field(default_factory=set)
+
+
+_in_use = _InUse()
+
+
+def load_component(method: Method, component: Component | None) -> Any:
     """A module that lies beside the method's file is taken before an installed one."""
     assert component is not None
     module, _, name = component.name.rpartition(":")
     try:
-        if beside := _beside(component):
-            return getattr(_import_privately(beside), name)
-        return pkgutil.resolve_name(f"{module}:{name}")
+        _use(method)
+        if _beside(component):
+            package = f"{_PACKAGE}{_in_use.folders.index(str(component.folder))}"
+            sys.modules.setdefault(package, ModuleType(package)).__path__ = [str(component.folder)]
+            module = f"{package}.{module.removesuffix('.py')}"
+        # Cached bytecode is dated to the second, and would hide a quick edit.
+        before = sys.dont_write_bytecode
+        sys.dont_write_bytecode = before or module.startswith(_PACKAGE)
+        try:
+            return pkgutil.resolve_name(f"{module}:{name}")
+        finally:
+            sys.dont_write_bytecode = before
     except Exception as error:  # a user's module can raise anything as it is imported
         raise ScopeError(
             f"{component.name}, which a method in {component.folder} names, cannot be imported. "
@@ -35,77 +54,49 @@ def load_component(component: Component | None) -> Any:
 
 
 def user_code_digest(method: Method) -> str:
-    """Of the user's YAML and Python files for a method, less comments and layout. Ours give ""."""
+    """Of the user's YAML and Python files for a method. Ours give ""."""
     files = [path for path in method.files if not is_ours(path)]
     if not files:
         return ""
-    parts = [MethodFile.read(path).model_dump_json(exclude_unset=True) for path in files]
+    wording = {"settings": {"__all__": {"help"}}}
+    parts = [MethodFile.read(f).model_dump_json(exclude_unset=True, exclude=wording) for f in files]
     for component in filter(None, (method.strategy, method.client)):
         if not component.name.startswith("scope_flwr."):
-            parts.append(code_digest(_beside(component) or source_of(load_component(component))))
+            file = _beside(component) or source_of(load_component(method, component))
+            parts.append(code_digest(file, component.folder))
     return hashlib.sha256("\n".join(parts).encode()).hexdigest()
-
-
-def source_of(thing: Any) -> Path | None:
-    file = getattr(sys.modules.get(thing.__module__), "__file__", None)
-    return Path(file) if file and file.endswith(".py") else None
-
-
-def code_digest(file: Path | None) -> str:
-    """Of a module and of the user's modules that it imports."""
-    files = sorted(_local_modules(file).values()) if file else []
-    texts = sorted(ast.unparse(ast.parse(path.read_bytes())) for path in files)
-    return hashlib.sha256("\n".join(texts).encode()).hexdigest()
 
 
 def _beside(component: Component) -> Path | None:
     module = component.name.rpartition(":")[0].removesuffix(".py")
-    path = component.folder / f"{module}.py"
-    return path if path.is_file() else None
+    stem = component.folder.joinpath(*module.split("."))
+    candidates = (stem.with_name(f"{stem.name}.py"), stem / "__init__.py")
+    return next((path for path in candidates if path.is_file()), None)
 
 
-def _local_modules(file: Path) -> dict[str, Path]:
-    """The file, and what it imports from its own folder or, if it is in one, its own package."""
-    root, name = file.parent, file.stem
-    while (root / "__init__.py").is_file():
-        root, name = root.parent, f"{root.name}.{name}"
-    if "." in name:  # the package whole, since the root may be all of site-packages
-        package = root / name.partition(".")[0]
-        return {str(path): path for path in package.rglob("*.py")}
-    finder = modulefinder.ModuleFinder([str(root)], excludes=["scope_flwr"])
-    finder.load_file(str(file))
-    found = {name: getattr(module, "__file__", None) for name, module in finder.modules.items()}
-    return {name: Path(path) for name, path in found.items() if path and path.endswith(".py")}
-
-
-def _import_privately(file: Path) -> ModuleType:
-    """Two methods may each have a `client.py`, and a notebook may edit one between two runs."""
-    key = (file, code_digest(file))
-    if key not in _IMPORTED:
-        name = f"scope_flwr_method_{hashlib.sha256(str(key).encode()).hexdigest()[:12]}"
-        package = sys.modules[name] = ModuleType(name)
-        package.__path__ = [str(file.parent)]
-        with _folder_first(file):
-            _IMPORTED[key] = importlib.import_module(f"{name}.{file.stem}")
-    return _IMPORTED[key]
-
-
-@contextlib.contextmanager
-def _folder_first(file: Path) -> Iterator[None]:
-    """While it lasts, the modules beside `file` hide any others of their names."""
-    local, folder = _local_modules(file), str(file.parent)
-    hidden = {name: sys.modules.pop(name) for name in local if name in sys.modules}
-    # Cached bytecode is dated to the second, and would hide a quick edit.
-    kept, sys.dont_write_bytecode = sys.dont_write_bytecode, True
-    sys.path.insert(0, folder)
+def _use(method: Method) -> None:
+    """Two methods may each have a `helper.py`, and a notebook may edit one between two runs."""
+    global _in_use
+    local = [one for one in (method.client, method.strategy) if one and _beside(one)]
+    version = [(one, code_digest(_beside(one), one.folder)) for one in local]
+    if not local or version == _in_use.version:
+        return
+    new = sys.modules.keys() - _in_use.modules_before if _in_use.folders else set()
+    for name in [n for n in new if n.startswith(_PACKAGE) or _came_from(_in_use.folders, n)]:
+        del sys.modules[name]
+    for folder in _in_use.folders:
+        if folder in sys.path:
+            sys.path.remove(folder)
+    folders = list(dict.fromkeys(str(one.folder) for one in local))
+    _in_use = _InUse(version, folders, set(sys.modules))
+    sys.path[:0] = folders
     importlib.invalidate_caches()
-    try:
-        yield
-    finally:
-        sys.path.remove(folder)
-        sys.dont_write_bytecode = kept
-        for name in local:
-            sys.modules.pop(name, None)
-        sys.modules |= hidden
-        if folder not in sys.path:  # for what is imported only inside a function
-            sys.path.append(folder)
+
+
+def _came_from(folders: list[str], name: str) -> bool:
+    """Whether it was found through one of the folders: an environment may lie inside one too."""
+    top = name.partition(".")[0]
+    known = getattr(sys.modules.get(top), "__dict__", {})
+    places = {known.get("__file__"), *known.get("__path__", [])}
+    theirs = {str(Path(folder, top)) + ending for folder in folders for ending in ("", ".py")}
+    return top != "scope_flwr" and bool(places & theirs)

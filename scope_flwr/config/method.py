@@ -73,6 +73,8 @@ class MethodFile(_Variant):
         except OSError as error:
             cause = error.strerror or "it must hold `key: value` lines"
             raise ScopeError(f"Cannot read the method file {path}: {cause}.") from None
+        except yaml.reader.ReaderError:
+            raise ScopeError(f"{path} cannot be read as text. Save it as UTF-8.") from None
         except (yaml.YAMLError, OmegaConfBaseException, RecursionError) as error:
             raise ScopeError(f"{path} is not valid YAML: {error}") from None
         except pydantic.ValidationError as error:
@@ -171,12 +173,13 @@ class Method:
     def extended(self, said: MethodFile, path: Path, reference: str) -> "Method":
         """This method with `said`, the content of the file at `path`, laid over it."""
         changes, declared = _changes(said, path), said.declared()
+        # A file's own classes hold on the ViT too.
+        kept = {k: v for k, v in self.on_vit.items() if k == "reads" or k not in changes}
         if "on_vit" in changes:
-            changes["on_vit"] = _changes(said.on_vit, path) if said.on_vit else {}
-        else:  # a file's own classes hold on the ViT too
-            changes["on_vit"] = {k: v for k, v in self.on_vit.items() if k not in changes}
-            changes["on_vit"]["reads"] = self.on_vit.get("reads", frozenset())
-        if "client" in changes or "client" in changes["on_vit"].keys() - self.on_vit.keys():
+            changes["on_vit"] = kept | _changes(said.on_vit, path) if said.on_vit else {}
+        else:
+            changes["on_vit"] = kept
+        if said.client or (said.on_vit and said.on_vit.client):
             changes["graphs"] = said.graphs  # only its author knows whether a graph can replay it
         if said.recipe_of == path.stem or (said.recipes and not said.recipe_of):
             changes["recipe_of"] = reference

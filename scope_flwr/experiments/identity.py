@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from scope_flwr.config import PACE, Settings, method_of, stored_settings
-from scope_flwr.config.components import code_digest, source_of, user_code_digest
+from scope_flwr.config.components import user_code_digest
 from scope_flwr.config.registry import is_ours, our_settings
+from scope_flwr.config.user_code import code_digest, source_of
 from scope_flwr.errors import ScopeError
 from scope_flwr.files import read_mapping
 from scope_flwr.runs.checkpoint import Checkpoints
@@ -61,9 +62,9 @@ def runs_of_the_first_release(study_folder: Path) -> dict[str, Path]:
     folders = [RunFolder(path) for path in sorted(study_folder.glob("runs/*"))]
     for folder in sorted(folders, key=lambda folder: folder.result_file.is_file()):
         try:
-            if folder.first_release():
-                found[_first_identity(folder)] = folder.path
-        except (ScopeError, KeyError):  # such a run is done again, beside the old one
+            if folder.first_release() and (known_as := _first_identity(folder)):
+                found[known_as] = folder.path
+        except ScopeError:  # a damaged run is done again, beside the old one
             continue
     return found
 
@@ -71,6 +72,8 @@ def runs_of_the_first_release(study_folder: Path) -> dict[str, Path]:
 def folder_digest(rows: list[Settings]) -> str:
     """Names a study's default folder, so that the same command finds its earlier runs."""
     described = [_said(row) | dict.fromkeys(("test_every_round", *PACE)) for row in rows]
+    for values in described:  # a method's file may move
+        values |= {key: Path(str(values[key])).name for key in ("method", "recipe_of")}
     return hashlib.sha256(json.dumps(described).encode()).hexdigest()[:8]
 
 
@@ -91,15 +94,18 @@ def _said(settings: Settings) -> dict[str, Any]:
     return {key: values[key] for key in FIRST_KEYS} | later
 
 
-def _first_identity(folder: RunFolder) -> str:
+def _first_identity(folder: RunFolder) -> str | None:
     settings = stored_settings(read_mapping(folder.settings), None)
     method = method_of(settings)
     if settings.has_own_rule or not is_ours(method.files[0]):
-        raise KeyError("nothing says whether the user's code has changed since")
+        return None  # nothing says whether the user's code has changed since
+    if settings.test_every_round and settings.validate_every > 1:
+        return None  # its held-out curve lacks rounds
     marks: Mapping[str, Any] | None = folder.result()
     if marks is None:
-        checkpoint = Checkpoints(folder.checkpoints).load()
-        marks = checkpoint.federation if checkpoint else {}
+        if not (checkpoint := Checkpoints(folder.checkpoints).load()):
+            return None
+        marks = checkpoint.federation
     code = [1, [1] * len(method.versions), "", ""]
     backbone = [marks["backbone_fingerprint"]]
     if folder.result_file.is_file():  # until then it has stored no mean and deviation

@@ -47,6 +47,17 @@ class Study:
     selection: str
     folder: Path
 
+    @property
+    def warnings(self) -> list[str]:
+        """Our methods' docs say that a table has one recipe. A user's own would go unnoticed."""
+        methods = {(row.settings.method, row.settings.recipe_of) for row in self.rows}
+        return [
+            f"All rows follow the recipe of {find_method(lead).name}, and not that in {method}. "
+            "recipe_of= chooses."
+            for method, lead in sorted(methods)
+            if method != lead and find_method(method).is_file and find_method(method).recipes
+        ]
+
 
 def load_study(arguments: Sequence[str]) -> Study:
     return expand_study(read_study_arguments(arguments))

@@ -1,5 +1,7 @@
 """Build a method's strategy and client, from the package or from a user's files."""
 
+import difflib
+import logging
 from typing import TYPE_CHECKING, Any
 
 from scope_flwr.config import Settings, method_of
@@ -10,6 +12,10 @@ from scope_flwr.errors import ScopeError
 if TYPE_CHECKING:
     from scope_flwr.clients.base import SiteClient
     from scope_flwr.strategies.rounds import RoundStrategy
+
+_LIBRARIES = ("scope_flwr.", "flwr.", "builtins", "abc")
+
+log = logging.getLogger(__name__)
 
 
 def strategy_class(settings: Settings) -> "type[RoundStrategy]":
@@ -33,6 +39,8 @@ def check_method(settings: Settings) -> None:
     if is_ours(method_of(settings).files[0]):
         return
     strategy, client = strategy_class(settings), client_class(settings)
+    for kind in (strategy, client):
+        _warn_of_misspelt_hooks(kind)
     wanted = strategy.training.reply.parts().keys() - client.training.reply.parts().keys()
     offered = client.training.reply.parts().keys() - strategy.training.reply.parts().keys()
     if wanted or offered:
@@ -43,9 +51,18 @@ def check_method(settings: Settings) -> None:
         )
 
 
+def _warn_of_misspelt_hooks(kind: type) -> None:
+    theirs = [base for base in kind.__mro__ if not base.__module__.startswith(_LIBRARIES)]
+    defined = {name for base in theirs for name in vars(base)}
+    hooks = {name for base in kind.__mro__ if base not in theirs for name in vars(base)}
+    for name in sorted(name for name in defined - hooks if not name.startswith("_")):
+        for hook in difflib.get_close_matches(name, hooks - defined, n=1, cutoff=0.88):
+            log.warning("Warning: %s.%s is no hook. Did you mean %s?", kind.__name__, name, hook)
+
+
 def _subclass(settings: Settings, role: str, base: type, usual: str) -> Any:
-    component = getattr(method_of(settings), role)
-    found = load_component(component)
+    method = method_of(settings)
+    found = load_component(method, component := getattr(method, role))
     if not (isinstance(found, type) and issubclass(found, base)):
         raise ScopeError(f"The {role} {component.name} must be a subclass of {usual}.")
     return found

@@ -7,12 +7,14 @@ from pathlib import Path
 from scope_flwr.config import Settings
 from scope_flwr.errors import WORKER_DIED, ScopeError
 from scope_flwr.files import write_json
+from scope_flwr.flower import wording
 from scope_flwr.flower.flower_run import App
 from scope_flwr.flower.resources import Shares
 from scope_flwr.flower.superlink import SuperLink, superlink
 from scope_flwr.runs.folder import RunFolder
 
 DEATHS_A_ROUND = 2  # a worker that dies again in the same round would only go on dying
+SLOW_STARTS = 2  # Ray gives its own start 30 s, and no setting changes that
 
 
 class Simulations:
@@ -20,6 +22,7 @@ class Simulations:
         self._waiting = [run.replace(parallel_clients=shares.workers) for run in runs]
         self._nodes, self._shares, self._log = nodes, shares, log
         self._deaths: list[tuple[Path, int]] = []
+        self._slow_starts = SLOW_STARTS
         self.on_poll: Callable[[], None] = lambda: None
         self.on_end: Callable[[RunFolder], None] = lambda folder: None
         self.on_restart: Callable[[str], None] = lambda message: None
@@ -42,10 +45,16 @@ class Simulations:
         write_json(link.scratch / "runs.json", [run.as_dict() for run in self._waiting])
         config = {"runs": str(link.scratch / "runs.json")}
         app = App("scope_flwr.flower.queue_app:app", config)
+        logged = self._log.stat().st_size if self._log.exists() else 0
         try:
             link.run(app, self._nodes, self._shares, self._log, self._is_over)
         except ScopeError as error:
             link.close()
+            said = self._log.read_bytes()[logged:] if self._log.exists() else b""
+            if wording.ray_started_too_slowly(said.decode(errors="replace")) and self._slow_starts:
+                self._slow_starts -= 1
+                self.on_restart("Ray took too long to start, as on a busy machine. Trying again.")
+                return
             if not self._first.metrics.exists():
                 raise  # Flower did not get as far as this run, and would not next time
             with self._first.locked():

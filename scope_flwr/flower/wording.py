@@ -26,5 +26,9 @@ def client_error(reason: str | None) -> str:
     return (reason or "unknown error").rpartition("Message: ")[2].removesuffix("'>").strip()
 
 
+def ray_started_too_slowly(log: str) -> bool:
+    return "node timed out during startup" in log
+
+
 def worker_died(reason: str | None) -> bool:
     return any(name in (reason or "") for name in _DEAD_WORKER)

@@ -27,7 +27,7 @@ def as_csv(predictions: list["Prediction"], classes: list[str]) -> str:
     return text.getvalue()
 
 
-def check_replaceable(path: Path) -> None:
+def check_replaceable(path: Path, new_text: str | None = None) -> None:
     if path.is_dir() or not path.parent.is_dir():
         raise ScopeError(f"--output {path} must name a file in a folder that exists.")
     if not path.exists():
@@ -38,15 +38,15 @@ def check_replaceable(path: Path) -> None:
             start = file.read(64)
     if start and not re.search(rb"path\W+label\W+confidence", start):
         raise ScopeError(f"--output {path} exists and holds something else than predictions.")
-    if start and not _is_untouched(path):
+    if start and not _is_untouched(path, new_text):
         raise ScopeError(
-            f"--output {path} has been edited since it was written, and is left as it is. "
+            f"--output {path} has been edited, or cannot be shown to be as it was written. "
             "Choose another name, or remove it."
         )
 
 
 def write_table(path: Path, text: str) -> None:
-    check_replaceable(path)  # again: it may have been edited while the images were classified
+    check_replaceable(path, text)  # again: it may have been edited while the images were classified
     content = text.encode(errors="surrogateescape")
     _mark(path).unlink(missing_ok=True)
     write_atomically(path, content)
@@ -62,14 +62,19 @@ def _mark(path: Path) -> Path:
     return path.with_name(f".{path.name}.sha256")
 
 
-def _is_untouched(path: Path) -> bool:
+def _is_untouched(path: Path, new_text: str | None) -> bool:
     content = path.read_bytes()
     if _mark(path).is_file():
         return _mark(path).read_bytes() == hashlib.sha256(content).hexdigest().encode()
-    # Release 0.1.0 left no mark. In its files, each label and confidence follow from the rest.
+    # A copy has no mark, nor has a file of release 0.1.0. Nothing in it is lost if it lists the
+    # same images, and each label and confidence follow from the probabilities.
     try:
         header, *rows = csv.reader(io.StringIO(content.decode(errors="surrogateescape")))
-        return header[:3] == _FIRST_COLUMNS and all(_follows(header, row) for row in rows)
+        _, *new_rows = csv.reader(io.StringIO(new_text)) if new_text else (header, *rows)
+        same_images = [row[0] for row in rows] == [row[0] for row in new_rows]
+        return (
+            same_images and header[:3] == _FIRST_COLUMNS and all(_follows(header, r) for r in rows)
+        )
     except (csv.Error, ValueError, LookupError):
         return False
 

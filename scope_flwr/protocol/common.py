@@ -74,10 +74,12 @@ class TrainRequest(Request):
 class Update(Answer):
     model: Arrays = section(Need.SUM)
     losses: Numbers = value(Need.SUM, required=True)
+    local: Tally | None = value(Need.EACH)  # of the model that the site trained
     expert_use: dict[str, list[FiniteFloat]] | None = value(Need.EACH)
 
     def check(self, sender: Sender) -> None:
         super().check(sender)
+        check_tally("local", self.local, sender)
         if "loss" not in self.losses:
             raise Refused("the field 'losses' lacks 'loss'")
 

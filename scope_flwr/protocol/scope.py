@@ -8,9 +8,8 @@ from scope_flwr.protocol.common import (
     Tally,
     TrainRequest,
     UnsummedUpdate,
-    check_tally,
 )
-from scope_flwr.protocol.message import Exchange, Need, Phase, Sender, section, value
+from scope_flwr.protocol.message import Exchange, Need, Phase, section, value
 
 
 class ScopeRequest(TrainRequest):
@@ -19,11 +18,7 @@ class ScopeRequest(TrainRequest):
 
 class ScopeUpdate(UnsummedUpdate):
     moments: Arrays = section(Need.EACH)  # "mean" and "var": shared blocks × width
-    local: Tally = value(Need.EACH, required=True)  # of the trained model, for ELMA's anchor
-
-    def check(self, sender: Sender) -> None:
-        super().check(sender)
-        check_tally("local", self.local, sender)
+    local: Tally = value(Need.EACH, required=True)  # ELMA draws its anchor by it
 
 
 class ReleaseRequest(Request):

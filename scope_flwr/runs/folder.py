@@ -163,10 +163,18 @@ class RunFolder:
         try:
             result = read_mapping(self.result_file)
         except ScopeError as error:
-            advice = f"Remove it, and `scope-flwr resume {self.path}` writes it again."
-            raise ScopeError(f"{error}. {advice}") from None
+            raise self.damaged_result(str(error).partition("is damaged: ")[2].rstrip(".")) from None
         check_version(self.result_file, result, FORMAT_VERSION)
         return result
+
+    def damaged_result(self, cause: str) -> ScopeError:
+        advice = f"Remove it, and `scope-flwr resume {self.path}` writes it again."
+        return ScopeError(f"{self.result_file} is damaged: {cause}. {advice}")
+
+    def has_whole_models(self) -> bool:
+        """Its own, and that of each simulated site whose folder it holds."""
+        sites = map(RunFolder, self.path.glob("sites/*/"))
+        return all(folder.has_whole_model() for folder in (self, *sites))
 
     def has_whole_model(self) -> bool:
         try:

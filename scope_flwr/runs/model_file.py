@@ -98,4 +98,4 @@ def load_model(path: Path) -> tuple[TrainedModel, Description]:
         method=header.get("method"),
     )
     correction = Correction(**sections["correction"]) if "correction" in sections else None
-    return TrainedModel(sections["shared"], library, correction), description
+    return TrainedModel(sections.get("shared", {}), library, correction), description

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from scope_flwr.config import Settings, as_stored, read_arguments, resolve
-from scope_flwr.config.registry import changeable_settings, is_method_file
+from scope_flwr.config import Settings, as_stored, resolve
+from scope_flwr.config.arguments import read_file
+from scope_flwr.config.registry import changeable_settings, is_method_file, our_settings
 from scope_flwr.errors import ScopeError
 from scope_flwr.files import read_mapping
 from scope_flwr.runs.checkpoint import Checkpoint, Checkpoints
@@ -21,7 +22,7 @@ def resumed_settings(folder: RunFolder, changes: Mapping[str, Any]) -> Settings:
         raise ScopeError(f"{folder.path} is not a run folder: it has no settings.yaml.{hint}")
     if "output_dir" in changes:
         raise ScopeError("A run goes on in its own folder. To go on elsewhere, copy that first.")
-    stored = _with_moved_method(as_stored(read_arguments([str(folder.settings)])), changes)
+    stored = _with_moved_method(_whole_settings(folder), changes)
     before, after = resolve(stored), resolve({**stored, **changes})
     free = [key for key in changeable_settings(before) if key != "output_dir"]
     for key, value in after.as_dict().items():
@@ -40,9 +41,12 @@ def is_complete(folder: RunFolder, settings: Settings, with_model: bool = True) 
     result = folder.result()
     if result is None or result.get("sites_without_model"):
         return False
+    if lacking := {"selected_round", "validation", "rounds", "upload_values"} - result.keys():
+        raise folder.damaged_result(f"it lacks {min(lacking)}")
+    folder.check_history()
     stored = read_mapping(folder.settings)
     unchanged = (settings.comm, settings.sites) == (stored["comm"], stored["sites"])
-    return unchanged and (not with_model or folder.has_whole_model())
+    return unchanged and (not with_model or folder.has_whole_models())
 
 
 def last_checkpoint(folder: RunFolder) -> Checkpoint | None:
@@ -70,6 +74,16 @@ def reopen(folder: RunFolder, settings: Settings) -> None:
             folder.result_file.unlink()
         folder.clear_error()
         folder.write_settings(settings)
+
+
+def _whole_settings(folder: RunFolder) -> dict[str, Any]:
+    """A key that was lost would otherwise go back to its default."""
+    stored, traits = as_stored(read_file(folder.settings)), folder.traits()
+    missing = {*our_settings(), *(traits.reads if traits else ())} - stored.keys()
+    if missing or not folder.settings.read_bytes().endswith(b"\n"):
+        cause = f"it lacks {min(missing)}" if missing else "its last line is cut short"
+        raise ScopeError(f"{folder.settings} is damaged: {cause}. Restore it to go on.")
+    return stored
 
 
 def _with_moved_method(stored: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from scope_flwr.config import resolve
 from scope_flwr.errors import ScopeError
 from scope_flwr.federation.plan import catalog_of, make_plan
 from scope_flwr.runs.folder import RunFolder
+from scope_flwr.runs.resume import is_complete, resumed_settings
 from tests.helpers import resume, same, tensors
 
 
@@ -99,6 +100,9 @@ def test_a_truncated_result_is_named_and_can_be_written_again(folder, finished):
     ):
         with pytest.raises(ScopeError, match=r"result\.json is damaged.*scope-flwr resume"):
             attempt(folder.path)
+    folder.result_file.write_text("{}")
+    with pytest.raises(ScopeError, match=r"result\.json is damaged: it lacks"):
+        scope_flwr.resume(folder.path)
     folder.result_file.unlink()
     assert resume(folder).result()["test_accuracy"] == finished.result()["test_accuracy"]
 
@@ -109,9 +113,9 @@ def test_a_truncated_result_is_named_and_can_be_written_again(folder, finished):
 def test_a_truncated_history_is_named(folder, cut):
     folder.metrics.write_bytes(cut(folder.metrics.read_bytes()))
     before = contents(folder)
-    for attempt in (lambda: scope_flwr.report(folder.path), lambda: resume(folder, comm=3)):
+    for attempt in (scope_flwr.report, scope_flwr.resume, lambda _: resume(folder, comm=3)):
         with pytest.raises(ScopeError, match=r"metrics\.jsonl is damaged"):
-            attempt()
+            attempt(folder.path)
     assert contents(folder) == before
     folder.metrics.unlink()
     assert (
@@ -150,6 +154,21 @@ def test_without_its_checkpoint_a_run_is_refused_and_left_alone(folder, also_los
     assert contents(folder) == before
 
 
+def test_a_sites_lost_model_is_rebuilt(folder, finished):
+    folder.site("red").model.unlink()
+    assert not is_complete(folder, resumed_settings(folder, {}))
+    assert same(tensors(resume(folder).site("red")), tensors(finished.site("red")))
+
+
+@pytest.mark.parametrize(
+    "cut", [lambda text: text[:-3], lambda text: text[: text.index("\nlr:") + 1]]
+)
+def test_truncated_settings_are_not_filled_up_with_defaults(folder, cut):
+    folder.settings.write_text(cut(folder.settings.read_text()))
+    with pytest.raises(ScopeError, match=r"settings\.yaml is damaged"):
+        scope_flwr.resume(folder.path, comm=3)
+
+
 def relabelled(rows):
     rows[1][1] = "plain" if rows[1][1] != "plain" else "down"
     return rows
@@ -160,6 +179,7 @@ def relabelled(rows):
     [
         (relabelled, True),
         (lambda rows: rows[:-1], True),
+        (lambda rows: rows[:-1], False),
         (relabelled, False),  # as the first release left it
         (lambda rows: [[*row, "checked"] for row in rows], False),
     ],
@@ -175,11 +195,11 @@ def test_predict_replaces_its_output_only_until_someone_edits_it(
         if not marked:
             (tmp_path / ".labels.csv.sha256").unlink()
 
-    predict("red")
+    predict("red" if marked else "grey")
     predict("grey")
     rows = list(csv.reader(output.read_text().splitlines()))
     assert "/grey/" in rows[1][0]
     output.write_text(edited := "".join(",".join(row) + "\n" for row in edit(rows)))
     with pytest.raises(ScopeError, match="has been edited"):
-        predict("red")
+        predict("grey")
     assert output.read_text() == edited

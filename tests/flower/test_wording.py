@@ -1,13 +1,18 @@
 """The phrases that we read are still in Flower's and Ray's source, and we read them right."""
 
 import inspect
+from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import flwr
 import pytest
 import ray.exceptions
 
-from scope_flwr.flower import wording
+from scope_flwr.config import resolve
+from scope_flwr.errors import ScopeError
+from scope_flwr.flower import simulations, wording
+from scope_flwr.flower.resources import Shares
 
 SOURCE = Path(inspect.getfile(flwr)).parent
 
@@ -33,3 +38,20 @@ def test_what_we_read():
     for name in ("ActorDiedError", "ActorUnavailableError", "OutOfMemoryError"):
         assert wording.worker_died(str(getattr(ray.exceptions, name)))
     assert not wording.worker_died(wrapped)
+
+
+def test_a_slow_start_of_ray_is_tried_again_but_not_for_ever(tiny, tmp_path, monkeypatch):
+    phrase = "The current node timed out during startup"
+    assert phrase in (Path(inspect.getfile(ray)).parent / "_private/node.py").read_text()
+    tries = []
+
+    def run(app, nodes, shares, log, finished):
+        tries.append(log.write_text(phrase * (len(tries) + 1)))
+        raise ScopeError("Flower ended early")
+
+    link = SimpleNamespace(scratch=tmp_path, run=run, close=lambda: None)
+    monkeypatch.setattr(simulations, "superlink", lambda runs: nullcontext(link))
+    settings = resolve(tiny | {"output_dir": tmp_path / "out"})
+    with pytest.raises(ScopeError, match="ended early"):
+        simulations.Simulations([settings], 3, Shares(1, 1, 0), tmp_path / "log").run()
+    assert len(tries) == 3

@@ -15,6 +15,7 @@ from scope_flwr.experiments.study import expand_study
 from scope_flwr.federation.methods import check_method, client_class
 from scope_flwr.report import write_report
 from scope_flwr.runs.folder import RunFolder
+from scope_flwr.runs.model_file import load_model
 from tests.deploy.conftest import sites  # noqa: F401
 from tests.deploy.test_rules import rewritten
 from tests.experiments.test_study import planned
@@ -103,6 +104,13 @@ def test_the_example_resumes_and_its_run_outlives_its_files(run, tiny, example, 
     assert "Run of compact" in page and "compact_weight" in page and "kl_weight" not in page
 
 
+def test_a_methods_own_step_reaches_the_library_that_a_new_site_blends(run, example):
+    trained, _ = load_model(run(method=example, select_by="last").model)
+    adapters = [source.adapters["block3_qkv.b"] for source in trained.library]
+    mean = np.average(adapters, axis=0, weights=[source.count for source in trained.library])
+    np.testing.assert_allclose(mean, trained.shared["block3_qkv.b"], atol=1e-6)
+
+
 def test_its_setting_is_checked_and_swept_for_it_alone(example):
     rows = expand_study({"method": ["scope", example], "compact_weight": [0, 0.5]}).rows
     assert [row.label for row in rows] == [
@@ -120,19 +128,32 @@ def test_its_setting_is_checked_and_swept_for_it_alone(example):
         resolve({"compact_weight": 1})
 
 
-def test_a_study_repeats_only_the_runs_whose_code_has_changed(tiny, tmp_path):
-    code = "from helper import SCALE\n" + SHRINK.format(base="ScopeClient")
+@pytest.mark.parametrize(
+    ("line", "file"),
+    [
+        ("from helper import SCALE", "helper.py"),
+        ("from .helper import SCALE", "helper.py"),
+        ("from . import helper", "helper.py"),
+        ("from lib.deep import SCALE", "lib/deep.py"),
+    ],
+)
+def test_a_study_repeats_only_the_runs_whose_code_has_changed(tiny, tmp_path, line, file):
+    code = f"import timm\n{line}\n" + SHRINK.format(base="ScopeClient")
     idea = write(tmp_path, f"extends: scope\n{WITH_PULL}", code)
-    (tmp_path / "helper.py").write_text("SCALE = 1")
+    for name in ("lib", "timm"):
+        (tmp_path / name).mkdir()
+    (tmp_path / file).write_text("SCALE = 1")
 
     def names():
         return [job.folder.path.name for job in planned(tiny, f"method=scope,{idea}")[1]]
 
     first = names()
-    write(tmp_path, f"# A note\nextends: scope\n{WITH_PULL}", f"# Another\n{code}\n\n")
-    (tmp_path / "unrelated.py").write_text("pass")
+    explained = WITH_PULL.replace("at_least", "help: New words, at_least")
+    write(tmp_path, f"# A note\nextends: scope\n{explained}", f'"""Words."""\n# More\n{code}\n\n')
+    for name in ("unrelated.py", "__init__.py"):
+        (tmp_path / name).write_text("?" * (name[0] != "_"))
     assert names() == first
-    (tmp_path / "helper.py").write_text("SCALE = 2")
+    (tmp_path / file).write_text("SCALE = 2")
     second = names()
     write(tmp_path, f"extends: scope\nversion: 2\n{WITH_PULL}", code)
     third = names()
@@ -140,17 +161,59 @@ def test_a_study_repeats_only_the_runs_whose_code_has_changed(tiny, tmp_path):
 
 
 def test_two_methods_keep_their_modules_apart_and_an_edit_is_seen(tmp_path):
-    code = "from scope_flwr.clients import ScopeClient\nimport helper\n"
-    code += "class Client(ScopeClient):\n    mark = helper.MARK"
-    for folder, mark in [("a", 1), ("b", 2), ("a", 3)]:
+    code = """
+    import helper
+    from scope_flwr.clients import ScopeClient
+
+    class Client(ScopeClient):
+        def marks():
+            import late
+            return helper.MARK, late.MARK
+    """
+    for folder, mark in [("a", 1), ("b", 22), ("a", 333)]:
         idea = write(tmp_path / folder, "extends: scope\nclient: idea:Client", code)
-        (tmp_path / folder / "helper.py").write_text(f"MARK = {mark}")
-        assert client_class(resolve({"method": idea})).mark == mark
+        for name in ("helper.py", "late.py"):
+            (tmp_path / folder / name).write_text(f"MARK = {mark}")
+        assert client_class(resolve({"method": idea})).marks() == (mark, mark)
+
+
+def test_a_clients_memory_lasts_beside_its_trunk_and_a_term_of_a_known_name_adds(tiny, tmp_path):
+    code = """
+    import numpy as np
+    from scope_flwr.clients import ScopeClient
+
+    class Client(ScopeClient):
+        def train(self, step, request, reply):
+            self.memory["rounds"] = self.memory.get("rounds", np.zeros(1)) + 1
+            super().train(step, request, reply)
+
+        def further_losses(self, features, labels):
+            return {"cross_entropy": features.new_tensor(100 * self.memory["rounds"][0])}
+    """
+    idea, options = (
+        write(tmp_path, "extends: scope\nclient: idea:Client", code),
+        {"lr_policy": "constant"},
+    )
+    folder = resume(train(tiny, tmp_path / "out", idea, comm=2, **options), comm=3)
+    losses = [event["cross_entropy"] for event in folder.events() if event["event"] == "train"]
+    assert [loss // 100 for loss in losses] == [1, 2, 3]
+    assert same(
+        tensors(folder), tensors(train(tiny, tmp_path / "plain", "scope", comm=3, **options))
+    )
+
+
+def test_a_misspelt_hook_is_pointed_out(tmp_path, caplog):
+    code = SHRINK.format(base="ScopeClient").replace("further_losses", "further_loss")
+    check_method(resolve({"method": write(tmp_path, f"extends: scope\n{WITH_PULL}", code)}))
+    assert caplog.messages == [
+        "Warning: Client.further_loss is no hook. Did you mean further_losses?"
+    ]
 
 
 def test_its_own_recipe_holds_on_the_vit_and_for_a_baseline(tmp_path):
     idea = write(tmp_path, "extends: scope\nrecipes:\n  tuned: {lr: 0.5}")
     assert [row.settings.lr for row in expand_study({"method": [idea, "fedavg"]}).rows] == [0.5] * 2
+    assert "follow the recipe of scope" in expand_study({"method": ["scope", idea]}).warnings[0]
 
 
 def test_a_users_client_is_replayed_as_a_graph_only_if_its_file_says_so(tmp_path):
@@ -194,6 +257,7 @@ def test_a_mistake_in_the_file_is_named(tmp_path, yaml, message):
     ("body", "message"),
     [
         ("def further_losses(self, z, y): return {'x': z.sum(1)}", r"'x' must be .* not \(8,\)"),
+        ("def further_losses(self, z, y): return z.sum()", "named terms"),
         ("def further_losses(self, z, y): return 1 / 0", r"ZeroDivisionError.*idea\.py, line 4"),
         ("def further_losses(self, z, y): return self.settings.pul", "no setting 'pul'"),
         ("def aggregate(self, round): return {}", "must return a site's names and shapes"),

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from scope_flwr.federation.simulation import simulate
 from scope_flwr.report import figures, read_run, read_study, save_figure, write_report
 from scope_flwr.runs.folder import RunFolder
 from tests.deploy.conftest import Sites
+from tests.experiments.test_study import planned
 from tests.helpers import arguments, resume, tensors
 
 pytestmark = pytest.mark.usefixtures("stored")
@@ -84,6 +86,12 @@ def test_an_interrupted_run_ends_as_the_unbroken_one_did(name):
     assert_same_models(folder.path, f"finished/{name}")
 
 
+@pytest.mark.parametrize("name", RUNS)
+def test_a_finished_run_is_known_to_be_finished(name):
+    folder = Path("finished", name)
+    assert scope_flwr.resume(folder).result == RunFolder(folder).result()
+
+
 @pytest.mark.parametrize("name", ["scope", "transfed"])
 def test_a_finished_run_trains_on(name):
     folder = resume(RunFolder(Path("finished", name).absolute()), comm=4, **moved(name))
@@ -124,6 +132,14 @@ def test_the_python_of_the_report_page():
     for name in ("expert_use", "drift_distance", "blend_weights", "traffic"):
         assert getattr(figures, name)(run).axes
     assert re.search("method=frozen", write_report("study", output="study.html")[0].read_text())
+
+
+def test_a_study_takes_up_the_finished_and_interrupted_runs_of_each_method(expected):
+    for state in ("finished", "interrupted"):
+        shutil.copytree(state, f"{state}-study/runs")
+        for name, given in expected["runs"].items():
+            (job,) = planned(given | {"output_dir": f"{state}-study"})[1]
+            assert job.folder.path.name == name
 
 
 def test_a_study_goes_on_without_repeating_its_runs(expected):

@@ -1,51 +1,98 @@
-"""What test-time adaptation gains or loses on awkward targets, for a study's SCOPE runs."""
+"""What test-time adaptation costs a rare class, at sites whose mix of classes is skewed."""
 
-import statistics
-from collections.abc import Mapping
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
-import scope_flwr
+from scope_flwr.algorithms.correction import fit_correction
 from scope_flwr.config import load_settings
 from scope_flwr.federation.plan import catalog_of, make_plan
-from scope_flwr.report import read_study
+from scope_flwr.inference.classifier import Classifier
+from scope_flwr.report.scores import Predictions
+from scope_flwr.runs.folder import RunFolder
+from scope_flwr.runs.model_file import load_model
+from scope_flwr.training.batches import Images
+from scope_flwr.training.runtime import backbone_of
 
-PAIRS = 5
-SINGLE_IMAGES = 200
+DRAWS = 10
+SITE_IMAGES = 400
+POOL_IMAGES = 1000
+SINGLE_IMAGES = 100
+TAIL = 20  # the commonest class over the rarest
 
 
 def measure(given: Mapping[str, Any]) -> dict[str, Any]:
-    """`study=FOLDER`, or several joined with +. Gains are in points over no adaptation."""
-    rows = [read_study(folder).featured for folder in given["study"].split("+")]
-    runs = [run for row in rows if row for run in row.one_per_domain()]
-    gains = {run.fact("test_domain"): _gains(run.folder.path) for run in runs}
-    kinds = next(iter(gains.values()))
-    return gains | {"mean": {k: statistics.fmean(own[k] for own in gains.values()) for k in kinds}}
+    """`runs=GLOB` names finished runs. Each figure is a mean change in points from no adaptation.
 
-
-def _gains(folder: Path) -> dict[str, float]:
-    settings = load_settings([str(folder / "settings.yaml")])
-    with make_plan(settings, catalog_of(settings)) as plan:
-        images = plan.images(plan.split.test)
-        pixels, labels = images.read(np.arange(len(images))), images.labels
-    adapting, fixed = scope_flwr.load(folder), scope_flwr.load(folder, adapt=False)
-    names = np.array(adapting.classes)[labels]
-    without = np.array([found.label for found in fixed.predict(pixels)]) == names
-
-    def gain(indices: np.ndarray) -> float:
-        answers = np.array([found.label for found in adapting.predict(pixels[indices])])
-        return float(100 * ((answers == names[indices]).mean() - without[indices].mean()))
-
-    rng, skewed = np.random.default_rng(0), []
-    for _ in range(PAIRS):
-        common = np.isin(labels, rng.choice(np.unique(labels), 2, replace=False))
-        others = rng.choice(np.flatnonzero(~common), common.sum() // 9, replace=False)
-        skewed.append(gain(np.concatenate([np.flatnonzero(common), others])))
+    A run with no held-out domain is scored on the images that it did not use. The adapters are
+    blended once for all of a run's images, and the correction is fitted to each drawn site.
+    """
+    changes = defaultdict(list)
+    pattern = Path(given["runs"])
+    for path in sorted(pattern.parent.glob(pattern.name)):
+        for kind, change in _changes(RunFolder(path)):
+            changes[kind].append(change)
+    names = ("balanced_accuracy", "rare_recall", "calibration_error")
     return {
-        "two_classes": statistics.fmean(skewed),
-        "two_classes_worst": min(skewed),
-        "sorted_by_class": gain(np.argsort(labels, kind="stable")),
-        "single_image": statistics.fmean(map(gain, np.arange(len(labels))[:SINGLE_IMAGES, None])),
+        kind: dict(zip(names, (100 * np.mean(found, axis=0)).round(2).tolist(), strict=True))
+        | {"sites": len(found)}
+        for kind, found in changes.items()
     }
+
+
+def _changes(folder: RunFolder) -> Iterator[tuple[str, np.ndarray]]:
+    settings, rng = load_settings([str(folder.settings)]), np.random.default_rng(0)
+    with make_plan(settings, catalog_of(settings)) as plan:
+        used = [index for client in plan.split.clients for index in (*client.train, *client.val)]
+        unused = np.setdiff1d(np.arange(len(plan.dataset.labels)), used)
+        pool = plan.split.test if settings.test_domain else unused
+        images, classes = plan.images(rng.permutation(pool)[:POOL_IMAGES]), plan.split.classes
+    trained, backbone, labels = load_model(folder.model)[0], backbone_of(settings), images.labels
+    plain, blending = (
+        Classifier(trained, len(classes), changed, backbone)
+        for changed in (settings.without_adaptation(), settings.replace(tta_correction=False))
+    )
+    before, features = plain.classify(images).probabilities, blending.classify(images).features
+    logits = blending.network.head(torch.tensor(features)).detach().numpy()
+
+    def change(rows: np.ndarray, after: np.ndarray, rare: list[int]) -> np.ndarray:
+        return _scores(labels[rows], after, rare) - _scores(labels[rows], before[rows], rare)
+
+    for kind, mix, rare in _mixes(len(classes), rng):
+        have = np.bincount(labels, minlength=len(classes))
+        size = min(SITE_IMAGES, int((have / mix).min()))
+        parts = (rng.permutation(np.flatnonzero(labels == c)) for c in range(len(classes)))
+        counts = np.maximum(np.round(mix * size).astype(int), 1)
+        rows = np.concatenate([part[:count] for part, count in zip(parts, counts, strict=True)])
+        correction = fit_correction(features[rows], logits[rows])
+        if correction:  # smaller sites are only blended, as the single images are
+            yield kind, change(rows, correction.apply(features[rows], logits[rows]), rare)
+    rows = np.arange(min(SINGLE_IMAGES, len(labels)))
+    alone = [Images(images.pixels, images.rows[[row]], labels[[row]]) for row in rows]
+    after = np.concatenate([blending.classify(image).probabilities for image in alone])
+    counts = np.bincount(labels[rows])
+    rarest = int(np.where(counts, counts, len(rows) + 1).argmin())
+    yield "one image at a time", change(rows, after, [rarest])
+
+
+def _mixes(classes: int, rng: np.random.Generator) -> Iterator[tuple[str, np.ndarray, list[int]]]:
+    for share, rare, _ in itertools.product((0.03, 0.1, 0.2), range(classes), range(DRAWS)):
+        mix = np.full(classes, (1 - share) / (classes - 1))
+        mix[rare] = share
+        yield f"class {rare} at {share:.0%}", mix, [rare]
+    for _ in range(DRAWS * classes if classes > 2 else 0):
+        order, mix = rng.permutation(classes), np.empty(classes)
+        mix[order] = np.geomspace(TAIL, 1, classes)
+        yield "long tail", mix / mix.sum(), order[-(classes // 3) :].tolist()
+
+
+def _scores(labels: np.ndarray, probabilities: np.ndarray, rare: list[int]) -> np.ndarray:
+    right = probabilities.argmax(axis=1) == labels
+    recall = {label: right[labels == label].mean() for label in np.unique(labels)}
+    ece = Predictions([""] * probabilities.shape[1], labels, probabilities).ece
+    return np.array([np.mean([*recall.values()]), np.mean([recall[c] for c in rare]), ece])

@@ -30,15 +30,15 @@ def export_model(
     trained = site.trained if library else dataclasses.replace(site.trained, library=[])
     settings = description.settings | {"model": BACKBONE_FOLDER}
     if adapt_to is not None:
-        if not site.adapts:
+        if not (site.settings.blends or site.settings.corrects):
             raise ScopeError(
                 "This model does not adapt: it is frozen already, is a site's own, or was trained "
-                "without L-TTA. Export it without images."
+                "with neither L-TTA nor the correction. Export it without images."
             )
         decoded = read_images(adapt_to.samples, site.settings.image_size)
         with staged(decoded, site.settings, skip_bad=False) as images:
             trained = site.frozen(site.classify(images))
-        settings["ttablend_target"] = "none"
+        settings |= {"ttablend_target": "none", "tta_correction": False}
     backbone = description.backbone | {"model": BACKBONE_FOLDER, "bundled": "yes"}
     method = site.settings.traits.as_dict()
     description = dataclasses.replace(

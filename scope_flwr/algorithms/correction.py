@@ -2,23 +2,28 @@
 
 Two steps. A new domain tilts all logits the same way, so that offset is estimated and removed.
 And a domain's images still cluster by class, so each answer is mixed with its neighbours'.
-Each step is taken only as far as the images bear its premise out.
+Each step is taken only as far as the images bear its premise out. Both would wear a rare class
+away, so an answer never moves to a class that is much commoner at the site.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from scipy import sparse
+from scipy.optimize import brentq
 from scipy.special import softmax
 
 FEWEST_IMAGES = 40  # with fewer, an image's neighbours are mostly of other classes
 MOST_NEIGHBOURS = 10
 NEIGHBOURS_SHARE = 0.7  # of an answer, at most; the rest is the image's own
 # The offset is trusted from not at all to fully as the classes' evenness rises over this range.
-EVENNESS_RANGE = (0.25, 0.6)
-# Likewise the neighbours, as their answers agree beyond chance. Where they do not, the images
+OFFSET_EVENNESS = (0.6, 0.9)
+NEIGHBOURS_EVENNESS = (0.5, 0.75)
+# The neighbours must also agree beyond chance. Where they do not, the images
 # cluster by something else, such as their background.
 AGREEMENT_RANGE = (0.2, 0.45)
+MOST_COMMONER = 2  # an answer moves only to a class with at most this many times the images
+_POWER_RANGE = (0.3, 6)
 _SAME_IMAGE = 0.999  # a cosine
 _CHUNK = 1024
 
@@ -30,24 +35,26 @@ class Correction:
     offset: np.ndarray  # classes
     centre: np.ndarray  # width
     bank: np.ndarray  # images × width: the site's features, centred and of unit length
-    answers: np.ndarray  # images × classes: their corrected probabilities
+    answers: np.ndarray  # images × classes: their probabilities after both steps
     share: np.ndarray  # one number: the neighbours' share of an answer
+    power: np.ndarray = field(default_factory=lambda: np.ones(1, np.float32))  # one number
 
     def apply(self, features: np.ndarray, logits: np.ndarray) -> np.ndarray:
         """Return class probabilities."""
         parts = [slice(start, start + _CHUNK) for start in range(0, len(features), _CHUNK)]
-        return np.concatenate([self._apply(features[part], logits[part]) for part in parts])
+        proposed = np.concatenate([self._proposed(features[part], logits[part]) for part in parts])
+        counts = np.bincount(self.answers.argmax(axis=1), minlength=logits.shape[1])
+        return _raised(accepted(softmax(logits, axis=1), proposed, counts), self.power)
 
-    def _apply(self, features: np.ndarray, logits: np.ndarray) -> np.ndarray:
+    def _proposed(self, features: np.ndarray, logits: np.ndarray) -> np.ndarray:
         similarity = _unit(features - self.centre) @ self.bank.T
         around = self.answers[_nearest(similarity, _neighbour_count(*self.answers.shape))]
         own = softmax(logits - self.offset, axis=1)
         mixed = (1 - self.share) * own + self.share * around.mean(axis=1)
         # An image of the bank has been mixed with its neighbours already.
         known = similarity.max(axis=1, keepdims=True) > _SAME_IMAGE
-        # Averaging flattens probabilities. This restores their calibration, and keeps their order.
-        sharp = np.where(known, self.answers[similarity.argmax(axis=1)], mixed) ** (1 + self.share)
-        return sharp / sharp.sum(axis=1, keepdims=True)
+        spread = np.where(known, self.answers[similarity.argmax(axis=1)], mixed)
+        return _raised(spread, 1 + self.share)  # averaging has flattened them
 
 
 def fit_correction(features: np.ndarray, logits: np.ndarray) -> Correction | None:
@@ -58,15 +65,36 @@ def fit_correction(features: np.ndarray, logits: np.ndarray) -> Correction | Non
     centre = features.mean(axis=0)
     bank = _unit(features - centre)
     graph = _neighbour_graph(bank, _neighbour_count(images, classes))
-    # Where a few classes make up the site, an offset cannot be told from the class mix.
-    spread = propagate(graph, softmax(logits, axis=1), NEIGHBOURS_SHARE)
-    mix = np.bincount(spread.argmax(axis=1), minlength=classes)
-    trust = np.interp(evenness(mix), EVENNESS_RANGE, (0, 1)) * images / (images + 2 * classes)
+    plain, kappa = softmax(logits, axis=1), agreement(graph, logits)
+    # Where a few classes make up the site, an offset cannot be told from the class mix, and a
+    # rare class's neighbours are mostly of other classes.
+    mix = np.bincount(propagate(graph, plain, NEIGHBOURS_SHARE).argmax(axis=1), minlength=classes)
+    trust = _ramp(evenness(mix), OFFSET_EVENNESS) * images / (images + 2 * classes)
     # Two estimates that go wrong on different sites.
     offset = (trust * (balanced_mean(logits) + prior_offset(logits)) / 2).astype(np.float32)
-    share = NEIGHBOURS_SHARE * float(np.interp(agreement(graph, logits), AGREEMENT_RANGE, (0, 1)))
+    share = (
+        NEIGHBOURS_SHARE * _ramp(kappa, AGREEMENT_RANGE) * _ramp(evenness(mix), NEIGHBOURS_EVENNESS)
+    )
     answers = propagate(graph, softmax(logits - offset, axis=1), share).astype(np.float32)
-    return Correction(offset, centre, bank, answers, np.full(1, share, np.float32))
+    correction = Correction(offset, centre, bank, answers, np.full(1, share, np.float32))
+    # Confidence rises only as accuracy is likely to: by up to half of the answers that changed.
+    corrected = correction.apply(features, logits)
+    changed = (corrected.argmax(axis=1) != plain.argmax(axis=1)).mean()
+    confidence = plain.max(axis=1).mean() + changed / 2 * _ramp(kappa, AGREEMENT_RANGE)
+    power = _power_for(corrected, confidence) if changed else 1
+    return replace(correction, power=np.full(1, power, np.float32))
+
+
+def accepted(plain: np.ndarray, proposed: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Take the proposed probabilities where they change the answer, and may.
+
+    With r the site's images of the new class over those of the old, r must be at most
+    MOST_COMMONER, and the new class must be proposed r² times as strongly as the old.
+    """
+    rows, old, new = np.arange(len(plain)), plain.argmax(axis=1), proposed.argmax(axis=1)
+    ratio = (counts[new] + 1) / (counts[old] + 1)
+    strong = proposed[rows, new] >= ratio**2 * proposed[rows, old]
+    return np.where(((old != new) & (ratio <= MOST_COMMONER) & strong)[:, None], proposed, plain)
 
 
 def agreement(graph: sparse.csr_array, logits: np.ndarray) -> float:
@@ -107,6 +135,27 @@ def propagate(graph: sparse.csr_array, own: np.ndarray, share: float) -> np.ndar
     for _ in range(15):
         spread = (1 - share) * own + share * (graph @ spread)
     return spread / spread.sum(axis=1, keepdims=True)
+
+
+def _ramp(value: float, limits: tuple[float, float]) -> float:
+    return float(np.interp(value, limits, (0, 1)))
+
+
+def _raised(probabilities: np.ndarray, power: np.ndarray | float) -> np.ndarray:
+    raised = probabilities.astype(np.float64) ** power
+    return raised / raised.sum(axis=1, keepdims=True)
+
+
+def _power_for(probabilities: np.ndarray, confidence: float) -> float:
+    """The power that gives this mean confidence, or comes nearest."""
+
+    def excess(power: float) -> float:
+        return float(_raised(probabilities, power).max(axis=1).mean() - confidence)
+
+    low, high = _POWER_RANGE
+    if excess(low) > 0 or excess(high) < 0:
+        return low if excess(low) > 0 else high
+    return float(brentq(excess, low, high, xtol=1e-4))
 
 
 def _neighbour_graph(units: np.ndarray, count: int) -> sparse.csr_array:

@@ -49,7 +49,7 @@ def write_export(
     catalog = list_images(list(map(Path, places)), predictor.classes) if places else None
     warn(problem.message for problem in (catalog.problems if catalog else []))
     trained = export_model(predictor, target, library=library, adapt_to=catalog)
-    if catalog and trained.correction is None and predictor._site.settings.tta_correction:
+    if catalog and trained.correction is None and predictor._site.settings.corrects:
         fewest = max(FEWEST_IMAGES, 2 * len(predictor.classes))
         warn([f"The correction needs {fewest} images or more, and was left out."])
     return target, len(catalog.samples) if catalog else 0

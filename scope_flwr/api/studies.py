@@ -98,7 +98,9 @@ class _Progress:
             outcome = f"failed. {job.folder.error()}"
         else:
             scored = result["test_accuracy"] is not None
-            outcome = f"{accuracy(result, self._study.selection):.1%}" if scored else "no labels"
+            outcome = "no labels"
+            if scored:
+                outcome = f"{accuracy(result, self._study.selection, self._study.score):.1%}"
             self._seconds.setdefault(job.row, []).append(self._since - started)
         number = self._total - len(self._waiting)
         self._out.print(

@@ -60,14 +60,19 @@ class Settings(
     @property
     def shares_moments(self) -> bool:
         """Moments leave a client only if DRIFT or L-TTA will read them."""
-        return self.do_drift or self.ttablend_target != "none"
+        return self.do_drift or self.blends
+
+    @property
+    def corrects(self) -> bool:
+        """SCOPE's global model is for an unseen site under any protocol."""
+        return self.tta_correction and (self.protocol == "unseen" or self.blends)
 
     def on_server(self) -> "Settings":
         """device=cuda is for the clients: a cluster's login node may have no GPU."""
         return self.replace(device="auto") if self.device == "cuda" else self
 
     def without_adaptation(self) -> "Settings":
-        return self.replace(ttablend_target="none")
+        return self.replace(ttablend_target="none", tta_correction=False)
 
     def without_places(self) -> "Settings":
         """For a site, to which the coordinator's paths mean nothing."""

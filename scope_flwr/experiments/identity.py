@@ -99,8 +99,8 @@ def _first_identity(folder: RunFolder) -> str | None:
     method = method_of(settings)
     if settings.has_own_rule or not is_ours(method.files[0]):
         return None  # nothing says whether the user's code has changed since
-    if settings.test_every_round and settings.validate_every > 1:
-        return None  # its held-out curve lacks rounds
+    if settings.test_every_round and (settings.validate_every > 1 or settings.corrects):
+        return None  # its held-out curve lacks rounds, or is of the earlier correction
     marks: Mapping[str, Any] | None = folder.result()
     if marks is None:
         if not (checkpoint := Checkpoints(folder.checkpoints).load()):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
+from scope_flwr.algorithms.correction import FEWEST_IMAGES
 from scope_flwr.algorithms.layout import Layout
 from scope_flwr.config import VIT, Settings
 from scope_flwr.data.catalog import Catalog
@@ -16,6 +17,7 @@ from scope_flwr.experiments.study import Study, slug
 from scope_flwr.federation.methods import check_method
 from scope_flwr.federation.plan import cache_of
 from scope_flwr.runs.folder import RunFolder
+from scope_flwr.runs.held_out_file import SCORING_VERSION
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,8 +28,11 @@ class Job:
 
     @property
     def status(self) -> str:
-        if self.folder.result() is not None:
-            return "finished"
+        if (result := self.folder.result()) is not None:
+            # Version 1 had another correction, which acted on this many images or more.
+            corrected = self.settings.corrects and result.get("test_images", 0) >= FEWEST_IMAGES
+            stale = result.get("scoring_version", 1) != SCORING_VERSION and corrected
+            return "missing" if stale and self.settings.test_domain else "finished"
         return "missing" if self.folder.error() is None else "failed"
 
 

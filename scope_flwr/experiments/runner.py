@@ -15,6 +15,7 @@ from scope_flwr.federation.plan import count_clients
 from scope_flwr.flower.resources import find_machines, require_ray, share
 from scope_flwr.flower.simulations import Simulations
 from scope_flwr.flower.superlink import superlink
+from scope_flwr.runs.resume import reopen
 
 Done = Callable[[Job], None]
 
@@ -48,6 +49,8 @@ def run_jobs(folder: Path, jobs: list[Job], catalog: Catalog, done: Done) -> Non
     require_ray()
     by_folder = {job.folder: job for job in jobs}
     for job in jobs:
+        if job.folder.result():  # it is only to be scored again
+            reopen(job.folder, job.settings)
         job.folder.clear_error()
     nodes = max(1, *(count_clients(job.settings, catalog) for job in jobs))
     (folder / "logs").mkdir(exist_ok=True)

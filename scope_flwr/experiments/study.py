@@ -19,6 +19,7 @@ from scope_flwr.errors import ScopeError, suggest
 from scope_flwr.experiments.identity import folder_digest
 
 SELECTIONS = ("validation", "last", "oracle")
+SCORES = ("accuracy", "balanced_accuracy")
 
 _FILES = ("model", "method", "recipe_of")  # a comma sweeps these, unless a file has that name
 # A row leaves these out where its partition or protocol has no use for them.
@@ -45,6 +46,7 @@ class Study:
     seeds: list[int]
     test_domains: list[str]  # as the user spelt them; empty for all
     selection: str
+    score: str
     folder: Path
 
     @property
@@ -88,18 +90,23 @@ def expand_study(written_settings: Mapping[str, Any]) -> Study:
     selection = str(given.pop("selection", SELECTIONS[0]))
     if selection not in SELECTIONS:
         raise ScopeError(f"selection={selection} is not known. {suggest(selection, SELECTIONS)}")
+    score = str(given.pop("score", SCORES[0]))
+    if score not in SCORES:
+        raise ScopeError(f"score={score} is not known. {suggest(score, SCORES)}")
     choices = {key: _values(key, value) for key, value in given.items()}
     if "recipe_of" not in choices and (lead := _lead(choices, variants)):
         choices["recipe_of"] = [lead]
     rows = [row for name, changes in variants.items() for row in _rows(choices, name, changes)]
     _check_names(rows)
     _check_one_protocol(rows, domains, selection)
+    if score != SCORES[0] and (rows[0].settings.protocol != "unseen" or selection != "validation"):
+        raise ScopeError(f"score={score} needs protocol=unseen and selection=validation.")
     if selection != "validation":
         unseen = rows[0].settings.protocol == "unseen"
         change: dict[str, Any] = {"test_every_round": True} if unseen else {"select_by": "last"}
         rows = [replace(row, settings=row.settings.replace(**change)) for row in rows]
     folder = Path(rows[0].settings.output_dir or _default_folder(rows))
-    return Study(rows, list(dict.fromkeys(seeds)), domains, selection, folder)
+    return Study(rows, list(dict.fromkeys(seeds)), domains, selection, score, folder)
 
 
 def shipped_study(argument: str) -> str:

@@ -40,7 +40,18 @@ def cells(summary: dict[str, Any]) -> list[list[str]]:
                 _cell(row["worst_accuracy"], None, *runs),
             ]
         )
-    return without_lone_totals(table)
+    table = without_lone_totals(table)
+    if not any(row.get("difference") for row in summary["rows"]):
+        return table
+    column = ["Minus the first row (95%)", *(_gap(row["difference"]) for row in summary["rows"])]
+    return [[*row, cell] for row, cell in zip(table, column, strict=True)]
+
+
+def _gap(difference: dict[str, Any] | None) -> str:
+    if difference is None:
+        return "–"
+    low, high = difference["interval"]
+    return f"{100 * difference['mean']:+.1f} ({100 * low:+.1f} to {100 * high:+.1f})"
 
 
 def without_lone_totals(table: list[list[str]]) -> list[list[str]]:

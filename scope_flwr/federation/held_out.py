@@ -10,7 +10,7 @@ from scope_flwr.config import Settings
 from scope_flwr.federation.plan import Plan
 from scope_flwr.inference.classifier import Classifier, Inference
 from scope_flwr.runs.folder import RunFolder
-from scope_flwr.runs.held_out_file import HeldOut, save_held_out
+from scope_flwr.runs.held_out_file import SCORING_VERSION, HeldOut, save_held_out
 from scope_flwr.runs.model_file import TrainedModel
 from scope_flwr.seeding import derive_rng
 from scope_flwr.training.batches import Images
@@ -55,6 +55,7 @@ class HeldOutDomain:
             "test_accuracy": found["accuracy"],
             "test_balanced_accuracy": found["balanced_accuracy"],
             "test_images": len(images),
+            "scoring_version": SCORING_VERSION,
             "blend_weights": site.blend_by_block(inference),
         }
 

@@ -54,9 +54,8 @@ class Classifier:
                 ) from None
             raise ScopeError(f"The model is damaged: {reason}.") from None
         network.load(trained.shared)
-        self.adapts = settings.ttablend_target != "none"
         self.library = None
-        if trained.library and self.adapts:
+        if trained.library and settings.blends:
             library = Library(trained.library, network.vit.layout, settings, self.learner.device)
             self.library = library if library.slots else None
         self._turn = threading.Lock()  # a blend changes the network while it lasts
@@ -73,7 +72,7 @@ class Classifier:
         logits = self.network.head(pooled).cpu().numpy()
         if not np.isfinite(logits).all():
             raise ScopeError("The model's output holds NaN or infinity, so it cannot be used.")
-        if self.adapts and self.settings.tta_correction:
+        if self.settings.corrects:
             correction = fit_correction(features[:CORRECTION_IMAGES], logits[:CORRECTION_IMAGES])
         if correction:
             answers = correction.apply(features, logits).astype(np.float32)
@@ -87,7 +86,7 @@ class Classifier:
             return self._plain(images).cpu().numpy()
 
     def frozen(self, inference: Inference) -> TrainedModel:
-        """The model as `inference` adapted it, to be run with ttablend_target=none."""
+        """The model as `inference` adapted it, to be run without any adaptation."""
         shared = dict(self.trained.shared)
         if self.library and inference.weights is not None:
             shared |= {k: v.cpu().numpy() for k, v in self.library.blend(inference.weights).items()}

@@ -81,6 +81,8 @@ def save_model(path: Path, model: TrainedModel, description: Description) -> Non
 def load_model(path: Path) -> tuple[TrainedModel, Description]:
     arrays, header = tensor_file.read(path, "model", FORMAT_VERSION)
     sections = wire.unflatten(arrays)
+    if header["format_version"] == 1 and header["settings"].get("ttablend_target") == "none":
+        header["settings"]["tta_correction"] = False  # it then did nothing without the blend
     library = [
         Source(
             site["name"],

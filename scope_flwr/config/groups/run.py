@@ -70,6 +70,12 @@ class RunSettings(Group):
         "Also score every round on the held-out domain. That never affects the choice of round",
         read_if=lambda s: s.protocol == "unseen" and not s.sites,
     )
+    tta_correction: bool = setting(
+        BY_RECIPE,
+        "With any method, [correct](scope.md#the-correction) an unseen site's answers with its "
+        "unlabelled images",
+        read_if=lambda s: s.protocol == "unseen" or s.blends,
+    )
 
     @property
     def keeps_last_round(self) -> bool:

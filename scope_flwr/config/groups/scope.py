@@ -81,7 +81,7 @@ class AdaptationSettings(Group):
     ttablend_target: str = setting(
         "layer_wise",
         "`shared` uses the last block's weights everywhere. `both` blends the private adapters "
-        "too. `none` turns all test-time adaptation off",
+        "too. `none` blends nothing",
         choices=("layer_wise", "shared", "both", "none"),
     )
     release_private_trunk: bool = setting(
@@ -94,9 +94,6 @@ class AdaptationSettings(Group):
         "One blend for all the images, or one for each batch",
         choices=("target", "batch"),
         read_if=_blends,
-    )
-    tta_correction: bool = setting(
-        BY_RECIPE, "Apply the [correction](scope.md#the-correction)", read_if=_blends
     )
     domain_tracker: str = setting(
         "offline_cosine_muvar",
@@ -116,3 +113,7 @@ class AdaptationSettings(Group):
     inv_temp: float = setting(
         2, "Higher gives the most similar site more of the blend", at_least=0, read_if=_blends
     )
+
+    @property
+    def blends(self) -> bool:
+        return _blends(self)

@@ -48,7 +48,9 @@ class Workload:
         settings = resolve({"private_dropout": 0, **(_ON_GPU if on_gpu else _ON_CPU), **given})
         runtime = choose_runtime(settings.device, settings.precision)
         backbone = place(load_backbone(settings.model, settings.image_size), runtime)
-        layout = Layout.of(settings, backbone.width, backbone.depth, CLASSES)
+        layout = Layout.of(
+            settings, backbone.width, backbone.depth, CLASSES, backbone.feature_width
+        )
         rng = np.random.default_rng(0)
         values = starting_values(layout, 0)
         for slot in layout.slots:  # as after some training: at zero, B would hide most gradients

@@ -5,15 +5,21 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from safetensors.torch import save_file
+
 from scope_flwr.config import VIT
 from scope_flwr.data.catalog import Catalog
 from scope_flwr.data.decode import read_images
 from scope_flwr.errors import ScopeError
 from scope_flwr.files import write_json
+from scope_flwr.models.backbones.checkpoints import read_weights
+from scope_flwr.models.backbones.transformers_format import WITH_TEXT
 from scope_flwr.models.weight_files import WeightFiles, find_weights
 from scope_flwr.prediction import Predictor, staged
 from scope_flwr.runs import model_file
 from scope_flwr.runs.model_file import BACKBONE_FOLDER, TrainedModel
+
+_TEXT = ("text_model.", "text_projection.")
 
 
 def check_target(target: Path) -> None:
@@ -59,7 +65,11 @@ def export_model(
 def _copy_checkpoint(checkpoint: WeightFiles, folder: Path) -> None:
     folder.mkdir(parents=True)
     first, *others = checkpoint.weights
-    if others:
+    if checkpoint.config.get("model_type") in WITH_TEXT:  # prediction needs no text tower
+        state = read_weights(checkpoint.weights)
+        kept = {name: one.contiguous() for name, one in state.items() if not name.startswith(_TEXT)}
+        save_file(kept, folder / "model.safetensors")
+    elif others:
         for shard in checkpoint.weights:
             shutil.copyfile(shard, folder / shard.name)
         index = {"weight_map": {shard.name: shard.name for shard in checkpoint.weights}}

@@ -18,6 +18,8 @@ from scope_flwr.data.sources import list_images
 from scope_flwr.errors import ScopeError
 from scope_flwr.inference.classifier import Classifier
 from scope_flwr.models.backbone import Backbone, load_backbone
+from scope_flwr.models.backbones.facts import Facts
+from scope_flwr.models.backbones.normalisation import as_text
 from scope_flwr.models.encoders import Start
 from scope_flwr.runs import model_file
 from scope_flwr.runs.folder import RunFolder
@@ -66,14 +68,15 @@ class Predictor:
         mean, std = (tuple(self._description.preprocessing[key]) for key in ("mean", "std"))
         if settings.network != VIT:  # all its weights are in the model file
             return Start(stated["fingerprint"], mean, std, stated.get("architecture", ""))
-        backbone = load_backbone(self._backbone_name, settings.image_size)
+        facts = dataclasses.replace(Facts.of(settings), normalisation=as_text((mean, std)))
+        backbone = load_backbone(self._backbone_name, settings.image_size, facts)
         if backbone.fingerprint != stated["fingerprint"]:
             raise ScopeError(
                 f"The weights of {self._backbone_name} are not those that this model was trained "
                 "on. Give the original weights with --model, or model= in Python."
             )
         runtime = choose_runtime(settings.device, settings.precision)
-        return place(dataclasses.replace(backbone, mean=mean, std=std), runtime)
+        return place(backbone, runtime)
 
     def predict(self, images: ImageLike | Iterable[ImageLike]) -> list[Prediction]:
         """Classify files, folders, Pillow images or arrays, in the order given.

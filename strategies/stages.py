@@ -68,7 +68,7 @@ class SolvingHead(Stage):
 
     def uploads(self, step: Step, site: str) -> dict[str, Shapes]:
         task = self.server.task
-        size = task.backbone.width + 1
+        size = task.backbone.feature_width + 1
         return {"head": {"gram": (size, size), "cross": (size, len(task.classes))}}
 
     def learn(self, step: Step, replies: list[Reply[common.HeadSums]]) -> None:

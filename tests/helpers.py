@@ -32,6 +32,7 @@ def write_tiny_vit(folder, seed=0):
     folder.mkdir(parents=True)
     save_file(vit.state_dict(), folder / "model.safetensors")
     config = {"architecture": "vit_tiny_patch16_224", "model_args": arguments}
+    config["pretrained_cfg"] = {"mean": [0.5] * 3, "std": [0.5] * 3}
     (folder / "config.json").write_text(json.dumps(config))
     return folder
 

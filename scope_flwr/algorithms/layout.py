@@ -41,9 +41,17 @@ class Layout:
     rank: int
     train_rule: bool
     avg_tokens: bool
+    feature_width: int | None = None  # if a projection makes it differ from the blocks' width
 
     @classmethod
-    def of(cls, settings: Settings, width: int, depth: int, classes: int) -> "Layout":
+    def of(
+        cls,
+        settings: Settings,
+        width: int,
+        depth: int,
+        classes: int,
+        feature_width: int | None = None,
+    ) -> "Layout":
         """Fit the settings to a backbone, or raise a ScopeError saying why they do not fit."""
         if settings.adapter_blocks == "odd":
             blocks = list(range(1, depth + 1, 2))
@@ -75,7 +83,12 @@ class Layout:
             rank=settings.expert_rank,
             train_rule=settings.train_rule and bool(blocks),
             avg_tokens=settings.avg_tokens,
+            feature_width=feature_width,
         )
+
+    @property
+    def head_inputs(self) -> int:
+        return self.feature_width or self.width
 
     @property
     def slots(self) -> list[Slot]:
@@ -111,7 +124,7 @@ class Layout:
     def shared_shapes(self) -> Shapes:
         """The parameters that a client uploads."""
         shapes = self.adapter_shapes(self.shared_slots)
-        shapes |= {HEAD_WEIGHT: (self.classes, self.width), HEAD_BIAS: (self.classes,)}
+        shapes |= {HEAD_WEIGHT: (self.classes, self.head_inputs), HEAD_BIAS: (self.classes,)}
         if self.train_rule:
             shapes |= dict.fromkeys((RULE_U, RULE_V), (SLICES, SLICES))
         return shapes

@@ -29,9 +29,9 @@ def starting_values(layout: Layout, seed: int, owner: str = "") -> Arrays:
     def uniform(name: str, shape: tuple[int, ...], bound: float) -> np.ndarray:
         return derive_rng(seed, "start", owner, name).uniform(-bound, bound, shape)
 
-    linear_bound = 1 / math.sqrt(layout.width)
+    linear_bound, head_bound = 1 / math.sqrt(layout.width), 1 / math.sqrt(layout.head_inputs)
     values = {
-        HEAD_WEIGHT: uniform(HEAD_WEIGHT, (layout.classes, layout.width), linear_bound),
+        HEAD_WEIGHT: uniform(HEAD_WEIGHT, (layout.classes, layout.head_inputs), head_bound),
         HEAD_BIAS: np.zeros(layout.classes),
     }
     if layout.train_rule:

@@ -23,6 +23,7 @@ class Settings(
     groups.AdaptationSettings,
     groups.ScopeSettings,
     groups.TrainingSettings,
+    groups.BackboneSettings,
     groups.ModelSettings,
     groups.AugmentationSettings,
     groups.DataSettings,

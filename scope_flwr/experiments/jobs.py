@@ -42,6 +42,7 @@ def held_out_domains(study: Study, catalog: Catalog) -> Sequence[str | None]:
 
 def make_jobs(study: Study, catalog: Catalog, held: ExitStack) -> tuple[list[Job], list[str]]:
     """Check every row's backbone and data, which `held` keeps in the cache. Also give warnings."""
+    from scope_flwr.models.backbones.facts import Facts
     from scope_flwr.models.encoders import open_backbone
 
     warnings: dict[str, None] = {}
@@ -54,8 +55,10 @@ def make_jobs(study: Study, catalog: Catalog, held: ExitStack) -> tuple[list[Job
         return opened
 
     @functools.cache
-    def backbone(network: str, model: str, size: int, pretrained: bool) -> tuple[Any, ...]:
-        opened = open_backbone(network, model, size, pretrained)
+    def backbone(
+        network: str, model: str, size: int, pretrained: bool, facts: Facts
+    ) -> tuple[Any, ...]:
+        opened = open_backbone(network, model, size, pretrained, facts)
         sizes = (opened.width, opened.depth) if network == VIT else None
         return sizes, [opened.fingerprint, opened.mean, opened.std]
 
@@ -68,7 +71,11 @@ def make_jobs(study: Study, catalog: Catalog, held: ExitStack) -> tuple[list[Job
             for index, row in enumerate(study.rows):
                 settings = row.settings.replace(seed=seed, test_domain=domain)
                 sizes, weights = backbone(
-                    settings.network, settings.model, settings.image_size, settings.pretrained
+                    settings.network,
+                    settings.model,
+                    settings.image_size,
+                    settings.pretrained,
+                    Facts.of(settings),
                 )
                 if sizes:
                     Layout.of(settings, sizes[0], sizes[1], len(catalog.classes))

@@ -14,6 +14,7 @@ from scope_flwr.clients.base import Site
 from scope_flwr.config import VIT, Settings
 from scope_flwr.federation.methods import client_class, strategy_class
 from scope_flwr.models.backbone import random_backbone
+from scope_flwr.models.backbones.facts import Facts
 from scope_flwr.models.encoders import open_backbone
 from scope_flwr.protocol.message import Exchange, Need, Phase
 from scope_flwr.runs.site_state import SiteState
@@ -39,7 +40,7 @@ def count_uploads(settings: Settings, classes: int) -> Uploads:
     quick |= {"device": "cpu", "compile": "never", "precision": "float32", "late_sites": None}
     settings = settings.replace(comm=min(settings.comm, 1), **quick)
     if settings.network == VIT:
-        backbone: Any = random_backbone(settings.model)
+        backbone: Any = random_backbone(settings.model, facts=Facts.of(settings))
         side = backbone.vit.patch_embed.img_size[0]
     else:
         backbone, side = open_backbone(settings.network, settings.model, 0, pretrained=False), 8

@@ -123,10 +123,15 @@ def count_clients(settings: Settings, catalog: Catalog) -> int:
 
 def check_backbone(settings: Settings) -> str:
     """Fetch the weights, see that they load and suit the settings, and give their fingerprint."""
+    from scope_flwr.models.backbones.facts import Facts
     from scope_flwr.models.encoders import open_backbone
 
     backbone = open_backbone(
-        settings.network, settings.model, settings.image_size, settings.pretrained
+        settings.network,
+        settings.model,
+        settings.image_size,
+        settings.pretrained,
+        Facts.of(settings),
     )
     if settings.network == VIT:
         Layout.of(settings, backbone.width, backbone.depth, classes=2)

@@ -33,7 +33,7 @@ class AdaptedViT(nn.Module):
     def __init__(self, backbone: Backbone, layout: Layout, values: Arrays) -> None:
         super().__init__()
         self.vit, self.family, self.layout = backbone.vit, backbone.family, layout
-        self.width, self.compiles = layout.width, False
+        self.width, self.compiles = layout.head_inputs, False
         device = next(self.vit.parameters()).device
         for name in ("mean", "std"):
             moment = torch.tensor(getattr(backbone, name), device=device).view(3, 1, 1)
@@ -60,7 +60,7 @@ class AdaptedViT(nn.Module):
     @property
     def work(self) -> int:
         """What one image costs, in the units of `should_compile`."""
-        return int(self.vit.patch_embed.num_patches + 1) * self.width * self.layout.depth
+        return int(self.vit.patch_embed.num_patches + 1) * self.layout.width * self.layout.depth
 
     def adapter(self, slot: Slot) -> AdaptedLinear:
         return getattr(self.vit.blocks[slot.block - 1].attn, slot.layer)

@@ -1,23 +1,23 @@
 """Load a frozen ViT into timm. Every tensor must load: there is no silent random start."""
 
+import dataclasses
 import hashlib
+import json
 import logging
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-import timm
 import torch
-from safetensors.torch import load_file
-from timm import data as timm_data
-from timm.layers import Attention
-from timm.models.vision_transformer import Block, VisionTransformer, checkpoint_filter_fn
+from torch import nn
 
 from scope_flwr.errors import ScopeError
-from scope_flwr.models import transformers_format
-from scope_flwr.models.family import ClassTokenViT
-from scope_flwr.models.transformers_format import State
-from scope_flwr.models.weight_files import WeightFiles, find_weights
+from scope_flwr.models.backbones import State, building, rotary, timm_format, transformers_format
+from scope_flwr.models.backbones.checkpoints import Stored, find_vit
+from scope_flwr.models.backbones.facts import Facts, Findings
+from scope_flwr.models.backbones.families import ClassTokenViT, PooledViT, family_of
+from scope_flwr.models.backbones.image_size import size_warning
+from scope_flwr.models.backbones.normalisation import NAMED, normalisation
+from scope_flwr.models.weight_files import WeightFiles, find_weights, timm_config
 
 log = logging.getLogger(__name__)
 
@@ -26,22 +26,28 @@ _SAME_ARCHITECTURE = {
     "facebook/dinov2-small": "vit_small_patch14_dinov2",
     "facebook/dinov2-base": "vit_base_patch14_dinov2",
     "google/vit-base-patch16-224": "vit_base_patch16_224",
+    "google/siglip-base-patch16-224": "vit_base_patch16_siglip_224",
 }
-_HEADS = ("head.", "pre_logits.", "attn_pool.")
-_HALF = (0.5, 0.5, 0.5)
+NO_FACTS = Facts()
 
 
 @dataclass(frozen=True, eq=False)
 class Backbone:
-    vit: Any  # a timm VisionTransformer, whose attributes are untyped
+    vit: Any  # a timm VisionTransformer or Eva, whose attributes are untyped
     mean: tuple[float, ...]
     std: tuple[float, ...]
-    fingerprint: str  # of the stored weights, so the same at every image size
-    family: ClassTokenViT = field(default_factory=ClassTokenViT)
+    fingerprint: str  # of the stored weights and how they are read, so the same at every size
+    family: PooledViT = field(default_factory=ClassTokenViT)
 
     @property
     def width(self) -> int:
+        """Of the blocks."""
         return int(self.vit.embed_dim)
+
+    @property
+    def feature_width(self) -> int:
+        """Of what the head reads, which a projection changes."""
+        return int(getattr(self.vit.head, "out_features", self.width))
 
     @property
     def depth(self) -> int:
@@ -52,160 +58,39 @@ class Backbone:
         return int(self.vit.patch_embed.num_patches + self.vit.num_prefix_tokens)
 
 
-def load_backbone(model: str, image_size: int) -> Backbone:
+def load_backbone(model: str, image_size: int, facts: Facts = NO_FACTS) -> Backbone:
     """Load `model` on the CPU in float32, for square images of `image_size`."""
-    checkpoint = find_weights(model)
+    files, findings = _with_architecture(find_weights(model), facts), Findings(facts)
     try:
-        return _load(checkpoint, image_size)
+        backbone = _load(files, image_size, findings)
     except ScopeError as error:
         raise ScopeError(f"model={model} cannot be used. {error}") from None
+    for message in findings.messages():
+        log.warning("Warning: model=%s. %s", model, message)
+    return backbone
 
 
-def random_backbone(model: str, image_size: int | None = None) -> Backbone:
+def random_backbone(model: str, image_size: int | None = None, facts: Facts = NO_FACTS) -> Backbone:
     """The architecture of `model` with random weights, for counting and timing only.
 
     Without `image_size` it takes images of two patches a side.
     """
-    checkpoint = find_weights(_SAME_ARCHITECTURE.get(model, model), weights=False)
-    config = checkpoint.config
-    state = {} if config else _timm_named(read_weights(checkpoint.weights))
+    files = find_weights(_SAME_ARCHITECTURE.get(model, model), weights=False)
+    config, findings = _with_architecture(files, facts).config, Findings(facts)
+    state = _timm_named(find_vit(files.weights, findings), config)[0] if files.weights else {}
     if image_size is None:
-        with torch.device("meta"):
-            image_size = 2 * _build(config, state, None).patch_embed.patch_size[0]
-    vit = _build(config, state, image_size)
-    return Backbone(vit.requires_grad_(False).eval(), _HALF, _HALF, "random")
-
-
-def _load(checkpoint: WeightFiles, image_size: int) -> Backbone:
-    state = read_weights(checkpoint.weights)
-    from_transformers = transformers_format.is_transformers_state(state)
-    state = _timm_named(state)
-    fingerprint = fingerprint_of(state)
-    with torch.device("meta"):  # random values would only be overwritten
-        vit = _build(checkpoint.config, state, image_size)
-    try:
-        if not from_transformers:
-            state = checkpoint_filter_fn(state, vit, adapt_layer_scale=True)
-        elif "pos_embed" in state:
-            side = vit.patch_embed.grid_size[0]
-            state["pos_embed"] = transformers_format.resize_positions(state["pos_embed"], side)
-        state = {name: tensor for name, tensor in state.items() if not name.startswith(_HEADS)}
-        vit.load_state_dict(state, assign=True)
-    except (RuntimeError, KeyError, AssertionError) as error:
-        cause = " ".join(str(error).split())[:400]
-        raise ScopeError(f"Its weights do not fit its architecture: {cause}") from None
-    if not all(tensor.sum().isfinite() for tensor in state.values()):
-        raise ScopeError("Its weights hold NaN or infinity.")
-    mean, std = _normalisation(checkpoint, state)
-    return Backbone(vit.requires_grad_(False).eval(), mean, std, fingerprint)
-
-
-def _timm_named(state: State) -> State:
-    if transformers_format.is_transformers_state(state):
-        state = transformers_format.to_timm_names(state)
-    return {name: tensor.float() for name, tensor in state.items() if not name.startswith(_HEADS)}
-
-
-def read_weights(files: list[Path]) -> State:
-    state: State = {}
-    for file in files:
-        try:
-            if file.suffix == ".safetensors":
-                content = load_file(file)
-            else:
-                content = torch.load(file, map_location="cpu", weights_only=True)
-            for wrapper in ("state_dict", "model"):
-                content = content.get(wrapper, content)  # type: ignore[assignment]
-            state |= {
-                name.removeprefix("module."): value
-                for name, value in content.items()
-                if torch.is_tensor(value)
-            }
-        except Exception as error:  # each format fails in its own way
-            cause = str(error).partition("\n")[0][:200]
-            raise ScopeError(f"{file} is not a readable weights file: {cause}") from None
-    return state
-
-
-def _build(config: dict[str, Any], state: State, image_size: int | None) -> Any:
-    vit: Any
-    sizes: dict[str, Any] = {"img_size": image_size or 224, "num_classes": 0}
-    if "architecture" in config:
-        name = config["architecture"]
-        if not timm.is_model(name) or not name.startswith(("vit_", "deit", "flexivit")):
-            raise ScopeError(f"{name} is not one of timm's plain ViTs.")
-        vit = timm.create_model(name, **config.get("model_args", {}) | sizes)
+        image_size = 2 * building.empty_vit(config, state, 224, findings).patch_embed.patch_size[0]
+    if state:
+        return load_backbone(model, image_size, facts)
+    vit = building.empty_vit(config, state, image_size, findings)
+    if (width := _projected_width(config)) and facts.projection is not False:
+        vit.head = nn.Linear(vit.embed_dim, width)
+    if timm_format.is_eva(config):
+        rotary.prepare(vit.eval())
     else:
-        try:
-            known = "model_type" in config
-            arguments = transformers_format.arguments(config) if known else _from_shapes(state)
-        except KeyError as error:
-            raise ScopeError(f"It is not a complete ViT: {error} is missing.") from None
-        vit = VisionTransformer(**sizes, **arguments)
-    _check_structure(vit, image_size)
-    vit.attn_pool = None
-    return vit
-
-
-def _check_structure(vit: Any, image_size: int | None) -> None:
-    plain = type(vit) is VisionTransformer and all(
-        type(block) is Block
-        and type(block.attn) is Attention
-        and getattr(block.attn, "gate", None) is None
-        for block in vit.blocks
-    )
-    if not plain or vit.cls_token is None:
-        raise ScopeError("SCOPE needs a ViT with a class token and standard blocks.")
-    patch = vit.patch_embed.patch_size[0]
-    if image_size and image_size % patch:
-        below = max(image_size // patch, 1) * patch
-        raise ScopeError(
-            f"image_size={image_size} is not a multiple of its patch size, {patch}. "
-            f"Try {below} or {below + patch}."
-        )
-
-
-def _from_shapes(state: State) -> dict[str, Any]:
-    """The architecture of a bare weights file. Only the number of heads is not in its shapes."""
-    width, _, patch, _ = state["patch_embed.proj.weight"].shape
-    registers = state.get("reg_token", state.get("register_tokens"))
-    patches_only = state["pos_embed"].shape[1] ** 0.5 % 1 == 0
-    clip = "norm_pre.weight" in state
-    log.warning(
-        "The weights have no config.json beside them: assuming %d attention heads and the "
-        "usual normalisation for such a ViT.",
-        width // 64,
-    )
-    return {
-        "patch_size": patch,
-        "embed_dim": width,
-        "depth": sum(name.endswith("attn.qkv.weight") for name in state),
-        "num_heads": max(width // 64, 1),
-        "mlp_ratio": (len(state["blocks.0.mlp.fc1.weight"]) + 0.5) / width,
-        "qkv_bias": "blocks.0.attn.qkv.bias" in state,
-        "init_values": 1.0 if "blocks.0.ls1.gamma" in state else None,
-        "reg_tokens": 0 if registers is None else registers.shape[1],
-        "no_embed_class": patches_only or registers is not None,
-        "pre_norm": clip,
-        "norm_layer": torch.nn.LayerNorm if clip else None,
-    }
-
-
-def _normalisation(
-    checkpoint: WeightFiles, state: State
-) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    config, preprocessor = checkpoint.config, checkpoint.preprocessor
-    if "image_mean" in preprocessor:
-        if not preprocessor.get("do_normalize", True):
-            return (0.0, 0.0, 0.0), (1.0, 1.0, 1.0)
-        return tuple(preprocessor["image_mean"]), tuple(preprocessor["image_std"])
-    if "mean" in (stated := config.get("pretrained_cfg", config)):
-        return tuple(stated["mean"]), tuple(stated["std"])
-    if "norm_pre.weight" in state:
-        return timm_data.OPENAI_CLIP_MEAN, timm_data.OPENAI_CLIP_STD
-    if "blocks.0.ls1.gamma" in state:  # DINOv2 and DeiT III
-        return timm_data.IMAGENET_DEFAULT_MEAN, timm_data.IMAGENET_DEFAULT_STD
-    return _HALF, _HALF
+        for tensor in vit.to_empty(device="cpu").parameters():
+            nn.init.normal_(tensor, std=0.02)
+    return Backbone(vit.requires_grad_(False).eval(), *NAMED["half"], "random", family_of(vit))
 
 
 def fingerprint_of(state: State) -> str:
@@ -214,3 +99,75 @@ def fingerprint_of(state: State) -> str:
         digest.update(name.encode())
         digest.update(state[name].contiguous().numpy().data)
     return digest.hexdigest()
+
+
+def _load(files: WeightFiles, image_size: int, findings: Findings) -> Backbone:
+    config, stored = files.config, find_vit(files.weights, findings)
+    state, hashed = _timm_named(stored, config)
+    heads = stored.arguments.get("num_heads")
+    if isinstance(heads, int) and not config and findings.facts.heads is None:
+        findings.facts = dataclasses.replace(findings.facts, heads=heads)
+    from_transformers = transformers_format.is_transformers_state(stored.state)
+    resize_as = transformers_format.kind_of(config) if from_transformers else None
+    vit = building.filled_vit(config, state, image_size, findings, resize_as)
+    if warning := size_warning(vit, config, state):
+        findings.warnings.append(warning)
+    self_supervised = stored.is_self_supervised or bool(stored.arguments)
+    mean, std = normalisation(files, state, self_supervised, findings)
+    fingerprint = _fingerprint(hashed, vit, findings)
+    return Backbone(vit.requires_grad_(False).eval(), mean, std, fingerprint, family_of(vit))
+
+
+def _with_architecture(files: WeightFiles, facts: Facts) -> WeightFiles:
+    if not facts.architecture:
+        return files
+    name = facts.architecture.partition(".")[0]
+    timm_format.check_name(name)
+    if "." in facts.architecture:  # a tag names weights, and with them their normalisation
+        return dataclasses.replace(files, config=timm_config(facts.architecture))
+    kept = {k: v for k, v in timm_format.stated(files.config).items() if k in ("mean", "std")}
+    return dataclasses.replace(files, config={"architecture": name, "pretrained_cfg": kept})
+
+
+def _timm_named(stored: Stored, config: dict[str, Any]) -> tuple[State, State]:
+    """The tensors to load, and those to hash. Stored models rely on what the second holds."""
+    try:
+        if transformers_format.is_transformers_state(stored.state):
+            hashed = _floats(transformers_format.to_timm_names(stored.state))
+            state = transformers_format.to_timm_shapes(hashed)
+            projection = (stored.beside("vision_model") or {}).get("visual_projection.weight")
+        else:
+            state = _floats(stored.state)
+            whole = stored.beside("visual", "visual.trunk", "vision_encoder")
+            hashed = state if whole is None else _floats(whole)
+            projection = (whole or {}).get("visual.head.proj.weight")  # OpenCLIP's
+        if projection is not None:
+            state = state | {"head.weight": projection.float()}
+        return state if timm_format.is_eva(config) else timm_format.to_timm_names(state), hashed
+    except KeyError as error:
+        raise ScopeError(f"It is not a complete ViT: {error} is missing.") from None
+
+
+def _floats(state: State) -> State:
+    return {name: tensor.detach().float() for name, tensor in state.items()}
+
+
+def _fingerprint(hashed: State, vit: Any, findings: Findings) -> str:
+    """A ViT that gives its plain class token has its tensors' hash, as in the first release."""
+    state = {name: one for name, one in hashed.items() if not name.startswith(building.HEADS)}
+    state |= {k: v for k, v in vit.state_dict().items() if k.startswith(building.HEADS)}
+    stated = {k: getattr(findings.facts, k) for k in ("heads", "activation", "norm_eps")}
+    stated["architecture"] = findings.facts.architecture
+    stated["pooling"] = vit.global_pool != "token" and vit.global_pool
+    if marks := findings.marks | {key: value for key, value in stated.items() if value}:
+        state[json.dumps(marks, sort_keys=True)] = torch.zeros(0)
+    return fingerprint_of(state)
+
+
+def _projected_width(config: dict[str, Any]) -> int | None:
+    """As far as a config alone tells."""
+    if config.get("model_type") == "clip" or "WithProjection" in str(config.get("architectures")):
+        return int(config.get("projection_dim", 512))
+    entry = timm_format.registered(config)
+    is_projected = timm_format.is_clip(config) and "ft_" not in entry.get("tag", "")
+    return entry.get("num_classes") if is_projected else None

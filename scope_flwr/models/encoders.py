@@ -11,10 +11,12 @@ from torch import Tensor, nn
 
 from scope_flwr.config import VIT, Settings
 from scope_flwr.errors import ScopeError
-from scope_flwr.models.backbone import fingerprint_of, load_backbone, read_weights
+from scope_flwr.models.backbone import NO_FACTS, fingerprint_of, load_backbone
+from scope_flwr.models.backbones import State
+from scope_flwr.models.backbones.checkpoints import read_weights
+from scope_flwr.models.backbones.facts import Facts
 from scope_flwr.models.encoding import Encoding, compiled
 from scope_flwr.models.focalnet import FocalNet
-from scope_flwr.models.transformers_format import State
 from scope_flwr.models.weight_files import find_weights
 
 
@@ -29,10 +31,12 @@ class Start:
     weights: State | None = None
 
 
-def open_backbone(network: str, model: str, image_size: int, pretrained: bool) -> Any:
+def open_backbone(
+    network: str, model: str, image_size: int, pretrained: bool, facts: Facts = NO_FACTS
+) -> Any:
     """A `Backbone` or a `Start`. Both have a fingerprint, a mean and a deviation."""
     if network == VIT:
-        return load_backbone(model, image_size)
+        return load_backbone(model, image_size, facts)
     return _resnet_start(model, pretrained) if network == "resnet" else Start()
 
 

@@ -115,7 +115,9 @@ class Network(Named):
         values: Arrays = {}
         with seeded(settings.seed, "network"):
             if settings.network == VIT:
-                layout = Layout.of(settings, backbone.width, backbone.depth, classes)
+                layout = Layout.of(
+                    settings, backbone.width, backbone.depth, classes, backbone.feature_width
+                )
                 self.trunk, self.shared_slots = layout.private_slots, layout.shared_slots
                 values = starting_values(layout, settings.seed)
                 self.encoder = AdaptedViT.beside(backbone, layout, values)

@@ -38,7 +38,7 @@ def find_weights(model: str, *, weights: bool = True) -> WeightFiles:
     if path.is_file():
         config = _read_json(_Folder(path.parent).first("config.json"))
         if not config and is_timm_name(path.stem):
-            config = _timm_config(path.stem)
+            config = timm_config(path.stem)
         return WeightFiles([path], config, _preprocessor(_Folder(path.parent), config))
     if path.is_dir():
         return _from_files(_Folder(path), weights)
@@ -123,7 +123,7 @@ def _preprocessor(place: _Folder | _Repository, config: dict[str, Any]) -> dict[
 
 
 def _from_timm(name: str, weights: bool) -> WeightFiles:
-    config = _timm_config(name)
+    config = timm_config(name)
     if not weights:
         return WeightFiles([], config, {})
     source = config["pretrained_cfg"]
@@ -138,7 +138,7 @@ def _from_timm(name: str, weights: bool) -> WeightFiles:
     return WeightFiles([found], config, {})
 
 
-def _timm_config(name: str) -> dict[str, Any]:
+def timm_config(name: str) -> dict[str, Any]:
     try:
         source = timm.get_pretrained_cfg(name)
     except RuntimeError:

@@ -16,6 +16,7 @@ from torch import nn
 from scope_flwr.config import Settings
 from scope_flwr.errors import ScopeError, SharedError
 from scope_flwr.models.backbone import Backbone
+from scope_flwr.models.backbones.facts import Facts
 from scope_flwr.models.encoders import open_backbone
 
 log = logging.getLogger(__name__)
@@ -85,14 +86,15 @@ def place(backbone: Backbone, runtime: Runtime) -> Backbone:
 def backbone_of(settings: Settings) -> Any:
     """Loaded once in each process, and placed on the settings' device."""
     runtime = choose_runtime(settings.device, settings.precision)
-    return _cached(
-        settings.network, settings.model, settings.image_size, settings.pretrained, runtime
-    )
+    named = (settings.network, settings.model, settings.image_size, settings.pretrained)
+    return _cached(*named, Facts.of(settings), runtime)
 
 
 @functools.lru_cache(maxsize=1)
-def _cached(network: str, model: str, image_size: int, pretrained: bool, runtime: Runtime) -> Any:
-    backbone = open_backbone(network, model, image_size, pretrained)
+def _cached(
+    network: str, model: str, image_size: int, pretrained: bool, facts: Facts, runtime: Runtime
+) -> Any:
+    backbone = open_backbone(network, model, image_size, pretrained, facts)
     return place(backbone, runtime) if isinstance(backbone, Backbone) else backbone
 
 

@@ -1,6 +1,7 @@
 """The settings that several methods share. A method's own are in its file in conf/methods."""
 
 from scope_flwr.config.declaration import Group, Setting
+from scope_flwr.config.groups.backbone import BackboneSettings
 from scope_flwr.config.groups.data import AugmentationSettings, DataSettings
 from scope_flwr.config.groups.machine import MachineSettings
 from scope_flwr.config.groups.model import ModelSettings
@@ -13,6 +14,7 @@ GROUPS: tuple[type[Group], ...] = (
     DataSettings,
     AugmentationSettings,
     ModelSettings,
+    BackboneSettings,
     TrainingSettings,
     ScopeSettings,
     AdaptationSettings,

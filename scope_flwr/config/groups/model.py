@@ -18,7 +18,7 @@ class ModelSettings(Group):
 
     model: str = setting(
         BY_RECIPE,
-        "The [backbone](scope.md#backbones). With `network=resnet`, one of timm's ResNets",
+        "The [backbone](backbones.md). With `network=resnet`, one of timm's ResNets",
         free_text=True,
         may_change=True,
     )

@@ -1,0 +1,56 @@
+"""Facts about a pretrained ViT that its files may not state."""
+
+from dataclasses import dataclass
+
+from scope_flwr.config.declaration import Group, setting
+
+_THREE = r"\d*\.?\d+(\+\d*\.?\d+){2}"
+
+
+@dataclass(frozen=True)
+class BackboneSettings(Group):
+    """Each is taken from the checkpoint, or else assumed and printed. One that you give wins.
+
+    See [Backbones](backbones.md#facts-that-a-checkpoint-does-not-state).
+    """
+
+    title = "The backbone's facts"
+    listed_as = "backbone_facts"
+
+    backbone_architecture: str | None = setting(
+        None, "timm's name of the model that the weights belong to", absent=None
+    )
+    backbone_key: str | None = setting(
+        None, "Which ViT of a training checkpoint, such as `student` or `model_ema`", absent=None
+    )
+    backbone_heads: int | None = setting(None, "The attention's heads", at_least=1, absent=None)
+    backbone_activation: str | None = setting(
+        None,
+        "In the blocks' MLP",
+        choices=("gelu", "gelu_tanh", "quick_gelu", "silu", "relu"),
+        absent=None,
+    )
+    backbone_norm_eps: float | None = setting(None, "Of its layer norms", above=0, absent=None)
+    backbone_pooling: str | None = setting(
+        None,
+        "How the tokens become one feature",
+        choices=("class_token", "mean", "attention"),
+        absent=None,
+    )
+    backbone_projection: bool | None = setting(
+        None, "Whether the feature passes its last linear layer, as in CLIP", absent=None
+    )
+    backbone_normalisation: str | None = setting(
+        None,
+        "The pixels' mean and deviation",
+        choices=("imagenet", "clip", "half"),
+        pattern=(f"{_THREE}/{_THREE}", "R+G+B/R+G+B"),
+        absent=None,
+    )
+    backbone_reading: str = setting(
+        "own",
+        "`first_release` takes the class token without a projection from every ViT, as release "
+        "0.1.0 did. Its runs and models get this by themselves",
+        choices=("own", "first_release"),
+        absent="first_release",
+    )

@@ -1,0 +1,213 @@
+"""Build the timm model that a checkpoint describes, and fill it. Every tensor must load."""
+
+import functools
+from typing import Any
+
+import timm
+import torch
+from timm.layers import Attention, Mlp
+from timm.models import eva, vision_transformer
+from timm.models.vision_transformer import Block, VisionTransformer
+from torch import nn
+
+from scope_flwr.errors import ScopeError
+from scope_flwr.models.backbones import State, rotary, shapes, timm_format, transformers_format
+from scope_flwr.models.backbones.checkpoints import contents
+from scope_flwr.models.backbones.facts import Findings
+from scope_flwr.models.backbones.image_size import check_multiple
+
+HEADS = ("head.", "pre_logits.", "attn_pool.")
+
+_POOLINGS = {"class_token": "token", "mean": "avg", "attention": "map"}
+
+
+class _Misfit(ScopeError):
+    """The weights and the architecture differ."""
+
+
+def filled_vit(
+    config: dict[str, Any], state: State, image_size: int, findings: Findings, resize_as: str | None
+) -> Any:
+    """`resize_as` is Transformers' kind of model, or None to resize positions as timm does."""
+
+    def attempt(changes: dict[str, Any]) -> Any:
+        vit = empty_vit(config, state, image_size, findings, changes)
+        return _fill(vit, config, state, findings, resize_as)
+
+    try:
+        return attempt({})
+    except _Misfit:
+        plain = "architecture" in config and not timm_format.is_eva(config)
+        if not (plain and (changes := _corrections(config, state, findings))):
+            raise
+    vit = attempt(changes)
+    findings.warnings.append(
+        f"Its weights are not those of a usual {config['architecture']}, so its layers are taken "
+        "from their shapes."
+    )
+    return vit
+
+
+def empty_vit(
+    config: dict[str, Any],
+    state: State,
+    image_size: int,
+    findings: Findings,
+    changes: dict[str, Any] | None = None,
+) -> Any:
+    """With no values yet, and so on torch's meta device unless it has tables to compute."""
+    facts = findings.facts
+    build: Any = VisionTransformer
+    try:
+        if name := config.get("architecture"):
+            timm_format.check_name(name)
+            build, arguments = functools.partial(timm.create_model, name), _timm(config, findings)
+        elif "model_type" in config:
+            arguments = transformers_format.arguments(config)
+        else:
+            arguments = _bare(state, findings)
+    except KeyError as error:
+        found = f" {contents(state)}" if state else ""
+        raise ScopeError(
+            f"It is not a complete ViT: {error} is missing.{found} If it is one of timm's, with "
+            "rotary positions for instance, name that with backbone_architecture."
+        ) from None
+    stated = {"num_heads": facts.heads, "act_layer": facts.activation}
+    arguments |= (changes or {}) | {key: value for key, value in stated.items() if value}
+    arguments |= {"img_size": image_size, "num_classes": 0}
+    device = torch.device("cpu" if timm_format.is_eva(config) else "meta")
+    try:
+        with device, torch.random.fork_rng(devices=[]):
+            vit = build(**arguments)
+    except (TypeError, AssertionError, ValueError) as error:
+        raise ScopeError(f"timm cannot build it with these facts: {error}.") from None
+    _check_structure(vit)
+    for module in vit.modules():
+        if facts.norm_eps and hasattr(module, "eps"):
+            module.eps = facts.norm_eps
+    _choose_pooling(vit, config, state, findings)
+    return vit
+
+
+def _timm(config: dict[str, Any], findings: Findings) -> dict[str, Any]:
+    arguments = dict(config.get("model_args", {}))
+    hinted = not findings.facts.as_first_release and "act_layer" not in arguments
+    if hinted and timm_format.needs_quick_gelu(config):
+        arguments["act_layer"] = findings.marks["activation"] = "quick_gelu"
+    return arguments
+
+
+def _bare(state: State, findings: Findings) -> dict[str, Any]:
+    """With no config, all that the shapes do not give is assumed."""
+    if any("rope" in name or name.endswith("q_bias") for name in state):
+        raise KeyError("config.json")
+    found = shapes.arguments(state)
+    width, facts = found["embed_dim"], findings.facts
+    heads = first = max(width // 64, 1)
+    if not facts.as_first_release and (heads := shapes.usual_heads(width)) != first:
+        findings.marks["heads"] = heads
+    if found["global_pool"] == "avg":
+        findings.assume("pooling", "mean")
+    eps = findings.assume("norm_eps", 1e-5 if found["pre_norm"] else 1e-6)
+    return found | {
+        "num_heads": findings.assume("heads", heads),
+        "act_layer": findings.assume("activation", "gelu" if found["mlp_layer"] is Mlp else "silu"),
+        "norm_layer": functools.partial(nn.LayerNorm, eps=eps),
+    }
+
+
+def _corrections(config: dict[str, Any], state: State, findings: Findings) -> dict[str, Any]:
+    """Some publishers name the nearest architecture, and leave the rest to their users' code."""
+    try:
+        found = shapes.arguments(state)
+    except (KeyError, ValueError):
+        return {}
+    named = empty_vit(config, state, 224, Findings(findings.facts))
+    if found["embed_dim"] != named.embed_dim:
+        found["num_heads"] = findings.assume("heads", shapes.usual_heads(found["embed_dim"]))
+    elif found["depth"] < len(named.blocks):  # more likely a damaged file
+        del found["depth"]
+    if found["mlp_layer"] is not Mlp and type(named.blocks[0].mlp) is Mlp:
+        found["act_layer"] = findings.assume("activation", "silu")
+    return found
+
+
+def _check_structure(vit: Any) -> None:
+    plain = type(vit) is VisionTransformer and all(
+        type(block) is Block
+        and type(block.attn) is Attention
+        and getattr(block.attn, "gate", None) is None
+        for block in vit.blocks
+    )
+    if not plain and type(vit) is not eva.Eva:
+        raise ScopeError("SCOPE needs a ViT with standard blocks.")
+
+
+def _choose_pooling(vit: Any, config: dict[str, Any], state: State, findings: Findings) -> None:
+    facts, has_class_token = findings.facts, vit.cls_token is not None
+    # A config's own `global_pool` is that of the saved model, which timm's loader ignores.
+    pooling = config.get("global_pool") or vit.global_pool
+    if facts.pooling:
+        pooling = _POOLINGS[facts.pooling]
+    elif facts.as_first_release:
+        pooling = "token"
+    elif not pooling or (pooling == "map" and state and "attn_pool.latent" not in state):
+        pooling = _POOLINGS[
+            findings.assume("pooling", "class_token" if has_class_token else "mean")
+        ]
+    if pooling == "token" and not has_class_token:
+        raise ScopeError("It has no class token to take the feature from.")
+    if pooling == "map" and vit.attn_pool is None:
+        raise ScopeError("It has no attention pooling to take the feature from.")
+    if pooling not in ("token", "avg", "avgmax", "max", "map", vit.global_pool):
+        raise ScopeError(f"Its pooling, {pooling}, is not supported. Give backbone_pooling.")
+    if pooling not in ("map", "prr"):
+        vit.attn_pool = None
+    vit.global_pool = pooling
+
+
+def _fill(
+    vit: Any, config: dict[str, Any], state: State, findings: Findings, resize_as: str | None
+) -> Any:
+    is_eva = isinstance(vit, eva.Eva)
+    if not vit.patch_embed.num_patches:  # no positions could be resized to that
+        check_multiple(vit)
+    try:
+        state = dict(state)
+        if is_eva:
+            state = eva.checkpoint_filter_fn(state, vit)
+        elif resize_as is None:
+            state = vision_transformer.checkpoint_filter_fn(state, vit)
+        elif "pos_embed" in state:
+            side = vit.patch_embed.grid_size[0]
+            positions = transformers_format.resize_positions(state["pos_embed"], side, resize_as)
+            state["pos_embed"] = positions
+        kept: tuple[str, ...] = () if vit.attn_pool is None else ("attn_pool.",)
+        if _is_projected(config, state, findings, resize_as):
+            rows, columns = state["head.weight"].shape
+            vit.head = nn.Linear(columns, rows, "head.bias" in state, device="meta")
+            kept += ("head.",)
+        used = {k: v for k, v in state.items() if k.startswith(kept) or not k.startswith(HEADS)}
+        vit.load_state_dict(used, assign=True)
+    except (RuntimeError, KeyError, AssertionError) as error:
+        cause = " ".join(str(error).split())[:400]
+        raise _Misfit(f"Its weights do not fit its architecture: {cause}") from None
+    check_multiple(vit)
+    if not all(tensor.sum().isfinite() for tensor in used.values()):
+        raise ScopeError("Its weights hold NaN or infinity.")
+    if is_eva:
+        rotary.prepare(vit.eval())
+    return vit
+
+
+def _is_projected(
+    config: dict[str, Any], state: State, findings: Findings, resize_as: str | None
+) -> bool:
+    facts = findings.facts
+    if facts.projection and "head.weight" not in state:
+        raise ScopeError("backbone_projection=true, but its weights hold no projection.")
+    if facts.projection is not None or facts.as_first_release:
+        return bool(facts.projection)
+    if resize_as is not None:  # Transformers' classifiers have another name
+        return "head.weight" in state
+    return timm_format.has_projection(config, state, findings)

@@ -1,0 +1,67 @@
+"""How a family of ViTs embeds an image, runs a block and pools its tokens."""
+
+from typing import Any
+
+from timm.models.eva import Eva
+from torch import Tensor
+from torch.nn import functional as F
+
+
+class PooledViT:
+    """timm's VisionTransformer, whose feature is pooled from all its tokens, as in SigLIP."""
+
+    def embed(self, vit: Any, pixels: Tensor) -> Tensor:
+        return vit.norm_pre(vit._pos_embed(vit.patch_embed(pixels)))
+
+    def run_block(self, block: Any, tokens: Tensor) -> Tensor:
+        return block(tokens)
+
+    def run_last_block(self, block: Any, tokens: Tensor) -> Tensor:
+        """It may give only the tokens that `summary` and `pool` read."""
+        return self.run_block(block, tokens)
+
+    def summary(self, tokens: Tensor) -> Tensor:
+        """One vector an image of a block's output, for DRIFT and L-TTA."""
+        return tokens.mean(dim=1)
+
+    def pool(self, vit: Any, tokens: Tensor) -> Tensor:
+        """The feature that the head reads, from the last block's output."""
+        return vit.forward_head(vit.norm(tokens))
+
+
+class ClassTokenViT(PooledViT):
+    """The same, with its class token as the feature. `vit.head` is its projection, if any."""
+
+    def run_last_block(self, block: Any, tokens: Tensor) -> Tensor:
+        """The other tokens only supply keys and values, which saves three quarters of it."""
+        attention = block.attn
+        qkv = attention.qkv(block.norm1(tokens)).unflatten(2, (3, attention.num_heads, -1))
+        q, k, v = (part.transpose(1, 2) for part in qkv.unbind(2))
+        mixed = F.scaled_dot_product_attention(
+            attention.q_norm(q[:, :, :1]), attention.k_norm(k), v
+        )
+        attended = attention.proj(attention.norm(mixed.transpose(1, 2).flatten(2)))
+        tokens = tokens[:, :1] + block.ls1(attended)
+        return tokens + block.ls2(block.mlp(block.norm2(tokens)))
+
+    def summary(self, tokens: Tensor) -> Tensor:
+        return tokens[:, 0].clone()  # a view would keep all the tokens alive
+
+    def pool(self, vit: Any, tokens: Tensor) -> Tensor:
+        return vit.head(vit.fc_norm(vit.norm(tokens[:, 0])))
+
+
+class RotaryViT(PooledViT):
+    """timm's Eva after `rotary.prepare`: EVA-02, DINOv3, RoPE-ViT and the Perception Encoder."""
+
+    def embed(self, vit: Any, pixels: Tensor) -> Tensor:
+        return vit.norm_pre(vit._pos_embed(vit.patch_embed(pixels))[0])
+
+    def run_block(self, block: Any, tokens: Tensor) -> Tensor:
+        return block(tokens, rope=block.rotations)
+
+
+def family_of(vit: Any) -> PooledViT:
+    if isinstance(vit, Eva):
+        return RotaryViT()
+    return ClassTokenViT() if vit.global_pool == "token" else PooledViT()

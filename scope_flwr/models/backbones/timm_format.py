@@ -1,0 +1,89 @@
+"""What timm's configs and registry say of a checkpoint, and other projects' names in timm's."""
+
+import re
+from typing import Any
+
+import timm
+from timm.models.vision_transformer import _convert_openai_clip
+
+from scope_flwr.errors import ScopeError, suggest
+from scope_flwr.models.backbones import State
+from scope_flwr.models.backbones.facts import Findings
+
+# What only self-supervised training reads: MAE's decoder and the like.
+_TRAINING_ONLY = ("decoder_", "mask_token", "masked_embed", "dino_head.", "ibot_head.")
+_RENAMED = {
+    r"^blocks\.\d+\.(\d+)\.": r"blocks.\1.",  # DINOv2 trains its blocks in chunks
+    r"\.mlp\.w12\.": ".mlp.fc1.",
+    r"\.mlp\.w3\.": ".mlp.fc2.",
+    r"\.gamma_(\d)$": r".ls\1.gamma",
+}
+
+
+def check_name(name: str) -> None:
+    plain = timm.list_models(module=["vision_transformer", "eva", "deit"])
+    if name not in plain and not (timm.is_model(name) and name.startswith("vit_")):
+        hint = "" if timm.is_model(name) else suggest(name, plain)
+        hint = f" {hint}" if hint.startswith("Did") else ""
+        raise ScopeError(f"{name} is not one of timm's plain ViTs.{hint}")
+
+
+def is_eva(config: dict[str, Any]) -> bool:
+    """timm builds all its ViTs with rotary positions from the class Eva."""
+    return config.get("architecture") in timm.list_models(module="eva")
+
+
+def is_clip(config: dict[str, Any]) -> bool:
+    return any(word in config.get("architecture", "") for word in ("clip", "pe_core"))
+
+
+def stated(config: dict[str, Any]) -> dict[str, Any]:
+    """Older configs have these keys at the top."""
+    return config.get("pretrained_cfg", config)
+
+
+def registered(config: dict[str, Any]) -> dict[str, Any]:
+    """timm's own entry for the weights that the config names by their tag."""
+    name = f"{config.get('architecture')}.{stated(config).get('tag')}"
+    known = name in timm.list_pretrained(str(config.get("architecture")))
+    entry = timm.get_pretrained_cfg(name) if known else None
+    return entry.to_dict() if entry else {}
+
+
+def needs_quick_gelu(config: dict[str, Any]) -> bool:
+    """timm lists OpenAI's and MetaCLIP's weights under GELU models too, with only a note."""
+    notes = [stated(config).get("notes"), registered(config).get("notes")]
+    return "QuickGELU" in str(notes) and "quickgelu" not in config["architecture"]
+
+
+def has_projection(config: dict[str, Any], state: State, findings: Findings) -> bool:
+    """timm stores CLIP's projection as `head`, which in any other model is a classifier."""
+    possible = is_clip(config) if "architecture" in config else "norm_pre.weight" in state
+    if "head.weight" not in state or not possible or "label_names" in config:
+        return False
+    entry = registered(config)
+    if "ft_" in entry.get("tag", ""):
+        return False
+    if entry.get("num_classes") == len(state["head.weight"]):
+        return True
+    # A trained classifier has a bias, and CLIP's projection has none.
+    return findings.assume("projection", "head.bias" not in state or not state["head.bias"].any())
+
+
+def to_timm_names(state: State) -> State:
+    """For VisionTransformer, from the names of OpenAI's CLIP, DINOv2, DeiT III and MAE."""
+    if "class_embedding" in state:
+        state = _convert_openai_clip(state, None, prefix="")  # type: ignore[arg-type]
+    renamed = {}
+    for name, tensor in state.items():
+        if not name.startswith(_TRAINING_ONLY):
+            for old, new in _RENAMED.items():
+                name = re.sub(old, new, name)
+            renamed[name] = tensor
+    if "register_tokens" in renamed:  # timm gives neither them nor the class token a position
+        positions = renamed["pos_embed"]
+        renamed["cls_token"] = renamed["cls_token"] + positions[:, 0]
+        renamed["pos_embed"] = positions[:, 1:]
+        if (registers := renamed.pop("register_tokens")).numel():
+            renamed["reg_token"] = registers
+    return renamed

@@ -1,0 +1,82 @@
+"""Tiny random models of each family, saved as their own libraries save them."""
+
+import json
+
+import timm
+import torch
+import transformers
+from safetensors.torch import save_file
+
+from scope_flwr.models.backbone import load_backbone
+from scope_flwr.models.backbones.facts import Facts
+
+SIZES = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+VISION = SIZES | {"image_size": 24, "patch_size": 8, "intermediate_size": 80}
+TEXT = SIZES | {"intermediate_size": 72, "vocab_size": 32, "max_position_embeddings": 12}
+TEXT |= {"bos_token_id": 3, "eos_token_id": 4, "pad_token_id": 0}
+TIMM = {"embed_dim": 64, "depth": 2, "num_heads": 2, "patch_size": 8}
+
+
+def shaken(model):
+    """Far from the start, where zeros and ones would hide a tensor in the wrong place."""
+    generator = torch.Generator().manual_seed(0)
+    for tensor in model.parameters():
+        tensor.data += 0.1 * torch.randn(tensor.shape, generator=generator)
+    return model.eval()
+
+
+def transformers_model(kind):
+    torch.manual_seed(0)
+    both = {"vision_config": VISION, "text_config": TEXT}
+    make = {
+        "clip": lambda t: t.CLIPModel(t.CLIPConfig(projection_dim=40, **both)),
+        "clip_vision": lambda t: t.CLIPVisionModel(t.CLIPVisionConfig(**VISION)),
+        "clip_projected": lambda t: t.CLIPVisionModelWithProjection(
+            t.CLIPVisionConfig(projection_dim=40, **VISION)
+        ),
+        "siglip": lambda t: t.SiglipModel(t.SiglipConfig(**both)),
+        "siglip_vision": lambda t: t.SiglipVisionModel(t.SiglipVisionConfig(**VISION)),
+        "siglip2": lambda t: t.Siglip2Model(
+            t.Siglip2Config(vision_config=VISION | {"num_patches": 9}, text_config=TEXT)
+        ),
+        "registers": lambda t: t.Dinov2WithRegistersModel(
+            t.Dinov2WithRegistersConfig(num_register_tokens=3, use_swiglu_ffn=True, **VISION)
+        ),
+    }
+    return shaken(make[kind](transformers))
+
+
+def timm_model(name, size=16, **arguments):
+    torch.manual_seed(0)
+    return shaken(timm.create_model(name, img_size=size, **{"num_classes": 0} | TIMM | arguments))
+
+
+def save_timm(folder, model, name, arguments=None, **config):
+    folder.mkdir(exist_ok=True)
+    save_file(model.state_dict(), folder / "model.safetensors")
+    architecture, _, tag = name.partition(".")
+    stated = {"mean": [0.4] * 3, "std": [0.3] * 3, "tag": tag}
+    config |= {"architecture": architecture, "model_args": TIMM | (arguments or {})}
+    (folder / "config.json").write_text(json.dumps(config | {"pretrained_cfg": stated}))
+    return folder
+
+
+def pixels(size=16):
+    return torch.randn(2, 3, size, size, generator=torch.Generator().manual_seed(1))
+
+
+@torch.no_grad()
+def features(model, size=16, **facts):
+    """By the steps that training takes, the last block's shortcut included."""
+    backbone = load_backbone(str(model), size, Facts(**facts))
+    vit, family = backbone.vit, backbone.family
+    tokens = family.embed(vit, pixels(size))
+    for block in vit.blocks[:-1]:
+        tokens = family.run_block(block, tokens)
+    found = family.pool(vit, family.run_last_block(vit.blocks[-1], tokens))
+    assert found.shape[1] == backbone.feature_width
+    return found
+
+
+def assert_close(found, expected):
+    torch.testing.assert_close(found, expected.detach(), atol=2e-5, rtol=1e-4)

@@ -22,13 +22,13 @@ FROM base AS cpu
 # The usual torch wheel carries CUDA. An index of CPU-only wheels makes the image much smaller.
 ARG TORCH_INDEX=""
 RUN pip install ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} "torch>=2.11" "torchvision>=0.26"
-RUN --mount=target=/source,rw pip install /source
+RUN --mount=target=/source,rw pip install "/source[text]"
 USER 1000
 
 FROM base AS cuda
 # torch brings its own CUDA libraries, and the NVIDIA runtime the driver. torch.compile needs g++.
 RUN apt-get update && apt-get install -y --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*
 RUN pip install "torch>=2.11" "torchvision>=0.26"
-RUN --mount=target=/source,rw pip install /source
+RUN --mount=target=/source,rw pip install "/source[text]"
 ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 1000

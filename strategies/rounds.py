@@ -19,7 +19,7 @@ from scope_flwr.protocol import common
 from scope_flwr.protocol.message import Exchange, Phase
 from scope_flwr.runs.model_file import TrainedModel
 from scope_flwr.seeding import derive_rng
-from scope_flwr.strategies import aggregation, stages
+from scope_flwr.strategies import aggregation, stages, text_head
 from scope_flwr.strategies.aggregation import Round
 from scope_flwr.strategies.base import Record, Reply, SiteStrategy, Task
 from scope_flwr.strategies.round_log import RoundLog
@@ -91,6 +91,11 @@ class RoundStrategy(SiteStrategy):
         """Serve a further kind of exchange, or replace the stage that serves one."""
         self._stages[stage.exchange.kind] = stage
 
+    def start_from(self, head: Arrays) -> None:
+        """Make this head round 0's model."""
+        self.memory.sections["first_head"] = head
+        self.adopt(self.latest.model | head)
+
     def round_sites(self, number: int) -> list[str]:
         """Every site has its turn before any has a second, so a short run leaves none out."""
         sites = len(self.members)
@@ -141,6 +146,8 @@ class RoundStrategy(SiteStrategy):
         return self._stage(step).exchange
 
     def prepare(self, step: Step) -> None:
+        if self.settings.head_init == "text" and "first_head" not in self.memory.sections:
+            self.start_from(text_head.zero_shot_head(self.task))
         self._stage(step).prepare(step)
 
     def participants(self, step: Step) -> list[str]:

@@ -4,10 +4,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from scope_flwr.algorithms import ridge
+from scope_flwr.algorithms import ridge, text_prior
 from scope_flwr.algorithms.layout import HEAD_BIAS, HEAD_WEIGHT, Shapes
 from scope_flwr.protocol import common
 from scope_flwr.protocol.message import Exchange
+from scope_flwr.strategies import text_head
 from scope_flwr.strategies.base import Reply
 from scope_flwr.wire import Packet, Step
 
@@ -61,6 +62,11 @@ class SolvingHead(Stage):
     """The closed-form head, which is round 0's model."""
 
     exchange = common.HEAD
+    _text: np.ndarray | None = None
+
+    def prepare(self, step: Step) -> None:
+        """A fault in the class names then shows before the sites have done their work."""
+        self._text = text_head.class_weights(self.server.task)
 
     def ask(self, step: Step, site: str) -> Packet:
         weights = ridge.class_weights(np.array(self.server.memory.fields["class_counts"]))
@@ -72,9 +78,9 @@ class SolvingHead(Stage):
         return {"head": {"gram": (size, size), "cross": (size, len(task.classes))}}
 
     def learn(self, step: Step, replies: list[Reply[common.HeadSums]]) -> None:
-        weight, bias = ridge.solve([reply.packet.head for reply in replies])
-        head = self.server.memory.sections["first_head"] = {HEAD_WEIGHT: weight, HEAD_BIAS: bias}
-        self.server.adopt(self.server.latest.model | head)
+        parts, text = [reply.packet.head for reply in replies], self._text
+        weight, bias = ridge.solve(parts) if text is None else text_prior.solve(parts, text)
+        self.server.start_from({HEAD_WEIGHT: weight, HEAD_BIAS: bias})
         self.server.record({"event": "setup", "round": 0})
 
 

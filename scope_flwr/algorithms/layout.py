@@ -42,6 +42,7 @@ class Layout:
     train_rule: bool
     avg_tokens: bool
     feature_width: int | None = None  # if a projection makes it differ from the blocks' width
+    fixed_length: bool = False  # of the features, for a head that compares directions
 
     @classmethod
     def of(
@@ -84,6 +85,7 @@ class Layout:
             train_rule=settings.train_rule and bool(blocks),
             avg_tokens=settings.avg_tokens,
             feature_width=feature_width,
+            fixed_length=settings.head_init == "text",
         )
 
     @property

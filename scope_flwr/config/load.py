@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from scope_flwr.config import descriptions
 from scope_flwr.config.arguments import read_arguments
 from scope_flwr.config.declaration import BY_RECIPE, UNSAID, Setting
 from scope_flwr.config.groups import SHARED, keys_of
@@ -27,6 +28,8 @@ def resolve(given: Mapping[str, Any]) -> Settings:
     declared = our_settings() | lead.settings | method.settings
     for key in given.keys() - declared.keys():
         raise ScopeError(f"There is no setting '{key}'. {suggest(key, declared)}")
+    if "class_descriptions" in given:
+        given = {**given, "class_descriptions": descriptions.inline(given["class_descriptions"])}
     user = {key: declared[key].convert(value) for key, value in given.items()}
     values = _recipe(user, method, lead, declared)
     if user.get("sites"):

@@ -92,12 +92,16 @@ class Settings(
                 "test_every_round=true cannot go with ttablend_target=both: "
                 "only the chosen round's private trunks are released."
             )
-        if self.comm == 0 and (self.head_init != "ridge" or self.protocol == "unlabelled"):
+        if self.comm == 0 and (self.head_init == "random" or self.protocol == "unlabelled"):
             raise ScopeError(
-                "comm=0 trains nothing, so it needs head_init=ridge and labelled sites."
+                "comm=0 trains nothing, so it needs head_init=ridge or text, and labelled sites."
             )
-        if self.head_init == "ridge" and self.network != VIT:
-            raise ScopeError(f"head_init=ridge needs the frozen features of network={VIT}.")
+        if self.head_init != "random" and self.network != VIT:
+            raise ScopeError(
+                f"head_init={self.head_init} needs the frozen features of network={VIT}."
+            )
+        if self.head_init == "text" and self.protocol == "unlabelled":
+            raise ScopeError("head_init=text does not go with protocol=unlabelled.")
         if self.outer_optimizer == "adam" and self.outer_lr is None:
             raise ScopeError("outer_optimizer=adam needs an outer_lr, such as 0.001.")
         if self.network == "focalnet" and self.image_size % 4:

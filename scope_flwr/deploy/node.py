@@ -102,6 +102,7 @@ def _work(
 def _own_settings(sent: Mapping[str, Any], config: NodeConfig) -> Settings:
     """The run's settings, with the node's own answer to every question of place and consent."""
     ours = (*PLACES, "model", "cache_gb", "device", "release_private_trunk")
+    ours += ("class_descriptions",)  # the server's alone, and it could name a file
     theirs = {key: value for key, value in sent.items() if key not in ours}
     cache = str(Path(config.state, "cache"))
     try:

@@ -16,6 +16,7 @@ from scope_flwr.experiments.study import Study, slug
 from scope_flwr.federation.methods import check_method
 from scope_flwr.federation.plan import cache_of
 from scope_flwr.runs.folder import RunFolder
+from scope_flwr.strategies.text_head import used_tower
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +60,7 @@ def make_jobs(study: Study, catalog: Catalog, held: ExitStack) -> tuple[list[Job
         network: str, model: str, size: int, pretrained: bool, facts: Facts
     ) -> tuple[Any, ...]:
         opened = open_backbone(network, model, size, pretrained, facts)
-        sizes = (opened.width, opened.depth) if network == VIT else None
+        sizes = (opened.width, opened.depth, opened.text) if network == VIT else None
         return sizes, [opened.fingerprint, opened.mean, opened.std]
 
     for row in study.rows:
@@ -79,6 +80,7 @@ def make_jobs(study: Study, catalog: Catalog, held: ExitStack) -> tuple[list[Job
                 )
                 if sizes:
                     Layout.of(settings, sizes[0], sizes[1], len(catalog.classes))
+                    used_tower(settings, sizes[2])
                 data = dataset(settings.image_size, settings.skip_bad_images).fingerprint
                 digest = identity(settings, data, weights)
                 name = f"{slug(settings.traits.name)}-{slug(domain or settings.protocol)}-{seed}"

@@ -38,6 +38,9 @@ def count_uploads(settings: Settings, classes: int) -> Uploads:
     # No upload depends on these, and they keep the count quick.
     quick: dict[str, Any] = {"local_epochs": 1, "local_steps": 1, "pretrain_epochs": 1}
     quick |= {"device": "cpu", "compile": "never", "precision": "float32", "late_sites": None}
+    quick["class_descriptions"] = None
+    if settings.head_init == "text":  # which uploads no more than a random start
+        quick["head_init"] = "random"
     settings = settings.replace(comm=min(settings.comm, 1), **quick)
     if settings.network == VIT:
         backbone: Any = random_backbone(settings.model, facts=Facts.of(settings))

@@ -10,6 +10,7 @@ import numpy as np
 
 from scope_flwr.algorithms.layout import Layout
 from scope_flwr.config import VIT, Settings, dataset_source, method_of
+from scope_flwr.config.descriptions import sentences
 from scope_flwr.data import partitions
 from scope_flwr.data.cache import Cache
 from scope_flwr.data.catalog import Catalog
@@ -111,6 +112,7 @@ def check_classes(settings: Settings, classes: list[str]) -> None:
             f"num_classes={settings.num_classes}, but the data has {len(classes)} classes: "
             f"{', '.join(classes)}."
         )
+    sentences(settings.class_descriptions, classes)
 
 
 def count_clients(settings: Settings, catalog: Catalog) -> int:
@@ -125,6 +127,7 @@ def check_backbone(settings: Settings) -> str:
     """Fetch the weights, see that they load and suit the settings, and give their fingerprint."""
     from scope_flwr.models.backbones.facts import Facts
     from scope_flwr.models.encoders import open_backbone
+    from scope_flwr.strategies.text_head import used_tower
 
     backbone = open_backbone(
         settings.network,
@@ -135,6 +138,7 @@ def check_backbone(settings: Settings) -> str:
     )
     if settings.network == VIT:
         Layout.of(settings, backbone.width, backbone.depth, classes=2)
+        used_tower(settings, backbone.text)
     return str(backbone.fingerprint)
 
 

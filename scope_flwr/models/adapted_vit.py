@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from scope_flwr.algorithms import Arrays
 from scope_flwr.algorithms.layout import RULE_U, RULE_V, Layout, Slot
@@ -123,7 +124,8 @@ class AdaptedViT(nn.Module):
             return Pass(tokens, summaries, self.take_loads())
 
     def pool(self, tokens: Tensor) -> Tensor:
-        return self.family.pool(self.vit, tokens).float()
+        features = self.family.pool(self.vit, tokens).float()
+        return F.normalize(features) * self.width**0.5 if self.layout.fixed_length else features
 
     def forward(self, pixels: Tensor) -> Any:
         tokens, summaries, loads = self.through(self.embed(pixels))

@@ -17,6 +17,7 @@ from scope_flwr.models.backbones.facts import Facts, Findings
 from scope_flwr.models.backbones.families import ClassTokenViT, PooledViT, family_of
 from scope_flwr.models.backbones.image_size import size_warning
 from scope_flwr.models.backbones.normalisation import NAMED, normalisation
+from scope_flwr.models.backbones.text_tower import TOKEN_TABLE, TextTower
 from scope_flwr.models.weight_files import WeightFiles, find_weights, timm_config
 
 log = logging.getLogger(__name__)
@@ -38,6 +39,7 @@ class Backbone:
     std: tuple[float, ...]
     fingerprint: str  # of the stored weights and how they are read, so the same at every size
     family: PooledViT = field(default_factory=ClassTokenViT)
+    text: TextTower | None = None
 
     @property
     def width(self) -> int:
@@ -81,7 +83,7 @@ def random_backbone(model: str, image_size: int | None = None, facts: Facts = NO
     if image_size is None:
         image_size = 2 * building.empty_vit(config, state, 224, findings).patch_embed.patch_size[0]
     if state:
-        return load_backbone(model, image_size, facts)
+        return dataclasses.replace(load_backbone(model, image_size, facts), text=None)
     vit = building.empty_vit(config, state, image_size, findings)
     if (width := _projected_width(config)) and facts.projection is not False:
         vit.head = nn.Linear(vit.embed_dim, width)
@@ -115,7 +117,18 @@ def _load(files: WeightFiles, image_size: int, findings: Findings) -> Backbone:
     self_supervised = stored.is_self_supervised or bool(stored.arguments)
     mean, std = normalisation(files, state, self_supervised, findings)
     fingerprint = _fingerprint(hashed, vit, findings)
-    return Backbone(vit.requires_grad_(False).eval(), mean, std, fingerprint, family_of(vit))
+    text = TextTower(files) if _meets_text(config, stored, vit) else None
+    return Backbone(vit.requires_grad_(False).eval(), mean, std, fingerprint, family_of(vit), text)
+
+
+def _meets_text(config: dict[str, Any], stored: Stored, vit: Any) -> bool:
+    """Whether it has a text tower, and is read so that its features can be compared with it."""
+    kind = config.get("model_type")
+    if kind not in transformers_format.WITH_TEXT or TOKEN_TABLE not in stored.everything:
+        return False
+    if kind == "clip":
+        return vit.global_pool == "token" and isinstance(vit.head, nn.Linear)
+    return bool(vit.global_pool == "map")
 
 
 def _with_architecture(files: WeightFiles, facts: Facts) -> WeightFiles:

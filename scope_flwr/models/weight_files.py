@@ -26,6 +26,11 @@ class WeightFiles:
     weights: list[Path]
     config: dict[str, Any]
     preprocessor: dict[str, Any]
+    place: "_Folder | _Repository | None" = None
+
+    def beside(self, name: str) -> Path | None:
+        """A further file of the model, which is downloaded only now."""
+        return self.place.first(name) if self.place else None
 
 
 def find_weights(model: str, *, weights: bool = True) -> WeightFiles:
@@ -39,7 +44,8 @@ def find_weights(model: str, *, weights: bool = True) -> WeightFiles:
         config = _read_json(_Folder(path.parent).first("config.json"))
         if not config and is_timm_name(path.stem):
             config = timm_config(path.stem)
-        return WeightFiles([path], config, _preprocessor(_Folder(path.parent), config))
+        folder = _Folder(path.parent)
+        return WeightFiles([path], config, _preprocessor(folder, config), folder)
     if path.is_dir():
         return _from_files(_Folder(path), weights)
     if is_timm_name(name):
@@ -115,7 +121,7 @@ def _from_files(place: _Folder | _Repository, weights: bool) -> WeightFiles:
             if (shard := place.first(name)) is None:
                 raise ScopeError(f"{place.name} lacks the weights file {name}.")
             files.append(shard)
-    return WeightFiles(files, config, _preprocessor(place, config))
+    return WeightFiles(files, config, _preprocessor(place, config), place)
 
 
 def _preprocessor(place: _Folder | _Repository, config: dict[str, Any]) -> dict[str, Any]:

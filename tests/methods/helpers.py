@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 from flwr.common import parameters_to_ndarrays
 
@@ -6,6 +7,7 @@ from scope_flwr import wire
 from scope_flwr.config import find_method, resolve
 from scope_flwr.federation import node
 from scope_flwr.federation.simulation import simulate
+from tests.models.helpers import write_with_text
 
 
 def small(tiny, method, **changes):
@@ -17,6 +19,8 @@ def small(tiny, method, **changes):
     settings = resolve(values)
     if settings.network == "vit_adapters":
         values |= {"model": tiny["model"]}
+    if settings.head_init == "text":
+        values |= {"model": str(write_with_text(Path(tiny["model"]).with_name("siglip"), "siglip"))}
     by_protocol = {"unseen": {"test_domain": "grey"}, "unlabelled": {"source_domain": "grey"}}
     return by_protocol.get(settings.protocol, {}) | values
 

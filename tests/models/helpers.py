@@ -4,8 +4,8 @@ import json
 
 import timm
 import torch
-import transformers
 from safetensors.torch import save_file
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from scope_flwr.models.backbone import load_backbone
 from scope_flwr.models.backbones.facts import Facts
@@ -26,6 +26,8 @@ def shaken(model):
 
 
 def transformers_model(kind):
+    import transformers  # slow, and most tests that come here never need it
+
     torch.manual_seed(0)
     both = {"vision_config": VISION, "text_config": TEXT}
     make = {
@@ -44,6 +46,24 @@ def transformers_model(kind):
         ),
     }
     return shaken(make[kind](transformers))
+
+
+def tokenizer():
+    words = ["<unk>", "<pad>", ".", "<start>", "<end>", "an", "a", "image", "of"]
+    words += ["across", "down", "plain", "stripes", "flat"]
+    made = Tokenizer(models.WordLevel({word: n for n, word in enumerate(words)}, "<unk>"))
+    made.pre_tokenizer = pre_tokenizers.Whitespace()
+    ends = [("<start>", 3), ("<end>", 4)]
+    made.post_processor = processors.TemplateProcessing("<start> $A <end>", special_tokens=ends)
+    return made
+
+
+def write_with_text(folder, kind):
+    if not folder.exists():
+        transformers_model(kind).save_pretrained(folder)
+        tokenizer().save(str(folder / "tokenizer.json"))
+        (folder / "tokenizer_config.json").write_text(json.dumps({"pad_token": "<pad>"}))
+    return folder
 
 
 def timm_model(name, size=16, **arguments):

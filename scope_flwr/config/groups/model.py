@@ -10,6 +10,15 @@ def has_adapters(s: Any) -> bool:
     return bool(s.adapter_blocks != "none")
 
 
+def solves_head(s: Any) -> bool:
+    """From the sites' sums. With protocol=unlabelled the server has only its own images."""
+    return bool(s.head_init == "ridge" and s.protocol != "unlabelled")
+
+
+def reads_text(s: Any) -> bool:
+    return bool(s.head_init == "text" or (solves_head(s) and s.text_prior))
+
+
 @dataclass(frozen=True)
 class ModelSettings(Group):
     """`conf/networks.yaml` says which network reads which of these."""
@@ -49,8 +58,22 @@ class ModelSettings(Group):
     )
     head_init: str = setting(
         BY_RECIPE,
-        "`ridge` solves the head in closed form before round 1",
-        choices=("ridge", "random"),
+        "`ridge` solves the head in closed form before round 1. `text` makes it of the "
+        "[class names](backbones.md#a-head-from-the-class-names) alone",
+        choices=("ridge", "random", "text"),
+    )
+    text_prior: bool = setting(
+        True,
+        "If the backbone has a text tower, shrink the closed-form head towards the class names'",
+        read_if=solves_head,
+        absent=True,  # no earlier run had a text tower
+    )
+    class_descriptions: str | None = setting(
+        None,
+        "A YAML file of `class: sentence` lines, which the text tower reads in place of the names",
+        free_text=True,
+        read_if=reads_text,
+        absent=None,
     )
     head_width: int = setting(
         512,

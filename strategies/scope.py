@@ -30,7 +30,8 @@ class ScopeStrategy(RoundStrategy):
     def __init__(self, task: Task, record: Record) -> None:
         super().__init__(task, record)
         backbone = task.backbone
-        self.layout = Layout.of(self.settings, backbone.width, backbone.depth, len(task.classes))
+        sizes = (backbone.width, backbone.depth, len(task.classes), backbone.feature_width)
+        self.layout = Layout.of(self.settings, *sizes)
         self._closing = ReleasingTrunks(self, self.layout)
         self.add_stage(self._closing)
 

@@ -18,6 +18,7 @@ from scope_flwr.federation.methods import check_method
 from scope_flwr.federation.plan import cache_of
 from scope_flwr.runs.folder import RunFolder
 from scope_flwr.runs.held_out_file import SCORING_VERSION
+from scope_flwr.strategies.text_head import used_tower
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +48,7 @@ def held_out_domains(study: Study, catalog: Catalog) -> Sequence[str | None]:
 
 def make_jobs(study: Study, catalog: Catalog, held: ExitStack) -> tuple[list[Job], list[str]]:
     """Check every row's backbone and data, which `held` keeps in the cache. Also give warnings."""
+    from scope_flwr.models.backbones.facts import Facts
     from scope_flwr.models.encoders import open_backbone
 
     warnings: dict[str, None] = {}
@@ -59,9 +61,11 @@ def make_jobs(study: Study, catalog: Catalog, held: ExitStack) -> tuple[list[Job
         return opened
 
     @functools.cache
-    def backbone(network: str, model: str, size: int, pretrained: bool) -> tuple[Any, ...]:
-        opened = open_backbone(network, model, size, pretrained)
-        sizes = (opened.width, opened.depth) if network == VIT else None
+    def backbone(
+        network: str, model: str, size: int, pretrained: bool, facts: Facts
+    ) -> tuple[Any, ...]:
+        opened = open_backbone(network, model, size, pretrained, facts)
+        sizes = (opened.width, opened.depth, opened.text) if network == VIT else None
         return sizes, [opened.fingerprint, opened.mean, opened.std]
 
     for row in study.rows:
@@ -73,10 +77,15 @@ def make_jobs(study: Study, catalog: Catalog, held: ExitStack) -> tuple[list[Job
             for index, row in enumerate(study.rows):
                 settings = row.settings.replace(seed=seed, test_domain=domain)
                 sizes, weights = backbone(
-                    settings.network, settings.model, settings.image_size, settings.pretrained
+                    settings.network,
+                    settings.model,
+                    settings.image_size,
+                    settings.pretrained,
+                    Facts.of(settings),
                 )
                 if sizes:
                     Layout.of(settings, sizes[0], sizes[1], len(catalog.classes))
+                    used_tower(settings, sizes[2])
                 data = dataset(settings.image_size, settings.skip_bad_images).fingerprint
                 digest = identity(settings, data, weights)
                 name = f"{slug(settings.traits.name)}-{slug(domain or settings.protocol)}-{seed}"

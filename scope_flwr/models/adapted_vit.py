@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from scope_flwr.algorithms import Arrays
 from scope_flwr.algorithms.layout import RULE_U, RULE_V, Layout, Slot
@@ -33,7 +34,7 @@ class AdaptedViT(nn.Module):
     def __init__(self, backbone: Backbone, layout: Layout, values: Arrays) -> None:
         super().__init__()
         self.vit, self.family, self.layout = backbone.vit, backbone.family, layout
-        self.width, self.compiles = layout.width, False
+        self.width, self.compiles = layout.head_inputs, False
         device = next(self.vit.parameters()).device
         for name in ("mean", "std"):
             moment = torch.tensor(getattr(backbone, name), device=device).view(3, 1, 1)
@@ -60,7 +61,7 @@ class AdaptedViT(nn.Module):
     @property
     def work(self) -> int:
         """What one image costs, in the units of `should_compile`."""
-        return int(self.vit.patch_embed.num_patches + 1) * self.width * self.layout.depth
+        return int(self.vit.patch_embed.num_patches + 1) * self.layout.width * self.layout.depth
 
     def adapter(self, slot: Slot) -> AdaptedLinear:
         return getattr(self.vit.blocks[slot.block - 1].attn, slot.layer)
@@ -123,7 +124,8 @@ class AdaptedViT(nn.Module):
             return Pass(tokens, summaries, self.take_loads())
 
     def pool(self, tokens: Tensor) -> Tensor:
-        return self.family.pool(self.vit, tokens).float()
+        features = self.family.pool(self.vit, tokens).float()
+        return F.normalize(features) * self.width**0.5 if self.layout.fixed_length else features
 
     def forward(self, pixels: Tensor) -> Any:
         tokens, summaries, loads = self.through(self.embed(pixels))

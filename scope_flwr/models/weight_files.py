@@ -26,6 +26,11 @@ class WeightFiles:
     weights: list[Path]
     config: dict[str, Any]
     preprocessor: dict[str, Any]
+    place: "_Folder | _Repository | None" = None
+
+    def beside(self, name: str) -> Path | None:
+        """A further file of the model, which is downloaded only now."""
+        return self.place.first(name) if self.place else None
 
 
 def find_weights(model: str, *, weights: bool = True) -> WeightFiles:
@@ -38,8 +43,9 @@ def find_weights(model: str, *, weights: bool = True) -> WeightFiles:
     if path.is_file():
         config = _read_json(_Folder(path.parent).first("config.json"))
         if not config and is_timm_name(path.stem):
-            config = _timm_config(path.stem)
-        return WeightFiles([path], config, _preprocessor(_Folder(path.parent), config))
+            config = timm_config(path.stem)
+        folder = _Folder(path.parent)
+        return WeightFiles([path], config, _preprocessor(folder, config), folder)
     if path.is_dir():
         return _from_files(_Folder(path), weights)
     if is_timm_name(name):
@@ -115,7 +121,7 @@ def _from_files(place: _Folder | _Repository, weights: bool) -> WeightFiles:
             if (shard := place.first(name)) is None:
                 raise ScopeError(f"{place.name} lacks the weights file {name}.")
             files.append(shard)
-    return WeightFiles(files, config, _preprocessor(place, config))
+    return WeightFiles(files, config, _preprocessor(place, config), place)
 
 
 def _preprocessor(place: _Folder | _Repository, config: dict[str, Any]) -> dict[str, Any]:
@@ -123,7 +129,7 @@ def _preprocessor(place: _Folder | _Repository, config: dict[str, Any]) -> dict[
 
 
 def _from_timm(name: str, weights: bool) -> WeightFiles:
-    config = _timm_config(name)
+    config = timm_config(name)
     if not weights:
         return WeightFiles([], config, {})
     source = config["pretrained_cfg"]
@@ -138,7 +144,7 @@ def _from_timm(name: str, weights: bool) -> WeightFiles:
     return WeightFiles([found], config, {})
 
 
-def _timm_config(name: str) -> dict[str, Any]:
+def timm_config(name: str) -> dict[str, Any]:
     try:
         source = timm.get_pretrained_cfg(name)
     except RuntimeError:

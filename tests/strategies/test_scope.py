@@ -32,7 +32,7 @@ def strategy(**changes):
         | changes
         | {"adapter_blocks": "odd"}
     )
-    backbone = SimpleNamespace(width=64, depth=4, fingerprint="abc")
+    backbone = SimpleNamespace(width=64, feature_width=64, depth=4, fingerprint="abc")
     server = ScopeStrategy(Task(settings, COUNTS, ["x", "y"], backbone), lambda event: None)
     server.events = []
     server.record = server.events.append

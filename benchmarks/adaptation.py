@@ -27,14 +27,15 @@ TAIL = 20  # the commonest class over the rarest
 
 
 def measure(given: Mapping[str, Any]) -> dict[str, Any]:
-    """`runs=GLOB` names finished runs. Each figure is a mean change in points from no adaptation.
+    """Each figure is a mean change in points from no adaptation.
 
-    A run with no held-out domain is scored on the images that it did not use. The adapters are
-    blended once for all of a run's images, and the correction is fitted to each drawn site.
+    `study=A+B` names finished studies or runs. A run with no held-out domain is scored on the
+    images that it did not use. The adapters are blended once for all of a run's images, and the
+    correction is fitted to each drawn site.
     """
     changes = defaultdict(list)
-    pattern = Path(given["runs"])
-    for path in sorted(pattern.parent.glob(pattern.name)):
+    named = [Path(name) for name in given["study"].split("+")]
+    for path in (run for own in named for run in sorted(own.glob("runs/*")) or [own]):
         for kind, change in _changes(RunFolder(path)):
             changes[kind].append(change)
     names = ("balanced_accuracy", "rare_recall", "calibration_error")

@@ -27,7 +27,7 @@ def measure(given: Mapping[str, Any]) -> dict[str, Any]:
         return lambda: len(site.classify(images).probabilities)
 
     tasks = {
-        "no_adaptation": task(ttablend_target="none"),
+        "no_adaptation": task(ttablend_target="none", tta_correction=False),
         "whole_target": task(tta_scope="target", tta_correction=True),
         "batch_by_batch": task(tta_scope="batch", tta_correction=False),
     }

@@ -8,6 +8,7 @@ import sys
 import zipfile
 
 import pytest
+from safetensors.numpy import load_file
 
 from tests.helpers import ROOT
 
@@ -75,5 +76,6 @@ def test_the_example_method_and_its_notebook_run_against_the_wheel(sources, scri
     for row in rows:
         assert row["mean_accuracy"] > 0.25  # chance is a tenth
         assert f"<td>{row['label']}</td><td>{100 * row['mean_accuracy']:.1f}</td>" in table
-    models = {path.read_bytes()[-4096:] for path in summary.parent.glob("runs/*/model.safetensors")}
+    files = summary.parent.glob("runs/*/model.safetensors")
+    models = {b"".join(own.tobytes() for own in load_file(file).values()) for file in files}
     assert len(models) == 3 and (summary.parent / "report.html").is_file()

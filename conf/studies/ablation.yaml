@@ -7,3 +7,4 @@ variants:
   no ELMA: {agg_strategy: fedavg}
   no DRIFT: {do_drift: false}
   no L-TTA: {ttablend_target: none}
+  no correction: {tta_correction: false}

@@ -1,5 +1,6 @@
 """Where progress and warnings go."""
 
+import sys
 from collections.abc import Iterable
 
 from rich.console import Console
@@ -8,6 +9,8 @@ from rich.console import Console
 def console(stderr: bool = False, quiet: bool = False) -> Console:
     """Names come from the user's files, so nothing is read as markup, and no path is wrapped."""
     plain = {"markup": False, "emoji": False, "highlight": False, "force_jupyter": False}
+    # A notebook asks for colour, but would keep every frame of a spinner.
+    plain["force_terminal"] = (sys.stderr if stderr else sys.stdout).isatty()
     return Console(stderr=stderr, quiet=quiet, soft_wrap=True, **plain)  # type: ignore[arg-type]
 
 

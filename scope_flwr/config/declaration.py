@@ -58,6 +58,8 @@ class Setting:
             value = os.fspath(value)
         if self.kind is str:
             return str(value)  # as written: a pattern or a path may hold OmegaConf's own syntax
+        if type(value) is self.kind:
+            return value
         try:
             return OmegaConf.create({"value": _NODES[self.kind](str(value))}).value
         except OmegaConfBaseException:

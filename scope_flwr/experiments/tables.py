@@ -40,7 +40,10 @@ def cells(summary: dict[str, Any]) -> list[list[str]]:
                 _cell(row["worst_accuracy"], None, *runs),
             ]
         )
-    table = without_lone_totals(table)
+    return with_differences(without_lone_totals(table), summary)
+
+
+def with_differences(table: list[list[str]], summary: dict[str, Any]) -> list[list[str]]:
     if not any(row.get("difference") for row in summary["rows"]):
         return table
     column = ["Minus the first row (95%)", *(_gap(row["difference"]) for row in summary["rows"])]

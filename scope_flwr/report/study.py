@@ -43,6 +43,11 @@ class Study:
         return self.summary["domains"]
 
     @property
+    def score(self) -> str:
+        """What the table's cells hold, in words."""
+        return str(self.summary.get("score", "accuracy")).replace("_", " ")
+
+    @property
     def at_home(self) -> bool:
         """Whether one run scores every site, and no domain is held out."""
         return self.summary.get("protocol", "unseen") != "unseen"

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from scope_flwr.experiments.tables import without_lone_totals
+from scope_flwr.experiments.tables import with_differences, without_lone_totals
 from scope_flwr.report import figures
 from scope_flwr.report.figures.accuracy import MOST_DOMAINS
 from scope_flwr.report.figures.style import COLOURS
@@ -64,7 +64,7 @@ def _headlines(study: Study) -> list[Headline]:
     )
     mean = _estimate(own["mean_accuracy"], own["mean_stderr"])
     detail = row.label + ("" if own["mean_stderr"] is None else "; ± one standard error")
-    headlines = [Headline(f"Mean accuracy{marks}", f"{mean}%", detail)]
+    headlines = [Headline(f"Mean {study.score}{marks}", f"{mean}%", detail)]
     if len(study.domains) > 1:
         headlines.append(Headline(f"Worst domain{marks}", percent(own["worst_accuracy"]), worst))
     return headlines
@@ -105,16 +105,16 @@ def _table_section(study: Study) -> Section:
     if study.summary["selection"] == "oracle":
         words = "Oracle: each run's round was chosen on the held-out domain. A new site has no "
         blocks.append(Text(f"{words}labels to choose by, and should expect less.", alert=True))
-    header = ["Accuracy (%)", *study.domains, "Mean", "Worst domain"]
+    header = [f"{study.score.capitalize()} (%)", *study.domains, "Mean", "Worst domain"]
     table = [header, *(_table_row(row, study.domains) for row in study.rows)]
-    header, *rows = without_lone_totals(table)
+    header, *rows = with_differences(without_lone_totals(table), study.summary)
     caption = without_paths(study.summary["caption"])
     blocks.append(Table(header, rows, caption))
     scored = "on its own test images" if study.at_home else "when it was held out"
     blocks += chart(
         "accuracy-by-domain",
         figures.accuracy_by_domain(study),
-        f"Each domain's accuracy {scored}; with several seeds, a line spans one "
+        f"Each domain's {study.score} {scored}; with several seeds, a line spans one "
         "standard error to each side. The spread between domains shows how much a new site may "
         f"differ, and a gap shorter than the lines may be chance.{_limit(study)}",
     )

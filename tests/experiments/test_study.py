@@ -123,6 +123,25 @@ def test_the_table_by_hand(tiny, tmp_path):
     assert row["row"] == "'=a_b|50%" and float(row["mean_accuracy"]) == pytest.approx(0.725)
 
 
+def test_balanced_accuracy_and_the_paired_difference_by_hand(tiny, tmp_path):
+    words = "seeds=0,1,2", "comm=1,2", "score=balanced_accuracy", f"output_dir={tmp_path}"
+    study, jobs = planned(tiny, *words)
+    scores = [(0.3, 0.5, 0.7), (0.31, 0.52, 0.73)]
+    for job in jobs:
+        job.folder.path.mkdir(parents=True)
+        score = scores[job.row][job.settings.seed]
+        job.folder.finish({"test_accuracy": 0.99, "test_balanced_accuracy": score})
+    summary = summarise(study, jobs)
+    assert summary["caption"].startswith("Held-out balanced accuracy")
+    # The gaps 1, 2 and 3 have the standard error 0.577, and Student's t is 4.303.
+    assert [row[1:] for row in cells(summary)[1:]] == [
+        ["50.0 ± 11.5", "–"],
+        ["52.0 ± 12.1", "+2.0 (-0.5 to +4.5)"],
+    ]
+    with pytest.raises(ScopeError, match="selection=validation"):
+        planned(tiny, *words, "selection=last")
+
+
 def test_a_table_of_one_column_has_no_mean_or_worst(tiny, tmp_path):
     study, (job,) = planned(tiny, f"output_dir={tmp_path}")
     job.folder.path.mkdir(parents=True)

@@ -117,8 +117,8 @@ def command(*words):
     subprocess.run([sys.executable, "-m", "scope_flwr", *words], check=True)
 
 
-def answers(folder, **options):
-    found = scope_flwr.load(folder, **options).predict("data/grey")
+def answers(folder, images="data/grey", **options):
+    found = scope_flwr.load(folder, **options).predict(images)
     return [[round(value, 6) for value in own.probabilities.values()] for own in found]
 
 
@@ -172,6 +172,8 @@ def main():
     command("export", "finished/scope", "export_adapted", "--adapt", "data/grey")
     for name in ("export", "export_adapted", "deployed/finished/red/latest"):
         predictions[name] = {"site": None, "answers": answers(name)}
+    few = {n: answers(n, "data/grey/down", site=own["site"]) for n, own in predictions.items()}
+    TARGET.with_name("few_images.json").write_text(json.dumps(few))
     command("benchmark", *(f"{key}={value}" for key, value in STUDY.items()))
     write_bundles(Path("federation"), ["a", "b", "c"], "127.0.0.1", 8000)
     facts = {"runs": {name: COMMON | own for name, own in RUNS.items()}, "study": STUDY}

@@ -26,6 +26,7 @@ ON_VIT = ["scope", "scope_paper", "fedavg", "arith_on_vit"]
 RUNS = [*ON_VIT, "fedpall", "dualadapt", "arith", "transfed"]
 MODELS = [f"finished/{name}" for name in RUNS]
 MODELS += ["export", "export_adapted", "deployed/finished/red/latest"]
+FEW_IMAGES = json.loads(Path(__file__).with_name("few_images.json").read_text())
 
 
 def moved(name):
@@ -52,21 +53,28 @@ def assert_same_models(found, wanted):
             assert gap <= 2e-3 * np.linalg.norm(array) + 1e-4, (file, name)
 
 
+def answers(model, images):
+    return np.array([list(one.probabilities.values()) for one in model.predict(images)])
+
+
 @pytest.mark.parametrize("folder", MODELS)
 def test_a_model_gives_the_answers_that_it_gave(expected, folder):
+    """Where the correction acts, only the labels: the release's wore a rare class away."""
     then = expected["predictions"][folder]
     backbone = None if folder.startswith("export") else "vit"
-    found = scope_flwr.load(folder, site=then["site"], model=backbone).predict("data/grey")
-    answers = [list(one.probabilities.values()) for one in found]
-    np.testing.assert_allclose(answers, then["answers"], atol=2e-4)
+    model = scope_flwr.load(folder, site=then["site"], model=backbone)
+    found, few = answers(model, "data/grey"), answers(model, "data/grey/down")
+    assert found.argmax(axis=1).tolist() == np.argmax(then["answers"], axis=1).tolist()
+    if then["site"]:
+        np.testing.assert_allclose(found, then["answers"], atol=2e-4)
+    if folder != "export_adapted":  # which corrects even one image
+        np.testing.assert_allclose(few, FEW_IMAGES[folder], atol=2e-4)
 
 
-def test_a_run_can_be_exported_again(expected):
+def test_a_run_can_be_exported_again():
     invoke("export", "finished/scope", "again", "--model", "vit")
-    answers = [
-        list(p.probabilities.values()) for p in scope_flwr.load("again").predict("data/grey")
-    ]
-    np.testing.assert_allclose(answers, expected["predictions"]["export"]["answers"], atol=2e-4)
+    found = answers(scope_flwr.load("again"), "data/grey/down")
+    np.testing.assert_allclose(found, FEW_IMAGES["export"], atol=2e-4)
 
 
 @pytest.mark.parametrize("name", RUNS)

@@ -4,19 +4,23 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from scipy.special import softmax
 from typer.testing import CliRunner
 
 import scope_flwr
-from scope_flwr.algorithms.correction import evenness, fit_correction
+from scope_flwr.algorithms.correction import accepted, evenness, fit_correction
 from scope_flwr.cli.main import app
 from scope_flwr.config import resolve
 from scope_flwr.errors import ScopeError
 from scope_flwr.inference.blending import Library
 from scope_flwr.inference.classifier import Classifier
+from scope_flwr.report.scores import Predictions
 from scope_flwr.runs.model_file import Source, load_model
 from scope_flwr.training.batches import Images
 from scope_flwr.training.runtime import backbone_of
 from tests.helpers import picture, random_network
+
+LONG_TAIL = [0.55, 0.25, 0.11, 0.06, 0.03]
 
 
 def site_of(tiny, folder, **changes):
@@ -79,9 +83,9 @@ def test_the_blocks_below_the_first_shared_adapter_run_once(tiny, finished, scop
     assert calls == [1, 2, 3, 4, 5, 3, 4, 5, 6]
 
 
-def shifted_site(mix, tilt=1.0):
+def shifted_site(mix, tilt=1.0, seed=0):
     """Clustered features, and noisy logits that are tilted towards class 0."""
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
     labels = rng.choice(len(mix), 600, p=mix)
     features = np.eye(len(mix), 16)[labels] + rng.normal(0, 0.3, (600, 16))
     logits = 2 * np.eye(len(mix))[labels] + rng.normal(0, 1, (600, len(mix)))
@@ -101,6 +105,38 @@ def test_the_correction_helps_whatever_the_class_mix(mix):
     for part in (np.s_[:300], np.s_[300:]):  # the images that it saw, and new ones
         before, after = ((own.argmax(1) == labels)[part].mean() for own in (logits, answers))
         assert after >= before
+
+
+@pytest.mark.parametrize("tilt", [-0.5, 0, 0.5])
+@pytest.mark.parametrize(
+    "mix",
+    [[0.97, 0.03], [0.9, 0.1], [0.8, 0.2], [0.03, 0.97], [0.1, 0.9], [0.2, 0.8], LONG_TAIL],
+    ids=str,
+)
+def test_the_correction_spares_the_rare_class(mix, tilt):
+    changes = []
+    for seed in range(4):
+        features, logits, labels = shifted_site(mix, tilt, seed)
+        before = Predictions([""] * len(mix), labels, softmax(logits, axis=1))
+        answers = fit_correction(features, logits).apply(features, logits)
+        after = Predictions(before.classes, labels, answers)
+        rare = int(np.argmin(mix))
+        changes.append(
+            [
+                after.recalls[rare].value - before.recalls[rare].value,
+                after.balanced_accuracy - before.balanced_accuracy,
+            ]
+        )
+    recall, balanced = np.mean(changes, axis=0)
+    assert recall >= -0.02 and balanced >= -0.005
+
+
+def test_an_answer_never_moves_to_a_much_commoner_class():
+    plain = np.array([[0.4, 0.6, 0], [0.6, 0.4, 0], [0, 0.4, 0.6], [0, 0.4, 0.6]])
+    proposed = np.array([[1, 0, 0], [0.2, 0.8, 0], [0, 0.7, 0.3], [0, 0.9, 0.1]])
+    # Class 1 is twice as common as class 2, so it must be proposed four times as strongly.
+    found = accepted(plain, proposed, np.array([99, 19, 9]))
+    np.testing.assert_array_equal(found, [plain[0], proposed[1], plain[2], proposed[3]])
 
 
 def test_the_offset_is_found_only_where_the_classes_are_even():

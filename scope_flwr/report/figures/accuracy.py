@@ -101,7 +101,7 @@ def accuracy_by_domain(study: Study) -> Figure | None:
     axes.set_yticks(range(len(domains)), [style.literal(name) for name in domains])
     oracle = ", oracle selection" if study.summary["selection"] == "oracle" else ""
     scored = "Test" if study.at_home else "Held-out"
-    axes.set(ylim=(len(domains) - 0.5, -0.5), xlabel=f"{scored} accuracy (%){oracle}")
+    axes.set(ylim=(len(domains) - 0.5, -0.5), xlabel=f"{scored} {study.score} (%){oracle}")
     axes.grid(axis="x")
     style.legend(figure, entries, loc="outside lower center", ncols=2)
     return figure

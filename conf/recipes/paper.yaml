@@ -1,6 +1,7 @@
 # scope-flwr run recipe=paper
 # The published settings, where they differ from the tuned recipe.
 model: clip_moe_style
+backbone_projection: false  # its head reads the class token itself
 private_blocks_count: 4
 adapter_blocks: 1+3+6+8+10+11
 train_rule: true

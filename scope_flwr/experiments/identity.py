@@ -86,7 +86,8 @@ def _identity(settings: Settings, data: str, backbone: list[Any], code: list[Any
 def _said(settings: Settings) -> dict[str, Any]:
     """The settings, less those that came later and still act as if they had not."""
     values, declared = settings.as_dict(), our_settings()
-    del values["backbone_reading"]  # where it changes anything, the fingerprint differs
+    # Where these change anything, the fingerprint differs.
+    del values["backbone_reading"], values["backbone_projection"]
     later = {
         key: value
         for key, value in sorted(values.items())

@@ -16,9 +16,9 @@ from scope_flwr.experiments.identity import identity, runs_of_the_first_release
 from scope_flwr.experiments.study import Study, slug
 from scope_flwr.federation.methods import check_method
 from scope_flwr.federation.plan import cache_of
+from scope_flwr.models.backbones.text_use import used_tower
 from scope_flwr.runs.folder import RunFolder
 from scope_flwr.runs.held_out_file import SCORING_VERSION
-from scope_flwr.strategies.text_head import used_tower
 
 
 @dataclasses.dataclass(frozen=True)

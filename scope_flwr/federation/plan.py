@@ -126,8 +126,8 @@ def count_clients(settings: Settings, catalog: Catalog) -> int:
 def check_backbone(settings: Settings) -> str:
     """Fetch the weights, see that they load and suit the settings, and give their fingerprint."""
     from scope_flwr.models.backbones.facts import Facts
+    from scope_flwr.models.backbones.text_use import used_tower
     from scope_flwr.models.encoders import open_backbone
-    from scope_flwr.strategies.text_head import used_tower
 
     backbone = open_backbone(
         settings.network,

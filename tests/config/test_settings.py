@@ -122,8 +122,13 @@ def test_a_stored_run_that_lacks_a_setting_means_what_was_done_before_it(run, mo
     [
         ({}, "lr elma_temp inv_temp num_experts", "kl_weight network_width num_clients head_width"),
         ({"method": "frozen"}, "model image_size", "lr num_experts do_drift crop_min_area"),
-        ({"method": "fedavg"}, "lr common_start", "elma_temp tta_correction private_blocks_count"),
-        ({"method": "fedpall"}, "kl_weight head_width server_lr", "model test_domain prox_mu"),
+        ({"method": "fedavg"}, "lr common_start tta_correction", "elma_temp private_blocks_count"),
+        (
+            {"method": "fedpall"},
+            "kl_weight head_width server_lr",
+            "model test_domain tta_correction",
+        ),
+        ({"method": "fedpall"}, "lr", "prox_mu"),
         ({"do_drift": False}, "moments", "drift_form drift_lambda_mean"),
     ],
 )

@@ -18,7 +18,7 @@ from scope_flwr.report import figures, read_run, read_study, save_figure, write_
 from scope_flwr.runs.folder import RunFolder
 from tests.deploy.conftest import Sites
 from tests.experiments.test_study import planned
-from tests.helpers import arguments, resume, tensors
+from tests.helpers import arguments, resume, same, tensors
 
 pytestmark = pytest.mark.usefixtures("stored")
 
@@ -150,8 +150,21 @@ def test_a_study_takes_up_the_finished_and_interrupted_runs_of_each_method(expec
             assert job.folder.path.name == name
 
 
+@pytest.mark.flower
 def test_a_study_goes_on_without_repeating_its_runs(expected):
+    """They are scored again, with today's correction, and not trained again."""
     before = json.loads(Path("study/summary.json").read_text())
+    runs = [RunFolder(path) for path in Path("study/runs").iterdir()]
+
+    def trained():
+        return [[event for event in run.events() if event["event"] == "train"] for run in runs]
+
+    rounds, models = trained(), [tensors(run) for run in runs]
+    invoke("benchmark", *arguments(expected["study"]))
+    assert trained() == rounds and len(list(Path("study/runs").iterdir())) == 2
+    for run, model in zip(runs, models, strict=True):
+        assert same(model, tensors(run)) and run.result()["scoring_version"] == 2
+        assert list(run.path.glob("earlier/*/result.json"))
     assert "2 runs, 2 of them done" in invoke("benchmark", *arguments(expected["study"]))
     after = json.loads(Path("study/summary.json").read_text())
     for now, then in zip(after["rows"], before["rows"], strict=True):

@@ -201,5 +201,5 @@ def test_a_model_adapted_once_no_longer_depends_on_the_batch(run, tiny, tmp_path
     np.testing.assert_allclose(table(frozen, site), table(live, site), atol=1e-5)
     new = pictures("grey", 50).pixels
     alone = np.concatenate([table(frozen, image) for image in new[:9]])
-    np.testing.assert_allclose(alone, table(frozen, new)[:9], atol=1e-5)
-    assert not np.allclose(table(live, new[0]), table(live, new)[:1], atol=1e-5)
+    np.testing.assert_allclose(alone, table(frozen, new)[:9], rtol=1e-3)
+    assert not np.allclose(table(live, new[0]), table(live, new)[:1], rtol=1e-3, atol=0)

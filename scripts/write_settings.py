@@ -48,7 +48,8 @@ def _section(title: str, lead: str, settings: Iterable[Setting]) -> str:
 def _default(setting: Setting) -> str:
     if setting.default is not BY_RECIPE:
         return _written(setting.default)
-    return ", ".join(_written(recipe_entry(name)[setting.name]) for name in ("tuned", "paper"))
+    values = (recipe_entry(name)[setting.name] for name in ("tuned", "paper"))
+    return ", ".join(_written(value) or "unset" for value in values)
 
 
 def _written(value: Any) -> str:

@@ -1,6 +1,7 @@
 # scope-flwr run recipe=tuned
 # SCOPE's parts, started and trained so that a few epochs are enough.
 model: facebook/dinov2-small
+backbone_projection: null  # as the checkpoint has it
 private_blocks_count: 1
 adapter_blocks: early
 train_rule: false

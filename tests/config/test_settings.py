@@ -126,7 +126,7 @@ def test_a_stored_run_that_lacks_a_setting_means_what_was_done_before_it(run, mo
         (
             {"method": "fedpall"},
             "kl_weight head_width server_lr",
-            "model test_domain tta_correction",
+            "model test_domain tta_correction prox_mu",
         ),
         ({"method": "fedpall"}, "lr", "prox_mu"),
         ({"do_drift": False}, "moments", "drift_form drift_lambda_mean"),

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from scope_flwr.config.declaration import Group, setting
+from scope_flwr.config.declaration import BY_RECIPE, Group, setting
 
 _THREE = r"\d*\.?\d+(\+\d*\.?\d+){2}"
 
@@ -38,7 +38,7 @@ class BackboneSettings(Group):
         absent=None,
     )
     backbone_projection: bool | None = setting(
-        None, "Whether the feature passes its last linear layer, as in CLIP", absent=None
+        BY_RECIPE, "Whether the feature passes its last linear layer, as in CLIP", absent=None
     )
     backbone_normalisation: str | None = setting(
         None,

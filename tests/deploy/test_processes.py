@@ -12,9 +12,11 @@ import pytest
 import yaml
 
 from scope_flwr.deploy.certificates import node_key_pair
+from scope_flwr.errors import ScopeError
 from scope_flwr.federation import node
 from scope_flwr.flower.environment import QUIET
 from scope_flwr.flower.messages import failure
+from scope_flwr.runs.checkpoint import Checkpoints
 from scope_flwr.runs.folder import RunFolder
 from tests.deploy.helpers import Federation, deployed, simulated
 from tests.helpers import ROOT, arguments, command, same, tensors, wait_for
@@ -25,6 +27,12 @@ COMPOSE = ROOT / "docker/compose.yaml"
 
 def rounds(folder):
     return [event for event in RunFolder(folder).events() if event["event"] == "train"]
+
+
+def saved_round(folder):
+    """A round is logged just before its checkpoint is written."""
+    with suppress(ScopeError, OSError):  # it may be replaced while it is read
+        return Checkpoints(RunFolder(folder).checkpoints).load().round
 
 
 @pytest.mark.slow
@@ -113,6 +121,7 @@ def test_a_killed_node_and_then_a_killed_superlink_cost_nothing(tiny, tmp_path):
         log = (federation.folder / "sites/a/state/site.log").read_text()
         assert log.count("round 2: train done") == 1 and "is not repeated" in log
 
+        wait_for(lambda: saved_round(out) == 2)
         federation.kill("link")
         assert run.wait(120) == 1 and "scope-flwr resume" in federation.said("run")
         federation.start_link()

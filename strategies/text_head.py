@@ -7,8 +7,8 @@ import numpy as np
 from scope_flwr.algorithms import Arrays
 from scope_flwr.algorithms.layout import HEAD_BIAS, HEAD_WEIGHT
 from scope_flwr.config.descriptions import sentences
+from scope_flwr.config.text_use import used_tower
 from scope_flwr.errors import ScopeError
-from scope_flwr.models.backbones.text_use import used_tower
 from scope_flwr.strategies.base import Task
 
 

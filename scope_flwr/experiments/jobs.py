@@ -9,6 +9,7 @@ from typing import Any
 from scope_flwr.algorithms.correction import FEWEST_IMAGES
 from scope_flwr.algorithms.layout import Layout
 from scope_flwr.config import VIT, Settings
+from scope_flwr.config.text_use import used_tower
 from scope_flwr.data.catalog import Catalog
 from scope_flwr.data.dataset import Dataset, load_dataset
 from scope_flwr.errors import ScopeError
@@ -16,7 +17,6 @@ from scope_flwr.experiments.identity import identity, runs_of_the_first_release
 from scope_flwr.experiments.study import Study, slug
 from scope_flwr.federation.methods import check_method
 from scope_flwr.federation.plan import cache_of
-from scope_flwr.models.backbones.text_use import used_tower
 from scope_flwr.runs.folder import RunFolder
 from scope_flwr.runs.held_out_file import SCORING_VERSION
 

@@ -125,8 +125,8 @@ def count_clients(settings: Settings, catalog: Catalog) -> int:
 
 def check_backbone(settings: Settings) -> str:
     """Fetch the weights, see that they load and suit the settings, and give their fingerprint."""
+    from scope_flwr.config.text_use import used_tower
     from scope_flwr.models.backbones.facts import Facts
-    from scope_flwr.models.backbones.text_use import used_tower
     from scope_flwr.models.encoders import open_backbone
 
     backbone = open_backbone(

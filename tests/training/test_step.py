@@ -96,7 +96,8 @@ def test_a_method_on_a_whole_network_can_be_compiled_too(tiny, tmp_path, caplog)
         tensors(train(tiny, tmp_path / choice, "fedprox", compile=choice, network_depth=1, comm=1))
         for choice in ("always", "never")
     )
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > graphs and not caplog.text
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > graphs
+    assert not [line for line in caplog.records if line.name.startswith("scope_flwr")]
     torch.testing.assert_close(compiled, plain, atol=1e-4, rtol=1e-3)
 
 

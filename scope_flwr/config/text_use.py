@@ -3,8 +3,8 @@
 import logging
 from typing import Any
 
-from scope_flwr.config import Settings
 from scope_flwr.config.groups.model import reads_text
+from scope_flwr.config.settings import Settings
 from scope_flwr.errors import ScopeError
 
 log = logging.getLogger(__name__)

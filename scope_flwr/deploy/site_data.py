@@ -36,8 +36,8 @@ class SiteData:
         if not all(fold(name) in numbers for name in self.classes):
             raise SharedError("It has a class that this run does not.")
         renumbered = np.array([*(numbers[fold(name)] for name in self.classes), -1])  # −1 stays −1
-        pixels = np.load(self.dataset.images_path, mmap_mode="r")
-        return Images(pixels, self.dataset.rows[indices], renumbered[self.dataset.labels[indices]])
+        labels = renumbered[self.dataset.labels[indices]]
+        return Images.cached(self.dataset.images_path, self.dataset.rows[indices], labels)
 
 
 def site_catalog(

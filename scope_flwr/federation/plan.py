@@ -43,8 +43,7 @@ class Plan:
     def images(self, indices: np.ndarray) -> "Images":
         from scope_flwr.training.batches import Images
 
-        pixels = np.load(self.dataset.images_path, mmap_mode="r")
-        return Images(pixels, *self.rows_and_labels(indices))
+        return Images.cached(self.dataset.images_path, *self.rows_and_labels(indices))
 
     def source(self) -> "tuple[Images, ...]":
         """The server's training and validation images, if it has any."""

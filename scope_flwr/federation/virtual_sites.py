@@ -44,13 +44,13 @@ def open_site(folder: RunFolder, run: str, name: str, processes: int) -> Site:
     # A resumed run writes the file again, perhaps with the images in another place.
     arrays, header = _read_sites(folder.splits, run, folder.splits.stat().st_mtime_ns)
     index = header["sites"].index(name)
-    pixels = np.load(header["images"], mmap_mode="r")
+    file = Path(header["images"])
     everyone = sum(array.shape[1] for key, array in arrays.items() if key.endswith("/train"))
     return Site(
         name=name,
         classes=header["classes"],
-        train=Images(pixels, *arrays[f"{index}/train"]),
-        val=Images(pixels, *arrays[f"{index}/val"]),
+        train=Images.cached(file, *arrays[f"{index}/train"]),
+        val=Images.cached(file, *arrays[f"{index}/val"]),
         state=SiteState(folder.site_path(index, name), run, name),
         process_images=everyone // processes,
     )

@@ -63,6 +63,11 @@ class AdaptedViT(nn.Module):
         """What one image costs, in the units of `should_compile`."""
         return int(self.vit.patch_embed.num_patches + 1) * self.layout.width * self.layout.depth
 
+    @property
+    def is_bare(self) -> bool:
+        """Whether no adapter adds anything just now, as before the first round."""
+        return all(self.adapter(slot).is_idle for slot in self.layout.slots)
+
     def adapter(self, slot: Slot) -> AdaptedLinear:
         return getattr(self.vit.blocks[slot.block - 1].attn, slot.layer)
 
@@ -124,7 +129,9 @@ class AdaptedViT(nn.Module):
             return Pass(tokens, summaries, self.take_loads())
 
     def pool(self, tokens: Tensor) -> Tensor:
-        features = self.family.pool(self.vit, tokens).float()
+        return self.with_length(self.family.pool(self.vit, tokens).float())
+
+    def with_length(self, features: Tensor) -> Tensor:
         return F.normalize(features) * self.width**0.5 if self.layout.fixed_length else features
 
     def forward(self, pixels: Tensor) -> Any:

@@ -54,6 +54,10 @@ class AdaptedLinear(nn.Module):
     def rule(self) -> Rule:
         return Rule(*(getattr(self, field) for field in Rule._fields))
 
+    @property
+    def is_idle(self) -> bool:
+        return self.skipped or not (self.weights.b.any() or self.weights.bias.any())
+
     def forward(self, x: Tensor) -> Tensor:
         if self.skipped:
             return self.frozen(x)

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -19,6 +20,14 @@ class Images:
     pixels: np.ndarray
     rows: np.ndarray
     labels: np.ndarray
+    file: Path | None = None  # of the pixels, if they lie in the cache
+
+    @classmethod
+    def cached(cls, file: Path, rows: np.ndarray, labels: np.ndarray) -> "Images":
+        return cls(np.load(file, mmap_mode="r"), rows, labels, file)
+
+    def some(self, indices: np.ndarray | slice) -> "Images":
+        return Images(self.pixels, self.rows[indices], self.labels[indices], self.file)
 
     def __len__(self) -> int:
         return len(self.rows)

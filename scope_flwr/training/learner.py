@@ -11,11 +11,12 @@ from torch.nn import functional as F
 
 from scope_flwr.algorithms import Arrays, ridge
 from scope_flwr.algorithms.scores import tally
-from scope_flwr.config import Settings
+from scope_flwr.config import VIT, Settings
 from scope_flwr.models.adapter import balance_loss
 from scope_flwr.models.encoding import Encoding
 from scope_flwr.models.network import Network
 from scope_flwr.training.batches import Images, in_order
+from scope_flwr.training.frozen import FrozenFeatures
 from scope_flwr.training.moments import Moments
 from scope_flwr.training.runtime import choose_runtime, explain_out_of_memory
 
@@ -30,6 +31,7 @@ class Learner:
         self.runtime = choose_runtime(settings.device, settings.precision)
         self.device = self.runtime.device
         self.network = Network(settings, classes, backbone).to(self.device).eval()
+        self._backbone = backbone
 
     def encode(self, pixels: Tensor) -> Encoding:
         with self.runtime.autocast():
@@ -56,7 +58,18 @@ class Learner:
                 encoding = self.encode(pixels)
             yield encoding
 
+    @property
+    def is_bare(self) -> bool:
+        """Whether its features are just now the frozen backbone's own."""
+        return self.settings.network == VIT and self.network.vit.is_bare
+
+    @functools.cached_property
+    def _frozen(self) -> FrozenFeatures:
+        return FrozenFeatures(self.settings, self._backbone, self.network.vit.layout, self.runtime)
+
     def features(self, images: Images) -> Tensor:
+        if len(images) and images.file and self.is_bare:
+            return self._frozen.of(images)
         parts = [encoding.features for encoding in self.encodings(images)]
         return torch.cat(parts) if parts else torch.zeros(0, self.network.width, device=self.device)
 
@@ -83,8 +96,7 @@ class Learner:
         vit = self.network.vit
         with vit.using([] if self.settings.traits.model == "adapters" else vit.layout.slots):
             for start in range(0, len(images), _RIDGE_CHUNK):
-                part = slice(start, start + _RIDGE_CHUNK)
-                chunk = Images(images.pixels, images.rows[part], images.labels[part])
+                chunk = images.some(slice(start, start + _RIDGE_CHUNK))
                 features = self.features(chunk).cpu().numpy()
                 sums = ridge.statistics(features, chunk.labels, class_weights)
                 total = {name: total.get(name, 0) + array for name, array in sums.items()}

@@ -1,0 +1,90 @@
+"""The bare backbone's features of cached images: computed once for all folds, seeds and heads."""
+
+import dataclasses
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import timm
+import torch
+
+from scope_flwr.algorithms.layout import Layout
+from scope_flwr.algorithms.start import fixed_rule
+from scope_flwr.config import Settings
+from scope_flwr.data.cache import Cache
+from scope_flwr.data.feature_cache import FeatureFile
+from scope_flwr.errors import ScopeError, SharedError
+from scope_flwr.models.adapted_vit import AdaptedViT
+from scope_flwr.models.backbone import Backbone
+from scope_flwr.training.batches import Images, in_order, to_pixels
+from scope_flwr.training.runtime import Runtime, explain_out_of_memory, say_once
+
+RULES = 1  # raise it with any change to what a backbone computes
+_CPU_TOKENS = 1024  # in a batch
+_FEWEST_IMAGES = 4  # in a batch: BLAS rounds the products of fewer rows in another way
+
+
+class FrozenFeatures:
+    def __init__(
+        self, settings: Settings, backbone: Backbone, layout: Layout, runtime: Runtime
+    ) -> None:
+        self._settings, self._runtime, self._tokens = settings, runtime, backbone.tokens
+        bare = dataclasses.replace(layout, blocks=(), train_rule=False, avg_tokens=False)
+        self._vit = AdaptedViT.beside(backbone, bare, fixed_rule(0))
+        self._maker = [
+            *(RULES, timm.__version__, torch.__version__, runtime.device.type, str(runtime.dtype)),
+            *(settings.model, backbone.fingerprint, backbone.mean, backbone.std),
+            # What a config says and the weights do not, such as the activation.
+            *(repr(backbone.vit), backbone.vit.blocks[0].attn.num_heads),
+        ]
+
+    def of(self, images: Images) -> torch.Tensor:
+        assert images.file, "only images from the cache can be recognised again"
+
+        def compute(rows: np.ndarray) -> Iterator[np.ndarray]:
+            on_cpu = self._runtime.device.type == "cpu"
+            with explain_out_of_memory("test_batch_size"):
+                yield from (self._on_cpu if on_cpu else self._on_gpu)(images.pixels, rows)
+
+        cache = Cache(Path(self._settings.cache_dir), self._settings.cache_gb)
+        sizes = (len(images.pixels), self._vit.width)
+        try:
+            with closing(FeatureFile(cache, images.file, *sizes, self._maker)) as file:
+                features = file.get(images.rows, compute)
+        except SharedError:  # out of memory
+            raise
+        except (OSError, ScopeError) as error:
+            say_once(f"Warning: the frozen features are not cached. {error}")
+            features = np.concatenate(list(compute(images.rows)))
+        return self._vit.with_length(torch.from_numpy(features).to(self._runtime.device))
+
+    def _on_gpu(self, pixels: np.ndarray, rows: np.ndarray) -> Iterator[np.ndarray]:
+        images, size = Images(pixels, rows, rows), self._settings.test_batch_size
+        return map(self._encode, in_order(images, size, self._runtime.device))
+
+    def _on_cpu(self, pixels: np.ndarray, rows: np.ndarray) -> Iterator[np.ndarray]:
+        """Each batch gets one thread, so an image's bytes do not depend on which run came first."""
+        size = max(_FEWEST_IMAGES, min(self._settings.test_batch_size, _CPU_TOKENS // self._tokens))
+        threads = torch.get_num_threads()
+
+        def encode(start: int) -> np.ndarray:
+            torch.get_num_threads()  # torch sets a new thread's count at its first use
+            torch.set_num_threads(1)
+            part = rows[start : start + size]
+            raw = np.asarray(pixels[np.resize(part, max(len(part), _FEWEST_IMAGES))])
+            return self._encode(to_pixels(torch.from_numpy(raw)))[: len(part)]
+
+        pool = ThreadPoolExecutor(threads)
+        try:
+            yield from pool.map(encode, range(0, len(rows), size))
+        finally:
+            pool.shutdown(cancel_futures=True)
+            torch.set_num_threads(threads)
+
+    def _encode(self, pixels: torch.Tensor) -> np.ndarray:
+        vit = self._vit
+        with torch.no_grad(), self._runtime.autocast():
+            tokens = vit.through(vit.embed(pixels)).tokens
+            return vit.family.pool(vit.vit, tokens).float().cpu().numpy()

@@ -2,7 +2,7 @@
 # `reads` lists the settings that only some networks have.
 vit_adapters:
   reads: [model, adapter_blocks, where, num_experts, expert_rank, train_rule, relative_lr,
-    aux_loss_weight, backbone_facts]
+    adapter, lora_alpha, aux_loss_weight, backbone_facts]
 cnn:
   reads: [network_width, network_depth]
   settings: &whole

@@ -15,6 +15,7 @@ from scope_flwr.protocol import dualadapt
 from scope_flwr.seeding import derive_seed
 from scope_flwr.strategies.base import Record, Reply, Task
 from scope_flwr.strategies.source_only import SourceOnlyStrategy
+from scope_flwr.training.batches import to_pixels
 from scope_flwr.training.learner import Learner
 from scope_flwr.training.losses import discrepancy
 from scope_flwr.training.step import Batch, Objective, Scored
@@ -42,10 +43,6 @@ class DualAdaptStrategy(SourceOnlyStrategy):
         ]
         self._as_sent.network.load(self.latest.model)
         model, self._losses = self.train_on_source(number)
-        # A site that has no head of its own gets the global one twice, which is no ensemble.
-        model |= {
-            name: model[name.removeprefix("local_")] for name in self.network.part("local_head")
-        }
         self._broadcast = {"model": model}
         if settings.mixture_weighting:
             features = self.learner.features(self.task.source[0]).cpu().numpy()
@@ -82,23 +79,28 @@ class DualAdaptStrategy(SourceOnlyStrategy):
 
     def alignment(self, batch: Batch) -> Scored:
         """L_align, on the source's images mixed in pairs. Only the extractor learns from it."""
-        network, pixels = self.network, batch.pixels
+        pixels = batch.pixels
         mixed = (pixels + pixels[torch.randperm(len(pixels))]) / 2
         points = self._broadcast_points(mixed) if self.settings.mixture_weighting else None
-        # With the stored statistics in place of the batch's, this step would shift and scale the
-        # layers' outputs, which the source's loss cannot see and so never undoes.
-        with network.keeping_statistics():
-            features = self.learner.encode(mixed).features
-        frozen = {name: tensor.detach() for name, tensor in network.head.named_parameters()}
-        global_logits, parts = functional_call(network.head, frozen, features), []
+        features, parts = self._features(mixed), []
         for head, mixture in self._sites:
             density = np.zeros(len(mixed))
             if points is not None and mixture:
                 density = mixtures.log_density(points, mixture)
             weights = torch.tensor(mixtures.batch_weights(density), device=mixed.device)
-            local_logits = functional_call(network.head, head, features)
-            parts.append((weights * discrepancy(global_logits, local_logits)).mean())
+            parts.append((weights * self._discrepancy(features, head)).mean())
         return Scored({"alignment": torch.stack(parts).mean()})
+
+    def _features(self, pixels: Tensor) -> Tensor:
+        # With the stored statistics in place of the batch's, this step would shift and scale the
+        # layers' outputs, which the source's loss cannot see and so never undoes.
+        with self.network.keeping_statistics():
+            return self.learner.encode(pixels).features
+
+    def _discrepancy(self, features: Tensor, local_head: dict[str, Tensor]) -> Tensor:
+        head = self.network.head
+        frozen = {name: tensor.detach() for name, tensor in head.named_parameters()}
+        return discrepancy(*(functional_call(head, one, features) for one in (frozen, local_head)))
 
     @torch.no_grad()
     def _broadcast_points(self, pixels: Tensor) -> np.ndarray:
@@ -115,3 +117,16 @@ class DualAdaptStrategy(SourceOnlyStrategy):
     @property
     def _components(self) -> int:
         return self.settings.mixture_components or 2 * len(self.task.classes)
+
+
+class OracleStrategy(DualAdaptStrategy):
+    """It aligns on each site's real images, to show the most that mixed ones could give."""
+
+    def alignment(self, batch: Batch) -> Scored:
+        images = dict(zip(self.task.sites, self.task.source[2:], strict=True))
+        parts = []
+        for site, (head, _) in zip(self.latest.sites, self._sites, strict=True):
+            drawn = torch.randperm(len(images[site]))[: len(batch.pixels)].numpy()
+            pixels = to_pixels(torch.from_numpy(images[site].read(drawn)).to(self.learner.device))
+            parts.append(self._discrepancy(self._features(pixels), head).mean())
+        return Scored({"alignment": torch.stack(parts).mean()})

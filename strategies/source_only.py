@@ -47,9 +47,12 @@ class SourceOnlyStrategy(FedAvgStrategy):
         self.advance(number, {"model": model}, losses)
         self.validate()
 
-    def train_on_source(self, number: int) -> tuple[Arrays, dict[str, float]]:
-        settings, (images, _) = self.settings, self.task.source
-        self.network.load(self.shared_part(self.latest))
+    def train_on_source(
+        self, number: int, changes: Arrays | None = None
+    ) -> tuple[Arrays, dict[str, float]]:
+        """Go on from the latest model, with `changes`."""
+        settings, images = self.settings, self.task.source[0]
+        self.network.load(self.shared_part(self.latest) | (changes or {}))
         if number == 1 and settings.head_init == "ridge":
             weights = ridge.class_weights(
                 np.bincount(images.labels, minlength=self.learner.classes)
@@ -71,7 +74,10 @@ class SourceOnlyStrategy(FedAvgStrategy):
         objectives = [*self.before_source_step(), supervised]
         work = len(images) * total
         record = train(self.learner, images, objectives, course, FastPath.of(self.learner, work))
-        return self.network.arrays(), record.losses
+        model = self.network.arrays()
+        # A site that has no head of its own gets the global one twice, which is no ensemble.
+        heads = self.network.part("local_head")
+        return model | {name: model[name.removeprefix("local_")] for name in heads}, record.losses
 
     def before_source_step(self) -> list[Objective]:
         """Further steps on each of the source's batches."""

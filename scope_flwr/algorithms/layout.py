@@ -43,6 +43,7 @@ class Layout:
     avg_tokens: bool
     feature_width: int | None = None  # if a projection makes it differ from the blocks' width
     fixed_length: bool = False  # of the features, for a head that compares directions
+    lora_scale: float | None = None  # if the adapters are LoRA's, and not mixtures of experts
 
     @classmethod
     def of(
@@ -58,6 +59,8 @@ class Layout:
             blocks = list(range(1, depth + 1, 2))
         elif settings.adapter_blocks == "early":  # styles differ most in the first blocks
             blocks = sorted({1, min(2, depth), *range(1, 3 * depth // 4 + 1, 2)})
+        elif settings.adapter_blocks == "all":
+            blocks = list(range(1, depth + 1))
         elif settings.adapter_blocks == "none":
             blocks = []
         else:
@@ -73,6 +76,7 @@ class Layout:
                 f"private_blocks_count must be from 0 to {depth - 1}: the backbone has "
                 f"{depth} blocks, and at least one is shared."
             )
+        is_lora = settings.adapter == "lora"
         return cls(
             width=width,
             depth=depth,
@@ -82,10 +86,11 @@ class Layout:
             layers=("qkv", "proj") if settings.where == "every" else ("qkv",),
             experts=settings.num_experts,
             rank=settings.expert_rank,
-            train_rule=settings.train_rule and bool(blocks),
+            train_rule=settings.train_rule and bool(blocks) and not is_lora,
             avg_tokens=settings.avg_tokens,
             feature_width=feature_width,
             fixed_length=settings.head_init == "text",
+            lora_scale=settings.lora_alpha / settings.expert_rank if is_lora else None,
         )
 
     @property
@@ -108,6 +113,8 @@ class Layout:
         """One adapter's arrays."""
         m = self.width // SLICES
         n = 3 * m if slot.layer == "qkv" else m
+        if self.lora_scale:
+            return {"a": (self.width, self.rank), "b": (self.rank, SLICES * n)}
         return {
             "a": (self.experts, SLICES, m, self.rank),
             "b": (self.experts, SLICES, self.rank, n),

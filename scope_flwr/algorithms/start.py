@@ -42,7 +42,9 @@ def starting_values(layout: Layout, seed: int, owner: str = "") -> Arrays:
     for slot in layout.slots:
         for field, shape in layout.fields(slot).items():
             name = slot.array(field)
-            if field in scales:  # Glorot with gain √2, slice by slice
+            if layout.lora_scale:
+                values[name] = uniform(name, shape, linear_bound if field == "a" else 0)
+            elif field in scales:  # Glorot with gain √2, slice by slice
                 values[name] = uniform(name, shape, scales[field] * math.sqrt(12 / sum(shape[2:])))
             elif field in ("router_weight", "router_bias"):
                 values[name] = uniform(name, shape, linear_bound)

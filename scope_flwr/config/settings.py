@@ -107,6 +107,8 @@ class Settings(
             )
         if self.head_init == "text" and self.protocol == "unlabelled":
             raise ScopeError("head_init=text does not go with protocol=unlabelled.")
+        if self.adapter == "lora" and "elma_temp" in self.traits.reads:
+            raise ScopeError("SCOPE matches and blends experts, so it cannot have adapter=lora.")
         if self.outer_optimizer == "adam" and self.outer_lr is None:
             raise ScopeError("outer_optimizer=adam needs an outer_lr, such as 0.001.")
         if self.network == "focalnet" and self.image_size % 4:

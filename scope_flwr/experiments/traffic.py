@@ -54,7 +54,7 @@ def count_uploads(settings: Settings, classes: int) -> Uploads:
     pixels = np.random.default_rng(0).integers(0, 256, (count, side, side, 3), dtype=np.uint8)
     images = Images(pixels, np.arange(count), np.arange(count) % classes)
     names = [str(number) for number in range(classes)]
-    task = Task(settings, {"site": count}, names, backbone, (images, images))
+    task = Task(settings, {"site": count}, names, backbone, (images,) * 3)
     strategy = strategy_class(settings)(task, lambda event: None)
     uploads = Uploads()
     with tempfile.TemporaryDirectory() as scratch:
@@ -67,11 +67,11 @@ def count_uploads(settings: Settings, classes: int) -> Uploads:
             exchange = strategy.exchange(step)
             packet = exchange.reply.of(client.answer(step, strategy.request(step, "site")))
             strategy.absorb(step, [Reply("site", count, packet)])
-            _add(uploads, exchange, packet, count)
+            _add(uploads, exchange, packet, count, settings.adapter == "lora")
     return uploads
 
 
-def _add(uploads: Uploads, exchange: Exchange, packet: Packet, images: int) -> None:
+def _add(uploads: Uploads, exchange: Exchange, packet: Packet, images: int, is_lora: bool) -> None:
     if exchange.phase is Phase.SETUP:
         uploads.setup += packet.values
     elif exchange.phase is Phase.CLOSING:
@@ -82,13 +82,15 @@ def _add(uploads: Uploads, exchange: Exchange, packet: Packet, images: int) -> N
             if declared and declared.per_image:
                 uploads.each_image += array.size // images
             else:
-                uploads.each_round[_part(name)] += array.size
-                uploads.needs[_part(name)] = declared.need if declared else None
+                uploads.each_round[_part(name, is_lora)] += array.size
+                uploads.needs[_part(name, is_lora)] = declared.need if declared else None
 
 
-def _part(name: str) -> str:
+def _part(name: str, is_lora: bool) -> str:
     section, _, array = name.partition("/")
     owner, _, field = array.partition(".")
     if section != "model":
         return section
+    if owner.startswith("block") and is_lora:
+        return "adapters"
     return _PARTS.get(field, "routers") if owner.startswith("block") else owner.replace("_", " ")

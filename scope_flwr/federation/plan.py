@@ -30,6 +30,7 @@ class Plan:
     dataset: Dataset
     split: Split
     server: ClientSplit | None = None  # the labelled images of protocol=unlabelled
+    server_sees_sites: bool = False  # for an oracle
 
     @property
     def warnings(self) -> list[str]:
@@ -46,8 +47,13 @@ class Plan:
         return Images.cached(self.dataset.images_path, *self.rows_and_labels(indices))
 
     def source(self) -> "tuple[Images, ...]":
-        """The server's training and validation images, if it has any."""
-        return (self.images(self.server.train), self.images(self.server.val)) if self.server else ()
+        """The server's training and validation images, if it has any. An oracle's has each site's
+        training images after them.
+        """
+        if not self.server:
+            return ()
+        seen = [client.train for client in self.split.clients if self.server_sees_sites]
+        return tuple(map(self.images, (self.server.train, self.server.val, *seen)))
 
 
 def cache_of(settings: Settings) -> Cache:
@@ -115,7 +121,7 @@ def check_classes(settings: Settings, classes: list[str]) -> None:
 
 
 def count_clients(settings: Settings, catalog: Catalog) -> int:
-    if method_of(settings).pooled:
+    if method_of(settings).pooled and settings.protocol != "unlabelled":
         return 1
     if settings.partition != "domain":
         return settings.num_clients
@@ -181,7 +187,12 @@ def _plan_unlabelled(settings: Settings, dataset: Dataset) -> Plan:
     if not clients and not settings.sites:
         raise ScopeError("The data has only the server's domain, and none for a site.")
     clients.sort(key=lambda client: client.name)
-    return Plan(dataset, dataclasses.replace(split, clients=clients), split.clients[0])
+    return Plan(
+        dataset,
+        dataclasses.replace(split, clients=clients),
+        split.clients[0],
+        method_of(settings).pooled,
+    )
 
 
 def _partition(settings: Settings) -> Partition | None:

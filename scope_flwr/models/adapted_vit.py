@@ -15,6 +15,7 @@ from scope_flwr.algorithms.layout import RULE_U, RULE_V, Layout, Slot
 from scope_flwr.models.adapter import AdaptedLinear, AdapterWeights, Rule
 from scope_flwr.models.backbone import Backbone
 from scope_flwr.models.encoding import Encoding, compiled
+from scope_flwr.models.lora import LoraLinear
 
 
 class Pass(NamedTuple):
@@ -46,8 +47,11 @@ class AdaptedViT(nn.Module):
             start = (
                 torch.tensor(values[slot.array(f)], device=device) for f in layout.fields(slot)
             )
-            adapted = AdaptedLinear(
-                getattr(attention, slot.layer), AdapterWeights(*start), self._rule
+            frozen = getattr(attention, slot.layer)
+            adapted = (
+                LoraLinear(frozen, next(start), next(start), layout.lora_scale)
+                if layout.lora_scale
+                else AdaptedLinear(frozen, AdapterWeights(*start), self._rule)
             )
             setattr(attention, slot.layer, adapted.train(self.vit.training))
         self.training = self.vit.training
@@ -68,15 +72,15 @@ class AdaptedViT(nn.Module):
         """Whether no adapter adds anything just now, as before the first round."""
         return all(self.adapter(slot).is_idle for slot in self.layout.slots)
 
-    def adapter(self, slot: Slot) -> AdaptedLinear:
+    def adapter(self, slot: Slot) -> AdaptedLinear | LoraLinear:
         return getattr(self.vit.blocks[slot.block - 1].attn, slot.layer)
 
     def tensors(self) -> dict[str, Tensor]:
         """The adapters and the rule, by their `Layout` names."""
         return {
-            slot.array(field): tensor
+            slot.array(field): getattr(self.adapter(slot), field)
             for slot in self.layout.slots
-            for field, tensor in self.adapter(slot).weights._asdict().items()
+            for field in self.layout.fields(slot)
         } | {RULE_U: self._rule.u, RULE_V: self._rule.v}
 
     def train(self, mode: bool = True) -> "AdaptedViT":
@@ -145,7 +149,7 @@ def _call(run: Callable[[Any, Tensor], Tensor], block: Any, tokens: Tensor) -> T
 
 
 @contextmanager
-def _flagged(adapters: Iterable[AdaptedLinear], flag: str) -> Iterator[None]:
+def _flagged(adapters: Iterable[nn.Module], flag: str) -> Iterator[None]:
     before = {adapter: getattr(adapter, flag) for adapter in adapters}
     try:
         for adapter in before:

@@ -193,6 +193,7 @@ class Network(Named):
             None: [],
             "all": names,
             "last_layer": last_layer,
+            "extractor": [name for name in names if name.startswith("encoder.")],
             "projections": [name for name in names if name.endswith(PROJECTIONS)],
             "local_head": [name for name in names if name.startswith("local_head.")],
         }[which]

@@ -43,7 +43,8 @@ class Run:
     @property
     def has_experts(self) -> bool:
         """Whether it has SCOPE's model, with some or none of SCOPE's parts."""
-        return self._stored is None or self._stored.traits.model == "adapters"
+        stored = self._stored
+        return stored is None or (stored.traits.model, stored.adapter) == ("adapters", "experts")
 
     @property
     def settings_read(self) -> dict[str, Any]:

@@ -8,11 +8,14 @@ from sklearn.mixture import GaussianMixture
 
 from scope_flwr.algorithms import mixtures
 from scope_flwr.clients.dualadapt import DualAdaptClient
+from scope_flwr.clients.fed_mcd import FedMcdClient
 from scope_flwr.config import resolve
 from scope_flwr.experiments.traffic import count_uploads
 from scope_flwr.runs.folder import RunFolder
 from scope_flwr.strategies.dualadapt import DualAdaptStrategy
+from scope_flwr.training.batches import to_pixels
 from scope_flwr.training.losses import discrepancy, local_head_loss
+from scope_flwr.training.step import Batch
 from tests.helpers import same, tensors
 from tests.methods.helpers import train
 
@@ -120,3 +123,37 @@ def test_alignment_moves_nothing_that_the_source_cannot_see(tiny, tmp_path, monk
     monkeypatch.setattr(DualAdaptStrategy, "alignment", watch)
     train(tiny, tmp_path, "dualadapt")
     assert ratios and max(ratios) < 1e-3
+
+
+def test_fed_mcds_sites_lower_the_discrepancy_with_the_extractor_alone(tiny, tmp_path, monkeypatch):
+    learn, seen = FedMcdClient.train, []
+
+    def watch(self, step, request, reply):
+        batch = Batch(to_pixels(torch.tensor(self.site.train.read(np.arange(16)))), None)
+        before, gap = (
+            self.network.arrays(),
+            lambda: self.objective(batch).losses["alignment"].item(),
+        )
+        self.network.train()
+        first = gap()
+        learn(self, step, request, reply)
+        self.network.train()
+        moved = {
+            k.partition(".")[0] for k, v in self.network.arrays().items() if (v != before[k]).any()
+        }
+        seen.append((moved, gap() / first))
+        self.network.eval()
+
+    monkeypatch.setattr(FedMcdClient, "train", watch)
+    train(tiny, tmp_path, "fed_mcd", local_epochs=4, client_lr=0.5, color_jitter=0, crop_min_area=1)
+    assert all(moved == {"encoder"} for moved, _ in seen)
+    assert np.mean([ratio for _, ratio in seen]) < 1
+
+
+@pytest.mark.parametrize("method", ["fed_mcd", "dualadapt_oracle"])
+def test_a_baseline_parts_from_dualadapt_in_round_2(tiny, tmp_path, method):
+    def model(method, comm):
+        return tensors(train(tiny, tmp_path / f"{method}{comm}", method, comm=comm))
+
+    assert same(model(method, 1), model("dualadapt", 1))
+    assert not same(model(method, 2), model("dualadapt", 2))

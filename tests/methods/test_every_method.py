@@ -79,7 +79,7 @@ def test_run_resume_predict_export_and_cost(tiny, tmp_path, monkeypatch, method,
     counted = sum(uploads.each_round.values()) + uploads.each_image * largest
     assert (
         counted >= result["upload_values"]
-        if method == "dualadapt"
+        if method.startswith("dualadapt")
         else counted == result["upload_values"]
     )
 

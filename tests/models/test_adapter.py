@@ -3,6 +3,7 @@ import torch
 
 from scope_flwr.algorithms.layout import Slot
 from scope_flwr.config import resolve
+from scope_flwr.errors import ScopeError
 from scope_flwr.models.adapter import add_sorted_experts, balance_loss, masked_experts, route
 from scope_flwr.models.backbone import load_backbone
 from scope_flwr.models.network import Network
@@ -77,3 +78,18 @@ def test_models_share_the_backbones_weights_and_leave_it_as_it_is(tiny):
     assert not set(map(id, first.parameters())) & set(map(id, second.parameters()))
     assert all(parameter.requires_grad for parameter in first.parameters())
     assert not any(block.training for block in first.train().vit.vit.blocks)
+
+
+def test_lora_is_the_backbone_with_its_weights_moved(tiny):
+    given = tiny | {"method": "lora", "private_blocks_count": 0, "adapter_blocks": "all"}
+    model = random_network(resolve(given | {"lora_alpha": 4, "where": "every"}))
+    backbone, arrays = load_backbone(tiny["model"], 16), model.tensors()
+    for slot in model.vit.layout.slots:
+        layer = getattr(backbone.vit.blocks[slot.block - 1].attn, slot.layer)
+        layer.weight += 4 / 8 * (arrays[slot.array("a")] @ arrays[slot.array("b")]).T
+    pixels = torch.rand(3, 3, 16, 16, generator=torch.Generator().manual_seed(0))
+    expected = backbone.vit.forward_features(2 * pixels - 1)[:, 0]
+    torch.testing.assert_close(model.encoder(pixels).features, expected, atol=1e-4, rtol=0)
+    assert len(model.vit.layout.slots) == 12
+    with pytest.raises(ScopeError, match="cannot have adapter=lora"):
+        resolve({"adapter": "lora"})

@@ -10,6 +10,10 @@ def has_adapters(s: Any) -> bool:
     return bool(s.adapter_blocks != "none")
 
 
+def has_experts(s: Any) -> bool:
+    return has_adapters(s) and s.adapter == "experts"
+
+
 def solves_head(s: Any) -> bool:
     """From the sites' sums. With protocol=unlabelled the server has only its own images."""
     return bool(s.head_init == "ridge" and s.protocol != "unlabelled")
@@ -36,9 +40,23 @@ class ModelSettings(Group):
         "The blocks that get adapters. `early` is block 2 and the odd blocks of the first three "
         "quarters",
         pattern=(
-            r"early|odd|none|[1-9]\d*(\+[1-9]\d*)*",
-            "early, odd, none or block numbers from 1, such as 1+3+6",
+            r"early|odd|all|none|[1-9]\d*(\+[1-9]\d*)*",
+            "early, odd, all, none or block numbers from 1, such as 1+3+6",
         ),
+    )
+    adapter: str = setting(
+        "experts",
+        "`lora` puts LoRA matrices in the place of the mixture of experts. Not for SCOPE",
+        choices=("experts", "lora"),
+        read_if=has_adapters,
+        absent="experts",
+    )
+    lora_alpha: float = setting(
+        2,
+        "LoRA's output is multiplied by this over `expert_rank`",
+        above=0,
+        read_if=lambda s: has_adapters(s) and s.adapter == "lora",
+        absent=2,
     )
     where: str = setting(
         "every_qkv",
@@ -46,12 +64,14 @@ class ModelSettings(Group):
         choices=("every_qkv", "every"),
         read_if=has_adapters,
     )
-    num_experts: int = setting(4, "In each adapter", at_least=1, read_if=has_adapters)
-    expert_rank: int = setting(8, "The rank of each expert", at_least=1, read_if=has_adapters)
+    num_experts: int = setting(4, "In each adapter", at_least=1, read_if=has_experts)
+    expert_rank: int = setting(
+        8, "The rank of each expert, or LoRA's", at_least=1, read_if=has_adapters
+    )
     train_rule: bool = setting(
         BY_RECIPE,
         "Train and upload the Kronecker rule (u, v), or derive it from the seed",
-        read_if=has_adapters,
+        read_if=has_experts,
     )
     common_start: bool = setting(
         BY_RECIPE, "Whether all clients start from the same values", read_if=has_adapters

@@ -51,7 +51,10 @@ class TrainingSettings(Group):
         read_if=trains,
     )
     aux_loss_weight: float = setting(
-        0.01, "The weight of the experts' load-balancing loss", at_least=0, read_if=trains
+        0.01,
+        "The weight of the experts' load-balancing loss",
+        at_least=0,
+        read_if=lambda s: trains(s) and s.adapter == "experts",
     )
 
 

@@ -7,16 +7,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
+from scipy.special import softmax
 
-from scope_flwr.algorithms.correction import fit_correction
+from scope_flwr.algorithms.correction import FEWEST_IMAGES, fit_correction
+from scope_flwr.algorithms.layout import HEAD_BIAS, HEAD_WEIGHT
 from scope_flwr.config import load_settings
 from scope_flwr.federation.plan import catalog_of, make_plan
 from scope_flwr.inference.classifier import Classifier
 from scope_flwr.report.scores import Predictions
 from scope_flwr.runs.folder import RunFolder
 from scope_flwr.runs.model_file import load_model
-from scope_flwr.training.batches import Images
 from scope_flwr.training.runtime import backbone_of
 
 DRAWS = 10
@@ -31,7 +31,7 @@ def measure(given: Mapping[str, Any]) -> dict[str, Any]:
 
     `study=A+B` names finished studies or runs. A run with no held-out domain is scored on the
     images that it did not use. The adapters are blended once for all of a run's images, and the
-    correction is fitted to each drawn site.
+    centring and the correction are fitted to each drawn site.
     """
     changes = defaultdict(list)
     named = [Path(name) for name in given["study"].split("+")]
@@ -59,22 +59,27 @@ def _changes(folder: RunFolder) -> Iterator[tuple[str, np.ndarray]]:
         for changed in (settings.without_adaptation(), settings.replace(tta_correction=False))
     )
     before, features = plain.classify(images).probabilities, blending.classify(images).features
-    logits = blending.network.head(torch.tensor(features)).detach().numpy()
+    weight, bias = trained.shared[HEAD_WEIGHT], trained.shared[HEAD_BIAS]
+
+    def adapted(own: np.ndarray) -> np.ndarray:
+        shift = trained.centre.shift(own, weight) if trained.centre else 0
+        logits = (own - shift) @ weight.T + bias
+        correction = fit_correction(own, logits) if settings.corrects else None
+        return correction.apply(own, logits) if correction else softmax(logits, axis=1)
 
     def change(rows: np.ndarray, after: np.ndarray, rare: list[int]) -> np.ndarray:
         return _scores(labels[rows], after, rare) - _scores(labels[rows], before[rows], rare)
 
     for kind, mix, rare in _mixes(len(classes), rng):
         have = np.bincount(labels, minlength=len(classes))
-        size = min(SITE_IMAGES, int((have / mix).min()))
+        if (size := min(SITE_IMAGES, int((have / mix).min()))) < FEWEST_IMAGES:
+            continue
         parts = (rng.permutation(np.flatnonzero(labels == c)) for c in range(len(classes)))
         counts = np.maximum(np.round(mix * size).astype(int), 1)
         rows = np.concatenate([part[:count] for part, count in zip(parts, counts, strict=True)])
-        correction = fit_correction(features[rows], logits[rows])
-        if correction:  # smaller sites are only blended, as the single images are
-            yield kind, change(rows, correction.apply(features[rows], logits[rows]), rare)
+        yield kind, change(rows, adapted(features[rows]), rare)
     rows = np.arange(min(SINGLE_IMAGES, len(labels)))
-    alone = [Images(images.pixels, images.rows[[row]], labels[[row]]) for row in rows]
+    alone = [images.some(np.array([row])) for row in rows]
     after = np.concatenate([blending.classify(image).probabilities for image in alone])
     counts = np.bincount(labels[rows])
     rarest = int(np.where(counts, counts, len(rows) + 1).argmin())
@@ -93,7 +98,6 @@ def _mixes(classes: int, rng: np.random.Generator) -> Iterator[tuple[str, np.nda
 
 
 def _scores(labels: np.ndarray, probabilities: np.ndarray, rare: list[int]) -> np.ndarray:
-    right = probabilities.argmax(axis=1) == labels
-    recall = {label: right[labels == label].mean() for label in np.unique(labels)}
-    ece = Predictions([""] * probabilities.shape[1], labels, probabilities).ece
-    return np.array([np.mean([*recall.values()]), np.mean([recall[c] for c in rare]), ece])
+    found = Predictions([""] * probabilities.shape[1], labels, probabilities)
+    recall = np.mean([found.recalls[label].value for label in rare])
+    return np.array([found.balanced_accuracy, recall, found.ece])

@@ -12,7 +12,7 @@ from flwr.client import NumPyClient
 from flwr.common import NDArrays, Scalar
 
 from scope_flwr import wire
-from scope_flwr.algorithms import Arrays
+from scope_flwr.algorithms import Arrays, centring
 from scope_flwr.config import Settings, method_of
 from scope_flwr.errors import SharedError
 from scope_flwr.protocol import common
@@ -20,6 +20,7 @@ from scope_flwr.protocol.message import Exchange
 from scope_flwr.runs.model_file import TrainedModel, describe_model
 from scope_flwr.runs.site_state import SiteState
 from scope_flwr.training.batches import Images
+from scope_flwr.training.centring import SiteCentring
 from scope_flwr.training.learner import shared_learner
 from scope_flwr.wire import Packet, Step
 
@@ -47,6 +48,7 @@ class SiteClient(NumPyClient):
         self.network = self.learner.network
         self.private = method_of(settings).private  # the part that stays at the site
         self.memory: Arrays = {}  # a method's own, as of the last round that the server accepted
+        self.centring: SiteCentring | None = None
 
     @abstractmethod
     def work(self, step: Step, request: Any, reply: Any) -> None:
@@ -59,6 +61,7 @@ class SiteClient(NumPyClient):
             common.HEAD: self._sum_features,
             self.training: self.in_round(self.work),
             common.SCORE: lambda step, request, reply: self._load_and_score(request, reply),
+            common.CENTRE: self._measure_centre,
             common.FINISH: self.finish,
         }
 
@@ -76,6 +79,8 @@ class SiteClient(NumPyClient):
         stamp = {"site": self.site.name, "step": list(step)}
         stamp["fingerprint"] = self.backbone.fingerprint
         reply = exchange.reply.of(Packet(fields=stamp))
+        if told := common.Request.of(request).centring:
+            self.centring = SiteCentring(self.learner, self.site.train, told["means"])
         handle(step, exchange.request.of(request), reply)
         return reply
 
@@ -111,14 +116,20 @@ class SiteClient(NumPyClient):
     def score(self) -> np.ndarray:
         """The loaded model's tally on the validation images, as it will be used."""
         with self.network.with_trunk(self.settings.protocol != "unseen"):
-            return self.learner.score(self.site.val)
+            return self.score_as_loaded()
+
+    def score_as_loaded(self) -> np.ndarray:
+        return (self.centring or self.learner).score(self.site.val)
 
     def finish(self, step: Step, request: Any, reply: Any) -> None:
         """Keep the site's own model. It never leaves the site."""
         self.load(request.model, request.chosen)
         plain = self.settings.without_adaptation()
         description = describe_model(plain, self.site.classes, self.backbone)
-        self.site.state.save_model(TrainedModel(self.network.arrays(), []), description)
+        model = TrainedModel(self.network.arrays(), [])
+        if self.centring:
+            model = model.shifted(self.centring.measure()["shift"])
+        self.site.state.save_model(model, description)
         self.site.state.keep_only({request.chosen, request.trained}, step.round)
 
     def class_counts(self) -> np.ndarray:
@@ -149,10 +160,30 @@ class SiteClient(NumPyClient):
 
     def _count_classes(self, step: Step, request: Packet, reply: common.ClassCounts) -> None:
         reply.counts = {"classes": self.class_counts()}
+        if self.settings.centres:
+            reply.features = _as_sent({"sums": self._frozen_sums()["sums"]})
 
     def _sum_features(
         self, step: Step, request: common.HeadRequest, reply: common.HeadSums
     ) -> None:
         self.load({}, 0)
-        sums = self.learner.head_statistics(self.site.train, np.array(request.class_weights))
-        reply.head = {name: array.astype(np.float32) for name, array in sums.items()}
+        means = request.centring.get("means")
+        shift = 0 if means is None else centring.site_shift(self._frozen_sums(), means)
+        weights = np.array(request.class_weights)
+        reply.head = _as_sent(self.learner.head_statistics(self.site.train, weights, shift))
+
+    def _frozen_sums(self) -> Arrays:
+        with self.learner.as_at_setup():
+            return self.learner.class_sums(self.site.train)
+
+    def _measure_centre(
+        self, step: Step, request: common.Request, reply: common.CentredSums
+    ) -> None:
+        assert self.centring
+        self.load(request.model, request.chosen)
+        with self.network.with_trunk(False):
+            reply.centred = _as_sent(self.centring.measure())
+
+
+def _as_sent(arrays: Arrays) -> Arrays:
+    return {name: array.astype(np.float32) for name, array in arrays.items()}

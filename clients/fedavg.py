@@ -28,7 +28,7 @@ class FedAvgClient(SiteClient):
         reply.model = self.network.arrays(self.network.besides(self.private))
         self.keep_private(step.round)
         if self.settings.traits.model == "adapters":  # its runs report what SCOPE's do
-            reply.local = self.learner.score(self.site.val).tolist()
+            reply.local = self.score_as_loaded().tolist()
 
     def train(self, step: Step, request: TrainRequest, reply: Update) -> None:
         """Train the loaded model on `objective`."""
@@ -48,6 +48,9 @@ class FedAvgClient(SiteClient):
 
     def objective(self, batch: Batch) -> Scored:
         encoding = self.learner.encode(batch.pixels)
+        if self.centring:
+            centred = self.centring.in_batch(encoding.features, batch.labels)
+            encoding = encoding._replace(features=centred)
         losses = self.losses(encoding, batch.labels)
         further = self.further_losses(encoding.features, batch.labels)
         if not isinstance(further, dict):

@@ -32,7 +32,7 @@ class ScopeClient(FedAvgClient):
 
         # 3. Upload the shared parameters, the validation score, and each shared block's moments.
         reply.model = self.network.arrays(self.network.besides(self.private))
-        reply.local = self.learner.score(self.site.val).tolist()
+        reply.local = self.score_as_loaded().tolist()
         if self.settings.shares_moments and self.settings.moments == "exact":
             reply.moments = self.learner.moments(self.site.train)
         elif self.settings.shares_moments:

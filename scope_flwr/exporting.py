@@ -36,15 +36,15 @@ def export_model(
     trained = site.trained if library else dataclasses.replace(site.trained, library=[])
     settings = description.settings | {"model": BACKBONE_FOLDER}
     if adapt_to is not None:
-        if not (site.settings.blends or site.settings.corrects):
+        if not site.settings.adapts:
             raise ScopeError(
                 "This model does not adapt: it is frozen already, is a site's own, or was trained "
-                "with neither L-TTA nor the correction. Export it without images."
+                "with no adaptation. Export it without images."
             )
         decoded = read_images(adapt_to.samples, site.settings.image_size)
         with staged(decoded, site.settings, skip_bad=False) as images:
             trained = site.frozen(site.classify(images))
-        settings |= {"ttablend_target": "none", "tta_correction": False}
+        settings |= {"ttablend_target": "none", "tta_correction": False, "site_centring": False}
     backbone = description.backbone | {"model": BACKBONE_FOLDER, "bundled": "yes"}
     method = site.settings.traits.as_dict()
     description = dataclasses.replace(

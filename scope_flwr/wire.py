@@ -18,7 +18,8 @@ Item = TypeVar("Item")
 # The kinds of exchange. scope_flwr/protocol says what each holds.
 HELLO, COUNT, HEAD, TRAIN = "hello", "count", "head", "train"
 MIX, JOIN, SCORE, FINISH = "mix", "join", "score", "finish"
-CLOSING = (SCORE, JOIN, FINISH)
+CENTRE = "centre"
+CLOSING = (SCORE, JOIN, CENTRE, FINISH)
 
 
 class Step(NamedTuple):

@@ -44,8 +44,10 @@ class RoundStrategy(SiteStrategy):
         self._log = RoundLog()
         self._metrics: dict[str, Scalar] = {}
         self._stages: dict[str, stages.Stage] = {}
-        for stage in (stages.CountingClasses, stages.SolvingHead, stages.Scoring, stages.Finishing):
+        for stage in (stages.CountingClasses, stages.SolvingHead, stages.Scoring):
             self.add_stage(stage(self))
+        self.add_stage(stages.MeasuringCentre(self))
+        self.add_stage(stages.Finishing(self))
         self.add_stage(stages.Training(self, self.training))
 
     # What a method says.
@@ -140,7 +142,8 @@ class RoundStrategy(SiteStrategy):
         ridge_head = self.settings.head_init == "ridge"
         setup = [Step(wire.COUNT, 0), Step(wire.HEAD, 0)] if ridge_head else []
         rounds = [step for number in range(1, last + 1) for step in self.round_steps(number)]
-        return [*setup, *rounds, Step(wire.SCORE, last), Step(wire.FINISH, last)]
+        centre = [Step(wire.CENTRE, last)] if self.settings.centres else []
+        return [*setup, *rounds, Step(wire.SCORE, last), *centre, Step(wire.FINISH, last)]
 
     def exchange(self, step: Step) -> Exchange:
         return self._stage(step).exchange
@@ -161,6 +164,7 @@ class RoundStrategy(SiteStrategy):
         request.score = self.scores_now(step)
         request.trained = self.latest.trained.get(site, 0)
         request.chosen = self.chosen.trained.get(site, 0)
+        request.centring = self.memory.sections.get("centring", {})
         return request
 
     def expected(self, step: Step, site: str) -> dict[str, Shapes]:
@@ -193,7 +197,10 @@ class RoundStrategy(SiteStrategy):
 
     def outcome(self) -> Outcome:
         summary = {"selected_round": self.chosen.round, "validation": self.chosen.validation()}
-        return Outcome(self.trained(self.chosen), summary | self._log.uploads)
+        model, memory = self.trained(self.chosen), self.memory
+        if self.settings.centres:
+            model = model.centred([memory.sections["centred"]], memory.fields["centred_sites"])
+        return Outcome(model, summary | self._log.uploads)
 
     def _stage(self, step: Step) -> stages.Stage:
         if step.kind not in self._stages:

@@ -63,8 +63,8 @@ class Selection:
         self.watch(latest)
         if not latest.tallies or (measure := self._settings.select_by) == "last":
             return
-        # Only sites that scored both rounds count. A tie goes to the later round, and any trained
-        # round replaces round 0, which has no library.
-        best = chosen.validation(latest.tallies).get(measure, 0.0) if chosen.round else 0.0
+        # Only sites that scored both rounds count. A tie goes to the later round.
+        competes = chosen.round or self._settings.select_start
+        best = chosen.validation(latest.tallies).get(measure, 0.0) if competes else 0.0
         if latest.validation(chosen.tallies).get(measure, 0.0) >= best:
             self.chosen = latest

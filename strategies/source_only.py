@@ -57,7 +57,9 @@ class SourceOnlyStrategy(FedAvgStrategy):
             weights = ridge.class_weights(
                 np.bincount(images.labels, minlength=self.learner.classes)
             )
-            head = ridge.solve([self.learner.head_statistics(images, weights)])
+            head = ridge.solve(
+                [self.learner.head_statistics(images, weights)], settings.head_penalty
+            )
             self.network.load(dict(zip((HEAD_WEIGHT, HEAD_BIAS), head, strict=True)))
         log_prior = self.learner.log_prior(images)
 

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from scope_flwr.algorithms import ridge, text_prior
+from scope_flwr.algorithms import centring, ridge, text_prior
 from scope_flwr.algorithms.layout import HEAD_BIAS, HEAD_WEIGHT, Shapes
 from scope_flwr.protocol import common
 from scope_flwr.protocol.message import Exchange
@@ -51,11 +51,19 @@ class CountingClasses(Stage):
     exchange = common.COUNT
 
     def uploads(self, step: Step, site: str) -> dict[str, Shapes]:
-        return {"counts": {"classes": (len(self.server.task.classes),)}}
+        task = self.server.task
+        shapes: dict[str, Shapes] = {"counts": {"classes": (len(task.classes),)}}
+        if task.settings.centres:
+            shapes["features"] = {"sums": (len(task.classes), task.backbone.feature_width)}
+        return shapes
 
     def learn(self, step: Step, replies: list[Reply[common.ClassCounts]]) -> None:
         counts = np.sum([reply.packet.counts["classes"] for reply in replies], 0, dtype=np.float64)
         self.server.memory.fields["class_counts"] = counts.tolist()
+        if self.server.settings.centres:
+            packets = [reply.packet for reply in replies]
+            parts = [one.features | {"counts": one.counts["classes"]} for one in packets]
+            self.server.memory.sections["centring"] = {"means": centring.class_means(parts)}
 
 
 class SolvingHead(Stage):
@@ -79,7 +87,10 @@ class SolvingHead(Stage):
 
     def learn(self, step: Step, replies: list[Reply[common.HeadSums]]) -> None:
         parts, text = [reply.packet.head for reply in replies], self._text
-        weight, bias = ridge.solve(parts) if text is None else text_prior.solve(parts, text)
+        penalty = self.server.settings.head_penalty
+        weight, bias = (
+            ridge.solve(parts, penalty) if text is None else text_prior.solve(parts, text, penalty)
+        )
         self.server.start_from({HEAD_WEIGHT: weight, HEAD_BIAS: bias})
         self.server.record({"event": "setup", "round": 0})
 
@@ -122,6 +133,26 @@ class Scoring(Stage):
 
     def learn(self, step: Step, replies: list[Reply]) -> None:
         self.server.selection.judge()
+
+
+class MeasuringCentre(Stage):
+    """With site centring, the model must know where the chosen round puts the sources' features."""
+
+    exchange = common.CENTRE
+
+    def ask(self, step: Step, site: str) -> Packet:
+        return common.Request(model=self.server.model_for(self.server.chosen, site))
+
+    def uploads(self, step: Step, site: str) -> dict[str, Shapes]:
+        classes, width = self.server.memory.sections["centring"]["means"].shape
+        shapes = {"sums": (classes, width), "counts": (classes,), "square": (1,), "shift": (width,)}
+        return {"centred": shapes}
+
+    def learn(self, step: Step, replies: list[Reply[common.CentredSums]]) -> None:
+        parts = [reply.packet.centred for reply in replies]
+        total = {name: np.sum([one[name] for one in parts], 0, np.float64) for name in parts[0]}
+        self.server.memory.sections["centred"] = total
+        self.server.memory.fields["centred_sites"] = len(replies)
 
 
 class Finishing(Stage):

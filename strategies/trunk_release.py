@@ -5,7 +5,6 @@ import dataclasses
 from scope_flwr.algorithms import Arrays, elma
 from scope_flwr.algorithms.layout import Layout, Shapes, expert_layers
 from scope_flwr.protocol import scope
-from scope_flwr.runs.model_file import TrainedModel
 from scope_flwr.strategies.base import Reply
 from scope_flwr.strategies.rounds import Outcome, RoundStrategy
 from scope_flwr.strategies.stages import Finishing
@@ -39,7 +38,7 @@ class ReleasingTrunks(Finishing):
 
     def with_trunks(self, outcome: Outcome) -> Outcome:
         """Private experts were never matched, and must be before they can be blended."""
-        if not self._trunks:
+        if not any(self._trunks.values()):  # round 0 has none
             return outcome
         layers, library = expert_layers(self._layout.private_slots), []
         first = self._trunks[outcome.model.library[0].name]
@@ -48,7 +47,9 @@ class ReleasingTrunks(Finishing):
             trunk = elma.permute(trunk, layers, elma.match(first, trunk, layers))
             library.append(dataclasses.replace(source, adapters=source.adapters | trunk))
         released = {"released_values": sum(array.size for array in first.values())}
-        return Outcome(TrainedModel(outcome.model.shared, library), outcome.summary | released)
+        return Outcome(
+            dataclasses.replace(outcome.model, library=library), outcome.summary | released
+        )
 
     def _releases(self, site: str) -> bool:
         return self._wanted and site in self.server.chosen.sites

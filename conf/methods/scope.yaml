@@ -6,4 +6,4 @@ networks: [vit_adapters]
 protocols: [unseen, per_site]
 private: trunk
 graphs: true
-reads: [scope_training, scope_adaptation, common_start]
+reads: [scope_training, scope_adaptation, common_start, site_centring]

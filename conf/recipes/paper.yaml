@@ -27,3 +27,4 @@ drift_form: raw
 moments: exact
 tta_scope: batch
 tta_correction: false
+site_centring: false

@@ -27,3 +27,4 @@ drift_form: scale_free
 moments: running
 tta_scope: target
 tta_correction: true
+site_centring: true

@@ -23,6 +23,7 @@ NEIGHBOURS_EVENNESS = (0.5, 0.75)
 # cluster by something else, such as their background.
 AGREEMENT_RANGE = (0.2, 0.45)
 MOST_COMMONER = 2  # an answer moves only to a class with at most this many times the images
+CONFIDENT = (0.75, 0.85)  # a mean confidence
 _POWER_RANGE = (0.3, 6)
 _SAME_IMAGE = 0.999  # a cosine
 _CHUNK = 1024
@@ -77,16 +78,17 @@ def fit_correction(features: np.ndarray, logits: np.ndarray) -> Correction | Non
     )
     answers = propagate(graph, softmax(logits - offset, axis=1), share).astype(np.float32)
     correction = Correction(offset, centre, bank, answers, np.full(1, share, np.float32))
-    # Confidence rises only as accuracy is likely to: by up to half of the answers that changed.
-    corrected = correction.apply(features, logits)
-    changed = (corrected.argmax(axis=1) != plain.argmax(axis=1)).mean()
-    confidence = plain.max(axis=1).mean() + changed / 2 * _ramp(kappa, AGREEMENT_RANGE)
-    power = _power_for(corrected, confidence) if changed else 1
+    # A hesitant model's confidence rises as its accuracy is likely to: by up to half of the
+    # answers that changed. A confident model's would rise past its accuracy.
+    changed = (correction.apply(features, logits).argmax(axis=1) != plain.argmax(axis=1)).mean()
+    confidence = plain.max(axis=1).mean()
+    gain = changed / 2 * _ramp(kappa, AGREEMENT_RANGE) * (1 - _ramp(confidence, CONFIDENT))
+    power = _power_for(plain, confidence + gain) if gain else 1
     return replace(correction, power=np.full(1, power, np.float32))
 
 
 def accepted(plain: np.ndarray, proposed: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """Take the proposed probabilities where they change the answer, and may.
+    """Where the proposal changes the answer, and may, the two classes swap their probabilities.
 
     With r the site's images of the new class over those of the old, r must be at most
     MOST_COMMONER, and the new class must be proposed r² times as strongly as the old.
@@ -94,7 +96,10 @@ def accepted(plain: np.ndarray, proposed: np.ndarray, counts: np.ndarray) -> np.
     rows, old, new = np.arange(len(plain)), plain.argmax(axis=1), proposed.argmax(axis=1)
     ratio = (counts[new] + 1) / (counts[old] + 1)
     strong = proposed[rows, new] >= ratio**2 * proposed[rows, old]
-    return np.where(((old != new) & (ratio <= MOST_COMMONER) & strong)[:, None], proposed, plain)
+    new = np.where((ratio <= MOST_COMMONER) & strong, new, old)
+    swapped = plain.copy()
+    swapped[rows, old], swapped[rows, new] = plain[rows, new], plain[rows, old]
+    return swapped
 
 
 def agreement(graph: sparse.csr_array, logits: np.ndarray) -> float:

@@ -6,7 +6,8 @@ import numpy as np
 
 from scope_flwr.algorithms import Arrays
 
-PENALTY = 0.3  # times the mean diagonal of ZᵀWZ
+PRIOR_IMAGES = 20  # the prior weighs as much as this many images of each class
+PENALTIES = (0.1, 2.0)  # the least and the most, as multiples of the mean diagonal of ZᵀWZ
 LOGIT_SCALE = 8.0  # regression outputs lie near 0 and 1, too close together to serve as logits
 
 
@@ -23,10 +24,12 @@ def statistics(features: np.ndarray, labels: np.ndarray, weights: np.ndarray) ->
     return {"gram": weighted.T @ z, "cross": weighted.T @ np.eye(len(weights))[labels]}
 
 
-def solve(parts: Sequence[Arrays]) -> tuple[np.ndarray, np.ndarray]:
+def solve(parts: Sequence[Arrays], penalty: float | None = None) -> tuple[np.ndarray, np.ndarray]:
     """Return the weight (classes × width) and the bias that the pooled data would give."""
     gram = np.stack([part["gram"] for part in parts], dtype=np.float64).sum(axis=0)
     cross = np.stack([part["cross"] for part in parts], dtype=np.float64).sum(axis=0)
-    penalty = PENALTY * np.trace(gram) / len(gram)
-    solution = LOGIT_SCALE * np.linalg.solve(gram + penalty * np.eye(len(gram)), cross)
+    # The weighted counts add up to the number of images.
+    by_images = np.clip(PRIOR_IMAGES * cross.shape[1] / gram[-1, -1], *PENALTIES)
+    added = (penalty or by_images) * np.trace(gram) / len(gram)
+    solution = LOGIT_SCALE * np.linalg.solve(gram + added * np.eye(len(gram)), cross)
     return np.ascontiguousarray(solution[:-1].T, np.float32), solution[-1].astype(np.float32)

@@ -7,11 +7,13 @@ import numpy as np
 from scope_flwr.algorithms import Arrays, ridge
 
 
-def solve(parts: Sequence[Arrays], text: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def solve(
+    parts: Sequence[Arrays], text: np.ndarray, penalty: float | None = None
+) -> tuple[np.ndarray, np.ndarray]:
     """As `ridge.solve`, which now fits only what the text head, classes × width, leaves over."""
     prior = fitted(parts, text)
     rest = [part | {"cross": part["cross"] - part["gram"] @ prior} for part in parts]
-    weight, bias = ridge.solve(rest)
+    weight, bias = ridge.solve(rest, penalty)
     logits = (ridge.LOGIT_SCALE * prior).astype(np.float32)
     return np.ascontiguousarray(weight + logits[:-1].T), bias + logits[-1]
 

@@ -43,6 +43,6 @@ def cost(arguments: SettingArguments = None) -> None:
         add("And a round, for each training image", uploads.each_image, last=True)
     add("Once, at set-up", uploads.setup)
     if uploads.at_end:
-        add("Once, the released private trunk", uploads.at_end)
+        add("Once, at the end", uploads.at_end)
     console().print(title)
     console().print(table)

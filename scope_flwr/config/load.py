@@ -24,6 +24,8 @@ def load_settings(arguments: Sequence[str] = ()) -> Settings:
 
 def resolve(given: Mapping[str, Any]) -> Settings:
     """Fill `given` up. Later layers win: defaults, recipe, data set, user."""
+    if all(key in given for key, one in SHARED.items() if one.absent is UNSAID):
+        given = as_stored(given)  # an earlier release's settings.yaml repeats its run
     method, lead = _methods(given)
     declared = our_settings() | lead.settings | method.settings
     for key in given.keys() - declared.keys():
@@ -31,7 +33,7 @@ def resolve(given: Mapping[str, Any]) -> Settings:
     if "class_descriptions" in given:
         given = {**given, "class_descriptions": descriptions.inline(given["class_descriptions"])}
     user = {key: declared[key].convert(value) for key, value in given.items()}
-    values = _recipe(user, method, lead, declared)
+    values = _recipe(user, method, lead, declared) | method.defaults
     if user.get("sites"):
         values |= {"dataset": NO_DATASET, "partition": "domain"}
     from_dataset = named_dataset((values | user)["dataset"]).get("settings", {})

@@ -59,6 +59,7 @@ class MethodFile(_Variant):
     pooled: bool = False
     graphs: bool = False
     fixed: dict[str, Any] = {}
+    defaults: dict[str, Any] = {}
     settings: dict[str, _Declaration] = {}
     recipe_of: str = ""
     recipes: dict[Literal["tuned", "paper"], dict[str, Any]] = {}
@@ -150,6 +151,7 @@ class Method:
     pooled: bool = False
     graphs: bool = False
     fixed: dict[str, Any] = field(default_factory=dict)
+    defaults: dict[str, Any] = field(default_factory=dict)
     settings: dict[str, Setting] = field(default_factory=dict)
     reads: frozenset[str] = frozenset()
     recipe_of: str = "scope"
@@ -188,6 +190,7 @@ class Method:
             "files": (path, *self.files),
             "versions": (said.version, *self.versions),
             "fixed": self.fixed | said.fixed,
+            "defaults": self.defaults | said.defaults,
             "settings": self.settings | declared,
             "reads": self.reads | changes.get("reads", frozenset()) | frozenset(declared),
         }

@@ -122,7 +122,8 @@ def _check(method: Method, said: MethodFile, base: Method) -> None:
         if not key.isidentifier() or keyword.iskeyword(key):
             raise ScopeError(f"'{key}' cannot be a setting's name. Use letters, digits and _.")
     known = our_settings() | method.settings
-    used = [*method.reads, *said.fixed, *(key for part in said.recipes.values() for key in part)]
+    used = [*method.reads, *said.fixed, *said.defaults]
+    used += [key for part in said.recipes.values() for key in part]
     for key in used:
         if key not in known:
             raise ScopeError(f"there is no setting '{key}'. {suggest(key, known)}")

@@ -68,12 +68,22 @@ class Settings(
         """SCOPE's global model is for an unseen site under any protocol."""
         return self.tta_correction and (self.protocol == "unseen" or self.blends)
 
+    @property
+    def centres(self) -> bool:
+        """The common class means come with the closed-form head."""
+        fits = self.protocol == "unseen" and self.head_init == "ridge"
+        return self.site_centring and fits and "site_centring" in self.traits.reads
+
+    @property
+    def adapts(self) -> bool:
+        return self.blends or self.corrects or self.centres
+
     def on_server(self) -> "Settings":
         """device=cuda is for the clients: a cluster's login node may have no GPU."""
         return self.replace(device="auto") if self.device == "cuda" else self
 
     def without_adaptation(self) -> "Settings":
-        return self.replace(ttablend_target="none", tta_correction=False)
+        return self.replace(ttablend_target="none", tta_correction=False, site_centring=False)
 
     def without_places(self) -> "Settings":
         """For a site, to which the coordinator's paths mean nothing."""

@@ -14,6 +14,7 @@ from scope_flwr.runs.held_out_file import SCORING_VERSION, HeldOut, save_held_ou
 from scope_flwr.runs.model_file import TrainedModel
 from scope_flwr.seeding import derive_rng
 from scope_flwr.training.batches import Images
+from scope_flwr.training.centring import SiteCentring
 
 FEATURES_PER_DOMAIN = 60
 MOST_FEATURE_DOMAINS = 10
@@ -28,6 +29,13 @@ class HeldOutDomain:
     def score(self, trained: TrainedModel) -> dict[str, float]:
         images = self.plan.images(self.plan.split.test)
         return self._scores(images, self._site(trained).classify(images))
+
+    def centred(self, trained: TrainedModel, means: np.ndarray) -> TrainedModel:
+        """As the sites would close a run that chose this model."""
+        learner, clients = self._site(trained).learner, self.plan.split.clients
+        with learner.network.with_trunk(False):
+            sites = (SiteCentring(learner, self.plan.images(one.train), means) for one in clients)
+            return trained.centred([site.measure() for site in sites], len(clients))
 
     def score_and_save(self, trained: TrainedModel, folder: RunFolder) -> dict[str, Any]:
         """Return the result's fields, and store what a report draws."""

@@ -68,7 +68,10 @@ def _train_and_score(
     held_out = HeldOutDomain(settings.on_server(), plan, backbone)
 
     def score_round(snapshot: Snapshot) -> None:
-        accuracy = held_out.score(strategy.trained(snapshot))["accuracy"]
+        trained = strategy.trained(snapshot)
+        if settings.centres:
+            trained = held_out.centred(trained, strategy.memory.sections["centring"]["means"])
+        accuracy = held_out.score(trained)["accuracy"]
         coordinator.record({"event": "test_curve", "round": snapshot.round, "accuracy": accuracy})
 
     if settings.test_every_round:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from scope_flwr.algorithms.correction import Correction, fit_correction
+from scope_flwr.algorithms.layout import HEAD_WEIGHT
 from scope_flwr.config import Settings
 from scope_flwr.errors import ScopeError
 from scope_flwr.inference.blending import Library
@@ -28,9 +29,10 @@ CORRECTION_IMAGES = 4096  # the correction compares every pair of them
 @dataclass(frozen=True)
 class Inference:
     probabilities: np.ndarray  # images × classes
-    features: np.ndarray  # images × width: what the head read
+    features: np.ndarray  # images × width: before any shift
     weights: Tensor | None  # shared blocks × sources: L-TTA's mean weights
     correction: Correction | None
+    shift: np.ndarray | None = None  # what site centring took from the features
 
 
 class Classifier:
@@ -69,6 +71,10 @@ class Classifier:
                 self._blended(library, images) if library else (self._plain(images), None)
             )
         features, correction = pooled.cpu().numpy(), self.trained.correction
+        shift, centre = None, self.trained.centre
+        if centre and self.settings.centres and np.isfinite(features).all():
+            shift = centre.shift(features, self.trained.shared[HEAD_WEIGHT])
+            pooled = pooled - pooled.new_tensor(shift)
         logits = self.network.head(pooled).cpu().numpy()
         if not np.isfinite(logits).all():
             raise ScopeError("The model's output holds NaN or infinity, so it cannot be used.")
@@ -78,7 +84,7 @@ class Classifier:
             answers = correction.apply(features, logits).astype(np.float32)
         else:
             answers = self.learner.probabilities(pooled)
-        return Inference(answers, features, weights, correction)
+        return Inference(answers, features, weights, correction, shift)
 
     def features(self, images: Images) -> np.ndarray:
         """With no adaptation."""
@@ -90,7 +96,8 @@ class Classifier:
         shared = dict(self.trained.shared)
         if self.library and inference.weights is not None:
             shared |= {k: v.cpu().numpy() for k, v in self.library.blend(inference.weights).items()}
-        return TrainedModel(shared, [], inference.correction)
+        model = TrainedModel(shared, [], inference.correction)
+        return model if inference.shift is None else model.shifted(inference.shift)
 
     def blend_by_block(self, inference: Inference) -> dict[int, dict[str, float]]:
         if not self.library or inference.weights is None:

@@ -39,6 +39,7 @@ class Request(Message):
     # or was refused leaves no trace in its private state either.
     trained: int = value(default=0)
     chosen: int = value(default=0)  # the same, as of the best round so far
+    centring: Arrays = section()  # with site centring: "means", of each class's frozen features
 
 
 class Answer(Message):
@@ -52,6 +53,7 @@ class Answer(Message):
 
 class ClassCounts(Answer):
     counts: Arrays = section(Need.SUM)  # "classes"
+    features: Arrays = section(Need.SUM)  # with site centring: "sums", of each class
 
     def check(self, sender: Sender) -> None:
         super().check(sender)
@@ -64,6 +66,16 @@ class HeadRequest(Request):
 
 class HeadSums(Answer):
     head: Arrays = section(Need.SUM)  # "gram" and "cross"
+
+
+class CentredSums(Answer):
+    centred: Arrays = section(Need.SUM)  # as `centring.centred_sums` gives them
+
+    def check(self, sender: Sender) -> None:
+        super().check(sender)
+        counts = self.centred["counts"]
+        if (counts < 0).any() or not 0 < counts.sum() <= sender.training_images:
+            raise Refused("its counts of measured images are impossible")
 
 
 class TrainRequest(Request):
@@ -94,6 +106,7 @@ COUNT = Exchange(wire.COUNT, Request, ClassCounts, Phase.SETUP)
 HEAD = Exchange(wire.HEAD, HeadRequest, HeadSums, Phase.SETUP)
 TRAIN = Exchange(wire.TRAIN, TrainRequest, Update)
 SCORE = Exchange(wire.SCORE, Request, Answer, Phase.CLOSING)
+CENTRE = Exchange(wire.CENTRE, Request, CentredSums, Phase.CLOSING)
 FINISH = Exchange(wire.FINISH, Request, Answer, Phase.CLOSING)
 
 

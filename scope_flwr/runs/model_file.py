@@ -1,12 +1,17 @@
 """model.safetensors: all that prediction needs, apart from the backbone's weights."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from scope_flwr import wire
 from scope_flwr.algorithms import Arrays
+from scope_flwr.algorithms.centring import Centre
 from scope_flwr.algorithms.correction import Correction
+from scope_flwr.algorithms.layout import HEAD_BIAS, HEAD_WEIGHT
 from scope_flwr.config import PLACES, Settings, stored_settings
 from scope_flwr.config.method import Traits
 from scope_flwr.runs import tensor_file
@@ -31,6 +36,17 @@ class TrainedModel:
     shared: Arrays
     library: list[Source]
     correction: Correction | None = None  # of a model that was adapted to one site and frozen
+    centre: Centre | None = None  # with site centring
+
+    def shifted(self, shift: np.ndarray) -> "TrainedModel":
+        """Its head takes `shift` from the features first."""
+        bias = self.shared[HEAD_BIAS] - self.shared[HEAD_WEIGHT] @ shift.astype(np.float32)
+        return replace(self, shared=self.shared | {HEAD_BIAS: bias})
+
+    def centred(self, parts: Sequence[Arrays], sites: int) -> "TrainedModel":
+        """From the sites' `centred_sums`. Unadapted, it then takes a site for an average one."""
+        centre, shift = Centre.of(parts, sites)
+        return replace(self.shifted(shift), centre=centre)
 
 
 @dataclass(frozen=True)
@@ -70,6 +86,7 @@ def save_model(path: Path, model: TrainedModel, description: Description) -> Non
     sections = {
         "shared": model.shared,
         "correction": vars(model.correction) if model.correction else {},
+        "centre": vars(model.centre) if model.centre else {},
     }
     for index, source in enumerate(model.library):
         sections |= {f"library/{index}": source.adapters, f"moments/{index}": source.moments}
@@ -100,4 +117,5 @@ def load_model(path: Path) -> tuple[TrainedModel, Description]:
         method=header.get("method"),
     )
     correction = Correction(**sections["correction"]) if "correction" in sections else None
-    return TrainedModel(sections.get("shared", {}), library, correction), description
+    centre = Centre(**sections["centre"]) if "centre" in sections else None
+    return TrainedModel(sections.get("shared", {}), library, correction, centre), description

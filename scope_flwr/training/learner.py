@@ -1,7 +1,8 @@
 """A `Network` on its device: its ordinary losses, and the passes that train nothing."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from scope_flwr.algorithms import Arrays, ridge
+from scope_flwr.algorithms import Arrays, centring, ridge
 from scope_flwr.algorithms.scores import tally
 from scope_flwr.config import VIT, Settings
 from scope_flwr.models.adapter import balance_loss
@@ -22,7 +23,7 @@ from scope_flwr.training.runtime import choose_runtime, explain_out_of_memory
 
 Losses = dict[str, Tensor]
 
-_RIDGE_CHUNK = 4096  # images a product: enough to be quick, and memory stays bounded
+_CHUNK = 4096  # images a product: enough to be quick, and memory stays bounded
 
 
 class Learner:
@@ -90,16 +91,27 @@ class Learner:
         predicted = self.probabilities(self.features(images)).argmax(axis=1)
         return tally(images.labels, predicted, self.classes)
 
-    def head_statistics(self, images: Images, class_weights: np.ndarray) -> Arrays:
-        """The sums for the closed-form head. SCOPE's model gives them without its adapters."""
-        total: Arrays = {}
+    def class_sums(self, images: Images) -> Arrays:
+        return self._summed(images, lambda *chunk: centring.class_sums(*chunk, self.classes))
+
+    def head_statistics(
+        self, images: Images, class_weights: np.ndarray, shift: np.ndarray | float = 0
+    ) -> Arrays:
+        """The sums for the closed-form head, of the features less `shift`."""
+        with self.as_at_setup():
+            return self._summed(images, lambda z, y: ridge.statistics(z - shift, y, class_weights))
+
+    def as_at_setup(self) -> AbstractContextManager[None]:
+        """SCOPE's model sets its head up without its adapters."""
         vit = self.network.vit
-        with vit.using([] if self.settings.traits.model == "adapters" else vit.layout.slots):
-            for start in range(0, len(images), _RIDGE_CHUNK):
-                chunk = images.some(slice(start, start + _RIDGE_CHUNK))
-                features = self.features(chunk).cpu().numpy()
-                sums = ridge.statistics(features, chunk.labels, class_weights)
-                total = {name: total.get(name, 0) + array for name, array in sums.items()}
+        return vit.using([] if self.settings.traits.model == "adapters" else vit.layout.slots)
+
+    def _summed(self, images: Images, sums: Callable[[np.ndarray, np.ndarray], Arrays]) -> Arrays:
+        total: Arrays = {}
+        for start in range(0, len(images), _CHUNK):
+            chunk = images.some(slice(start, start + _CHUNK))
+            part = sums(self.features(chunk).cpu().numpy(), chunk.labels)
+            total = {name: total.get(name, 0) + array for name, array in part.items()}
         return total
 
 

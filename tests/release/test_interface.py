@@ -14,7 +14,7 @@ from scope_flwr.config import resolve
 from scope_flwr.config.declaration import UNSAID
 from scope_flwr.config.registry import our_settings
 from scope_flwr.experiments.study import load_study
-from tests.helpers import same, tensors
+from tests.helpers import FIRST_DEFAULTS, arguments, same, tensors
 from tests.methods.helpers import train
 
 HERE = Path(__file__).parent
@@ -93,7 +93,8 @@ def test_a_later_setting_says_what_a_stored_run_without_it_means():
 
 
 def test_the_same_command_finds_the_same_study_folder():
-    assert load_study(["method=scope,frozen", "lr=0.1,0.2"]).folder.name == THEN["study_folder"]
+    words = ["method=scope,frozen", "lr=0.1,0.2", *arguments(FIRST_DEFAULTS)]
+    assert load_study(words).folder.name == THEN["study_folder"]
 
 
 def test_a_method_that_was_written_on_the_releases_hooks(tiny, tmp_path):

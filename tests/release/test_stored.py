@@ -11,14 +11,14 @@ from typer.testing import CliRunner
 
 import scope_flwr
 from scope_flwr.cli.main import app
-from scope_flwr.config import resolve
+from scope_flwr.config import load_settings, resolve
 from scope_flwr.deploy import server
 from scope_flwr.federation.simulation import simulate
 from scope_flwr.report import figures, read_run, read_study, save_figure, write_report
 from scope_flwr.runs.folder import RunFolder
 from tests.deploy.conftest import Sites
 from tests.experiments.test_study import planned
-from tests.helpers import arguments, resume, same, tensors
+from tests.helpers import FIRST_DEFAULTS, arguments, resume, same, tensors
 
 pytestmark = pytest.mark.usefixtures("stored")
 
@@ -79,12 +79,18 @@ def test_a_run_can_be_exported_again():
 
 @pytest.mark.parametrize("name", RUNS)
 def test_the_same_settings_give_the_same_tensors_and_result(expected, name):
-    folder = simulate(resolve(expected["runs"][name] | {"output_dir": "now"}))
+    folder = simulate(resolve(expected["runs"][name] | FIRST_DEFAULTS | {"output_dir": "now"}))
     assert_same_models("now", f"finished/{name}")
     now, then = folder.result(), RunFolder(Path("finished", name)).result()
     assert now.keys() >= then.keys()
     for key in then.keys() - {"run", "seconds", "blend_weights"}:
         assert now[key] == then[key], key
+
+
+def test_a_runs_own_settings_file_repeats_it_whatever_the_defaults_have_become():
+    words = ["finished/scope/settings.yaml", *arguments(moved("scope")), "output_dir=again"]
+    simulate(load_settings(words))
+    assert_same_models("again", "finished/scope")
 
 
 @pytest.mark.parametrize("name", RUNS)
@@ -146,7 +152,7 @@ def test_a_study_takes_up_the_finished_and_interrupted_runs_of_each_method(expec
     for state in ("finished", "interrupted"):
         shutil.copytree(state, f"{state}-study/runs")
         for name, given in expected["runs"].items():
-            (job,) = planned(given | {"output_dir": f"{state}-study"})[1]
+            (job,) = planned(given | FIRST_DEFAULTS | {"output_dir": f"{state}-study"})[1]
             assert job.folder.path.name == name
 
 
@@ -160,12 +166,14 @@ def test_a_study_goes_on_without_repeating_its_runs(expected):
         return [[event for event in run.events() if event["event"] == "train"] for run in runs]
 
     rounds, models = trained(), [tensors(run) for run in runs]
-    invoke("benchmark", *arguments(expected["study"]))
+    invoke("benchmark", *arguments(expected["study"] | FIRST_DEFAULTS))
     assert trained() == rounds and len(list(Path("study/runs").iterdir())) == 2
     for run, model in zip(runs, models, strict=True):
         assert same(model, tensors(run)) and run.result()["scoring_version"] == 2
         assert list(run.path.glob("earlier/*/result.json"))
-    assert "2 runs, 2 of them done" in invoke("benchmark", *arguments(expected["study"]))
+    assert "2 runs, 2 of them done" in invoke(
+        "benchmark", *arguments(expected["study"] | FIRST_DEFAULTS)
+    )
     after = json.loads(Path("study/summary.json").read_text())
     for now, then in zip(after["rows"], before["rows"], strict=True):
         assert now.items() >= then.items()

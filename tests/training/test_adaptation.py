@@ -136,7 +136,7 @@ def test_an_answer_never_moves_to_a_much_commoner_class():
     proposed = np.array([[1, 0, 0], [0.2, 0.8, 0], [0, 0.7, 0.3], [0, 0.9, 0.1]])
     # Class 1 is twice as common as class 2, so it must be proposed four times as strongly.
     found = accepted(plain, proposed, np.array([99, 19, 9]))
-    np.testing.assert_array_equal(found, [plain[0], proposed[1], plain[2], proposed[3]])
+    np.testing.assert_array_equal(found, [plain[0], [0.4, 0.6, 0], plain[2], [0, 0.6, 0.4]])
 
 
 def test_the_offset_is_found_only_where_the_classes_are_even():

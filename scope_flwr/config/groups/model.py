@@ -82,6 +82,14 @@ class ModelSettings(Group):
         "[class names](backbones.md#a-head-from-the-class-names) alone",
         choices=("ridge", "random", "text"),
     )
+    head_penalty: float | None = setting(
+        None,
+        "The closed-form head's ridge penalty. Without it, 20 over the images of an average "
+        "class, kept between 0.1 and 2",
+        above=0,
+        read_if=lambda s: s.head_init == "ridge",
+        absent=0.3,
+    )
     text_prior: bool = setting(
         True,
         "If the backbone has a text tower, shrink the closed-form head towards the class names'",

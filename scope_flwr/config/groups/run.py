@@ -59,6 +59,12 @@ class RunSettings(Group):
         choices=("accuracy", "balanced_accuracy", "last"),
         read_if=lambda s: s.comm and s.protocol != "unlabelled",
     )
+    select_start: bool = setting(
+        True,
+        "Keep round 0, the head before any training, if it scores above every later round",
+        read_if=lambda s: s.comm and s.head_init != "random" and not s.keeps_last_round,
+        absent=False,
+    )
     validate_every: int = setting(
         1,
         "Rounds between validations. The last round always has one",
@@ -75,6 +81,13 @@ class RunSettings(Group):
         "With any method, [correct](scope.md#the-correction) an unseen site's answers with its "
         "unlabelled images",
         read_if=lambda s: s.protocol == "unseen" or s.blends,
+    )
+    site_centring: bool = setting(
+        BY_RECIPE,
+        "Each site, a new one too, [removes its style](scope.md#site-centring) from its features. "
+        "SCOPE's baselines on the ViT do so only if told",
+        read_if=lambda s: s.protocol == "unseen" and s.head_init == "ridge",
+        absent=False,
     )
 
     @property

@@ -1,0 +1,116 @@
+"""Site centring: each site removes the shift that its style adds to all its features.
+
+A labelled site measures the shift class by class, so its mix of classes cannot enter. A new site
+has no labels, and removes its mean's shift only as far as that cannot be a mix of classes.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from scope_flwr.algorithms import Arrays
+
+# Each of these is a range over which something is trusted from not at all to fully.
+CLASSES_HELD = (
+    0.5,
+    0.75,
+)  # a site with few of the classes would remove what tells them from others
+IMAGES = (4, 32)
+EVIDENCE = (0.3, 0.6)
+MOST_NOVELTY = 0.75  # a stranger style moves the logits no further
+
+
+def class_sums(features: np.ndarray, labels: np.ndarray, classes: int) -> Arrays:
+    """They add up across batches and sites."""
+    sums = np.zeros((classes, features.shape[1]))
+    np.add.at(sums, labels, features)
+    square = np.square(features, dtype=np.float64).sum(keepdims=True)[0]
+    return {"sums": sums, "counts": np.bincount(labels, minlength=classes), "square": square}
+
+
+def class_means(parts: Sequence[Arrays]) -> np.ndarray:
+    """Classes × width, with zeros for a class that nobody has."""
+    sums, counts = (_total(parts, name) for name in ("sums", "counts"))
+    return (sums / np.maximum(counts, 1)[:, None]).astype(np.float32)
+
+
+def strength(counts: np.ndarray) -> float:
+    """The share of its shift that a labelled site removes."""
+    return _ramp(np.mean(counts > 0), CLASSES_HELD)
+
+
+def site_shift(sums: Arrays, means: np.ndarray) -> np.ndarray:
+    """The mean over a site's classes of their distance from the common `means`."""
+    held = sums["counts"] > 0
+    gaps = sums["sums"][held] / sums["counts"][held, None] - means[held]
+    return strength(sums["counts"]) * gaps.mean(axis=0)
+
+
+def shifts_from_others(features: np.ndarray, labels: np.ndarray, means: np.ndarray) -> np.ndarray:
+    """For each image, the shift that the others show. Its own label must not help to score it."""
+    gaps, weights = features - means[labels], 1 / np.bincount(labels)[labels, None]
+    return ((weights * gaps).sum(axis=0) - weights * gaps) / (weights.sum() - weights)
+
+
+def centred_sums(sums: Arrays, shift: np.ndarray) -> Arrays:
+    """`class_sums` of the features less `shift`, and the shift: a site's part of a `Centre`."""
+    counts, total = sums["counts"], sums["sums"].sum(axis=0)
+    return {
+        "sums": sums["sums"] - np.outer(counts, shift),
+        "counts": counts,
+        "square": sums["square"] - 2 * total @ shift + counts.sum() * shift @ shift,
+        "shift": shift,
+    }
+
+
+@dataclass(frozen=True)
+class Centre:
+    """What the features look like at an average source site."""
+
+    means: np.ndarray  # of each class that has images
+    variance: np.ndarray  # one number: within a site's class, summed over the features
+
+    @classmethod
+    def of(cls, parts: Sequence[Arrays], sites: int) -> tuple["Centre", np.ndarray]:
+        """From the sites' `centred_sums`. Also return their mean shift."""
+        counts, shift = _total(parts, "counts"), _total(parts, "shift") / sites
+        means, counts = class_means(parts)[counts > 0].astype(np.float64), counts[counts > 0]
+        scatter = _total(parts, "square") - counts @ np.square(means).sum(axis=1)
+        variance = np.maximum(scatter, 0) / max(counts.sum() - len(counts), 1)
+        centre = cls((means + shift).astype(np.float32), variance.astype(np.float32))
+        return centre, shift.astype(np.float32)
+
+    def shift(self, features: np.ndarray, head: np.ndarray) -> np.ndarray:
+        """What to take from a new site's features. `head` is the weight, classes × width."""
+        gap = features.mean(axis=0, dtype=np.float64) - self.means.mean(axis=0)
+        return (self.trust(features, head) * gap).astype(np.float32)
+
+    def trust(self, features: np.ndarray, head: np.ndarray) -> float:
+        """How much of the gap between the site's mean and the sources' is style, from 0 to 1.
+
+        A new style also moves the mean in directions that no mix of classes can: the novelty. And
+        a site that one class fills has logits that hardly vary: the spread. Both must be large.
+        """
+        middle = self.means.mean(axis=0, dtype=np.float64)
+        classes, directions = self.means - middle, (head - head.mean(axis=0)).T
+        between = (classes @ directions).var(axis=0).sum()
+        if len(features) <= IMAGES[0] or not (between > 0 and self.variance[0] > 0):
+            return 0.0
+        # Hundreds of classes would span every direction, so only their main ones count.
+        axes = np.linalg.svd(classes, full_matrices=False)[2][
+            : min(len(classes) - 1, len(middle) // 4)
+        ]
+        gap = features.mean(axis=0, dtype=np.float64) - middle
+        unexplained = gap @ gap - np.square(axes @ gap).sum()
+        novelty = np.clip(unexplained / self.variance[0] - 1 / len(features), 0, MOST_NOVELTY)
+        spread = (features @ directions).var(axis=0).sum() / between
+        return _ramp(spread * np.sqrt(novelty), EVIDENCE) * _ramp(len(features), IMAGES)
+
+
+def _total(parts: Sequence[Arrays], name: str) -> np.ndarray:
+    return np.sum([part[name] for part in parts], axis=0, dtype=np.float64)
+
+
+def _ramp(value: float, limits: tuple[float, float]) -> float:
+    return float(np.interp(value, limits, (0, 1)))

@@ -150,7 +150,7 @@ class MeasuringCentre(Stage):
 
     def learn(self, step: Step, replies: list[Reply[common.CentredSums]]) -> None:
         parts = [reply.packet.centred for reply in replies]
-        total = {name: np.sum([one[name] for one in parts], 0, np.float64) for name in parts[0]}
+        total = {name: np.stack([one[name] for one in parts]).sum(0, float) for name in parts[0]}
         self.server.memory.sections["centred"] = total
         self.server.memory.fields["centred_sites"] = len(replies)
 

@@ -37,7 +37,7 @@ def class_means(parts: Sequence[Arrays]) -> np.ndarray:
 
 def strength(counts: np.ndarray) -> float:
     """The share of its shift that a labelled site removes."""
-    return _ramp(np.mean(counts > 0), CLASSES_HELD)
+    return _ramp(float(np.mean(counts > 0)), CLASSES_HELD)
 
 
 def site_shift(sums: Arrays, means: np.ndarray) -> np.ndarray:
@@ -109,7 +109,7 @@ class Centre:
 
 
 def _total(parts: Sequence[Arrays], name: str) -> np.ndarray:
-    return np.sum([part[name] for part in parts], axis=0, dtype=np.float64)
+    return np.stack([part[name] for part in parts], dtype=np.float64).sum(axis=0)
 
 
 def _ramp(value: float, limits: tuple[float, float]) -> float:

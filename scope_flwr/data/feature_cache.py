@@ -40,7 +40,7 @@ class FeatureFile:
             pairs = zip(rows, records, strict=True)
             lacking = np.flatnonzero([one["check"] != _check(row, one) for row, one in pairs])
             computed = (features for part in compute(rows[lacking]) for features in part)
-            for index, features in zip(lacking, computed, strict=True):
+            for index, features in zip(lacking.tolist(), computed, strict=True):
                 records[index]["features"] = features
                 records[index]["check"] = _check(rows[index], records[index])
                 os.pwrite(descriptor, records[index].tobytes(), int(rows[index]) * length)

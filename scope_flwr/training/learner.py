@@ -92,7 +92,7 @@ class Learner:
         return tally(images.labels, predicted, self.classes)
 
     def class_sums(self, images: Images) -> Arrays:
-        return self._summed(images, lambda *chunk: centring.class_sums(*chunk, self.classes))
+        return self._summed(images, lambda z, y: centring.class_sums(z, y, self.classes))
 
     def head_statistics(
         self, images: Images, class_weights: np.ndarray, shift: np.ndarray | float = 0

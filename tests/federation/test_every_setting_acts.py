@@ -9,6 +9,7 @@ from scope_flwr.runs.held_out_file import load_held_out
 BASE = {"recipe": "paper", "adapter_blocks": "1+3+5", "local_epochs": 3, "lr": 0.05}
 BASE |= {"max_per_class": 8, "test_batch_size": 8, "head_init": "ridge", "batch_size": 16}
 BASE |= {"select_by": "balanced_accuracy", "drift_lambda_mean": 0.5, "train_rule": False}
+BASE |= {"select_start": False}
 
 CHANGES = {
     "batch_size": 5,
@@ -39,6 +40,8 @@ CHANGES = {
     "train_rule": True,
     "common_start": True,
     "head_init": "random",
+    "site_centring": True,
+    "head_penalty": 5,
     "optimizer": "adamw",
     "relative_lr": True,
     "head_lr_scale": 0,

@@ -197,10 +197,17 @@ class RoundStrategy(SiteStrategy):
 
     def outcome(self) -> Outcome:
         summary = {"selected_round": self.chosen.round, "validation": self.chosen.validation()}
-        model, memory = self.trained(self.chosen), self.memory
-        if self.settings.centres:
-            model = model.centred([memory.sections["centred"]], memory.fields["centred_sites"])
+        model = self.centred(self.chosen) or self.trained(self.chosen)
         return Outcome(model, summary | self._log.uploads)
+
+    def centred(self, snapshot: Snapshot) -> TrainedModel | None:
+        """The round's model with its centre, if that has been measured."""
+        sections, measured = self.memory.sections, self.memory.fields.get("centred", {})
+        if measured.get("round") == snapshot.round:
+            return self.trained(snapshot).centred([sections["centred"]], measured["sites"])
+        if snapshot.round == 0 and "first_centre" in sections:
+            return self.trained(snapshot).centred([sections["first_centre"]], 1)
+        return None
 
     def _stage(self, step: Step) -> stages.Stage:
         if step.kind not in self._stages:

@@ -92,6 +92,8 @@ class SolvingHead(Stage):
             ridge.solve(parts, penalty) if text is None else text_prior.solve(parts, text, penalty)
         )
         self.server.start_from({HEAD_WEIGHT: weight, HEAD_BIAS: bias})
+        if self.server.settings.centres:
+            self.server.memory.sections["first_centre"] = centring.from_head_sums(parts)
         self.server.record({"event": "setup", "round": 0})
 
 
@@ -140,19 +142,25 @@ class MeasuringCentre(Stage):
 
     exchange = common.CENTRE
 
+    def participants(self, step: Step) -> list[str]:
+        return [] if self.server.centred(self.server.chosen) else self.server.members
+
     def ask(self, step: Step, site: str) -> Packet:
         return common.Request(model=self.server.model_for(self.server.chosen, site))
 
     def uploads(self, step: Step, site: str) -> dict[str, Shapes]:
         classes, width = self.server.memory.sections["centring"]["means"].shape
-        shapes = {"sums": (classes, width), "counts": (classes,), "square": (1,), "shift": (width,)}
-        return {"centred": shapes}
+        shapes: Shapes = {"sums": (classes, width), "counts": (classes,), "shift": (width,)}
+        return {"centred": shapes | {"scatter": (2,)}}
 
     def learn(self, step: Step, replies: list[Reply[common.CentredSums]]) -> None:
         parts = [reply.packet.centred for reply in replies]
         total = {name: np.stack([one[name] for one in parts]).sum(0, float) for name in parts[0]}
         self.server.memory.sections["centred"] = total
-        self.server.memory.fields["centred_sites"] = len(replies)
+        self.server.memory.fields["centred"] = {
+            "round": self.server.chosen.round,
+            "sites": len(replies),
+        }
 
 
 class Finishing(Stage):

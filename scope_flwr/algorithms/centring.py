@@ -54,14 +54,27 @@ def shifts_from_others(features: np.ndarray, labels: np.ndarray, means: np.ndarr
 
 
 def centred_sums(sums: Arrays, shift: np.ndarray) -> Arrays:
-    """`class_sums` of the features less `shift`, and the shift: a site's part of a `Centre`."""
-    counts, total = sums["counts"], sums["sums"].sum(axis=0)
+    """A site's part of a `Centre`, from its `class_sums`.
+
+    Each class that it holds counts once, so the part does not show how many images it has of any.
+    """
+    means, held = class_means([sums]).astype(np.float64), sums["counts"] > 0
+    scatter = sums["square"][0] - sums["counts"] @ np.square(means).sum(axis=1)
     return {
-        "sums": sums["sums"] - np.outer(counts, shift),
-        "counts": counts,
-        "square": sums["square"] - 2 * total @ shift + counts.sum() * shift @ shift,
+        "sums": (means - shift) * held[:, None],
+        "counts": held.astype(np.float64),
+        "scatter": np.array(
+            [max(scatter, 0), sums["counts"].sum() - held.sum()]
+        ),  # and its freedom
         "shift": shift,
     }
+
+
+def from_head_sums(parts: Sequence[Arrays]) -> Arrays:
+    """The frozen features' `centred_sums`, as one site's, from the sums of the closed-form head."""
+    gram, cross = _total(parts, "gram"), _total(parts, "cross")
+    sums = {"sums": cross[:-1].T, "counts": cross[-1], "square": np.trace(gram[:-1, :-1])[None]}
+    return centred_sums(sums, np.zeros(len(gram) - 1))
 
 
 @dataclass(frozen=True)
@@ -75,10 +88,9 @@ class Centre:
     def of(cls, parts: Sequence[Arrays], sites: int) -> tuple["Centre", np.ndarray]:
         """From the sites' `centred_sums`. Also return their mean shift."""
         counts, shift = _total(parts, "counts"), _total(parts, "shift") / sites
-        means, counts = class_means(parts)[counts > 0].astype(np.float64), counts[counts > 0]
-        scatter = _total(parts, "square") - counts @ np.square(means).sum(axis=1)
-        variance = np.maximum(scatter, 0) / max(counts.sum() - len(counts), 1)
-        centre = cls((means + shift).astype(np.float32), variance.astype(np.float32))
+        scatter, freedom = _total(parts, "scatter")
+        means = class_means(parts)[counts > 0] + shift
+        centre = cls(means.astype(np.float32), np.array([scatter / max(freedom, 1)], np.float32))
         return centre, shift.astype(np.float32)
 
     def shift(self, features: np.ndarray, head: np.ndarray) -> np.ndarray:

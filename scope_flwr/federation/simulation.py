@@ -68,8 +68,8 @@ def _train_and_score(
     held_out = HeldOutDomain(settings.on_server(), plan, backbone)
 
     def score_round(snapshot: Snapshot) -> None:
-        trained = strategy.trained(snapshot)
-        if settings.centres:
+        trained = strategy.centred(snapshot) or strategy.trained(snapshot)
+        if settings.centres and not trained.centre:
             trained = held_out.centred(trained, strategy.memory.sections["centring"]["means"])
         accuracy = held_out.score(trained)["accuracy"]
         coordinator.record({"event": "test_curve", "round": snapshot.round, "accuracy": accuracy})

@@ -74,8 +74,10 @@ class CentredSums(Answer):
     def check(self, sender: Sender) -> None:
         super().check(sender)
         counts = self.centred["counts"]
-        if (counts < 0).any() or not 0 < counts.sum() <= sender.training_images:
-            raise Refused("its counts of measured images are impossible")
+        if not (np.isin(counts, (0, 1)).all() and counts.any()):
+            raise Refused("it does not say of each class whether it holds it")
+        if (self.centred["scatter"] < 0).any():
+            raise Refused("its scatter is negative")
 
 
 class TrainRequest(Request):

@@ -55,18 +55,27 @@ def test_a_labelled_sites_shift_by_hand():
     assert not centring.site_shift(one_class, means).any()
 
 
-def test_the_centre_is_that_of_the_pooled_centred_features():
+def test_the_centre_is_that_of_the_average_site():
     sites = [draw([0.7, 0.3], 1, 0), draw([0.2, 0.8], -1, 1)]
     sums = [centring.class_sums(*site, 2) for site in sites]
     shifts = [centring.site_shift(own, centring.class_means(sums)) for own in sums]
     centre, mean_shift = centring.Centre.of(list(map(centring.centred_sums, sums, shifts)), 2)
-    features = np.concatenate([z - shift for (z, _), shift in zip(sites, shifts, strict=True)])
-    labels = np.concatenate([y for _, y in sites])
-    means = np.stack([features[labels == label].mean(axis=0) for label in (0, 1)])
-    np.testing.assert_allclose(centre.means, means + np.mean(shifts, axis=0), atol=1e-5)
-    assert centre.variance[0] == pytest.approx(np.square(features - means[labels]).sum() / 1198)
+    means = [np.stack([z[y == label].mean(axis=0) for label in (0, 1)]) for z, y in sites]
+    np.testing.assert_allclose(centre.means, np.mean(means, axis=0), atol=1e-5)
+    scatter = sum(np.square(z - own[y]).sum() for (z, y), own in zip(sites, means, strict=True))
+    assert centre.variance[0] == pytest.approx(scatter / 1196)
     assert centre.variance[0] == pytest.approx(WIDTH, rel=0.05)  # so the styles are gone
     np.testing.assert_allclose(mean_shift, np.mean(shifts, axis=0), atol=1e-6)
+
+
+def test_the_heads_sums_give_the_frozen_features_centre():
+    features, labels = draw([0.8, 0.2], 1, 0)
+    sums = ridge.statistics(features, labels, ridge.class_weights(np.bincount(labels)))
+    centre, shift = centring.Centre.of([centring.from_head_sums([sums])], 1)
+    own = [features[labels == label] for label in (0, 1)]
+    np.testing.assert_allclose(centre.means, [z.mean(axis=0) for z in own], atol=1e-5)
+    assert centre.variance[0] == pytest.approx(np.mean([z.var(axis=0).sum() for z in own]), 0.01)
+    assert not shift.any()
 
 
 @pytest.mark.parametrize("classes", [2, 4])

@@ -12,9 +12,11 @@ from flwr.client import NumPyClient
 from flwr.common import NDArrays, Scalar
 
 from scope_flwr import wire
-from scope_flwr.algorithms import Arrays, centring
+from scope_flwr.algorithms import Arrays, centring, elma
+from scope_flwr.algorithms.layout import expert_layers
 from scope_flwr.config import Settings, method_of
 from scope_flwr.errors import SharedError
+from scope_flwr.privacy.ledger import Ledger
 from scope_flwr.protocol import common
 from scope_flwr.protocol.message import Exchange
 from scope_flwr.runs.model_file import TrainedModel, describe_model
@@ -35,12 +37,16 @@ class Site:
     val: Images
     state: SiteState
     process_images: int  # the images that this process will train on in an epoch of every round
+    groups: np.ndarray | None = None  # a number for each training image's group, if any has one
+    ledger: Ledger | None = None  # a real site's, which outlasts the run
+    fewest_a_class: int = 1  # the fewest images of a class that it reports on
 
 
 class SiteClient(NumPyClient):
     """Built anew for each message, so whatever must last goes into `memory` or `site.state`."""
 
     training: ClassVar[Exchange] = common.TRAIN
+    uploads_by_image: ClassVar[bool] = False  # which a site with min_class_images refuses
 
     def __init__(self, settings: Settings, site: Site, backbone: Any) -> None:
         self.settings, self.site, self.backbone = settings, site, backbone
@@ -108,6 +114,14 @@ class SiteClient(NumPyClient):
         kept = self.site.state.load(private_round) if names else {}
         start = self.network.start_at(self.site.name)
         self.network.load(start | shared | {name: kept[name] for name in names})
+
+    def shared_arrays(self, sent: Arrays) -> Arrays:
+        """What it uploads of the loaded model. With `elma_at=sites`, numbered as in `sent`."""
+        arrays = self.network.arrays(self.network.besides(self.private))
+        if not self.settings.matches_at_sites:
+            return arrays
+        layers = expert_layers(self.network.shared_slots)
+        return elma.permute(arrays, layers, elma.match(self.network.start | sent, arrays, layers))
 
     def keep_private(self, number: int) -> None:
         if names := self.network.part(self.private):
@@ -182,7 +196,7 @@ class SiteClient(NumPyClient):
         assert self.centring
         self.load(request.model, request.chosen)
         with self.network.with_trunk(False):
-            reply.centred = _as_sent(self.centring.measure())
+            reply.centred = _as_sent(self.centring.measure(self.site.fewest_a_class))
 
 
 def _as_sent(arrays: Arrays) -> Arrays:

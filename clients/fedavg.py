@@ -25,7 +25,7 @@ class FedAvgClient(SiteClient):
 
     def work(self, step: Step, request: Any, reply: Any) -> None:
         self.train(step, request, reply)
-        reply.model = self.network.arrays(self.network.besides(self.private))
+        reply.model = self.shared_arrays(request.model)
         self.keep_private(step.round)
         if self.settings.traits.model == "adapters":  # its runs report what SCOPE's do
             reply.local = self.score_as_loaded().tolist()
@@ -33,10 +33,7 @@ class FedAvgClient(SiteClient):
     def train(self, step: Step, request: TrainRequest, reply: Update) -> None:
         """Train the loaded model on `objective`."""
         settings, site = self.settings, self.site
-        # A deployed site starts a process for every round, and would compile in each.
-        images = (
-            site.process_images * settings.local_epochs * (1 if settings.sites else settings.comm)
-        )
+        images = site.process_images * settings.local_epochs * settings.comm
         course, fast = self._course(step, request), FastPath.of(self.learner, images)
         with self.timed("training", reply):
             self.seen = loop.train(self.learner, site.train, [self.objective], course, fast)

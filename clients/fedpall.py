@@ -8,6 +8,7 @@ from scope_flwr.algorithms.prototypes import class_means, draw_mixing, mixed_fea
 from scope_flwr.clients.base import Handler
 from scope_flwr.clients.fedavg import FedAvgClient
 from scope_flwr.models.network import Mlp
+from scope_flwr.privacy.randomness import unknown_rng
 from scope_flwr.protocol import fedpall
 from scope_flwr.protocol.message import Exchange
 from scope_flwr.seeding import derive_rng
@@ -18,6 +19,7 @@ from scope_flwr.wire import Step
 
 class FedPallClient(FedAvgClient):
     training = fedpall.TRAIN
+    uploads_by_image = True
 
     def handlers(self) -> dict[Exchange, Handler]:
         return super().handlers() | {fedpall.MIX: self.in_round(self._mix)}
@@ -60,6 +62,8 @@ class FedPallClient(FedAvgClient):
             request.prototypes["means"],
         )
         rng = derive_rng(settings.seed, "mix", step.round, self.site.name)
+        if settings.sites:  # the coordinator knows the seed, and could undo the mixing with it
+            rng = unknown_rng()
         drawn = draw_mixing(
             features.shape, settings.mix_min, settings.mask_keep, settings.mask_per, rng
         )

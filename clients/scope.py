@@ -31,7 +31,7 @@ class ScopeClient(FedAvgClient):
         self.keep_private(step.round)
 
         # 3. Upload the shared parameters, the validation score, and each shared block's moments.
-        reply.model = self.network.arrays(self.network.besides(self.private))
+        reply.model = self.shared_arrays(request.model)
         reply.local = self.score_as_loaded().tolist()
         if self.settings.shares_moments and self.settings.moments == "exact":
             reply.moments = self.learner.moments(self.site.train)

@@ -30,7 +30,7 @@ x-coordinator-volumes: &coordinator-volumes
   - coordinator:/state
 
 services:
-  # No port is published: whoever reaches it can run code on the nodes.
+  # Its port serves the nodes only. Publish it for sites on other machines.
   superlink:
     <<: *service
     command: [deploy, link, /bundle, --state, /state]
@@ -66,6 +66,7 @@ services:
   train:
     <<: *service
     profiles: [train]
+    network_mode: service:superlink  # it takes commands on loopback, from its own user
     entrypoint: [scope-flwr, deploy, run, /bundle]
     volumes: *coordinator-volumes
     depends_on:

@@ -4,22 +4,19 @@ import sys
 
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
-from flwr.compat.common.recorddict_compat import fitres_to_recorddict, recorddict_to_fitins
 
 from scope_flwr.deploy import node as real_node
 from scope_flwr.federation import node as virtual_node
+from scope_flwr.flower.messages import replied
 
 app = ClientApp()
 
 
 @app.train()
 def train(message: Message, context: Context) -> Message:
-    ins = recorddict_to_fitins(message.content, keep_input=True)
     if _is_virtual(context):
-        result = virtual_node.answer(ins)
-    else:
-        result = real_node.answer(ins, context.node_config)
-    return Message(fitres_to_recorddict(result, keep_input=False), reply_to=message)
+        return replied(message, virtual_node.answer)
+    return replied(message, lambda ins: real_node.answer(ins, context.node_config))
 
 
 def _is_virtual(context: Context) -> bool:

@@ -18,7 +18,7 @@ Item = TypeVar("Item")
 # The kinds of exchange. scope_flwr/protocol says what each holds.
 HELLO, COUNT, HEAD, TRAIN = "hello", "count", "head", "train"
 MIX, JOIN, SCORE, FINISH = "mix", "join", "score", "finish"
-CENTRE = "centre"
+CENTRE, PRIVATE_HEAD = "centre", "private_head"
 CLOSING = (SCORE, JOIN, CENTRE, FINISH)
 
 

@@ -27,6 +27,7 @@ from scope_flwr.errors import ScopeError
 from scope_flwr.protocol.checks import Refused, check_arrays, decoded
 from scope_flwr.protocol.message import Exchange, Message, Sender
 from scope_flwr.protocol.quorum import BelowQuorum, quorum_of
+from scope_flwr.protocol.secure import fewest_summed
 from scope_flwr.wire import Packet, Step
 
 Record = Callable[[dict[str, Any]], None]
@@ -50,6 +51,12 @@ class Reply(Generic[Content]):
     site: str
     count: int
     packet: Content
+    # Of a secure sum, which stands in for its sites as one: what each of them said in the clear.
+    summed: dict[str, Packet] = field(default_factory=dict)
+
+    @property
+    def by_site(self) -> dict[str, Packet]:
+        return self.summed or {self.site: self.packet}
 
 
 class SiteStrategy(Strategy):
@@ -113,7 +120,12 @@ class SiteStrategy(Strategy):
         """Go on from these shared arrays."""
 
     def quorum(self, sites: int) -> int:
-        return quorum_of(sites, self.settings)
+        fewest = fewest_summed(sites) if self.settings.secure_aggregation and sites else 0
+        return max(quorum_of(sites, self.settings), fewest)
+
+    def is_summed(self, step: Step) -> bool:
+        """Whether the exchange goes as a secure sum."""
+        return False
 
     def initialize_parameters(self, client_manager: ClientManager) -> Parameters:
         return self._parameters()
@@ -157,11 +169,14 @@ class SiteStrategy(Strategy):
                 causes[proxy.cid] = f"Its reply was refused: {reason}."
         if len(replies) < self.needed(step):
             raise BelowQuorum(step, causes, self.needed(step))
+        self.record_left_out(step, causes)
+        metrics = self.absorb(step, replies)
+        return self._parameters(), metrics
+
+    def record_left_out(self, step: Step, causes: dict[str, str]) -> None:
         if causes:
             event = {"event": "left_out", "round": step.round, "exchange": step.kind}
             self.record(event | {"causes": dict(sorted(causes.items()))})
-        metrics = self.absorb(step, replies)
-        return self._parameters(), metrics
 
     def configure_evaluate(
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
@@ -196,27 +211,36 @@ class SiteStrategy(Strategy):
                 raise ScopeError(f"The parameters are not this model's: {reason}.") from None
             self.adopt(given)
 
-    def _checked(self, step: Step, site: str, result: FitRes) -> Reply[Message]:
+    def sender(self, site: str) -> Sender:
+        task = self.task
+        return Sender(len(task.classes), task.sites[site], task.validation.get(site))
+
+    def signed_packet(self, step: Step, site: str, result: FitRes) -> Packet:
+        """The reply's content, if it says that it is this site's answer to this exchange."""
         packet = decoded(
             "it", lambda: wire.unpack(parameters_to_ndarrays(result.parameters), result.metrics)
         )
         result.parameters.tensors.clear()  # with many sites, two copies of each reply add up
-        fields, images = packet.fields, self.task.sites[site]
-        if fields.get("site") != site:
-            raise Refused(f"it is signed with the name {fields.get('site')!r}")
-        if fields.get("step") != list(step):
+        if packet.fields.get("site") != site:
+            raise Refused(f"it is signed with the name {packet.fields.get('site')!r}")
+        if packet.fields.get("step") != list(step):
             raise Refused("it answers another exchange")
-        if fields.get("fingerprint") != self.task.backbone.fingerprint:
+        return packet
+
+    def check_origin(self, site: str, packet: Packet, count: int) -> None:
+        if packet.fields.get("fingerprint") != self.task.backbone.fingerprint:
             raise Refused("its backbone's weights are not the server's")
-        if result.num_examples != images:
-            raise Refused(
-                f"it counts {result.num_examples} training images, but joined with {images}"
-            )
+        if count != (images := self.task.sites[site]):
+            raise Refused(f"it counts {count} training images, but joined with {images}")
+
+    def _checked(self, step: Step, site: str, result: FitRes) -> Reply[Message]:
+        packet = self.signed_packet(step, site, result)
+        self.check_origin(site, packet, result.num_examples)
         check_arrays(
             "array", wire.flatten(packet.sections), wire.flatten(self.expected(step, site))
         )
-        reply = Reply(site, images, self.exchange(step).reply.of(packet))
-        reply.packet.check(Sender(len(self.task.classes), images, self.task.validation.get(site)))
+        reply = Reply(site, result.num_examples, self.exchange(step).reply.of(packet))
+        reply.packet.check(self.sender(site))
         if reason := self.objection(step, reply):
             raise Refused(reason)
         return reply

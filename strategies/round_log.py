@@ -8,22 +8,27 @@ import numpy as np
 from scope_flwr.algorithms.scores import scores
 from scope_flwr.strategies.base import Reply
 
+_KEPT = ("losses", "expert_use", "seconds", "epsilon")
+
 
 class RoundLog:
     def __init__(self) -> None:
         self.uploads = {"setup_upload_values": 0, "upload_values": 0}  # the largest site's
         self.sites: dict[str, dict[str, Any]] = {}  # those heard in this round
+        self._pooled_losses: dict[str, float] = {}
 
     def note_setup(self, replies: list[Reply]) -> None:
         self.uploads["setup_upload_values"] += max(reply.packet.values for reply in replies)
 
-    def note(self, reply: Reply) -> None:
-        fields = reply.packet.fields
-        site = self.sites.setdefault(reply.site, {"images": reply.count, "upload_values": 0})
-        site["upload_values"] += reply.packet.values
-        if fields.get("local"):
-            site["local_accuracy"] = scores(np.array(fields["local"])).get("accuracy")
-        site |= {key: fields[key] for key in ("losses", "expert_use", "seconds") if key in fields}
+    def note(self, reply: Reply, images: Mapping[str, int]) -> None:
+        if reply.summed:  # nothing is known of one site's losses
+            self._pooled_losses = reply.packet.fields.get("losses", {})
+        for name, said in reply.by_site.items():
+            site = self.sites.setdefault(name, {"images": images[name], "upload_values": 0})
+            site["upload_values"] += reply.packet.values
+            if local := said.fields.get("local"):
+                site["local_accuracy"] = scores(np.array(local)).get("accuracy")
+            site |= {key: said.fields[key] for key in _KEPT if key in said.fields}
 
     def close(
         self, number: int, event: Mapping[str, Any], by_site: Mapping[str, Mapping[str, Any]]
@@ -37,6 +42,7 @@ class RoundLog:
             for term in (reported[0] if reported else ())
             if term not in ("event", "round") and all(term in terms for terms in reported)
         }
+        means, self._pooled_losses = means | self._pooled_losses, {}
         for name, site in sites.items():
             site |= {"loss": losses[name]["loss"]} if name in losses else {}
             site |= by_site.get(name, {})

@@ -17,9 +17,10 @@ from scope_flwr.algorithms import Arrays
 from scope_flwr.algorithms.layout import Shapes
 from scope_flwr.protocol import common
 from scope_flwr.protocol.message import Exchange, Phase
+from scope_flwr.protocol.private import TRAIN as PRIVATE_TRAIN
 from scope_flwr.runs.model_file import TrainedModel
 from scope_flwr.seeding import derive_rng
-from scope_flwr.strategies import aggregation, stages, text_head
+from scope_flwr.strategies import aggregation, earlier_model, private, stages, text_head
 from scope_flwr.strategies.aggregation import Round
 from scope_flwr.strategies.base import Record, Reply, SiteStrategy, Task
 from scope_flwr.strategies.round_log import RoundLog
@@ -49,6 +50,10 @@ class RoundStrategy(SiteStrategy):
         self.add_stage(stages.MeasuringCentre(self))
         self.add_stage(stages.Finishing(self))
         self.add_stage(stages.Training(self, self.training))
+        if task.settings.dp_epsilon:
+            self.add_stage(private.SolvingPrivateHead(self))
+            self.add_stage(private.TrainingPrivately(self, PRIVATE_TRAIN))
+            self.add_stage(private.FinishingPrivately(self))
 
     # What a method says.
 
@@ -101,7 +106,7 @@ class RoundStrategy(SiteStrategy):
     def round_sites(self, number: int) -> list[str]:
         """Every site has its turn before any has a second, so a short run leaves none out."""
         sites = len(self.members)
-        count = max(1, round(self.settings.client_fraction * sites))
+        count = self.settings.sites_a_round(sites)
         lap, turn = divmod(number - 1, -(-sites // count))
         order = derive_rng(self.settings.seed, "sample", lap).permutation(sites)
         return [self.members[index] for index in sorted(np.roll(order, -turn * count)[:count])]
@@ -133,25 +138,43 @@ class RoundStrategy(SiteStrategy):
     def scores_now(self, step: Step) -> bool:
         """Whether the sites score the latest model on their validation images."""
         waiting = self.latest.has_model and not self.latest.judged
-        return waiting and self.settings.protocol != "unlabelled" and self._stage(step).validates()
+        can = self.settings.protocol != "unlabelled" and not self.settings.dp_epsilon
+        return waiting and can and self._stage(step).validates()
 
     # The course of a run.
 
     def schedule(self) -> list[Step]:
-        last = self.settings.comm
-        ridge_head = self.settings.head_init == "ridge"
-        setup = [Step(wire.COUNT, 0), Step(wire.HEAD, 0)] if ridge_head else []
+        settings, last = self.settings, self.settings.comm
         rounds = [step for number in range(1, last + 1) for step in self.round_steps(number)]
-        centre = [Step(wire.CENTRE, last)] if self.settings.centres else []
-        return [*setup, *rounds, Step(wire.SCORE, last), *centre, Step(wire.FINISH, last)]
+        if settings.dp_epsilon:
+            setup, closing = [wire.PRIVATE_HEAD] * settings.solves_head, []
+        else:
+            setup = [wire.COUNT] * (settings.solves_head or settings.centres)
+            setup += [wire.HEAD] * settings.solves_head
+            closing = [wire.SCORE, *[wire.CENTRE] * settings.centres]
+        ending = [Step(kind, last) for kind in (*closing, wire.FINISH)]
+        return [*(Step(kind, 0) for kind in setup), *rounds, *ending]
 
     def exchange(self, step: Step) -> Exchange:
         return self._stage(step).exchange
 
     def prepare(self, step: Step) -> None:
-        if self.settings.head_init == "text" and "first_head" not in self.memory.sections:
+        settings, started = self.settings, "first_head" in self.memory.sections
+        if settings.init_from and step.round and not self.latest.has_model:
+            earlier = earlier_model.read_earlier(settings, self.task.backbone.fingerprint)
+            means = self.memory.sections.get("centring", {}).get("means")
+            like = self.global_model()
+            self.adopt(earlier_model.starting_model(earlier, self.task.classes, like, means))
+        elif settings.head_init == "text" and not (started or settings.init_from):
             self.start_from(text_head.zero_shot_head(self.task))
         self._stage(step).prepare(step)
+
+    def is_summed(self, step: Step) -> bool:
+        sites = self.participants(step)
+        if not (self.settings.secure_aggregation and sites):
+            return False
+        trains = self.exchange(step).phase is Phase.ROUND
+        return trains or self.scores_now(step) or any(self.expected(step, sites[0]).values())
 
     def participants(self, step: Step) -> list[str]:
         return self._stage(step).participants(step)
@@ -178,14 +201,22 @@ class RoundStrategy(SiteStrategy):
     def absorb(self, step: Step, replies: list[Reply]) -> dict[str, Scalar]:
         stage, self._metrics = self._stage(step), {"round": step.round}
         if self.scores_now(step):
-            self.latest.tallies |= {reply.site: reply.packet.incoming for reply in replies}
+            for reply in replies:
+                if reply.summed:
+                    self.latest.pooled = reply.packet.fields.get("scores", {})
+                else:
+                    self.latest.tallies[reply.site] = reply.packet.incoming
             self._metrics["validated_round"] = self.latest.round
             self._metrics |= self.latest.validation()
         if stage.exchange.phase is Phase.SETUP:
             self._log.note_setup(replies)
         elif stage.exchange.phase is Phase.ROUND:
             for reply in replies:
-                self._log.note(reply)
+                self._log.note(reply, self.task.sites)
+        if self.settings.dp_epsilon:
+            for site, said in (pair for reply in replies for pair in reply.by_site.items()):
+                spent = {key: said.fields[key] for key in ("epsilon", "unit")}
+                self.memory.fields.setdefault("spent", {})[site] = spent
         stage.learn(step, replies)
         return self._metrics
 
@@ -196,7 +227,12 @@ class RoundStrategy(SiteStrategy):
         self.selection.latest = adopted
 
     def outcome(self) -> Outcome:
-        summary = {"selected_round": self.chosen.round, "validation": self.chosen.validation()}
+        summary: dict[str, Any] = {
+            "selected_round": self.chosen.round,
+            "validation": self.chosen.validation(),
+        }
+        privacy = private.privacy_of(self.settings, self.memory.fields.get("spent", {}))
+        summary |= {"epsilon": privacy and privacy["epsilon"], "privacy": privacy}
         model = self.centred(self.chosen) or self.trained(self.chosen)
         return Outcome(model, summary | self._log.uploads)
 

@@ -33,7 +33,8 @@ class ScopeStrategy(RoundStrategy):
         sizes = (backbone.width, backbone.depth, len(task.classes), backbone.feature_width)
         self.layout = Layout.of(self.settings, *sizes)
         self._closing = ReleasingTrunks(self, self.layout)
-        self.add_stage(self._closing)
+        if not self.settings.is_protected:
+            self.add_stage(self._closing)
 
     def ask(self, step: Step, site: str) -> Packet:
         """1. Send the shared parameters and, from round 2, the DRIFT targets."""
@@ -48,9 +49,10 @@ class ScopeStrategy(RoundStrategy):
     def learn(self, step: Step, replies: list[Reply[scope.ScopeUpdate]]) -> None:
         """4. Match the experts and average them, form new targets, and keep the library."""
         settings, uploads = self.settings, list(map(_upload, replies))
+        matches = settings.agg_strategy == "elma" and not settings.matches_at_sites
         merged = aggregation.aggregate(
             uploads,
-            expert_layers(self.layout.shared_slots) if settings.agg_strategy == "elma" else None,
+            expert_layers(self.layout.shared_slots) if matches else None,
             # Sites that start apart have no common numbering of the experts before round 1.
             self.global_model() if self.latest.round or settings.common_start else None,
             temperature=settings.elma_temp,
@@ -104,9 +106,11 @@ def _shifted(models: list[Arrays], mean: Arrays, wanted: Arrays) -> list[Arrays]
     return [model | {name: model[name] + step for name, step in steps.items()} for model in models]
 
 
-def _upload(reply: Reply[scope.ScopeUpdate]) -> aggregation.Upload:
-    accuracy = scores(np.array(reply.packet.local)).get("accuracy", 0.0)
-    return aggregation.Upload(reply.packet.model, reply.count, accuracy, reply.packet.moments)
+def _upload(reply: Reply) -> aggregation.Upload:
+    """A secure sum and a private reply have no score."""
+    update = scope.ScopeUpdate.of(reply.packet)
+    accuracy = scores(np.array(update.local)).get("accuracy", 0.0) if update.local else 0.0
+    return aggregation.Upload(update.model, reply.count, accuracy, update.moments)
 
 
 def _figures(
@@ -119,7 +123,7 @@ def _figures(
         event["anchor"] = replies[merged.anchor].site
         for site, orders in zip(by_site.values(), merged.orders, strict=True):
             site["expert_order"] = {layer: order.tolist() for layer, order in orders.items()}
-    if merged.targets:
+    if merged.targets and not replies[0].summed:
         moments, counts = [one.moments for one in uploads], [one.count for one in uploads]
         event["drift_distance"] = drift.distance(moments, counts)
     return event, by_site

@@ -22,6 +22,7 @@ class Snapshot:
     trained: dict[str, int] = field(default_factory=dict)  # each site's last accepted round
     tallies: dict[str, list[list[int]]] = field(default_factory=dict)  # validation, by site
     judged: bool = False
+    pooled: dict[str, float] = field(default_factory=dict)  # validation, from a secure sum
 
     @property
     def model(self) -> Arrays:
@@ -34,7 +35,7 @@ class Snapshot:
 
     def validation(self, sites: Mapping[str, Any] | None = None) -> dict[str, float]:
         tallies = [tally for site, tally in self.tallies.items() if sites is None or site in sites]
-        return scores(np.sum(tallies, axis=0)) if tallies else {}
+        return scores(np.sum(tallies, axis=0)) if tallies else self.pooled
 
 
 class Selection:
@@ -56,12 +57,12 @@ class Selection:
         if latest.judged or not latest.has_model:
             return
         latest.judged = True
-        if latest.tallies:
+        if scored := latest.tallies or latest.pooled:
             by_site = {site: scores(np.array(tally)) for site, tally in latest.tallies.items()}
             event = {"event": "validation", "round": latest.round, **latest.validation()}
             self._record(event | {"sites": by_site})
         self.watch(latest)
-        if not latest.tallies or (measure := self._settings.select_by) == "last":
+        if not scored or (measure := self._settings.select_by) == "last":
             return
         # Only sites that scored both rounds count. A tie goes to the later round.
         competes = chosen.round or self._settings.select_start

@@ -159,7 +159,7 @@ class MeasuringCentre(Stage):
         self.server.memory.sections["centred"] = total
         self.server.memory.fields["centred"] = {
             "round": self.server.chosen.round,
-            "sites": len(replies),
+            "sites": sum(len(reply.by_site) for reply in replies),
         }
 
 

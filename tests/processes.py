@@ -1,6 +1,5 @@
 """Start real Flower processes from a test, and stop them again."""
 
-import socket
 import subprocess
 import sys
 import tempfile
@@ -24,12 +23,6 @@ def family_once_training(launcher, folder):
     wait_for(lambda: launcher.poll() is not None or len(RunFolder(folder).events()) > 2)
     assert launcher.poll() is None, launcher.stdout.read()
     return psutil.Process(launcher.pid).children(recursive=True)
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 @contextmanager

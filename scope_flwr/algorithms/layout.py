@@ -89,7 +89,7 @@ class Layout:
             train_rule=settings.train_rule and bool(blocks) and not is_lora,
             avg_tokens=settings.avg_tokens,
             feature_width=feature_width,
-            fixed_length=settings.head_init == "text",
+            fixed_length=settings.fixes_length,
             lora_scale=settings.lora_alpha / settings.expert_rank if is_lora else None,
         )
 

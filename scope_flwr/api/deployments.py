@@ -9,15 +9,17 @@ from scope_flwr.api.progress import watching
 from scope_flwr.config import Settings, method_of
 from scope_flwr.deploy import daemons
 from scope_flwr.deploy.bundles import Bundle, remember_coordinator
+from scope_flwr.deploy.status import ask_statuses, in_a_line
 from scope_flwr.errors import ScopeError
-from scope_flwr.federation.methods import check_method
+from scope_flwr.federation.methods import check_method, check_start
 from scope_flwr.federation.plan import check_backbone
 from scope_flwr.flower.flower_run import App
-from scope_flwr.flower.processes import answers
+from scope_flwr.flower.processes import health
 from scope_flwr.runs.folder import RunFolder, RunIsBusy
 from scope_flwr.runs.resume import reopen
 
 LINK_SILENCE_SECONDS = 30
+QUIET_SECONDS = 20  # after which it says what the sites are doing
 
 
 def run_deployed(coordinator: Path, settings: Settings, out: Console, resumed: bool) -> None:
@@ -25,47 +27,53 @@ def run_deployed(coordinator: Path, settings: Settings, out: Console, resumed: b
     known = bundle.sites()
     if not settings.sites or set(settings.site_names) - set(known):
         raise ScopeError(f"sites= must be among those that have a key: {', '.join(known)}.")
-    host = running_link(bundle)
+    port = daemons.operator_port(bundle)
     check_method(settings)
     if method_of(settings).pooled:
         raise ScopeError(f"method={settings.method} pools the images, so it is only simulated.")
-    check_backbone(settings)
+    fingerprint = check_backbone(settings)
     if resumed:
         try:
             reopen(folder, settings)
         except RunIsBusy as error:
             raise ScopeError(f"{error} `scope-flwr deploy stop {bundle.path}` ends it.") from None
     else:
+        check_start(settings, fingerprint)
         folder.begin(settings)
     remember_coordinator(folder, bundle)
-    heard = time.monotonic()
-
-    def alive() -> bool:
-        nonlocal heard
-        if time.monotonic() - heard > 2 and answers(host, bundle.port, bundle.authority):
-            heard = time.monotonic()
-        return time.monotonic() - heard < LINK_SILENCE_SECONDS
-
-    with daemons.connected(bundle, host) as cli, watching(folder, settings.comm, out) as watcher:
+    with daemons.connected(port) as cli, watching(folder, settings.comm, out) as watcher:
+        link = _LinkWatch(port, settings.site_names)
 
         def is_over() -> bool:
             over = folder.result() is not None or folder.error() is not None
             watcher.show_news()
+            if time.monotonic() - watcher.last_shown > QUIET_SECONDS:
+                watcher.show(link.sites())
             return over
 
         try:
             config = {"resume": str(folder.path), "launched_in": str(Path.cwd())}
-            cli.run(App("scope_flwr.server_app:app", config), [], folder.log, is_over, alive)
+            cli.run(
+                App("scope_flwr.server_app:app", config), [], folder.log, is_over, link.is_alive
+            )
         except (KeyboardInterrupt, SystemExit, ScopeError):
-            if answers(host, bundle.port, bundle.authority):
+            if health("127.0.0.1", port) is not None:
                 cli.stop()
             raise
 
 
-def running_link(bundle: Bundle) -> str:
-    if (host := daemons.local_host(bundle)) is None:
-        raise ScopeError(
-            f"No SuperLink of this federation answers at port {bundle.port}. "
-            f"Start it with `scope-flwr deploy link {bundle.path}`."
-        )
-    return host
+class _LinkWatch:
+    def __init__(self, port: int, sites: list[str]) -> None:
+        self._port, self._sites, self._heard = port, sites, time.monotonic()
+
+    def is_alive(self) -> bool:
+        if time.monotonic() - self._heard > 2 and health("127.0.0.1", self._port) is not None:
+            self._heard = time.monotonic()
+        return time.monotonic() - self._heard < LINK_SILENCE_SECONDS
+
+    def sites(self) -> str:
+        try:
+            statuses = ask_statuses(self._port)
+        except ScopeError:
+            return "the SuperLink does not answer"
+        return in_a_line({site: own for site, own in statuses.items() if site in self._sites})

@@ -1,5 +1,6 @@
 """Show how a run goes, and how it ended."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -27,6 +28,11 @@ class Watcher(Progress):
         self._shown = {event["time"] for event in folder.events()}
         self._stamp = (0, 0)
         self._task = self.add_task("Starting Flower", total=rounds + 1)
+        self.last_shown = time.monotonic()
+
+    def show(self, text: str) -> None:
+        self.console.print(text)
+        self.last_shown = time.monotonic()
 
     def show_news(self) -> None:
         if not self._folder.metrics.exists():
@@ -37,7 +43,7 @@ class Watcher(Progress):
             for event in self._folder.events():
                 if event["time"] not in self._shown:
                     self._shown.add(event["time"])
-                    self.console.print(describe(event))
+                    self.show(describe(event))
                     self.update(self._task, description="Training", completed=event["round"])
 
 
@@ -73,6 +79,12 @@ def show_result(folder: RunFolder, result: dict[str, Any], out: Console) -> None
         table.add_row("Held-out domain", f"{result['test_domain']}, {result['test_images']} images")
         table.add_row("Held-out accuracy", f"{result['test_accuracy']:.1%}", style="bold")
         table.add_row("Held-out balanced accuracy", f"{result['test_balanced_accuracy']:.1%}")
+    if result.get("epsilon") is not None:
+        privacy = result["privacy"]
+        spent = (
+            f"ε = {privacy['epsilon']:.2f}, δ = {privacy['delta']:g}, for each {privacy['unit']}"
+        )
+        table.add_row("Privacy spent", spent)
     table.add_row("Values uploaded per client and round", f"{result['upload_values']:,}")
     out.print(table)
     out.print(f"Run folder: {folder.path}")

@@ -16,7 +16,7 @@ from scope_flwr.config.arguments import with_files
 from scope_flwr.config.unread import unread_warnings
 from scope_flwr.deploy.bundles import coordinator_of
 from scope_flwr.errors import ScopeError
-from scope_flwr.federation.methods import check_method
+from scope_flwr.federation.methods import check_method, check_start
 from scope_flwr.federation.plan import catalog_of, check_backbone, make_plan
 from scope_flwr.flower.resources import find_machines, require_ray, share
 from scope_flwr.flower.simulations import Simulations
@@ -106,6 +106,8 @@ def _simulate(settings: Settings, out: Console, resumed: bool) -> None:
         require_ray()
         check_method(settings)
         fingerprint = check_backbone(settings)
+        if not resumed:
+            check_start(settings, fingerprint)
         with make_plan(settings, catalog) as plan:
             warn(plan.warnings)
             clients = plan.split.clients

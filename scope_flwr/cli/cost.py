@@ -6,6 +6,7 @@ from scope_flwr.api.output import console
 from scope_flwr.cli.common import SettingArguments
 from scope_flwr.config import load_settings
 from scope_flwr.errors import ScopeError
+from scope_flwr.protocol.message import Need
 
 
 def cost(arguments: SettingArguments = None) -> None:
@@ -23,10 +24,11 @@ def cost(arguments: SettingArguments = None) -> None:
 
     def add(label: str, values: int, last: bool = False) -> None:
         need = uploads.needs.get(label.lower())
+        need = need and (Need.SUM if settings.is_protected else need)
         table.add_row(
             label,
             f"{values:,}",
-            f"{values * 4 / 1e6:.2f}",
+            f"{values * (8 if settings.secure_aggregation else 4) / 1e6:.2f}",
             need.value if need else "",
             end_section=last,
         )

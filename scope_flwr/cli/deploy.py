@@ -1,79 +1,91 @@
 """`scope-flwr deploy`: a federation of real machines."""
 
+import email.utils
+import time
+from collections import defaultdict
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from rich.table import Table
 
-from scope_flwr.api.deployments import run_deployed, running_link
+from scope_flwr.api.deployments import run_deployed
 from scope_flwr.api.output import console, warn
 from scope_flwr.api.progress import show_result
+from scope_flwr.cli import membership
 from scope_flwr.cli.common import SettingArguments
+from scope_flwr.cli.membership import Coordinator
 from scope_flwr.config import read_arguments, resolve
 from scope_flwr.config.unread import unread_warnings
 from scope_flwr.data.names import some
-from scope_flwr.deploy import daemons
-from scope_flwr.deploy.bundles import NODE_CONFIG, Bundle, write_bundles
+from scope_flwr.deploy import daemons, policy
+from scope_flwr.deploy.bundles import NODE_CONFIG, Bundle
+from scope_flwr.deploy.logs import AUDIT_NAME, read_audit
+from scope_flwr.deploy.membership import expiry_warnings, fingerprints
 from scope_flwr.deploy.node_config import NodeConfig
+from scope_flwr.deploy.status import ask_statuses
 from scope_flwr.errors import ScopeError
 from scope_flwr.federation.plan import cache_of
-from scope_flwr.flower.processes import answers
+from scope_flwr.flower.processes import health
+from scope_flwr.privacy.ledger import Ledger
 from scope_flwr.runs.folder import RunFolder
 
 app = typer.Typer(no_args_is_help=True, help="Run a federation of real machines.")
+for command in (
+    membership.init,
+    membership.key,
+    membership.add_site,
+    membership.remove_site,
+    membership.renew,
+):
+    app.command()(command)
 
-Coordinator = Annotated[Path, typer.Argument(help="The coordinator's folder.")]
-
-
-@app.command()
-def init(
-    folder: Annotated[Path, typer.Argument(help="The new folder to write.")],
-    sites: Annotated[str, typer.Option(help="The sites' names, as in a,b,c.")],
-    host: Annotated[str, typer.Option(help="The name at which sites reach the coordinator.")],
-    port: Annotated[int, typer.Option(min=1, max=65535, help="The coordinator's port.")] = 8000,
-) -> None:
-    """Write the certificates, a bundle for each site, and the commands to run."""
-    commands = write_bundles(folder, [name.strip() for name in sites.split(",")], host, port)
-    console().print(f"Wrote {folder}.\n\n{commands}")
+Site = Annotated[Path, typer.Argument(help="This site's folder.")]
+State = Annotated[Path | None, typer.Option(help="The state folder, in place of node.toml's.")]
+CLOCK_SECONDS = (-305, 5)  # how far a node's clock may be ahead, as Flower has it
 
 
 @app.command()
 def link(
     folder: Coordinator,
-    state: Annotated[Path | None, typer.Option(help="For Flower's database.")] = None,
+    state: Annotated[Path | None, typer.Option(help="The folder for its log.")] = None,
     bind: Annotated[str | None, typer.Option(help="The address to listen at.")] = None,
 ) -> None:
-    """Start the coordinator's SuperLink, and register the sites' keys."""
+    """Start the coordinator's SuperLink. Its public port serves the sites' nodes only."""
     bundle = Bundle.open(folder, "coordinator")
+    warn(expiry_warnings(bundle))
     daemons.serve_link(bundle, (state or bundle.path / "state").absolute(), bind)
 
 
 @app.command()
 def node(
-    folder: Annotated[Path, typer.Argument(help="This site's folder.")],
+    folder: Site,
     data: Annotated[Path | None, typer.Option(help="The images, in place of node.toml's.")] = None,
-    state: Annotated[Path | None, typer.Option(help="The state folder, likewise.")] = None,
+    state: State = None,
 ) -> None:
-    """Check this site's data, and start its SuperNode."""
+    """Check this site's data, and start its node."""
     from scope_flwr.deploy.site_data import site_catalog
 
     bundle = Bundle.open(folder, "site")
-    given = {key: str(at.absolute()) for key, at in {"data": data, "state": state}.items() if at}
-    config = NodeConfig.read(bundle.path / NODE_CONFIG, given)
-    if config.model and not Path(config.model).exists():
-        raise ScopeError(f"The node config's model, {config.model}, does not exist.")
+    config = _node_config(bundle, data=data, state=state)
+    config.check_names()
+    bundle.check_own_key(config.name)
     Path(config.state).mkdir(mode=0o700, parents=True, exist_ok=True)
     cache = cache_of(resolve({"cache_dir": f"{config.state}/cache"}))
     try:
-        catalog = site_catalog(config, cache)
+        catalog = site_catalog(config, cache, config.group_pattern or None)
     except ScopeError as error:
         catalog = site_catalog(config, cache, labelled=False)
         warn([f"{error}\nAs they are, these images can serve only as unlabelled ones."])
-    warn([problem.message for problem in catalog.problems])
+    warn([*(problem.message for problem in catalog.problems), *expiry_warnings(bundle)])
     out = console()
     out.print(f"Site {config.name}: {len(catalog.samples):,} images; state in {config.state}")
     if catalog.classes:
-        out.print(f"The server will be told these class names: {some(catalog.classes, 30)}")
+        out.print(f"The server may be told these class names: {some(catalog.classes, 30)}")
+    out.print("\n  ".join(["Its policy:", *policy.in_words(config)]))
+    out.print(
+        "\n  ".join(["The sites' keys, as it knows them:", *fingerprints(bundle.node_keys())])
+    )
     daemons.serve_node(bundle, config)
 
 
@@ -83,7 +95,7 @@ def run(folder: Coordinator, arguments: SettingArguments = None) -> None:
     bundle = Bundle.open(folder, "coordinator")
     given = read_arguments(arguments or [])
     settings = resolve(given | {"sites": given.get("sites") or "+".join(bundle.sites())})
-    warn(unread_warnings(given, settings))
+    warn([*unread_warnings(given, settings), *expiry_warnings(bundle)])
     output = RunFolder.of(settings)
     output.check_unused()
     run_deployed(folder, settings.replace(output_dir=str(output.path)), console(), resumed=False)
@@ -91,26 +103,79 @@ def run(folder: Coordinator, arguments: SettingArguments = None) -> None:
 
 
 @app.command()
+def status(folder: Coordinator) -> None:
+    """Show each site: whether it is connected, its stage, its progress and the time left."""
+    bundle = Bundle.open(folder, "coordinator")
+    warn(expiry_warnings(bundle))
+    table = Table("Site", "Connection", "Stage", "Progress", "Time")
+    for site, own in ask_statuses(daemons.operator_port(bundle)).items():
+        table.add_row(site, *own.cells())
+    console().print(table)
+
+
+@app.command()
 def stop(folder: Coordinator) -> None:
     """Stop the runs on the SuperLink, such as one whose `deploy run` was killed."""
-    bundle = Bundle.open(folder, "coordinator")
-    with daemons.connected(bundle, running_link(bundle)) as cli:
+    with daemons.connected(daemons.operator_port(Bundle.open(folder, "coordinator"))) as cli:
         console().print(f"Runs stopped: {cli.stop_all()}. Each can be resumed.")
+
+
+@app.command()
+def audit(folder: Site, state: State = None) -> None:
+    """Sum up, run by run, what has left this site, and the privacy that it has spent."""
+    config = _node_config(Bundle.open(folder, "site"), state=state)
+    ledger, runs = Ledger(Path(config.state), delta=config.privacy_delta), defaultdict(list)
+    for number, entry in enumerate(read_audit(Path(config.state)), start=1):
+        if entry is None:
+            warn([f"Line {number} of {AUDIT_NAME} cannot be read."])
+        else:
+            runs[entry.get("run", "")].append(entry)
+    table = Table("Began", "Run", "Method", "Replies", "Refusals", "MB in clear", "MB masked", "ε")
+    for name, entries in runs.items():
+        arrays = [pair for entry in entries for pair in entry.get("arrays", {}).items()]
+        masked = sum(own["bytes"] for key, own in arrays if key.startswith("masked/"))
+        sizes = (sum(own["bytes"] for _, own in arrays) - masked, masked)
+        refusals, spent = sum("refusal" in entry for entry in entries), ledger.spent(name)
+        table.add_row(
+            *(entries[0]["time"][:16].replace("T", " "), name[:8], entries[0].get("method", "")),
+            *(str(len(entries) - refusals), str(refusals), *(f"{n / 1e6:.1f}" for n in sizes)),
+            f"{spent:.2f}" if spent else "none",
+        )
+    console().print(table)
+    console().print(
+        f"Its private runs together spent ε = {ledger.spent():.2f} at δ = {ledger.delta:g}."
+    )
 
 
 @app.command()
 def ping(
     folder: Annotated[Path, typer.Argument(help="The coordinator's or a site's folder.")],
-    node: Annotated[bool, typer.Option("--node", help="Check this site's SuperNode too.")] = False,
+    node: Annotated[bool, typer.Option("--node", help="Check this site's node too.")] = False,
 ) -> None:
     """Check that the SuperLink answers, with the right certificate."""
-    if node or (folder / NODE_CONFIG).exists():
-        bundle = Bundle.open(folder, "site")
-        if not answers(bundle.host, bundle.port, bundle.authority):
-            where = f"{bundle.host}, port {bundle.port}"
-            raise ScopeError(f"No SuperLink with this federation's certificate answers at {where}.")
-        if node and not answers("127.0.0.1", bundle.local_port):
-            raise ScopeError("The SuperLink answers, but this site's SuperNode does not.")
-    else:
-        running_link(Bundle.open(folder, "coordinator"))
+    is_site = node or (folder / NODE_CONFIG).exists()
+    bundle = Bundle.open(folder, "site" if is_site else "coordinator")
+    warn(expiry_warnings(bundle))
+    headers = (
+        health(bundle.host, bundle.port, bundle.authority)
+        if is_site
+        else daemons.link_health(bundle)
+    )
+    if headers is None:
+        where = f"{bundle.host}, port {bundle.port}"
+        raise ScopeError(f"No SuperLink with this federation's certificate answers at {where}.")
+    # The header is in whole seconds, and up to two old.
+    ahead = time.time() - email.utils.parsedate_to_datetime(headers["date"]).timestamp() - 1
+    if is_site and not CLOCK_SECONDS[0] < ahead < CLOCK_SECONDS[1]:
+        how = f"{abs(ahead):.0f} s {'ahead of' if ahead > 0 else 'behind'}"
+        raise ScopeError(
+            f"This machine's clock is about {how} the coordinator's, which refuses it."
+        )
+    if node and not daemons.node_is_running(bundle):
+        raise ScopeError("The SuperLink answers, but this site's node is not running.")
     console().print("The SuperLink answers.")
+
+
+def _node_config(bundle: Bundle, **places: Path | None) -> NodeConfig:
+    given = {key: str(path.absolute()) for key, path in places.items() if path}
+    return NodeConfig.read(bundle.path / NODE_CONFIG, given)

@@ -12,6 +12,7 @@ from scope_flwr.config.groups.data import NO_DATASET
 from scope_flwr.config.groups.run import VIT
 from scope_flwr.config.library import dataset_key, named_dataset, network_entry, recipe_entry
 from scope_flwr.config.method import Method, Traits
+from scope_flwr.config.protection import check_protection, protected_values
 from scope_flwr.config.registry import find_method, is_method_file, our_settings
 from scope_flwr.config.settings import Settings
 from scope_flwr.errors import ScopeError, suggest
@@ -41,6 +42,7 @@ def resolve(given: Mapping[str, Any]) -> Settings:
     unfit = other.get(values["protocol"], {"source_domain", "test_domain"})
     unfit |= set() if values["network"] == VIT else {"image_size"}
     values |= {key: value for key, value in from_dataset.items() if key not in unfit} | user
+    values |= protected_values(values, user)
     for key, value in method.fixed.items():
         if user.get(key, fixed := declared[key].convert(value)) != fixed:
             raise ScopeError(f"method={method.name} needs {key}={value}; leave {key} out.")
@@ -50,6 +52,7 @@ def resolve(given: Mapping[str, Any]) -> Settings:
     for key, value in values.items():
         declared[key].check(value)
     settings = Settings.of(_with_absolute_paths(values), traits_of(method, lead, values["network"]))
+    check_protection(settings, method.on(settings.network))
     settings.check_together()
     return settings
 
@@ -132,7 +135,7 @@ def _with_absolute_paths(values: dict[str, Any]) -> dict[str, Any]:
         from scope_flwr.data.cache import default_cache_dir
 
         values["cache_dir"] = str(default_cache_dir())
-    paths = [key for key in ("data_dir", "output_dir", "cache_dir") if values[key]]
+    paths = [key for key in ("data_dir", "output_dir", "cache_dir", "init_from") if values[key]]
     if named_dataset(values["dataset"]):
         values["dataset"] = dataset_key(values["dataset"])
     elif values["sites"] and values["dataset"] == NO_DATASET:

@@ -19,6 +19,7 @@ PACE = (*(key for key, declared in SHARED.items() if declared.role == "pace"), "
 @dataclass(frozen=True)
 class Settings(
     groups.MachineSettings,
+    groups.PrivacySettings,
     groups.ServerTrainingSettings,
     groups.AdaptationSettings,
     groups.ScopeSettings,
@@ -75,6 +76,19 @@ class Settings(
         return self.site_centring and fits and "site_centring" in self.traits.reads
 
     @property
+    def solves_head(self) -> bool:
+        return self.head_init == "ridge" and not self.init_from
+
+    @property
+    def fixes_length(self) -> bool:
+        """Of the features: a text head compares directions, and privacy needs a bound."""
+        return self.head_init == "text" or self.dp_epsilon is not None
+
+    @property
+    def matches_at_sites(self) -> bool:
+        return self.agg_strategy == "elma" and self.elma_at == "sites"
+
+    @property
     def adapts(self) -> bool:
         return self.blends or self.corrects or self.centres
 
@@ -88,7 +102,8 @@ class Settings(
     def without_places(self) -> "Settings":
         """For a site, to which the coordinator's paths mean nothing."""
         model = "a-local-file" if Path(self.model).is_absolute() else self.model
-        return self.replace(model=model, **dict.fromkeys(PLACES, ""))
+        places = dict.fromkeys(PLACES, "") | {"init_from": self.init_from and "an-earlier-run"}
+        return self.replace(model=model, **places)
 
     def check_together(self) -> None:
         """Raise a ScopeError for the first pair of values that is not allowed."""
@@ -114,6 +129,10 @@ class Settings(
         if self.head_init != "random" and self.network != VIT:
             raise ScopeError(
                 f"head_init={self.head_init} needs the frozen features of network={VIT}."
+            )
+        if self.init_from and (not self.comm or self.protocol != "unseen"):
+            raise ScopeError(
+                "init_from needs rounds to train in, and the one global model of protocol=unseen."
             )
         if self.head_init == "text" and self.protocol == "unlabelled":
             raise ScopeError("head_init=text does not go with protocol=unlabelled.")

@@ -38,6 +38,13 @@ class Dataset:
     fingerprint: str
     holds: list[Hold] = field(default_factory=list, repr=False)
 
+    def group_numbers(self, indices: np.ndarray) -> np.ndarray | None:
+        """A number for each sample's group, if any has one. A sample without is its own group."""
+        groups = [self.catalog.samples[index].group or index for index in indices.tolist()]
+        numbers = {group: number for number, group in enumerate(dict.fromkeys(groups))}
+        named = any(isinstance(group, str) for group in numbers)
+        return np.array([numbers[group] for group in groups], np.int64) if named else None
+
     def close(self) -> None:
         """Let the cache evict the images."""
         for hold in self.holds:

@@ -6,7 +6,7 @@ images alone, and nothing depends on the file format, the listing order or the h
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,10 @@ class ClientSplit:
     train: np.ndarray  # indices into the catalog's samples
     val: np.ndarray
     test: np.ndarray = field(default_factory=lambda: _array([]))  # its own, if it is scored at home
+
+    def without_validation(self) -> "ClientSplit":
+        """All its images train, so which do cannot depend on any one of them."""
+        return replace(self, train=np.concatenate([self.train, self.val]), val=_array([]))
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,40 +9,59 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from scope_flwr.config import resolve
+from scope_flwr.config.groups.machine import SITE_NAME
+from scope_flwr.deploy import certificates
 from scope_flwr.errors import ScopeError
 from scope_flwr.files import write_json
+from scope_flwr.privacy.identity import (
+    Identity,
+    as_text,
+    new_key,
+    read_private_key,
+    read_public_key,
+)
 from scope_flwr.runs.folder import RunFolder
 
 FORMAT_VERSION = 1
 AUTHORITY = "ca.crt"
 NODE_CONFIG = "node.toml"
 NODE_KEY = "node.key"
+SERVER_CERTIFICATE = "server.pem"
+SERVER_KEY = "server.key"
 
 _FEDERATION = "federation.json"
 _POINTER = "deployment.json"
-_FIRST_NODE_PORT = 9094
 _HOST_NAME = re.compile(r"(?!-)[a-z0-9-]{1,63}(\.(?!-)[a-z0-9-]{1,63})*", re.IGNORECASE | re.ASCII)
 
 _NODE_TEMPLATE = """\
 # This site's node config. Paths start from this file's folder.
 name = "{name}"
 data = "images"  # <class>/<image>
-state = "state"  # the private trunk, this site's model and its log: back it up
+state = "state"  # the private trunk, this site's model and its logs: back it up
 
 # device = "cpu"  # auto, cpu or cuda
 # model = "dinov2-small"  # a local copy of the backbone's weights, for a site with no hub
+# group_pattern = '^(patient\\d+)'  # finds the patient in a file's name
+
+# Its policy, which no run can loosen. As it stands, it takes any installed method in the clear.
+# allow_methods = ["scope", "frozen"]
+# allow_models = ["facebook/dinov2-small"]
+# require_secure_aggregation = true  # and only with the sites whose keys are in peers/
+# privacy_budget = 8.0  # the total epsilon of all runs, at privacy_delta
+# privacy_delta = 1e-5
+# min_class_images = 10  # a class with fewer is left out
 # release_private_trunk = true  # consent to upload it, if a run asks with ttablend_target=both
 """
 _SITE_README = """\
 Site {name}. Keep this folder private: node.key is the site's identity.
 
-Install scope-flwr. Then, in this folder:
+Install scope-flwr, and set the site's policy in node.toml. Then, in this folder:
 
     scope-flwr deploy node . --data FOLDER_OF_IMAGES
 
-The images are laid out as <class>/<image>. The node connects to {address} and opens no port to
-the network. When a run has finished, this site's own model is in state/latest:
+The images are laid out as <class>/<image>. The node connects to {address} and opens no port.
+state/audit.jsonl lists all that it sends. When a run has finished, this site's own model is in
+state/latest:
 
     scope-flwr predict state/latest IMAGES
 """
@@ -83,13 +102,23 @@ class Bundle:
     def authority(self) -> Path:
         return self.path / AUTHORITY
 
-    @property
-    def local_port(self) -> int:
-        """Of a site's SuperNode, on loopback."""
-        return int(self.federation["local_port"])
-
     def node_keys(self) -> list[Path]:
-        return sorted(self.path.glob("nodes/*.pub"))
+        """The sites' public keys, as the coordinator or this site knows them."""
+        folder = "peers" if self.federation["role"] == "site" else "nodes"
+        return sorted(self.path.glob(f"{folder}/*.pub"))
+
+    def identity(self, strict: bool) -> Identity:
+        return Identity(read_private_key(self.path / NODE_KEY), self.path / "peers", strict)
+
+    def check_own_key(self, name: str) -> None:
+        if not (self.path / NODE_KEY).is_file():
+            raise ScopeError(
+                f"{self.path} has no {NODE_KEY}. Copy this bundle into the folder that "
+                "`scope-flwr deploy key` wrote."
+            )
+        own, listed = read_private_key(self.path / NODE_KEY), self.path / "peers" / f"{name}.pub"
+        if listed.is_file() and read_public_key(listed) != own.public_key():
+            raise ScopeError(f"{NODE_KEY} is not the key that the coordinator has for {name}.")
 
     def sites(self) -> list[str]:
         return [key.stem for key in self.node_keys()]
@@ -99,39 +128,59 @@ def address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def write_bundles(target: Path, sites: list[str], host: str, port: int) -> str:
-    """Write everything or nothing. Return the commands, as they stand in README.txt."""
-    from scope_flwr.deploy import certificates
-
-    _check(target, sites, host)
-    authority, server = certificates.new_key(), certificates.new_key()
+def write_bundles(
+    target: Path, sites: list[str], host: str, port: int, keys: Path | None = None
+) -> str:
+    """Return the commands, as they stand in README.txt. `keys` holds the sites' public keys."""
+    check_names(sites)
+    _check_host(host)
+    pairs = {name: key_pair(keys and keys / f"{name}.pub") for name in sites}
+    check_distinct(peers := {name: public for name, (_, public) in pairs.items()})
+    authority, server = new_key(), new_key()
     ca = certificates.certificate_pem(certificates.authority_certificate(authority))
-    federation = {"format_version": FORMAT_VERSION, "host": host, "port": port}
     commands = _commands(target, sites)
     files = {
         "README.txt": commands.encode(),
         "authority/ca.key": certificates.key_pem(authority),
         f"authority/{AUTHORITY}": ca,
         f"coordinator/{AUTHORITY}": ca,
-        "coordinator/server.key": certificates.key_pem(server),
-        "coordinator/server.pem": certificates.certificate_pem(
+        f"coordinator/{SERVER_KEY}": certificates.key_pem(server),
+        f"coordinator/{SERVER_CERTIFICATE}": certificates.certificate_pem(
             certificates.server_certificate(server, authority, host)
         ),
-        f"coordinator/{_FEDERATION}": _json(federation | {"role": "coordinator"}),
+        f"coordinator/{_FEDERATION}": _federation("coordinator", host, port),
     }
-    for number, name in enumerate(sites):
-        private, public = certificates.node_key_pair()
-        # Each has its own loopback port, so that sites can be tried out on one machine.
-        own = federation | {"role": "site", "local_port": _FIRST_NODE_PORT + number}
-        readme = _SITE_README.format(name=name, address=address(host, port))
-        files |= {
-            f"coordinator/nodes/{name}.pub": public,
-            f"sites/{name}/{NODE_KEY}": private,
-            f"sites/{name}/{AUTHORITY}": ca,
-            f"sites/{name}/{NODE_CONFIG}": _NODE_TEMPLATE.format(name=name).encode(),
-            f"sites/{name}/{_FEDERATION}": _json(own),
-            f"sites/{name}/README.txt": readme.encode(),
-        }
+    for name, (private, public) in pairs.items():
+        own = site_files(name, private, peers, ca, host, port)
+        files |= {f"sites/{name}/{path}": content for path, content in own.items()}
+        files[f"coordinator/nodes/{name}.pub"] = public
+    write_folder(target, files)
+    return commands
+
+
+def key_pair(public: Path | None) -> tuple[bytes | None, bytes]:
+    """A new pair, or just the public half that a site has sent."""
+    if public is None:
+        return certificates.node_key_pair()
+    return None, f"{as_text(read_public_key(public))}\n".encode()
+
+
+def site_files(
+    name: str, private: bytes | None, peers: dict[str, bytes], ca: bytes, host: str, port: int
+) -> dict[str, bytes]:
+    return ({NODE_KEY: private} if private else {}) | {
+        AUTHORITY: ca,
+        NODE_CONFIG: _NODE_TEMPLATE.format(name=name).encode(),
+        _FEDERATION: _federation("site", host, port),
+        "README.txt": _SITE_README.format(name=name, address=address(host, port)).encode(),
+        **{f"peers/{site}.pub": public for site, public in peers.items()},
+    }
+
+
+def write_folder(target: Path, files: dict[str, bytes]) -> None:
+    """Everything or nothing."""
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise ScopeError(f"{target} already exists, and keys are never overwritten.")
     target = target.absolute()
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".deploy.", dir=target.parent) as scratch:
@@ -141,7 +190,6 @@ def write_bundles(target: Path, sites: list[str], host: str, port: int) -> str:
             path.touch(mode=0o600 if path.suffix == ".key" else 0o644)
             path.write_bytes(content)
         Path(scratch, "all").rename(target)
-    return commands
 
 
 def remember_coordinator(folder: RunFolder, bundle: Bundle) -> None:
@@ -155,16 +203,21 @@ def coordinator_of(folder: RunFolder) -> Path:
     return Path(json.loads((folder.path / _POINTER).read_bytes())["coordinator"])
 
 
-def _check(target: Path, sites: list[str], host: str) -> None:
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise ScopeError(f"{target} already exists, and keys are never overwritten.")
-    try:
-        if resolve({"sites": "+".join(sites)}).site_names != sorted(sites):
-            raise ScopeError
-    except ScopeError:
+def check_names(sites: list[str]) -> None:
+    if not all(map(SITE_NAME.fullmatch, sites)) or len({n.lower() for n in sites}) < len(sites):
         raise ScopeError(
-            "--sites takes distinct names of letters, digits, - and _, as in --sites a,b,c."
-        ) from None
+            "Sites need distinct names of letters, digits, - and _, as in --sites a,b,c."
+        )
+
+
+def check_distinct(keys: dict[str, bytes]) -> None:
+    owners: dict[bytes, str] = {}
+    for name, key in keys.items():
+        if (other := owners.setdefault(key.strip(), name)) != name:
+            raise ScopeError(f"{other} and {name} have the same key. Each site needs its own.")
+
+
+def _check_host(host: str) -> None:
     try:
         usable = not ipaddress.ip_address(host).is_unspecified
     except ValueError:
@@ -188,10 +241,11 @@ def _commands(target: Path, sites: list[str]) -> str:
         f"{''.join(nodes)}\n"
         "3. On the coordinator, train:\n\n"
         f"    scope-flwr deploy run {at('coordinator')}\n\n"
-        f"No command needs {at('authority')}. Whoever has its key can pose as the coordinator, so\n"
-        "move it off this machine.\n"
+        f"Only `deploy renew` needs {at('authority')}. Whoever has its key can pose as the\n"
+        "coordinator, so move it off this machine.\n"
     )
 
 
-def _json(value: dict[str, Any]) -> bytes:
-    return (json.dumps(value, indent=2) + "\n").encode()
+def _federation(role: str, host: str, port: int) -> bytes:
+    facts = {"format_version": FORMAT_VERSION, "host": host, "port": port, "role": role}
+    return (json.dumps(facts, indent=2) + "\n").encode()

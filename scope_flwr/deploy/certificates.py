@@ -9,7 +9,10 @@ from cryptography.hazmat.primitives import serialization as formats
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-VALID_DAYS = 825
+from scope_flwr.privacy.identity import new_key
+
+SERVER_DAYS = 825
+AUTHORITY_DAYS = 3650
 
 _USES = (
     *("digital_signature", "content_commitment", "key_encipherment", "data_encipherment"),
@@ -17,12 +20,10 @@ _USES = (
 )
 
 
-def new_key() -> ec.EllipticCurvePrivateKey:
-    return ec.generate_private_key(ec.SECP384R1())
-
-
 def authority_certificate(key: ec.EllipticCurvePrivateKey) -> x509.Certificate:
-    builder = _builder("scope-flwr authority", key, key, ("key_cert_sign", "crl_sign"))
+    builder = _builder(
+        "scope-flwr authority", key, key, ("key_cert_sign", "crl_sign"), AUTHORITY_DAYS
+    )
     builder = builder.add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
     return builder.sign(key, hashes.SHA384())
 
@@ -30,9 +31,9 @@ def authority_certificate(key: ec.EllipticCurvePrivateKey) -> x509.Certificate:
 def server_certificate(
     key: ec.EllipticCurvePrivateKey, authority: ec.EllipticCurvePrivateKey, host: str
 ) -> x509.Certificate:
-    """It also names loopback, where the SuperLink's own ServerApp reaches it."""
+    """It also names loopback, where the coordinator's own commands look for it."""
     names = [_name(own) for own in dict.fromkeys([host, "localhost", "127.0.0.1", "::1"])]
-    builder = _builder("scope-flwr SuperLink", key, authority, ("digital_signature",))
+    builder = _builder("scope-flwr SuperLink", key, authority, ("digital_signature",), SERVER_DAYS)
     builder = builder.add_extension(x509.BasicConstraints(ca=False, path_length=None), True)
     builder = builder.add_extension(x509.SubjectAlternativeName(names), critical=False)
     builder = builder.add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), False)
@@ -64,6 +65,7 @@ def _builder(
     key: ec.EllipticCurvePrivateKey,
     signer: ec.EllipticCurvePrivateKey,
     uses: tuple[str, ...],
+    days: int,
 ) -> x509.CertificateBuilder:
     def named(text: str) -> x509.Name:
         return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, text)])
@@ -77,7 +79,7 @@ def _builder(
         .public_key(key.public_key())
         .serial_number(x509.random_serial_number())
         .not_valid_before(now - datetime.timedelta(days=1))  # the sites' clocks may lag
-        .not_valid_after(now + datetime.timedelta(days=VALID_DAYS - 1))
+        .not_valid_after(now + datetime.timedelta(days=days - 1))
         .add_extension(x509.KeyUsage(**{use: use in uses for use in _USES}), critical=True)
         .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
         .add_extension(signed_by, critical=False)

@@ -1,107 +1,105 @@
-"""Run a bundle's SuperLink or SuperNode, with Flower's outbound calls switched off."""
+"""Run a bundle's SuperLink or node, with Flower's outbound calls switched off."""
 
-import dataclasses
+import fcntl
 import ipaddress
-import shlex
 import socket
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from shutil import rmtree
 
-import tomli_w
-
 from scope_flwr.deploy.bundles import NODE_KEY, Bundle, address
 from scope_flwr.deploy.node_config import NodeConfig
 from scope_flwr.errors import ScopeError
-from scope_flwr.flower import wording
 from scope_flwr.flower.environment import private_environment
 from scope_flwr.flower.flower_run import FlowerCli
-from scope_flwr.flower.processes import Supervised, answers, new_scratch
+from scope_flwr.flower.processes import OPERATOR_HEADER, Supervised, health, new_scratch
 
-START_SECONDS = 180
 GRACE_SECONDS = 8
-# The SuperLink refuses a killed node's key for a minute, until it has missed its heartbeats.
-RETRY_SECONDS = 150
+RESTART_SECONDS = 5
+MOST_QUICK_ENDS = 5  # in a row, each within a minute of its start
 
 
 @contextmanager
-def connected(bundle: Bundle, host: str) -> Iterator[FlowerCli]:
+def connected(operator_port: int) -> Iterator[FlowerCli]:
     scratch = new_scratch()
     try:
-        connection = {"address": address(host, bundle.port)}
-        connection["root-certificates"] = str(bundle.authority)
+        connection = {"address": f"127.0.0.1:{operator_port}", "insecure": True}
         yield FlowerCli(scratch, private_environment(scratch), connection)
     finally:
         rmtree(scratch, ignore_errors=True)
 
 
-def local_host(bundle: Bundle) -> str | None:
-    """Where the coordinator's own SuperLink answers, if it does."""
-    hosts = dict.fromkeys(["127.0.0.1", bundle.host])
-    return next((host for host in hosts if answers(host, bundle.port, bundle.authority)), None)
+def link_health(bundle: Bundle) -> dict[str, str] | None:
+    """The headers with which the coordinator's own SuperLink answers, if it does."""
+    found = (
+        health(host, bundle.port, bundle.authority)
+        for host in dict.fromkeys(["127.0.0.1", bundle.host])
+    )
+    return next((headers for headers in found if headers is not None), None)
+
+
+def operator_port(bundle: Bundle) -> int:
+    """Where the running SuperLink takes this user's commands."""
+    if (headers := link_health(bundle)) is None:
+        raise ScopeError(
+            f"No SuperLink of this federation answers at port {bundle.port}. "
+            f"Start it with `scope-flwr deploy link {bundle.path}`."
+        )
+    if OPERATOR_HEADER not in headers:
+        raise ScopeError("The SuperLink is of an earlier release. Stop it, and start it again.")
+    if health("127.0.0.1", port := int(headers[OPERATOR_HEADER])) is None:
+        raise ScopeError(
+            "Only the user who started the SuperLink can command it, and only on its machine."
+        )
+    return port
 
 
 def serve_link(bundle: Bundle, state: Path, bind: str | None) -> None:
     bind = bind or _default_bind(bundle.host)
     _check_free(bind, bundle.port)
     state.mkdir(mode=0o700, parents=True, exist_ok=True)
-    command = [
-        *("flower-superlink", "--host", bind, "--port", str(bundle.port)),
-        *("--ssl-ca-certfile", str(bundle.authority)),
-        *("--ssl-certfile", str(bundle.path / "server.pem")),
-        *("--ssl-keyfile", str(bundle.path / "server.key")),
-        *("--enable-supernode-auth", "--database", str(state / "superlink.db")),
-        "--disable-runtime-dependency-installation",
-    ]
-    with closing(_start(command, new_scratch())) as link:
-        deadline = time.monotonic() + START_SECONDS
-        while (host := local_host(bundle)) is None:
-            if not link.is_running() or time.monotonic() > deadline:
-                raise ScopeError(f"The SuperLink did not come up at port {bundle.port}.")
-            time.sleep(0.3)
-        with connected(bundle, host) as cli:
-            for key in bundle.node_keys():
-                reply = cli.call("supernode", "register", str(key), "--name", key.stem)
-                complaint = reply.get("error-message", "")
-                if not reply.get("success") and not wording.is_registered_already(complaint):
-                    raise ScopeError(f"Cannot register {key}: {complaint}")
-        sites = ", ".join(key.stem for key in bundle.node_keys())
-        print(f"Ready at {address(bundle.host, bundle.port)} for {sites}.", flush=True)
+    with closing(_start("link", [bundle.path, state, bind], new_scratch())) as link:
         link.wait()
     raise ScopeError("The SuperLink has stopped.")
 
 
 def serve_node(bundle: Bundle, config: NodeConfig) -> None:
-    """Start the SuperNode again whenever it ends, unless it keeps ending at once."""
-    port = bundle.local_port
-    _check_free("127.0.0.1", port)
-    failing_since = time.monotonic()
-    while True:
-        started, scratch = time.monotonic(), new_scratch()
-        (scratch / "node.toml").write_text(tomli_w.dumps(dataclasses.asdict(config)), "utf-8")
-        command = [
-            *("flower-supernode", "--superlink", address(bundle.host, bundle.port)),
-            *("--root-certificates", str(bundle.authority)),
-            *("--auth-supernode-private-key", str(bundle.path / NODE_KEY)),
-            *("--port", str(port), "--node-config", str(scratch / "node.toml")),
-        ]
-        with closing(_start(command, scratch)) as node:
-            node.wait()
-        if time.monotonic() - started > RETRY_SECONDS:
-            failing_since = time.monotonic()
-        elif time.monotonic() - failing_since > RETRY_SECONDS:
-            raise ScopeError(
-                "The SuperLink keeps refusing this node. Its key must be in the coordinator's "
-                "nodes folder, and no other node may be using it."
-            )
-        print("The SuperNode has ended. Starting it again in 10 s.", flush=True)
-        time.sleep(10)
+    """Start the node again whenever it ends, as for lack of memory, unless it keeps ending."""
+    quick_ends = 0
+    with (bundle.path / NODE_KEY).open() as key:
+        if not any(_locks(key.fileno()) or time.sleep(0.2) for _ in range(5)):  # a ping is brief
+            raise ScopeError(f"A node is running with {key.name} already.")
+        while True:
+            started, scratch = time.monotonic(), new_scratch()
+            (scratch / "node.json").write_text(config.model_dump_json(), "utf-8")
+            with closing(_start("resident", [bundle.path, scratch / "node.json"], scratch)) as node:
+                node.wait()
+            quick_ends = quick_ends + 1 if time.monotonic() - started < 60 else 0
+            if quick_ends == MOST_QUICK_ENDS:
+                raise ScopeError("The node keeps ending. The lines above say why.")
+            print(f"The node has ended. Starting it again in {RESTART_SECONDS} s.", flush=True)
+            time.sleep(RESTART_SECONDS)
 
 
-def _start(command: list[str], scratch: Path) -> Supervised:
-    print(f"$ {shlex.join(command)}", flush=True)
+def node_is_running(bundle: Bundle) -> bool:
+    """A node has no port to ask at. It holds a lock on its key, which no other user can open."""
+    with (bundle.path / NODE_KEY).open() as key:
+        return not _locks(key.fileno())
+
+
+def _locks(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _start(module: str, arguments: list[object], scratch: Path) -> Supervised:
+    command = [sys.executable, "-m", f"scope_flwr.deploy.{module}", *map(str, arguments)]
     return Supervised(command, scratch, private_environment(scratch), grace=GRACE_SECONDS)
 
 

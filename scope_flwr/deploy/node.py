@@ -1,102 +1,159 @@
 """A real node's side of an exchange.
 
-The node config alone names its files and gives its consent. The server hears only the cause of
-an error, and the site's log has the rest.
+The node config alone names its files and sets its policy. The server hears only the cause of an
+error, and the site's log has the rest. Every reply is in the audit log before it leaves.
 """
 
 import json
 import sys
-import time
 import traceback
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from flwr.common import Code, FitIns, FitRes, Status, ndarrays_to_parameters
+from flwr.common import Code, FitIns, FitRes, Parameters, Status
 
 import scope_flwr
-from scope_flwr import wire
+from scope_flwr import activity, wire
 from scope_flwr.config import PLACES, Settings, resolve
+from scope_flwr.deploy import logs
+from scope_flwr.deploy.bundles import Bundle
 from scope_flwr.deploy.node_config import NodeConfig
+from scope_flwr.deploy.policy import check_policy
 from scope_flwr.deploy.site_run import SiteRun
 from scope_flwr.errors import ScopeError, SharedError, reported_as
+from scope_flwr.federation import secure_node
 from scope_flwr.federation.node import fit
 from scope_flwr.flower.messages import failure
+from scope_flwr.privacy import accounting
+from scope_flwr.privacy.identity import Identity
+from scope_flwr.privacy.ledger import Ledger
+from scope_flwr.privacy.site_sum import SiteSum
 from scope_flwr.runs.site_state import SiteState
 from scope_flwr.wire import Packet, Step
 
+if TYPE_CHECKING:
+    from scope_flwr.deploy.site_data import SiteData
+
 LOG_NAME = "site.log"
+NOT_OURS = "It runs only the scope-flwr that it has installed, and this is no request of that."
 
 
 def answer(ins: FitIns, node_config: Mapping[str, Any]) -> FitRes:
+    """For a node that was started with Flower's own `flower-supernode`."""
     try:
         config = NodeConfig.of(node_config, Path.cwd())
-    except ScopeError as error:  # it names keys, never values
+    except ScopeError as error:
         return failure(str(error), str(node_config.get("name", "")))
+    return answer_as(ins, config, None)
+
+
+def answer_as(ins: FitIns, config: NodeConfig, bundle: Bundle | None) -> FitRes:
+    about: dict[str, Any] = {}  # for the audit log
     try:
         with reported_as("It failed"):
-            return _answer(ins, config)
+            Path(config.state).mkdir(mode=0o700, parents=True, exist_ok=True)
+            result = _Request(ins, config, bundle, about).answer()
+            logs.audit(Path(config.state), about, result)
     except SharedError as error:
+        result = failure(str(error), config.name)
         with suppress(OSError):
-            _log(config, traceback.format_exc(), echo=False)
-        print(f"{error} ({Path(config.state, LOG_NAME)})", file=sys.stderr)
-        return failure(str(error), config.name)
+            log(config, traceback.format_exc(), echo=False)
+            logs.audit(Path(config.state), about, result)
+        print(f"{config.name} refused: {error} ({Path(config.state, LOG_NAME)})", file=sys.stderr)
+    return result
 
 
-def _answer(ins: FitIns, config: NodeConfig) -> FitRes:
-    Path(config.state).mkdir(mode=0o700, parents=True, exist_ok=True)
-    address = json.loads(str(ins.config["address"]))
-    step = Step(*json.loads(str(ins.config["fields"]))["step"])
-    if address.get("version") != scope_flwr.__version__:
-        raise SharedError(f"It runs scope-flwr {scope_flwr.__version__}, and the server does not.")
-    if config.name not in str(address["settings"].get("sites")).split("+"):
-        raise SharedError("It is not one of this run's sites.")
-    settings = _own_settings(address["settings"], config)
-    run = SiteRun(Path(config.state), address["run"])
-    with run.locked(settings.round_timeout):
-        if step.kind != wire.HELLO and (earlier := run.earlier_reply(ins, settings)):
-            _log(config, f"round {step.round}: {step.kind} was asked again, and is not repeated")
-            return earlier
-        result = _work(ins, step, address.get("classes", []), config, settings, run)
-        if step.kind == wire.FINISH:
+class _Request:
+    def __init__(
+        self, ins: FitIns, config: NodeConfig, bundle: Bundle | None, about: dict[str, Any]
+    ) -> None:
+        if not {"address", "fields"} <= ins.config.keys():
+            raise SharedError(NOT_OURS)
+        address = json.loads(str(ins.config["address"]))
+        self._ins, self._config, self._bundle, self._about = ins, config, bundle, about
+        self._fields = json.loads(str(ins.config["fields"]))
+        self._step, self._classes = Step(*self._fields["step"]), address.get("classes", [])
+        self._run = SiteRun(Path(config.state), address["run"])
+        about |= {"run": self._run.run, "exchange": self._step.kind, "round": self._step.round}
+        if address.get("version") != scope_flwr.__version__:
+            raise SharedError(
+                f"It runs scope-flwr {scope_flwr.__version__}, and the server does not."
+            )
+        if config.name not in str(address["settings"].get("sites")).split("+"):
+            raise SharedError("It is not one of this run's sites.")
+        self._settings = _own_settings(address["settings"], config)
+        about["method"] = self._settings.method
+        check_policy(config, self._settings, str(address["settings"]["model"]))
+        self._ledger = Ledger(Path(config.state), config.privacy_budget, config.privacy_delta)
+
+    def answer(self) -> FitRes:
+        step, run, settings = self._step, self._run, self._settings
+        stage = f"round {step.round}" if step.kind == wire.TRAIN else step.kind
+        with run.locked(settings.round_timeout), activity.doing(stage):
+            if step.kind == wire.HELLO:
+                return self._join()
+            if not settings.secure_aggregation:
+                return self._reply()
+            strict = self._config.require_secure_aggregation
+            identity = self._bundle.identity(strict) if self._bundle else Identity(strict=strict)
+            own = SiteSum(run.folder, run.run, self._config.name, identity)
+            return secure_node.answer(self._ins, settings, own, self._reply)
+
+    def _join(self) -> FitRes:
+        config, settings = self._config, self._settings
+        data, fingerprint = self._loaded(afresh=True)
+        log(config, "\n".join([f"joining run {self._run.run}", *data.warnings]), echo=False)
+        if settings.dp_epsilon:
+            units = len(data.split.train) if data.groups is None else len(set(data.groups.tolist()))
+            self._ledger.check_room(self._run.run, accounting.plan(settings, units).releases)
+        # A wrong backbone is for the server to name, and must not bind the site to it.
+        if fingerprint == self._fields["fingerprint"]:
+            self._run.check_same(config.name, settings, data.dataset.fingerprint, fingerprint)
+        hello = {"site": config.name, "classes": data.classes, "fingerprint": fingerprint}
+        hello |= {"val": len(data.split.val), "consent": config.release_private_trunk}
+        _, header = wire.pack(Packet(fields=hello | {"fewest": config.min_class_images}))
+        return FitRes(Status(Code.OK, ""), Parameters([], ""), len(data.split.train), header)
+
+    def _reply(self) -> FitRes:
+        """In the clear. A request that comes again gets the stored reply, with the same noise."""
+        step, run, config = self._step, self._run, self._config
+        if result := run.earlier_reply(self._ins, self._settings):
+            log(config, f"round {step.round}: {step.kind} was asked again, and is not repeated")
+        elif step.kind == wire.FINISH:
+            result = self._work()
             run.close()
-            _log(config, f"finished: this site's model is in {run.folder}")
-        elif step.kind != wire.HELLO:
-            run.keep_reply(ins, settings, result)
-            _log(config, f"round {step.round}: {step.kind} done")
+            log(config, f"finished: this site's model is in {run.folder}")
+        else:
+            run.keep_reply(self._ins, self._settings, result := self._work())
+            log(config, f"round {step.round}: {step.kind} done")
+        if self._settings.dp_epsilon:
+            self._about["charged"] = self._ledger.mark_sent(run.run, step)
+            self._about["epsilon_of_all_runs"] = self._ledger.spent()
         return result
 
+    def _work(self) -> FitRes:
+        from scope_flwr.clients.base import Site
 
-def _work(
-    ins: FitIns,
-    step: Step,
-    classes: list[str],
-    config: NodeConfig,
-    settings: Settings,
-    run: SiteRun,
-) -> FitRes:
-    from scope_flwr.clients.base import Site
-    from scope_flwr.deploy.site_data import open_site_data
-    from scope_flwr.training.runtime import backbone_of
-
-    with open_site_data(config, settings, len(classes)) as data:
-        with reported_as("It cannot load the backbone; its node config's `model` can name a copy"):
-            fingerprint = backbone_of(settings).fingerprint
-        if step.kind == wire.HELLO:
-            _log(config, "\n".join([f"joining run {run.run}", *data.warnings]), echo=False)
-            said = {"site": config.name, "classes": data.classes, "fingerprint": fingerprint}
-            hello = said | {"val": len(data.split.val), "consent": config.release_private_trunk}
-            # A wrong backbone is for the server to name, and must not bind the site to it.
-            if fingerprint == json.loads(str(ins.config["fields"]))["fingerprint"]:
-                run.check_same(config.name, settings, data.dataset.fingerprint, fingerprint)
-            _, header = wire.pack(Packet(fields=hello))
-            nothing = ndarrays_to_parameters([])
-            return FitRes(Status(Code.OK, ""), nothing, len(data.split.train), header)
-        run.check_same(config.name, settings, data.dataset.fingerprint, fingerprint)
+        config, run, classes = self._config, self._run, self._classes
+        data, fingerprint = self._loaded(afresh=False)
+        run.check_same(config.name, self._settings, data.dataset.fingerprint, fingerprint)
         train, val = (data.images(own, classes) for own in (data.split.train, data.split.val))
         state = SiteState(run.folder, run.run, config.name)
-        return fit(settings, Site(config.name, classes, train, val, state, len(train)), ins)
+        rules = (data.groups, self._ledger, config.min_class_images)
+        site = Site(config.name, classes, train, val, state, len(train), *rules)
+        return fit(self._settings, site, self._ins)
+
+    def _loaded(self, afresh: bool) -> "tuple[SiteData, str]":
+        """The images, and the backbone's fingerprint."""
+        from scope_flwr.deploy.site_data import kept_site_data
+        from scope_flwr.training.runtime import backbone_of
+
+        with activity.doing("reading its images"):
+            data = kept_site_data(self._config, self._settings, len(self._classes), afresh)
+        with reported_as("It cannot load the backbone; its node config's `model` can name a copy"):
+            return data, backbone_of(self._settings).fingerprint
 
 
 def _own_settings(sent: Mapping[str, Any], config: NodeConfig) -> Settings:
@@ -109,13 +166,15 @@ def _own_settings(sent: Mapping[str, Any], config: NodeConfig) -> Settings:
         settings = resolve(theirs | {"cache_dir": cache, "device": config.device})
     except ScopeError as error:  # about the server's own words
         raise SharedError(f"It refuses the settings. {error}") from None
-    model = config.model or f"hf-hub:{str(sent['model']).removeprefix('hf-hub:')}"
-    consent = config.release_private_trunk
-    return settings.replace(model=model, release_private_trunk=consent)
+    return settings.replace(
+        model=config.model or f"hf-hub:{str(sent['model']).removeprefix('hf-hub:')}",
+        release_private_trunk=config.release_private_trunk,
+        group_pattern=config.group_pattern or settings.group_pattern,
+        init_from="an-earlier-run" if sent.get("init_from") else None,  # only that there is one
+    )
 
 
-def _log(config: NodeConfig, text: str, echo: bool = True) -> None:
-    with Path(config.state, LOG_NAME).open("a", encoding="utf-8", errors="replace") as log:
-        log.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text.rstrip()}\n")
+def log(config: NodeConfig, text: str, echo: bool = True) -> None:
+    logs.log_line(Path(config.state, LOG_NAME), text)
     if echo:
         print(f"{config.name}: {text}", flush=True)

@@ -1,48 +1,70 @@
-"""A site's node config: all that says where its node reads and writes, and what it consents to."""
+"""A site's node config: where its node reads and writes, and its policy. No run changes either."""
 
-import dataclasses
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+import pydantic
+from pydantic import Field
+
+from scope_flwr.config import find_method
 from scope_flwr.config.groups.machine import SITE_NAME
 from scope_flwr.errors import ScopeError, suggest
 
 _FLOWERS_KEYS = ("partition-id", "num-partitions")
+_TEXT = "text in quotes"
+_SWITCH = "true or false, unquoted"
+_NAMES = 'a list of names, as in ["a", "b"]'
 
 
-@dataclasses.dataclass(frozen=True)
-class NodeConfig:
-    name: str
-    data: str
-    state: str
-    device: str = "auto"
-    model: str = ""
-    release_private_trunk: bool = False
+class NodeConfig(
+    pydantic.BaseModel,
+    frozen=True,
+    strict=True,
+    extra="forbid",
+    allow_inf_nan=False,
+    defer_build=True,
+):
+    """A description says what its key must be."""
+
+    name: str = Field(pattern=f"^{SITE_NAME.pattern}$", description="letters, digits, - and _")
+    data: str = Field(description=_TEXT)
+    state: str = Field(description=_TEXT)
+    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto, cpu or cuda")
+    model: str = Field("", description=_TEXT)
+    group_pattern: str = Field("", description=_TEXT)
+
+    allow_methods: list[str] | None = Field(None, description=_NAMES)
+    allow_models: list[str] | None = Field(None, description=_NAMES)
+    require_secure_aggregation: bool = Field(False, description=_SWITCH)
+    privacy_budget: float | None = Field(None, gt=0, description="a number above 0")
+    privacy_delta: float = Field(1e-5, ge=1e-10, le=0.01, description="from 1e-10 to 0.01")
+    min_class_images: int = Field(1, ge=1, description="a whole number from 1")
+    release_private_trunk: bool = Field(False, description=_SWITCH)
 
     @classmethod
     def of(cls, given: Mapping[str, Any], base: Path) -> "NodeConfig":
-        """Relative paths start from `base`."""
-        fields = {field.name: field for field in dataclasses.fields(cls)}
+        """Relative paths start from `base`. An error names keys, never values."""
         values = {k.replace("-", "_"): v for k, v in given.items() if k not in _FLOWERS_KEYS}
-        for key, value in values.items():
-            if key not in fields:
-                raise ScopeError(f"A node config has no key '{key}'. {suggest(key, fields)}")
-            if type(value) is not fields[key].type:
-                kind = "text in quotes" if fields[key].type is str else "true or false, unquoted"
-                raise ScopeError(f"The node config's {key} must be {kind}.")
+        for key in values.keys() - cls.model_fields.keys():
+            raise ScopeError(f"A node config has no key '{key}'. {suggest(key, cls.model_fields)}")
         for key in ("name", "data", "state"):
             if not values.get(key):
                 raise ScopeError(f"The node config needs {key}.")
-        if not SITE_NAME.fullmatch(values["name"]):
-            raise ScopeError("The node config's name may hold letters, digits, - and _.")
-        if values.get("device", "auto") not in ("auto", "cpu", "cuda"):
-            raise ScopeError("The node config's device must be auto, cpu or cuda.")
-        for key in ("data", "state", "model"):
-            if values.get(key):
-                values[key] = str((base / Path(values[key]).expanduser()).absolute())
-        return cls(**values)
+        try:
+            config = cls.model_validate(values)
+        except pydantic.ValidationError as error:
+            key = str(error.errors()[0]["loc"][0])
+            raise ScopeError(
+                f"The node config's {key} must be {cls.model_fields[key].description}."
+            ) from None
+        places = {key: getattr(config, key) for key in ("data", "state", "model")}
+        absolute = {
+            k: str((base / Path(v).expanduser()).absolute()) for k, v in places.items() if v
+        }
+        return config.model_copy(update=absolute)
 
     @classmethod
     def read(cls, file: Path, overrides: Mapping[str, Any]) -> "NodeConfig":
@@ -51,3 +73,17 @@ class NodeConfig:
         except (OSError, ValueError) as error:
             raise ScopeError(f"Cannot read {file}: {error}") from None
         return cls.of(given | dict(overrides), file.parent)
+
+    def check_names(self) -> None:
+        """What would otherwise show only when a run asks."""
+        if self.model and not Path(self.model).exists():
+            raise ScopeError(f"The node config's model, {self.model}, does not exist.")
+        try:
+            re.compile(self.group_pattern)
+        except re.error as error:
+            raise ScopeError(f"The node config's group_pattern is faulty: {error}.") from None
+        for name in self.allow_methods or ():
+            try:
+                find_method(name)
+            except ScopeError as error:
+                raise ScopeError(f"In the node config's allow_methods: {error}") from None

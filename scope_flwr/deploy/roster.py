@@ -36,6 +36,7 @@ class Member:
     classes: list[str]
     train: int
     val: int
+    fewest: int  # its policy's min_class_images
 
 
 class Roster:
@@ -166,7 +167,9 @@ class Roster:
                 said = wire.unpack([], result.metrics).fields
                 site = str(said["site"])
                 classes = [str(name) for name in said["classes"]]
-                member = Member(site, classes, result.num_examples, int(said["val"]))
+                member = Member(
+                    site, classes, result.num_examples, int(said["val"]), int(said["fewest"])
+                )
                 cause = self._objection(member, said["fingerprint"], said["consent"] is True)
             except (ValueError, TypeError, KeyError):
                 cause = "Its greeting cannot be read."

@@ -33,7 +33,7 @@ def deploy(settings: Settings, grid: Grid, *, begun: bool = False) -> RunFolder:
         def note(text: str) -> None:
             coordinator.record({"event": "note", "round": 0, "text": text})
 
-        roster = Roster(Mailbox(grid, 2), settings, coordinator.run, backbone.fingerprint, note)
+        roster = Roster(Mailbox(grid, 0.5), settings, coordinator.run, backbone.fingerprint, note)
         roster.classes = plan.split.classes if plan else []
         if coordinator.checkpoint:
             coordinator.checkpoint.check(*marks.values())
@@ -99,9 +99,11 @@ def _agree(members: dict[str, Member], settings: Settings) -> dict[str, Any]:
         raise ScopeError(message)
     check_classes(settings, classes)
     lacking = {site: [name for name in classes if name not in own] for site, own in held.items()}
-    return {
-        "classes": classes,
-        "warnings": [
-            f"{s} has no images of: {some(own, 20)}." for s, own in lacking.items() if own
-        ],
-    }
+    warnings = [f"{s} has no images of: {some(own, 20)}." for s, own in lacking.items() if own]
+    warnings += [
+        f"The policy of {site} leaves out any class of which it has fewer than {own.fewest} "
+        "training images, and validates none with fewer."
+        for site, own in members.items()
+        if own.fewest > 1
+    ]
+    return {"classes": classes, "warnings": warnings}

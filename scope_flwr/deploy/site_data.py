@@ -1,6 +1,7 @@
 """A deployed site's images, split exactly as a simulation would split that domain."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -25,17 +26,26 @@ class SiteData:
     dataset: Dataset
     split: ClientSplit
     warnings: list[str]
+    leaves_out: bool  # by its policy, the classes that it does not train on
 
-    @property
+    @functools.cached_property
     def classes(self) -> list[str]:
-        return self.dataset.catalog.classes
+        """Those that it reports on."""
+        labels = self.dataset.labels[self.split.train] if self.leaves_out else None
+        names = self.dataset.catalog.classes
+        return names if labels is None else [names[n] for n in np.unique(labels[labels >= 0])]
+
+    @functools.cached_property
+    def groups(self) -> np.ndarray | None:
+        return self.dataset.group_numbers(self.split.train)
 
     def images(self, indices: np.ndarray, agreed: list[str]) -> Images:
         """With labels that follow the classes that the sites have agreed on."""
         numbers = {fold(name): number for number, name in enumerate(agreed)}
         if not all(fold(name) in numbers for name in self.classes):
             raise SharedError("It has a class that this run does not.")
-        renumbered = np.array([*(numbers[fold(name)] for name in self.classes), -1])  # −1 stays −1
+        own = self.dataset.catalog.classes
+        renumbered = np.array([*(numbers.get(fold(name), -1) for name in own), -1])  # −1 stays −1
         labels = renumbered[self.dataset.labels[indices]]
         return Images.cached(self.dataset.images_path, self.dataset.rows[indices], labels)
 
@@ -89,7 +99,7 @@ def open_site_data(config: NodeConfig, settings: Settings, classes: int) -> Iter
                     test_domain=None,
                     source_domains=None,
                     clients_per_domain=1,
-                    val_fraction=settings.val_fraction,
+                    val_fraction=0 if settings.dp_epsilon else settings.val_fraction,
                     max_per_class=cap,
                     max_test_images=None,
                     seed=settings.seed,
@@ -105,4 +115,38 @@ def open_site_data(config: NodeConfig, settings: Settings, classes: int) -> Iter
                     most_test=None,
                     seed=settings.seed,
                 )
-        yield SiteData(dataset, clients[0], warnings)
+        own = clients[0].without_validation() if settings.dp_epsilon else clients[0]
+        if (fewest := config.min_class_images) > 1:
+            own = _without_small_classes(own, dataset.labels, fewest)
+        yield SiteData(dataset, own, warnings, fewest > 1)
+
+
+def _without_small_classes(split: ClientSplit, labels: np.ndarray, fewest: int) -> ClientSplit:
+    """Unlabelled images count as one class."""
+
+    def of_large_classes(indices: np.ndarray) -> np.ndarray:
+        _, places, counts = np.unique(labels[indices], return_inverse=True, return_counts=True)
+        return indices[counts[places] >= fewest]
+
+    train, val = of_large_classes(split.train), of_large_classes(split.val)
+    if not len(train):
+        raise SharedError(
+            f"Its policy's min_class_images is {fewest}, and with this run's settings it has no "
+            "class with so many training images."
+        )
+    return dataclasses.replace(split, train=train, val=val[np.isin(labels[val], labels[train])])
+
+
+_kept: dict[str, tuple[object, SiteData, ExitStack]] = {}  # by state folder
+
+
+def kept_site_data(config: NodeConfig, settings: Settings, classes: int, afresh: bool) -> SiteData:
+    """A resident node lists and checks its files when it joins a run, and not in every round."""
+    wanted = (config, settings, classes if settings.protocol == "unlabelled" else 0)
+    if afresh or config.state not in _kept or _kept[config.state][0] != wanted:
+        if earlier := _kept.pop(config.state, None):
+            earlier[2].close()
+        held = ExitStack()
+        data = held.enter_context(open_site_data(config, settings, classes))
+        _kept[config.state] = (wanted, data, held)
+    return _kept[config.state][1]

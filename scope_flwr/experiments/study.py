@@ -82,6 +82,10 @@ def expand_study(written_settings: Mapping[str, Any]) -> Study:
             )
     if given.get("sites", "null") not in ("", "null", None):
         raise ScopeError("A study simulates its sites, so leave sites= out.")
+    if any(
+        layer.get("init_from") not in ("", "null", None) for layer in (given, *variants.values())
+    ):
+        raise ScopeError("A study cannot take init_from: that model has seen most of its folds.")
     if "seed" in given and "seeds" in given:
         raise ScopeError("A study takes seeds=, so leave seed= out.")
     written = _values("seeds", given.pop("seeds", given.pop("seed", "0")))

@@ -38,7 +38,7 @@ def count_uploads(settings: Settings, classes: int) -> Uploads:
     # No upload depends on these, and they keep the count quick.
     quick: dict[str, Any] = {"local_epochs": 1, "local_steps": 1, "pretrain_epochs": 1}
     quick |= {"device": "cpu", "compile": "never", "precision": "float32", "late_sites": None}
-    quick["class_descriptions"] = None
+    quick |= {"class_descriptions": None, "init_from": None}
     if settings.head_init == "text":  # which uploads no more than a random start
         quick["head_init"] = "random"
     settings = settings.replace(comm=min(settings.comm, 1), **quick)

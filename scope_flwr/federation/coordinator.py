@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 from scope_flwr.config import Settings
@@ -46,7 +47,7 @@ class Coordinator:
 
     def train(self, strategy: RoundStrategy, link: Link, federation: dict[str, Any]) -> Outcome:
         """Do the remaining exchanges, and save the model. Each checkpoint holds `federation`."""
-        steps, exchanges = strategy.steps, Exchanges(strategy, link)
+        steps, exchanges = strategy.steps, Exchanges(strategy, link, self.run)
         closes = [strategy.exchange(step).phase is Phase.CLOSING for step in steps]
         opening = closes.count(False)
 
@@ -124,7 +125,10 @@ def _strategy(
 
 def _save_outcome(folder: RunFolder, settings: Settings, strategy: RoundStrategy) -> Outcome:
     outcome, task = strategy.outcome(), strategy.task
-    save_model(folder.model, outcome.model, describe_model(settings, task.classes, task.backbone))
+    description = describe_model(settings, task.classes, task.backbone)
+    save_model(
+        folder.model, outcome.model, replace(description, privacy=outcome.summary["privacy"])
+    )
     return outcome
 
 

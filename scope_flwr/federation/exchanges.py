@@ -7,6 +7,7 @@ from flwr.common import FitIns, FitRes, Parameters
 from flwr.server import Server, SimpleClientManager
 from flwr.server.client_proxy import ClientProxy
 
+from scope_flwr.federation.secure_exchange import SecureExchange
 from scope_flwr.protocol.quorum import BelowQuorum
 from scope_flwr.strategies.base import SiteStrategy
 
@@ -41,8 +42,8 @@ class _SiteProxy(ClientProxy):
 
 
 class Exchanges:
-    def __init__(self, strategy: SiteStrategy, link: Link) -> None:
-        self._strategy, self._link = strategy, link
+    def __init__(self, strategy: SiteStrategy, link: Link, run: str) -> None:
+        self._strategy, self._link, self._run = strategy, link, run
         manager = SimpleClientManager()
         for site in strategy.task.sites:
             manager.register(_SiteProxy(site, link))
@@ -62,6 +63,13 @@ class Exchanges:
         strategy, flower_log = self._strategy, logging.getLogger("flwr")
         step, level = strategy.steps[index], flower_log.level
         self._link.gather(strategy.participants(step), strategy.needed(step))
+        if strategy.is_summed(step):
+            # Flower's round is one request and its reply, and a secure sum takes four.
+            nothing = self._server.parameters = Parameters([], "")
+            asked = strategy.configure_fit(index + 1, nothing, self._server.client_manager())
+            exchange = SecureExchange(strategy, self._link, self._run, step)
+            strategy.absorb(step, [exchange.do({proxy.cid: ins for proxy, ins in asked})])
+            return
         flower_log.setLevel(logging.WARNING)  # its lines count exchanges, and ours count rounds
         try:
             parameters, *_ = self._server.fit_round(index + 1, None) or [None]

@@ -2,12 +2,15 @@
 
 import difflib
 import logging
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from scope_flwr.config import Settings, method_of
 from scope_flwr.config.components import load_component
 from scope_flwr.config.registry import is_ours
+from scope_flwr.data.names import fold
 from scope_flwr.errors import ScopeError
+from scope_flwr.runs.folder import RunFolder
 
 if TYPE_CHECKING:
     from scope_flwr.clients.base import SiteClient
@@ -27,6 +30,10 @@ def strategy_class(settings: Settings) -> "type[RoundStrategy]":
 def client_class(settings: Settings) -> "type[SiteClient]":
     from scope_flwr.clients.base import SiteClient
 
+    if settings.dp_epsilon:
+        from scope_flwr.clients.private import PrivateClient
+
+        return PrivateClient
     return _subclass(settings, "client", SiteClient, "ScopeClient or FedAvgClient")
 
 
@@ -36,7 +43,7 @@ def check_method(settings: Settings) -> None:
         from scope_flwr.strategies.custom_rule import load_rule
 
         load_rule(settings.agg_strategy)
-    if is_ours(method_of(settings).files[0]):
+    if is_ours(method_of(settings).files[0]) or settings.is_protected:  # then its classes are ours
         return
     strategy, client = strategy_class(settings), client_class(settings)
     for kind in (strategy, client):
@@ -49,6 +56,19 @@ def check_method(settings: Settings) -> None:
             f"knows {', '.join(sorted(wanted | offered))}. Build on the classes of the method that "
             "the file `extends`, such as ScopeClient for scope and FedAvgClient for fedavg."
         )
+
+
+def check_start(settings: Settings, fingerprint: str) -> None:
+    """Refuse an earlier model that does not fit, or that has seen the held-out domain."""
+    if not settings.init_from:
+        return
+    from scope_flwr.strategies.earlier_model import read_earlier
+
+    read_earlier(settings, fingerprint)
+    earlier, domain = RunFolder(Path(settings.init_from)).result() or {}, settings.test_domain
+    trained_on = [name for name, own in earlier.get("splits", {}).items() if "train" in own]
+    if domain and fold(domain) in map(fold, trained_on):
+        raise ScopeError(f"The run in init_from trained on {domain}, so that cannot be held out.")
 
 
 def _warn_of_misspelt_hooks(kind: type) -> None:

@@ -8,8 +8,11 @@ from flwr.common import FitIns, FitRes
 
 from scope_flwr.config import Settings, stored_settings
 from scope_flwr.errors import ScopeError, explain
+from scope_flwr.federation import secure_node
 from scope_flwr.federation.methods import client_class
 from scope_flwr.flower.messages import failure
+from scope_flwr.privacy.identity import Identity
+from scope_flwr.privacy.site_sum import SiteSum
 from scope_flwr.runs.folder import RunFolder
 
 if TYPE_CHECKING:
@@ -24,7 +27,11 @@ def answer(ins: FitIns) -> FitRes:
     try:
         settings = stored_settings(address["settings"], None)
         folder, processes = RunFolder.of(settings), settings.parallel_clients or 1
-        return fit(settings, open_site(folder, address["run"], address["site"], processes), ins)
+        site = open_site(folder, address["run"], address["site"], processes)
+        if not settings.secure_aggregation:
+            return fit(settings, site, ins)
+        own = SiteSum(site.state.folder, site.state.run, site.name, Identity())
+        return secure_node.answer(ins, settings, own, lambda: fit(settings, site, ins))
     except (ScopeError, OSError) as error:
         return failure(str(error))
     except Exception as error:  # such as a mistake in a user's own client

@@ -11,6 +11,7 @@ import numpy as np
 from scope_flwr.algorithms.layout import Layout
 from scope_flwr.config import VIT, Settings, dataset_source, method_of
 from scope_flwr.config.descriptions import sentences
+from scope_flwr.config.protection import check_site_count
 from scope_flwr.data import partitions
 from scope_flwr.data.cache import Cache
 from scope_flwr.data.catalog import Catalog
@@ -99,14 +100,19 @@ def make_plan(settings: Settings, catalog: Catalog) -> Iterator[Plan]:
             test_domain=settings.test_domain,
             source_domains=site_domains(settings, catalog) if settings.source_domains else None,
             clients_per_domain=settings.clients_per_domain,
-            val_fraction=settings.val_fraction,
+            val_fraction=0 if settings.dp_epsilon else settings.val_fraction,
             max_per_class=settings.max_per_class,
             max_test_images=settings.max_test_images,
             seed=settings.seed,
             test_fraction=settings.test_fraction if settings.protocol == "per_site" else 0,
             partition=_partition(settings),
         )
-        yield Plan(dataset, _pooled(split) if method_of(settings).pooled else split)
+        if settings.dp_epsilon:
+            clients = [client.without_validation() for client in split.clients]
+            split = dataclasses.replace(split, clients=clients)
+        split = _pooled(split) if method_of(settings).pooled else split
+        check_site_count(settings, len(split.clients))
+        yield Plan(dataset, split)
 
 
 def check_classes(settings: Settings, classes: list[str]) -> None:

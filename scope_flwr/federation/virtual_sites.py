@@ -29,6 +29,8 @@ def write_sites(folder: RunFolder, plan: Plan, run: str) -> None:
             [rows, np.full_like(rows, -1) if plan.server else labels]
         )
         arrays[f"{index}/val"] = np.stack(plan.rows_and_labels(client.val))
+        if (groups := plan.dataset.group_numbers(client.train)) is not None:
+            arrays[f"{index}/groups"] = groups
     header = {
         "run": run,
         "images": str(plan.dataset.images_path),
@@ -53,6 +55,7 @@ def open_site(folder: RunFolder, run: str, name: str, processes: int) -> Site:
         val=Images.cached(file, *arrays[f"{index}/val"]),
         state=SiteState(folder.site_path(index, name), run, name),
         process_images=everyone // processes,
+        groups=arrays.get(f"{index}/groups"),
     )
 
 

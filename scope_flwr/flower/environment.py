@@ -1,6 +1,7 @@
 """The environment in which Flower and Ray call nothing outside the machine."""
 
 import os
+import secrets
 import site
 import sysconfig
 from pathlib import Path
@@ -60,5 +61,7 @@ def private_environment(scratch: Path) -> dict[str, str]:
         "PYTHONUNBUFFERED": "1",
     }
     if not cluster_address():
+        # Without a token, any user of the machine could run code through Ray's ports.
+        ours |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
         ours["RAY_TMPDIR"] = str(scratch)
     return still_at_home | given | switches() | ours

@@ -1,13 +1,16 @@
 """Requests and replies as Flower's messages."""
 
+import itertools
 import json
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from concurrent import futures
+from concurrent.futures import Future
+from typing import Any
 
-from flwr.app import Message, MessageType
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MessageType, RecordDict
 from flwr.common import Code, FitIns, FitRes, Parameters, Status
-from flwr.compat.common.recorddict_compat import fitins_to_recorddict, recorddict_to_fitres
 from flwr.serverapp import Grid
 
 from scope_flwr.config import Settings
@@ -18,15 +21,13 @@ REMIND_SECONDS = 300
 
 
 class Mailbox:
-    """Lets many threads each wait for their own reply, over one connection to Flower."""
+    """Lets many threads each wait for their own reply. None waits for another's."""
 
     def __init__(self, grid: Grid, longest_pause: float) -> None:
         self._grid, self._longest_pause = grid, longest_pause
-        self._lock = threading.Lock()
 
     def nodes(self) -> list[int]:
-        with self._lock:
-            return sorted(self._grid.get_node_ids())
+        return sorted(self._grid.get_node_ids())
 
     def send(
         self, node: int, ins: FitIns, timeout: float, remind: Callable[[float], None] | None = None
@@ -37,6 +38,21 @@ class Mailbox:
         Flower can lose a message without a word. With `remind`, which is told the seconds waited,
         the request is sent again at growing intervals.
         """
+        outcome: Future[Message | None] = Future()
+
+        def wait() -> None:
+            try:
+                outcome.set_result(self._wait(node, ins, timeout, remind))
+            except Exception as error:
+                outcome.set_exception(error)
+
+        # Once an upload has begun, Flower's pull waits for all of it, for up to 80 minutes.
+        threading.Thread(target=wait, daemon=True).start()
+        return outcome.result() if futures.wait([outcome], timeout).done else None
+
+    def _wait(
+        self, node: int, ins: FitIns, timeout: float, remind: Callable[[float], None] | None
+    ) -> Message | None:
         started, again = time.monotonic(), REMIND_SECONDS
         sent = self._push(node, ins, timeout)
         while (waited := time.monotonic() - started) < timeout:
@@ -44,17 +60,48 @@ class Mailbox:
                 remind(waited)
                 sent, again = sent + self._push(node, ins, timeout - waited), 2 * again
             time.sleep(min(0.005 + waited / 20, self._longest_pause))
-            with self._lock:
-                replies = list(self._grid.pull_messages(sent))
-            if replies:
+            if replies := list(self._grid.pull_messages(sent)):
                 return replies[0]
         return None
 
     def _push(self, node: int, ins: FitIns, seconds: float) -> list[str]:
-        content = fitins_to_recorddict(ins, keep_input=True)
-        with self._lock:
-            message = Message(content, node, MessageType.TRAIN, ttl=seconds + 10)
-            return list(self._grid.push_messages([message]))
+        message = Message(
+            _content(ins.parameters, ins.config), node, MessageType.TRAIN, ttl=seconds + 10
+        )
+        return list(self._grid.push_messages([message]))
+
+
+def replied(request: Message, answer: Callable[[FitIns], FitRes]) -> Message:
+    """A node's reply. `answer` gets an empty request for a message that is none of ours."""
+    try:
+        ins = FitIns(*_opened(request.content))
+    except (KeyError, TypeError, ValueError):
+        ins = FitIns(Parameters([], ""), {})
+    return Message(reply_content(answer(ins)), reply_to=request)
+
+
+def reply_content(result: FitRes) -> RecordDict:
+    content = _content(result.parameters, result.metrics)
+    ending = {"code": result.status.code.value, "cause": result.status.message}
+    content["ending"] = ConfigRecord({**ending, "images": result.num_examples})
+    return content
+
+
+def _content(parameters: Parameters, header: Mapping[str, Any]) -> RecordDict:
+    """All the arrays as one, since Flower makes two requests for each."""
+    lengths = {"lengths": [len(tensor) for tensor in parameters.tensors]}
+    content = RecordDict({"header": ConfigRecord({**header, **lengths})})
+    if data := b"".join(parameters.tensors):
+        content["arrays"] = ArrayRecord({"all": Array("uint8", (len(data),), "bytes", data)})
+    return content
+
+
+def _opened(content: RecordDict) -> tuple[Parameters, dict[str, Any]]:
+    header: dict[str, Any] = dict(content.config_records["header"])
+    ends = list(itertools.accumulate(header.pop("lengths"), initial=0))
+    data = content.array_records["arrays"]["all"].data if ends[-1] else b""
+    tensors = [data[start:end] for start, end in itertools.pairwise(ends)]
+    return Parameters(tensors, "numpy.ndarray"), header
 
 
 def result_of(reply: Message | None, timeout: float) -> FitRes:
@@ -63,7 +110,10 @@ def result_of(reply: Message | None, timeout: float) -> FitRes:
     if reply.has_error():
         return failure(wording.client_error(reply.error.reason))
     try:
-        return recorddict_to_fitres(reply.content, keep_input=False)
+        ending: Any = reply.content.config_records["ending"]
+        parameters, header = _opened(reply.content)
+        status = Status(Code(ending["code"]), str(ending["cause"]))
+        return FitRes(status, parameters, int(ending["images"]), header)
     except (KeyError, TypeError, ValueError):
         return failure(UNREADABLE_REPLY)
 

@@ -1,6 +1,7 @@
 """Start one of Flower's programs under a keeper, and ask whether it is up."""
 
 import http.client
+import socket
 import ssl
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
+OPERATOR_HEADER = "scope-operator-port"
 _LONGEST_TEMP_PATH = 24  # Ray's sockets lie below it, and a socket's path has 107 bytes
 
 
@@ -54,8 +56,14 @@ class Supervised:
         self._keeper.wait()
 
 
-def answers(host: str, port: int, authority: Path | None = None) -> bool:
-    """Whether a SuperLink answers there, over TLS if given the `authority` that it must show."""
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def health(host: str, port: int, authority: Path | None = None) -> dict[str, str] | None:
+    """A SuperLink's headers, if one answers there. With an `authority` it must do so over TLS."""
     if authority:
         context = ssl.create_default_context(cafile=authority)
         connection: http.client.HTTPConnection = http.client.HTTPSConnection(
@@ -65,8 +73,10 @@ def answers(host: str, port: int, authority: Path | None = None) -> bool:
         connection = http.client.HTTPConnection(host, port, timeout=5)
     try:
         connection.request("GET", "/health")
-        return connection.getresponse().status == http.client.OK
+        response = connection.getresponse()
+        headers = {name.lower(): text for name, text in response.getheaders()}
+        return headers if response.status == http.client.OK else None
     except (OSError, http.client.HTTPException):
-        return False
+        return None
     finally:
         connection.close()

@@ -1,7 +1,7 @@
 """A SuperLink of our own for simulations, on a free loopback port."""
 
 import os
-import socket
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,7 +11,7 @@ from scope_flwr.config import Settings
 from scope_flwr.errors import ScopeError
 from scope_flwr.flower.environment import cluster_address, private_environment
 from scope_flwr.flower.flower_run import App, FlowerCli
-from scope_flwr.flower.processes import Supervised, answers, new_scratch
+from scope_flwr.flower.processes import Supervised, free_port, health, new_scratch
 from scope_flwr.flower.resources import Shares
 
 START_SECONDS = 180
@@ -25,13 +25,10 @@ class SuperLink:
         if any(settings.has_own_rule for settings in runs):
             paths = [environment.get("PYTHONPATH"), str(Path.cwd())]
             environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            self._port = probe.getsockname()[1]
+        self._port = free_port()
         connection = {"address": f"127.0.0.1:{self._port}", "insecure": True}
         self._cli = FlowerCli(self.scratch, environment, connection)
-        command = ["flower-superlink", "--insecure", "--simulation", "--host", "127.0.0.1"]
-        command += ["--port", str(self._port)]
+        command = [sys.executable, "-m", "scope_flwr.flower.hosting", str(self._port)]
         with (self.scratch / "superlink.log").open("wb") as log:
             self._process = Supervised(command, self.scratch, environment, log=log)
 
@@ -57,7 +54,7 @@ class SuperLink:
         deadline = time.monotonic() + START_SECONDS
         with (self.scratch / "superlink.log").open(errors="replace") as log:
             while self._process.is_running() and time.monotonic() < deadline:
-                if answers("127.0.0.1", self._port):
+                if health("127.0.0.1", self._port) is not None:
                     return
                 time.sleep(0.1)
             raise ScopeError(f"Flower's SuperLink did not start:\n{log.read()[-2000:]}")

@@ -16,11 +16,6 @@ def is_finished(status: str) -> bool:
     return status.startswith("finished")
 
 
-def is_registered_already(complaint: str) -> bool:
-    """Of an error from `flwr supernode register`."""
-    return "already" in complaint
-
-
 def client_error(reason: str | None) -> str:
     """The text of a ClientApp's exception, without Flower's wrapping."""
     return (reason or "unknown error").rpartition("Message: ")[2].removesuffix("'>").strip()

@@ -19,6 +19,8 @@ def method_section(run: Run, lead: Sequence[Block] = ()) -> Section:
         return Section(title, [])
     if not run.rounds:
         return Section(title, [*lead, Text("This run has no round of training.")])
+    if run.result.get("privacy"):
+        return Section(title, [*lead, Text("The sites kept all that these figures would show.")])
     many = len(run.shown_round.get("sites", {})) > MOST_SITES
 
     def limit(which: str) -> str:
@@ -44,7 +46,7 @@ def method_section(run: Run, lead: Sequence[Block] = ()) -> Section:
         f"ELMA kept the experts' order in all {counted(total, 'matching')}, so it gave the plain "
         "average. That is usual when the sites start from the same values."
         if total
-        else "ELMA did not run: experts were not matched.",
+        else "The server did not match the experts.",
     )
     blocks += _permutation_table(run)
     blocks.append(Heading("DRIFT distance"))
@@ -90,6 +92,19 @@ def traffic_table(runs: dict[str, Run]) -> Table:
         rows.append([label, *counts, f"{4 * total / 1e6:,.1f}"])
     head = ["Values uploaded by a site", "Set-up", "Each round", "Rounds", "At the end", "In all"]
     return Table([*head, "MB as float32"], rows)
+
+
+def privacy_section(run: Run) -> Section:
+    privacy = run.result.get("privacy") or {}
+    blocks: list[Block] = [Text(privacy["covers"])] if privacy else []
+    if privacy.get("secure_aggregation"):
+        words = "With secure aggregation, the coordinator saw only sums over three sites or more."
+        blocks.append(Text(f"{words} So this report has no scores or losses of single sites."))
+    if sites := privacy.get("sites"):
+        blocks.append(Text("Validation would spend budget, so the last round was kept."))
+        rows = [[name, f"{own['epsilon']:.2f}", own["unit"]] for name, own in sites.items()]
+        blocks.append(Table(["Site", "ε spent", "For each"], rows))
+    return Section("Privacy", blocks)
 
 
 def warnings_section(runs: Sequence[Run]) -> Section:

@@ -3,6 +3,7 @@
 from scope_flwr.report import figures
 from scope_flwr.report.method_sections import (
     method_section,
+    privacy_section,
     record_section,
     traffic_section,
     warnings_section,
@@ -34,6 +35,7 @@ def run_page(run: Run) -> Page:
     sections = [
         Section("Summary", _summary(run, predictions)),
         warnings_section([run]),
+        privacy_section(run),
         _rounds_section(run),
     ]
     if predictions:
@@ -109,7 +111,7 @@ def _summary(run: Run, predictions: Predictions | None) -> list[Block]:
     else:
         words = "No domain was held out, so nothing here shows how the model does at a new site."
         blocks.append(Text(f"{words} Set test_domain to measure that.", alert=True))
-    if not validation.total and run.rounds:
+    if not validation.total and run.rounds and not run.result.get("epsilon"):
         blocks.append(
             Text("There were no validation images, so the last round was kept.", alert=True)
         )
@@ -149,8 +151,7 @@ def _sites_table(run: Run) -> list[Block]:
 def _rounds_section(run: Run) -> Section:
     reading = (
         "Source validation scores each round's model as a new site would get it, and alone "
-        "chooses the round. Round 0, if there, is the closed-form head before any training; any "
-        "trained round is preferred to it."
+        "chooses the round. Round 0, if there, is the closed-form head before any training."
     )
     if run.at_home:
         reading = "Validation on the labelled images of those that train, with their own models."

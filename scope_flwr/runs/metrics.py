@@ -70,6 +70,9 @@ def describe(event: dict[str, Any]) -> str:
     if kind == "left_out":
         causes = (f"{site} was left out. {cause}" for site, cause in event["causes"].items())
         return f"round {number}: {' '.join(causes)}"
+    if kind == "train" and "loss" not in event:
+        spent = max(site.get("epsilon", 0) for site in event["sites"].values())
+        return f"round {number}: trained" + (f"; ε spent so far {spent:.2f}" if spent else "")
     if kind == "train":
         return f"round {number}: training loss {event['loss']:.3f}"
     accuracy = f"{event['accuracy']:.1%}" if "accuracy" in event else "unknown (no images)"

@@ -56,6 +56,7 @@ class Description:
     preprocessing: dict[str, Any]
     backbone: dict[str, str]  # "model" and "fingerprint"; "bundled" if it lies beside this file
     method: dict[str, Any] | None  # its traits, which version 1 lacks
+    privacy: dict[str, Any] | None = None  # as in result.json
 
     def run_settings(self) -> Settings:
         return stored_settings(self.settings, Traits.of(self.method) if self.method else None)
@@ -115,6 +116,7 @@ def load_model(path: Path) -> tuple[TrainedModel, Description]:
         header["preprocessing"],
         header["backbone"],
         method=header.get("method"),
+        privacy=header.get("privacy"),
     )
     correction = Correction(**sections["correction"]) if "correction" in sections else None
     centre = Centre(**sections["centre"]) if "centre" in sections else None

@@ -33,6 +33,11 @@ def resumed_settings(folder: RunFolder, changes: Mapping[str, Any]) -> Settings:
     _check_newcomers(folder, before, after)
     if after.comm < before.comm:
         raise ScopeError(f"comm can only be raised: this run has comm={before.comm}.")
+    if after.dp_epsilon and after.comm > before.comm:
+        raise ScopeError(
+            f"This run's noise is set to spend dp_epsilon={after.dp_epsilon:g} in {before.comm} "
+            f"rounds. To spend more, start a new run with init_from={folder.path}."
+        )
     return after.replace(output_dir=str(folder.path))
 
 

@@ -44,9 +44,10 @@ class SiteCentring:
         predicted = learner.probabilities(centred[: len(images)]).argmax(axis=1)
         return tally(images.labels, predicted, learner.classes)
 
-    def measure(self) -> Arrays:
+    def measure(self, fewest_a_class: int = 1) -> Arrays:
         """The loaded model's `centred_sums`."""
-        images = self._evenly(max(MEASURED_IMAGES, MEASURED_A_CLASS * len(self._means)))
+        a_class = max(MEASURED_A_CLASS, fewest_a_class)
+        images = self._evenly(max(MEASURED_IMAGES, a_class * len(self._means)))
         sums = self._learner.class_sums(images)
         return centring.centred_sums(sums, centring.site_shift(sums, self._means))
 

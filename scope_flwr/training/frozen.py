@@ -10,6 +10,7 @@ import numpy as np
 import timm
 import torch
 
+from scope_flwr import activity
 from scope_flwr.algorithms.layout import Layout
 from scope_flwr.algorithms.start import fixed_rule
 from scope_flwr.config import Settings
@@ -45,8 +46,13 @@ class FrozenFeatures:
 
         def compute(rows: np.ndarray) -> Iterator[np.ndarray]:
             on_cpu = self._runtime.device.type == "cpu"
-            with explain_out_of_memory("test_batch_size"):
-                yield from (self._on_cpu if on_cpu else self._on_gpu)(images.pixels, rows)
+            with (
+                explain_out_of_memory("test_batch_size"),
+                activity.doing("computing features", len(rows)) as progress,
+            ):
+                for part in (self._on_cpu if on_cpu else self._on_gpu)(images.pixels, rows):
+                    progress.done += len(part)
+                    yield part
 
         cache = Cache(Path(self._settings.cache_dir), self._settings.cache_gb)
         sizes = (len(images.pixels), self._vit.width)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from scope_flwr import activity
 from scope_flwr.algorithms import Arrays, centring, ridge
 from scope_flwr.algorithms.scores import tally
 from scope_flwr.config import VIT, Settings
@@ -54,10 +55,12 @@ class Learner:
 
     def encodings(self, images: Images) -> Iterator[Encoding]:
         """Of the unaugmented images, batch by batch."""
-        for pixels in in_order(images, self.settings.test_batch_size, self.device):
-            with torch.no_grad(), explain_out_of_memory("test_batch_size"):
-                encoding = self.encode(pixels)
-            yield encoding
+        with activity.doing("computing features", len(images)) as progress:
+            for pixels in in_order(images, self.settings.test_batch_size, self.device):
+                with torch.no_grad(), explain_out_of_memory("test_batch_size"):
+                    encoding = self.encode(pixels)
+                progress.done += len(pixels)
+                yield encoding
 
     @property
     def is_bare(self) -> bool:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from scope_flwr import activity
 from scope_flwr.errors import SharedError
 from scope_flwr.models.network import seeded
 from scope_flwr.training.augment import Augmentation
@@ -44,9 +45,13 @@ def train(
     steps = [TrainStep(learner, objective, fast.over(course.steps)) for objective in objectives]
     network.train_on(course.spans[0].batches.shape[1])
     try:
-        with seeded(settings.seed, *course.name), explain_out_of_memory("batch_size"):
+        with (
+            seeded(settings.seed, *course.name),
+            explain_out_of_memory("batch_size"),
+            activity.doing("training", course.steps) as progress,
+        ):
             for span in course.spans:
-                seen = _train_span(learner, images, steps, optimizer, span)
+                seen = _train_span(learner, images, steps, optimizer, span, progress)
                 check_finite(seen.losses["loss"], network.tensors(), f"lr (now {settings.lr:g})")
     finally:
         network.eval()
@@ -54,7 +59,12 @@ def train(
 
 
 def _train_span(
-    learner: Learner, images: Images, steps: list[TrainStep], optimizer: Optimizer, span: Span
+    learner: Learner,
+    images: Images,
+    steps: list[TrainStep],
+    optimizer: Optimizer,
+    span: Span,
+    progress: activity.Pass,
 ) -> Seen:
     augmentation = Augmentation.of(learner.settings)
 
@@ -73,6 +83,7 @@ def _train_span(
                 seen.moments.add(result.blocks)
             if result.served is not None:
                 seen.served = result.served + (0 if seen.served is None else seen.served)
+        progress.done += 1
     seen.losses = {name: total.item() / len(span.batches) for name, total in totals.items()}
     return seen
 

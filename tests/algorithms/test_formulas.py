@@ -35,7 +35,7 @@ def test_the_federated_head_is_ridge_regression_on_the_pooled_data():
     weight, bias = ridge.solve(parts)
 
     padded = np.hstack([z, np.ones((90, 1))])
-    penalty = 0.3 * (weights[labels] @ padded**2).mean()
+    penalty = 20 / 30 * (weights[labels] @ padded**2).mean()  # with 30 images a class
     pooled = Ridge(penalty, fit_intercept=False).fit(padded, np.eye(3)[labels], weights[labels])
     np.testing.assert_allclose(np.column_stack([weight, bias]), 8 * pooled.coef_, atol=1e-5)
 

@@ -4,10 +4,10 @@ from threading import Lock
 from types import SimpleNamespace
 
 import pytest
-from flwr.compat.common.recorddict_compat import fitres_to_recorddict
 
 from scope_flwr.config import resolve
 from scope_flwr.deploy import node, server
+from scope_flwr.flower.messages import reply_content
 from scope_flwr.runs.folder import RunFolder
 from scope_flwr.runs.resume import reopen, resumed_settings
 from tests.deploy.helpers import deployed, write_sites
@@ -22,6 +22,8 @@ class Sites:
         self.configs = {number: self.config(name) for number, name in enumerate("cab")}
         self.folder = RunFolder(root / "out")
         self.tamper = lambda number, ins: ins
+        self.loses = lambda number, ins: False  # the reply, after the site has sent it
+        self.heard = []
         self._turn = Lock()  # the nodes share this process's model
 
     def config(self, name):
@@ -35,11 +37,22 @@ class Sites:
         with self._turn:
             if (ins := self.tamper(number, ins)) is None:
                 return None
-            content = fitres_to_recorddict(node.answer(ins, self.configs[number]), False)
+            content = reply_content(result := self.answer(number, ins))
+            self.heard.append((self.configs[number]["name"], ins, result))
+            if self.loses(number, ins):
+                return None
         return SimpleNamespace(has_error=lambda: False, content=content)
 
+    def answer(self, number, ins):
+        return node.answer(ins, self.configs[number])
+
+    def add(self, name):
+        write_sites(self.tiny, self.images, name)
+        self.configs[len(self.configs)] = self.config(name)
+
     def train(self, **changes):
-        own = {"sites": "a+b+c", "output_dir": self.folder.path, "join_timeout": 0.1}
+        names = "a+b+c+d" if (self.images / "d").exists() else "a+b+c"
+        own = {"sites": names, "output_dir": self.folder.path, "join_timeout": 0.1}
         return server.deploy(resolve(deployed(self.tiny, **own | changes)), None)
 
     def resume(self, **changes):

@@ -8,20 +8,42 @@ import tarfile
 from contextlib import suppress
 
 import psutil
+from flwr.common import FitIns, parameters_to_ndarrays
 
+from scope_flwr import wire
 from scope_flwr.config import resolve
+from scope_flwr.deploy.logs import read_audit
 from scope_flwr.federation.simulation import simulate
+from scope_flwr.flower.processes import free_port
 from tests.helpers import COMMAND, arguments, command, running, wait_for
-from tests.processes import free_port
 from tests.release.conftest import ARCHIVE
 
-DOMAINS = {"a": "blue", "b": "green", "c": "red"}
+DOMAINS = {"a": "blue", "b": "green", "c": "red", "d": "grey"}
 
 
 def write_sites(tiny, folder, names="abc"):
     for name in names:
         shutil.copytree(f"{tiny['dataset']}/{DOMAINS[name]}", folder / name)
     return folder
+
+
+def step_of(ins):
+    return tuple(json.loads(ins.config["fields"])["step"][:2])
+
+
+def rewritten(ins, run=None, **settings):
+    address = json.loads(ins.config["address"])
+    address["settings"] |= settings
+    address["run"] = run or address["run"]
+    return FitIns(ins.parameters, ins.config | {"address": json.dumps(address)})
+
+
+def packet_of(result):
+    return wire.unpack(parameters_to_ndarrays(result.parameters), result.metrics)
+
+
+def audit_of(state):
+    return list(read_audit(state))
 
 
 def deployed(tiny, **changes):
@@ -47,10 +69,10 @@ class Federation:
         for site in self.folder.glob("sites/*"):
             with (site / "node.toml").open("a") as file:
                 file.write(f'model = "{tiny["model"]}"\ndevice = "cpu"\n')
-            facts = json.loads((site / "federation.json").read_text())
-            (site / "federation.json").write_text(json.dumps(facts | {"local_port": free_port()}))
 
     def _use_the_releases_files(self, port):
+        for peers in self.folder.glob("sites/*/peers"):
+            shutil.rmtree(peers)
         with tarfile.open(ARCHIVE) as archive:
             for path in [*self.folder.rglob("federation.json"), *self.folder.rglob("node.toml")]:
                 content = archive.extractfile(f"./{path.relative_to(self.root)}").read()

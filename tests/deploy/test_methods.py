@@ -8,7 +8,7 @@ from scope_flwr.deploy import server
 from scope_flwr.errors import ScopeError
 from scope_flwr.federation.simulation import simulate
 from scope_flwr.runs.folder import RunFolder
-from tests.deploy.helpers import Federation, deployed
+from tests.deploy.helpers import Federation, deployed, packet_of, step_of
 from tests.helpers import arguments, command, same, tensors
 from tests.methods.helpers import small
 
@@ -23,6 +23,7 @@ def deploy(sites, method, /, **changes):
 
 @pytest.mark.parametrize("method", COMPANIONS)
 def test_a_deployment_gives_the_simulations_tensors(sites, tmp_path, method):
+    unmixed = {"mix_min": 1, "mask_keep": 1} if method == "fedpall" else {}
     data, source = shutil.copytree(sites.images, tmp_path / "data"), {}
     if method == "dualadapt":
         source = {"dataset": shutil.copytree(f"{sites.tiny['dataset']}/grey", data / "grey")}
@@ -32,16 +33,27 @@ def test_a_deployment_gives_the_simulations_tensors(sites, tmp_path, method):
         for site in list(data.iterdir()):
             shutil.move(shutil.move(site, tmp_path / "train"), site.mkdir() or site)
             shutil.copytree(f"{sites.tiny['dataset']}/grey", site / "test")
-    deploy(sites, method, **source)
+    deploy(sites, method, **source, **unmixed)
     own = {
         "dataset": data,
         "test_domain": None,
         "partition": "domain",
         "output_dir": tmp_path / "sim",
     }
-    expected = simulate(resolve(small(sites.tiny, method) | own))
+    expected = simulate(resolve(small(sites.tiny, method) | own | unmixed))
     assert same(tensors(sites.folder), tensors(expected))
     assert same(tensors(RunFolder(tmp_path / "state/b/latest")), tensors(expected.site("b")))
+
+
+def test_a_deployed_sites_mixing_does_not_come_from_the_seed(sites, tmp_path):
+    mixed = []
+    for name in ("first", "second"):
+        sites.folder, sites.heard = RunFolder(tmp_path / name), []
+        deploy(sites, "fedpall", comm=1)
+        (reply,) = [r for site, ins, r in sites.heard if (site, step_of(ins)[0]) == ("a", "mix")]
+        mixed.append(packet_of(reply).sections["mixed"])
+    assert (mixed[0]["labels"] == mixed[1]["labels"]).all()
+    assert (mixed[0]["features"] != mixed[1]["features"]).any(axis=1).all()
 
 
 def test_a_new_site_joins_a_finished_run(sites, tmp_path):

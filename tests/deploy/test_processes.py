@@ -16,11 +16,12 @@ from scope_flwr.errors import ScopeError
 from scope_flwr.federation import node
 from scope_flwr.flower.environment import QUIET
 from scope_flwr.flower.messages import failure
+from scope_flwr.flower.processes import free_port
 from scope_flwr.runs.checkpoint import Checkpoints
 from scope_flwr.runs.folder import RunFolder
 from tests.deploy.helpers import Federation, deployed, simulated
 from tests.helpers import ROOT, arguments, command, same, tensors, wait_for
-from tests.processes import free_port, kept
+from tests.processes import kept
 
 COMPOSE = ROOT / "docker/compose.yaml"
 

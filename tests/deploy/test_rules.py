@@ -1,6 +1,6 @@
-import json
 import shutil
 import stat
+import threading
 
 import pytest
 from cryptography import x509
@@ -14,19 +14,8 @@ from scope_flwr.errors import ScopeError
 from scope_flwr.exporting import export_model
 from scope_flwr.flower import messages
 from scope_flwr.runs.folder import RunFolder
-from tests.deploy.helpers import deployed, simulated
+from tests.deploy.helpers import deployed, rewritten, simulated, step_of
 from tests.helpers import same, tensors, write_tiny_vit
-
-
-def step_of(ins):
-    return tuple(json.loads(ins.config["fields"])["step"][:2])
-
-
-def rewritten(ins, run=None, **settings):
-    address = json.loads(ins.config["address"])
-    address["settings"] |= settings
-    address["run"] = run or address["run"]
-    return FitIns(ins.parameters, ins.config | {"address": json.dumps(address)})
 
 
 def everything_in(folder):
@@ -144,6 +133,26 @@ def test_a_lost_request_is_sent_again(monkeypatch):
     assert len(reminders) == 1
 
 
+def test_a_slow_upload_holds_up_no_other_and_not_past_the_timeout(monkeypatch):
+    uploading, ended = threading.Event(), threading.Event()
+
+    class Slow:
+        def push_messages(self, nodes):
+            return nodes
+
+        def pull_messages(self, ids):
+            if ids == [1]:
+                uploading.set()
+                ended.wait()
+            return ["reply"]
+
+    monkeypatch.setattr(messages, "Message", lambda content, node, *args, **options: node)
+    mailbox, ins = messages.Mailbox(Slow(), 0.01), FitIns(ndarrays_to_parameters([]), {})
+    assert mailbox.send(1, ins, 0.5) is None and uploading.wait(60)
+    assert mailbox.send(2, ins, 60) == "reply"
+    ended.set()
+
+
 def test_the_start_names_who_is_missing_or_wrong(sites, tmp_path):
     sites.configs[0]["model"] = str(write_tiny_vit(tmp_path / "other", seed=1))
     sites.configs[3] = sites.config("a") | {"state": str(tmp_path / "twin")}
@@ -194,21 +203,25 @@ def test_a_site_that_missed_the_close_gets_its_model_by_resuming(sites, tmp_path
     assert (tmp_path / "state/c/latest/model.safetensors").is_file()
 
 
-@pytest.mark.parametrize(
-    ("lost", "cause"),
-    [
-        ("state/c/runs/*/round-1.*", "state of round 1 is missing"),
-        ("images/c/down/down0*", "images"),
-    ],
-)
-def test_a_site_that_lost_files_says_so_rather_than_starting_afresh(sites, tmp_path, lost, cause):
+def test_a_site_that_lost_its_state_says_so_rather_than_starting_afresh(sites, tmp_path):
     def lose(number, ins):
-        for path in tmp_path.glob(lost) if step_of(ins) == ("train", 2) else ():
+        for path in tmp_path.glob("state/c/runs/*/round-1.*") if step_of(ins)[1] == 2 else ():
             path.unlink()
         return ins
 
     sites.tamper = lose
-    assert any("c was left out" in w and cause in w for w in sites.train().result()["warnings"])
+    assert "state of round 1 is missing" in sites.train().result()["warnings"][0]
+
+
+def test_a_site_reads_its_files_once_a_run_and_notices_a_change_when_it_joins_again(sites):
+    def remove(number, ins):
+        if step_of(ins) == ("train", 2):
+            (sites.images / "c/down/down0.png").unlink(missing_ok=True)
+        return ins
+
+    sites.tamper = remove
+    assert not sites.train().result()["warnings"]
+    assert "Its images changed" in sites.resume(comm=3).result()["warnings"][0]
 
 
 def test_the_bundles(tmp_path):
@@ -259,6 +272,11 @@ def test_a_bad_name_or_host_writes_nothing(tmp_path, names, host):
         ({"stat": "x"}, "Did you mean 'state'"),
         ({"data": ""}, "needs data"),
         ({"device": "gpu"}, "auto, cpu or cuda"),
+        ({"allow_methods": "scope"}, "a list of names"),
+        ({"privacy_budget": float("inf")}, "a number above 0"),
+        ({"privacy_budget": True}, "a number above 0"),
+        ({"min_class_images": 2.5}, "a whole number"),
+        ({"require_secure_aggregation": "true"}, "true or false"),
     ],
 )
 def test_a_mistake_in_the_node_config(tmp_path, change, message):

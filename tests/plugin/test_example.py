@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from scope_flwr.flower.processes import free_port
 from tests.helpers import ROOT
-from tests.processes import free_port, kept
+from tests.processes import kept
 
 pytestmark = pytest.mark.flower
 

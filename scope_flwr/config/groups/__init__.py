@@ -5,6 +5,7 @@ from scope_flwr.config.groups.backbone import BackboneSettings
 from scope_flwr.config.groups.data import AugmentationSettings, DataSettings
 from scope_flwr.config.groups.machine import MachineSettings
 from scope_flwr.config.groups.model import ModelSettings
+from scope_flwr.config.groups.privacy import PrivacySettings
 from scope_flwr.config.groups.run import RunSettings
 from scope_flwr.config.groups.scope import AdaptationSettings, ScopeSettings
 from scope_flwr.config.groups.training import ServerTrainingSettings, TrainingSettings
@@ -19,6 +20,7 @@ GROUPS: tuple[type[Group], ...] = (
     ScopeSettings,
     AdaptationSettings,
     ServerTrainingSettings,
+    PrivacySettings,
     MachineSettings,
 )
 SHARED: dict[str, Setting] = {

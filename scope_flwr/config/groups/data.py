@@ -79,7 +79,11 @@ class DataSettings(Group):
         read_if=lambda s: s.partition == "pathological",
     )
     val_fraction: float = setting(
-        0.1, "Each client's validation share, where the data gives none", above=0, at_most=0.5
+        0.1,
+        "Each client's validation share, where the data gives none",
+        above=0,
+        at_most=0.5,
+        read_if=lambda s: not s.dp_epsilon,
     )
     test_fraction: float = setting(
         0.2,

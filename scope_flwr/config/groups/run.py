@@ -45,6 +45,13 @@ class RunSettings(Group):
         free_text=True,
         role="place",
     )
+    init_from: str | None = setting(
+        None,
+        "An earlier run, whose model [is round 0](running.md#starting-from-an-earlier-run)",
+        free_text=True,
+        role="place",
+        absent=None,
+    )
     comm: int = setting(BY_RECIPE, "The number of rounds", at_least=0, may_change=True)
     client_fraction: float = setting(
         1,
@@ -94,3 +101,6 @@ class RunSettings(Group):
     def keeps_last_round(self) -> bool:
         """Rounds that different sites scored, or that no site can score, cannot be compared."""
         return self.select_by == "last" or self.client_fraction < 1 or self.protocol == "unlabelled"
+
+    def sites_a_round(self, sites: int) -> int:
+        return max(1, round(self.client_fraction * sites))

@@ -59,11 +59,18 @@ class ScopeSettings(Group):
         choices=("elma", "fedavg"),
         pattern=(r"[^:\s/]+:[^:\s/]+", "module:function"),
     )
+    elma_at: str = setting(
+        "server",
+        "With `sites`, each matches its own experts to those that it was sent, with no anchor",
+        choices=("server", "sites"),
+        read_if=lambda s: s.agg_strategy == "elma",
+        absent="server",
+    )
     elma_temp: float = setting(
         0.5,
         "Lower makes the most accurate client the anchor more often",
         above=0,
-        read_if=lambda s: s.agg_strategy == "elma",
+        read_if=lambda s: s.agg_strategy == "elma" and s.elma_at == "server",
     )
 
     @property

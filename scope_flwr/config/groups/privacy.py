@@ -1,0 +1,51 @@
+"""What the coordinator, and whoever gets the model, can learn of a site's images."""
+
+from dataclasses import dataclass
+
+from scope_flwr.config.declaration import Group, setting
+
+
+@dataclass(frozen=True)
+class PrivacySettings(Group):
+    """[Security](security.md) says what each guarantees, and which other settings it changes."""
+
+    title = "Privacy"
+
+    secure_aggregation: bool = setting(
+        False, "The coordinator sees only sums over three sites or more", absent=False
+    )
+    dp_epsilon: float | None = setting(
+        None,
+        "Differential privacy: the ε that the whole run spends, for each image or group",
+        at_least=0.05,
+        at_most=100,
+        absent=None,
+    )
+    dp_delta: float = setting(
+        1e-5,
+        "Its δ. Keep it below one over the number of images",
+        at_least=1e-10,
+        at_most=0.01,
+        read_if=lambda s: s.dp_epsilon,
+        absent=1e-5,
+    )
+    dp_clip: float = setting(
+        1,
+        "The length to which each image's or group's gradient is cut",
+        above=0,
+        read_if=lambda s: s.dp_epsilon and s.comm,
+        absent=1.0,
+    )
+    dp_head_share: float = setting(
+        0.5,
+        "The closed-form head's share of the budget, as one over its noise's variance. "
+        "Training gets the rest",
+        at_least=0.01,
+        at_most=0.9,
+        read_if=lambda s: s.dp_epsilon and s.comm and s.solves_head,
+        absent=0.5,
+    )
+
+    @property
+    def is_protected(self) -> bool:
+        return self.secure_aggregation or self.dp_epsilon is not None

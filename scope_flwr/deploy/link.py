@@ -1,0 +1,77 @@
+"""`python -m scope_flwr.deploy.link BUNDLE STATE BIND`: the coordinator's SuperLink.
+
+It has two ports: the public one behind the gate, and one on loopback for its operator.
+"""
+
+import asyncio
+import logging
+import sys
+from pathlib import Path
+
+import uvicorn
+from flwr.common.constant import NOOP_ACCOUNT_NAME, NOOP_FLWR_AID
+
+from scope_flwr.deploy import status
+from scope_flwr.deploy.bundles import SERVER_CERTIFICATE, SERVER_KEY, Bundle, address
+from scope_flwr.deploy.gate import Gate, Members
+from scope_flwr.deploy.logs import log_line
+from scope_flwr.flower import hosting
+from scope_flwr.flower.processes import free_port
+
+LOG_NAME = "link.log"
+WATCH_SECONDS = 0.5
+
+
+async def serve(bundle: Bundle, state: Path, bind: str) -> None:
+    def log(text: str) -> None:
+        log_line(state / LOG_NAME, text)
+        print(text, flush=True)
+
+    app = hosting.superlink_app(port := free_port(), simulation=False)
+    flower = app.state.linkstate_factory.state()
+
+    def register(key: bytes) -> None:
+        if flower.get_node_id_by_public_key(key) is None:
+            flower.create_node(NOOP_FLWR_AID, NOOP_ACCOUNT_NAME, key, 0)
+
+    async def sites() -> dict[str, status.SiteStatus]:
+        return members.statuses()
+
+    members = Members(bundle.path / "nodes", register, log)
+    members.refresh()
+    app.get(status.PATH)(sites)
+    files = {
+        "ssl_certfile": bundle.path / SERVER_CERTIFICATE,
+        "ssl_keyfile": bundle.path / SERVER_KEY,
+    }
+    public = hosting.server(Gate(app, members, port), bind, bundle.port, lifespan="off", **files)
+    own = hosting.operators_server(app, port)
+    servers = [asyncio.create_task(own.serve())]
+    await _until_started(own, servers[0])  # the public port names this one, so it comes second
+    servers.append(asyncio.create_task(public.serve()))
+    await _until_started(public, servers[1])
+    log(f"Ready at {address(bundle.host, bundle.port)} for {', '.join(bundle.sites())}.")
+
+    certificate = files["ssl_certfile"].read_bytes()
+    while not any(one.done() for one in servers):
+        await asyncio.sleep(WATCH_SECONDS)
+        try:
+            members.refresh()
+            if certificate != (certificate := files["ssl_certfile"].read_bytes()):
+                assert public.config.ssl
+                public.config.ssl.load_cert_chain(*files.values())
+                log("The renewed certificate is in use.")
+        except OSError as error:
+            log(f"Warning: {error}")
+
+
+async def _until_started(server: uvicorn.Server, task: asyncio.Task[None]) -> None:
+    while not (server.started or task.done()):
+        await asyncio.sleep(0.02)
+
+
+if __name__ == "__main__":
+    logging.getLogger("flwr").setLevel(logging.WARNING)  # it would name every message
+    asyncio.run(
+        serve(Bundle.open(Path(sys.argv[1]), "coordinator"), Path(sys.argv[2]), sys.argv[3])
+    )

@@ -1,0 +1,46 @@
+"""What a site's node config allows. It is checked at every request, before any data is read."""
+
+from scope_flwr.config import VIT, Settings
+from scope_flwr.deploy.node_config import NodeConfig
+from scope_flwr.errors import SharedError
+from scope_flwr.federation.methods import client_class
+
+
+def check_policy(config: NodeConfig, settings: Settings, model: str) -> None:
+    """`model` is the backbone as the run names it."""
+    backbone = (
+        model.removeprefix("hf-hub:") if settings.network in (VIT, "resnet") else settings.network
+    )
+    if config.allow_methods is not None and settings.method not in config.allow_methods:
+        _refuse(f"allows only the methods {_listed(config.allow_methods)}, not {settings.method}")
+    if config.allow_models is not None and backbone not in config.allow_models:
+        _refuse(f"allows only the models {_listed(config.allow_models)}, not {backbone}")
+    if config.require_secure_aggregation and not settings.secure_aggregation:
+        _refuse("requires secure_aggregation=true")
+    if config.privacy_budget is not None and not settings.dp_epsilon:
+        _refuse("has a privacy_budget, and so requires dp_epsilon")
+    if config.privacy_budget is not None and settings.max_per_class:
+        _refuse("has a privacy_budget, and with max_per_class one image could displace another")
+    if config.min_class_images > 1 and client_class(settings).uploads_by_image:
+        _refuse(f"has min_class_images, and method={settings.method} uploads a row for each image")
+
+
+def in_words(config: NodeConfig) -> list[str]:
+    """For the site's operator, as the node starts."""
+    budget = f"ε = {config.privacy_budget or 0:g} at δ = {config.privacy_delta:g}, over all runs"
+    methods = "any installed" if config.allow_methods is None else _listed(config.allow_methods)
+    return [
+        f"methods: {methods}",
+        f"models: {'any' if config.allow_models is None else _listed(config.allow_models)}",
+        f"secure aggregation: {'' if config.require_secure_aggregation else 'not '}required",
+        f"differential privacy: {budget if config.privacy_budget else 'not required'}",
+        f"fewest images of a class: {config.min_class_images}",
+    ]
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names) or "(none)"
+
+
+def _refuse(reason: str) -> None:
+    raise SharedError(f"Its policy {reason}.")

@@ -1,0 +1,36 @@
+"""`python -m scope_flwr.deploy.resident BUNDLE CONFIG`: a site's node.
+
+It stays up between messages, and so keeps torch, the backbone and the images loaded. Whatever app
+a run was submitted with, only the installed `node.answer` ever sees its messages.
+"""
+
+import json
+import signal
+import sys
+from pathlib import Path
+
+from flwr.app import Message
+
+from scope_flwr.deploy import node
+from scope_flwr.deploy.bundles import NODE_KEY, Bundle, address
+from scope_flwr.deploy.node_config import NodeConfig
+from scope_flwr.flower.fleet import FleetNode
+from scope_flwr.flower.messages import replied
+from scope_flwr.privacy.identity import read_private_key
+
+
+def serve(bundle: Bundle, config: NodeConfig) -> None:
+    def answer(message: Message) -> Message:
+        return replied(message, lambda ins: node.answer_as(ins, config, bundle))
+
+    key = read_private_key(bundle.path / NODE_KEY)
+    link = address(bundle.host, bundle.port)
+    FleetNode(link, bundle.authority, key, lambda text: node.log(config, text)).serve(answer)
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # so that it signs off
+    import scope_flwr.clients.fedavg  # noqa: F401 - torch, before a coordinator is waiting for it
+
+    given = json.loads(Path(sys.argv[2]).read_bytes())
+    serve(Bundle.open(Path(sys.argv[1]), "site"), NodeConfig.of(given, Path.cwd()))

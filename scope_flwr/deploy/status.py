@@ -1,0 +1,63 @@
+"""What the coordinator knows of each site just now, and how its operator asks for that."""
+
+import datetime
+
+import httpx
+import pydantic
+
+from scope_flwr.errors import ScopeError
+
+PATH = "/scope/sites"
+
+
+class Activity(pydantic.BaseModel, defer_build=True):
+    """As a site tells it. Its text is shown in a terminal, and so is kept plain."""
+
+    stage: str = pydantic.Field("", pattern=r"^[A-Za-z0-9 :,_-]{0,100}$")
+    share: float | None = pydantic.Field(None, ge=0, le=1)
+    seconds_left: int | None = pydantic.Field(None, ge=0, le=10**8)
+
+
+class SiteStatus(pydantic.BaseModel, defer_build=True):
+    connected: bool
+    refused: str = ""
+    silent_seconds: int | None = None  # since it was last heard, if ever
+    activity: Activity = pydantic.Field(default_factory=Activity)
+
+    def cells(self) -> list[str]:
+        """Its connection, stage, progress and time left."""
+        if not self.connected:
+            since = f"for {_duration(self.silent_seconds)}" if self.silent_seconds else ""
+            return [
+                "refused" if self.refused else f"not connected {since}".strip(),
+                self.refused,
+                "",
+                "",
+            ]
+        now = self.activity
+        share = "" if now.share is None else f"{now.share:.0%}"
+        left = "" if now.seconds_left is None else f"{_duration(now.seconds_left)} left"
+        return ["connected", now.stage or "waiting", share, left]
+
+
+def ask_statuses(operator_port: int) -> dict[str, SiteStatus]:
+    try:
+        with httpx.Client(trust_env=False) as client:
+            found = client.get(f"http://127.0.0.1:{operator_port}{PATH}").raise_for_status().json()
+    except httpx.HTTPError as error:
+        raise ScopeError(f"The SuperLink gives no status: {error}") from None
+    return {site: SiteStatus.model_validate(own) for site, own in found.items()}
+
+
+def in_a_line(statuses: dict[str, SiteStatus], most: int = 8) -> str:
+    """Sites that only wait are named last, and counted if there are many."""
+    order = sorted(statuses, key=lambda site: statuses[site].cells()[1] == "waiting")
+    said = [
+        f"{site}: {', '.join(filter(None, statuses[site].cells()[statuses[site].connected :]))}"
+        for site in order[:most]
+    ]
+    return "; ".join(said) + (f"; and {len(order) - most} more" if len(order) > most else "")
+
+
+def _duration(seconds: int) -> str:
+    return str(datetime.timedelta(seconds=seconds))

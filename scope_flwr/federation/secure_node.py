@@ -1,0 +1,47 @@
+"""A node's side of secure aggregation. Every reply of such a run leaves through `answer`."""
+
+import json
+from collections.abc import Callable
+
+from flwr.common import (
+    Code,
+    FitIns,
+    FitRes,
+    Status,
+    ndarrays_to_parameters,
+    parameters_to_ndarrays,
+)
+
+from scope_flwr import wire
+from scope_flwr.config import Settings
+from scope_flwr.config.protection import FEWEST_SITES
+from scope_flwr.privacy import summands
+from scope_flwr.privacy.site_sum import SiteSum
+from scope_flwr.protocol import secure
+from scope_flwr.protocol.common import Request
+from scope_flwr.wire import Packet, Step
+
+
+def answer(ins: FitIns, settings: Settings, site: SiteSum, work: Callable[[], FitRes]) -> FitRes:
+    """`work` gives the reply as it would be in the clear."""
+    step = Step(*json.loads(str(ins.config["fields"]))["step"])
+    said = ins.config.get(secure.KEY)
+    order = secure.Order.model_validate_json(str(said)) if said else None
+    reply, images = Packet(fields={"site": site.site, "step": step}), 0
+    if order is None or order.stage == "mask":
+        result = work()
+        plain = wire.unpack(parameters_to_ndarrays(result.parameters), result.metrics)
+        reply.fields, images = summands.in_clear(plain.fields), result.num_examples
+        if order:
+            request = Request.of(wire.unpack(parameters_to_ndarrays(ins.parameters), ins.config))
+            vector, masked = site.mask(step, order, secure.topics(step, request), plain, images)
+            reply.sections["masked"] = {"vector": vector}
+            reply.fields[secure.KEY] = masked.model_dump()
+    elif order.stage == "keys":
+        fewest = max(FEWEST_SITES, settings.sites_a_round(len(settings.site_names)))
+        reply.fields[secure.KEY] = site.advertise(step, order, fewest).model_dump()
+    else:
+        stage = site.share if order.stage == "share" else site.open
+        reply.fields[secure.KEY] = stage(step, order).model_dump()
+    arrays, header = wire.pack(reply)
+    return FitRes(Status(Code.OK, ""), ndarrays_to_parameters(arrays), images, header)

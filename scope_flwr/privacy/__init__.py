@@ -1,0 +1,1 @@
+"""Secure sums and differential privacy, on plain arrays and packets. See docs/security.md."""

@@ -1,0 +1,26 @@
+"""Draws from the operating system. Privacy never uses the run's seed, which the server knows."""
+
+import math
+import os
+
+import numpy as np
+from scipy.special import ndtri
+
+
+def uniform(count: int) -> np.ndarray:
+    """Strictly between 0 and 1."""
+    return ((np.frombuffer(os.urandom(8 * count), np.uint64) >> 12) + 0.5) / 2.0**52
+
+
+def gaussian(shape: tuple[int, ...]) -> np.ndarray:
+    """In float64. Round the noisy value to float32, so that its last bits show nothing."""
+    return ndtri(uniform(math.prod(shape))).reshape(shape)
+
+
+def poisson_sample(count: int, rate: float) -> np.ndarray:
+    """Each of `count` indices, on its own, with the chance `rate`."""
+    return np.flatnonzero(uniform(count) < rate)
+
+
+def unknown_rng() -> np.random.Generator:
+    return np.random.default_rng(int.from_bytes(os.urandom(32)))

@@ -1,0 +1,32 @@
+"""The exchanges of a run with differential privacy. Its sites answer no others."""
+
+from typing import Literal
+
+from pydantic import FiniteFloat
+
+from scope_flwr import wire
+from scope_flwr.algorithms import Arrays
+from scope_flwr.protocol.common import Answer, Request
+from scope_flwr.protocol.message import Exchange, Need, Phase, section, value
+
+
+class PrivateRequest(Request):
+    class_counts: list[float] | None = value()  # the noisy ones of all sites, for the balanced loss
+
+
+class Spent(Answer):
+    epsilon: FiniteFloat = value(Need.EACH, required=True)  # in this run so far
+    unit: Literal["image", "group"] = value(Need.EACH, required=True)
+
+
+class NoisySums(Spent):
+    head: Arrays = section(Need.SUM)  # as `privacy.head` gives them
+
+
+class NoisyUpdate(Spent):
+    model: Arrays = section(Need.SUM)
+
+
+HEAD = Exchange(wire.PRIVATE_HEAD, Request, NoisySums, Phase.SETUP)
+TRAIN = Exchange(wire.TRAIN, PrivateRequest, NoisyUpdate)
+FINISH = Exchange(wire.FINISH, Request, Spent, Phase.CLOSING)

@@ -1,0 +1,104 @@
+"""DP-SGD (Abadi et al., 2016): Poisson sampling, a clip for each image or group, and noise."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from scope_flwr import activity
+from scope_flwr.algorithms import Arrays
+from scope_flwr.models.network import seeded
+from scope_flwr.privacy import head, randomness
+from scope_flwr.privacy.accounting import Release
+from scope_flwr.training.augment import Augmentation, augment
+from scope_flwr.training.batches import Images
+from scope_flwr.training.learner import Learner
+from scope_flwr.training.loop import check_finite
+from scope_flwr.training.optimizer import Optimizer
+from scope_flwr.training.runtime import explain_out_of_memory
+
+_CHUNK = 4096
+
+
+def head_sums(learner: Learner, images: Images, units: Sequence[np.ndarray]) -> Arrays:
+    """`units` lists the indices of each image or group. A group weighs as much as one image."""
+    weights = np.zeros(len(images))
+    total: Arrays = {}
+    for unit in units:
+        weights[unit] = 1 / len(unit)
+    with learner.as_at_setup():
+        for part in (slice(start, start + _CHUNK) for start in range(0, len(images), _CHUNK)):
+            features = learner.features(images.some(part)).cpu().numpy()
+            sums = head.bounded_sums(features, images.labels[part], weights[part], learner.classes)
+            total = {name: total.get(name, 0) + array for name, array in sums.items()}
+    return total
+
+
+class PrivateTraining:
+    """One round. Each image or group gets a pass of its own, so none enters another's gradient."""
+
+    def __init__(
+        self, learner: Learner, images: Images, units: Sequence[np.ndarray], log_prior: Tensor
+    ) -> None:
+        self._learner, self._images, self._units, self._prior = learner, images, units, log_prior
+        self._parameters = list(learner.network.parameters())
+        self._rng = randomness.unknown_rng()
+
+    def train(self, release: Release, number: int) -> None:
+        settings, network = self._learner.settings, self._learner.network
+        optimizer, received = Optimizer.of(network, settings), self._flat(self._parameters).detach()
+        pull = settings.prox_mu if "prox_mu" in settings.traits.reads else 0
+        network.train()
+        try:
+            with (
+                seeded(int(self._rng.integers(2**62))),  # the routers' noise
+                explain_out_of_memory("batch_size"),
+                activity.doing("training", release.steps) as progress,
+            ):
+                for step in range(release.steps):
+                    with network.with_trunk(self._rng.random() >= settings.private_dropout):
+                        mean = self.noisy_mean(release)
+                    mean += pull * (self._flat(self._parameters).detach() - received)  # FedProx's
+                    done = (number - 1 + step / release.steps) / settings.comm
+                    optimizer.step(list(self._shaped(mean)), done)
+                    progress.done += 1
+        finally:
+            network.eval()
+        check_finite(0, network.tensors(), f"lr (now {settings.lr:g})")
+
+    def noisy_mean(self, release: Release) -> Tensor:
+        total = self.clipped_sum(randomness.poisson_sample(len(self._units), release.rate))
+        noise = total.new_tensor(randomness.gaussian(tuple(total.shape)))
+        total += release.noise * self._learner.settings.dp_clip * noise
+        # By the expected number, for the drawn one depends on who is there.
+        return (total / (release.rate * len(self._units))).float()
+
+    def clipped_sum(self, drawn: np.ndarray) -> Tensor:
+        clip = self._learner.settings.dp_clip
+        total = torch.zeros_like(self._flat(self._parameters), dtype=torch.float64)
+        for index in drawn:
+            gradient = self._gradient(self._units[index])
+            scaled = gradient * (clip / gradient.norm().clamp_min(clip))
+            total += scaled.nan_to_num(0, 0, 0)  # an error would tell of this image
+        return total
+
+    def _gradient(self, unit: np.ndarray) -> Tensor:
+        learner, size = self._learner, self._learner.settings.batch_size
+        total = torch.zeros((), dtype=torch.float64, device=learner.device)
+        for part in (unit[start : start + size] for start in range(0, len(unit), size)):
+            draws = Augmentation.of(learner.settings).draw(len(part), self._rng)
+            inputs = (self._images.read(part), draws, self._images.labels[part])
+            raw, drawn, labels = (torch.from_numpy(one).to(learner.device) for one in inputs)
+            losses = learner.supervised(learner.encode(augment(raw, drawn)), labels, self._prior)
+            loss = torch.stack(list(losses.values())).sum() * len(part) / len(unit)
+            gradients = torch.autograd.grad(loss, self._parameters, materialize_grads=True)
+            total = total + self._flat(gradients).double()
+        return total
+
+    def _flat(self, tensors: Sequence[Tensor]) -> Tensor:
+        return torch.cat([tensor.reshape(-1) for tensor in tensors])
+
+    def _shaped(self, flat: Tensor) -> Iterator[Tensor]:
+        parts = flat.split([parameter.numel() for parameter in self._parameters])
+        return (part.view_as(like) for part, like in zip(parts, self._parameters, strict=True))

@@ -1,0 +1,1 @@
+from tests.deploy.conftest import sites  # noqa: F401

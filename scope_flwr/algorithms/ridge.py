@@ -24,12 +24,15 @@ def statistics(features: np.ndarray, labels: np.ndarray, weights: np.ndarray) ->
     return {"gram": weighted.T @ z, "cross": weighted.T @ np.eye(len(weights))[labels]}
 
 
+def usual_penalty(images: float, classes: int) -> float:
+    return float(np.clip(PRIOR_IMAGES * classes / images, *PENALTIES))
+
+
 def solve(parts: Sequence[Arrays], penalty: float | None = None) -> tuple[np.ndarray, np.ndarray]:
     """Return the weight (classes × width) and the bias that the pooled data would give."""
     gram = np.stack([part["gram"] for part in parts], dtype=np.float64).sum(axis=0)
     cross = np.stack([part["cross"] for part in parts], dtype=np.float64).sum(axis=0)
     # The weighted counts add up to the number of images.
-    by_images = np.clip(PRIOR_IMAGES * cross.shape[1] / gram[-1, -1], *PENALTIES)
-    added = (penalty or by_images) * np.trace(gram) / len(gram)
+    added = (penalty or usual_penalty(gram[-1, -1], cross.shape[1])) * np.trace(gram) / len(gram)
     solution = LOGIT_SCALE * np.linalg.solve(gram + added * np.eye(len(gram)), cross)
     return np.ascontiguousarray(solution[:-1].T, np.float32), solution[-1].astype(np.float32)

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import tarfile
+import textwrap
 from contextlib import suppress
 
 import psutil
@@ -12,13 +13,25 @@ from flwr.common import FitIns, parameters_to_ndarrays
 
 from scope_flwr import wire
 from scope_flwr.config import resolve
+from scope_flwr.deploy.bundles import write_bundles
 from scope_flwr.deploy.logs import read_audit
 from scope_flwr.federation.simulation import simulate
 from scope_flwr.flower.processes import free_port
-from tests.helpers import COMMAND, arguments, command, running, wait_for
+from tests.helpers import COMMAND, arguments, running, wait_for
 from tests.release.conftest import ARCHIVE
 
 DOMAINS = {"a": "blue", "b": "green", "c": "red", "d": "grey"}
+_GATE = """
+import pathlib, time
+from scope_flwr.deploy import node
+root, fit = pathlib.Path({root!r}), node.fit
+def held_up(settings, site, ins):
+    while '["train", {number}' in ins.config["fields"] and not (root / "open").exists():
+        (root / "waiting").touch()
+        time.sleep(0.2)
+    return fit(settings, site, ins)
+node.fit = held_up
+"""
 
 
 def write_sites(tiny, folder, names="abc"):
@@ -57,18 +70,23 @@ def simulated(settings, images, folder):
 
 
 class Federation:
-    def __init__(self, root, tiny, names, released=False):
-        self.root, self.processes = root, {}
+    def __init__(self, root, tiny, names, released=False, host="127.0.0.1"):
+        self.root, self.tiny, self.processes = root, tiny, {}
+        self.variables = {}  # by process
+        self.inside = lambda name: []  # the words that put a process into its network namespace
         self.images = write_sites(tiny, root / "images", names)
         self.folder = root / "federation"
-        port = free_port()
-        options = ["--sites", ",".join(names), "--host", "127.0.0.1", "--port", port]
-        assert command("deploy", "init", self.folder, *options).returncode == 0
+        self.coordinator, self.port = self.folder / "coordinator", free_port()
+        write_bundles(self.folder, list(names), host, self.port)
         if released:
-            self._use_the_releases_files(port)
-        for site in self.folder.glob("sites/*"):
-            with (site / "node.toml").open("a") as file:
-                file.write(f'model = "{tiny["model"]}"\ndevice = "cpu"\n')
+            self._use_the_releases_files(self.port)
+        for name in names:
+            self.configure(name)
+
+    def configure(self, name, lines=None):
+        lines = lines or f'model = "{self.tiny["model"]}"\ndevice = "cpu"'
+        with (self.folder / "sites" / name / "node.toml").open("a") as file:
+            file.write(f"{lines}\n")
 
     def _use_the_releases_files(self, port):
         for peers in self.folder.glob("sites/*/peers"):
@@ -95,13 +113,31 @@ class Federation:
     def start(self, name, *words, cwd=None):
         with (self.root / f"{name}.log").open("ab") as log:
             self.processes[name] = subprocess.Popen(
-                [*COMMAND, *map(str, words)],
+                [*self.inside(name), *COMMAND, *map(str, words)],
                 stdout=log,
                 stderr=log,
                 cwd=cwd or self.root,
-                env=os.environ | {"PYTHONUNBUFFERED": "1"},
+                env=os.environ | {"PYTHONUNBUFFERED": "1"} | self.variables.get(name, {}),
             )
         return self.processes[name]
+
+    def patch(self, name, code):
+        """Have that site's node run `code` as it starts."""
+        (folder := self.root / f"patch-{name}").mkdir(exist_ok=True)
+        guard = 'import sys\nif "scope_flwr.deploy.resident" in sys.orig_argv[:3]:\n'
+        (folder / "sitecustomize.py").write_text(guard + textwrap.indent(code, "    "))
+        paths = filter(None, [str(folder), os.environ.get("PYTHONPATH")])
+        self.variables[name] = {"PYTHONPATH": os.pathsep.join(paths)}
+
+    def gate_round(self, number, name):
+        """Hold that site up in that round, while its heartbeats go on, until `open_gate`."""
+        self.patch(name, _GATE.format(root=str(self.root), number=number))
+
+    def is_at_gate(self):
+        return (self.root / "waiting").exists()
+
+    def open_gate(self):
+        (self.root / "open").touch()
 
     def start_link(self):
         times = self.said("link").count("Ready at")

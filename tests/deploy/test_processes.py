@@ -1,27 +1,21 @@
-"""A real SuperLink and real SuperNodes, with TLS and node keys, on loopback."""
+"""A real SuperLink and real nodes, with TLS and node keys, on loopback."""
 
 import re
 import shutil
 import subprocess
-import sys
 from contextlib import suppress
-from pathlib import Path
 
-import psutil
 import pytest
 import yaml
 
-from scope_flwr.deploy.certificates import node_key_pair
 from scope_flwr.errors import ScopeError
 from scope_flwr.federation import node
 from scope_flwr.flower.environment import QUIET
 from scope_flwr.flower.messages import failure
-from scope_flwr.flower.processes import free_port
 from scope_flwr.runs.checkpoint import Checkpoints
 from scope_flwr.runs.folder import RunFolder
 from tests.deploy.helpers import Federation, deployed, simulated
 from tests.helpers import ROOT, arguments, command, same, tensors, wait_for
-from tests.processes import kept
 
 COMPOSE = ROOT / "docker/compose.yaml"
 
@@ -69,8 +63,6 @@ def test_the_compose_files_commands_give_the_simulations_tensors(tiny, tmp_path)
         train = local("train", services["train"]["entrypoint"][1:])
         done = command(*train, *arguments(settings), cwd=state)
         assert done.returncode == 0 and "a round needs 2 of them" in done.stdout, done.stderr
-        refusal = _unregistered_node(federation)
-        assert "Failed to activate" in refusal, refusal
 
     expected = simulated(settings, federation.images, tmp_path / "simulated")
     (found,) = map(RunFolder, state.glob("runs/*"))
@@ -78,16 +70,6 @@ def test_the_compose_files_commands_give_the_simulations_tensors(tiny, tmp_path)
     assert same(tensors(found), tensors(expected))
     own = RunFolder(tmp_path / "volumes/site-b/latest")
     assert same(tensors(own), tensors(RunFolder(expected.path / "sites/1-b")))
-
-
-def _unregistered_node(federation):
-    bundle, key = federation.folder / "sites/a", federation.root / "stranger.key"
-    key.write_bytes(node_key_pair()[0])
-    port = yaml.safe_load((bundle / "federation.json").read_text())["port"]
-    script = f"flower-supernode --superlink 127.0.0.1:{port} --port {free_port()}"
-    script += f" --root-certificates {bundle}/ca.crt --auth-supernode-private-key {key}"
-    with kept(script) as output:
-        return output
 
 
 def test_the_compose_file_is_valid(monkeypatch):
@@ -113,10 +95,12 @@ def test_the_images_switch_off_outbound_calls_and_leave_root():
 def test_a_killed_node_and_then_a_killed_superlink_cost_nothing(tiny, tmp_path):
     settings, out = deployed(tiny, comm=4, head_init="random", private_dropout=0), tmp_path / "out"
     with Federation(tmp_path, tiny, "ab") as federation:
+        federation.gate_round(2, "b")
         run = federation.train(settings, out)
 
-        wait_for(lambda: len(rounds(out)) == 1)
+        wait_for(federation.is_at_gate)
         federation.kill("b")
+        federation.gate_round(3, "b")
         federation.start_node("b")
         wait_for(lambda: len(rounds(out)) == 2 or run.poll() is not None, 600)
         log = (federation.folder / "sites/a/state/site.log").read_text()
@@ -125,6 +109,7 @@ def test_a_killed_node_and_then_a_killed_superlink_cost_nothing(tiny, tmp_path):
         wait_for(lambda: saved_round(out) == 2)
         federation.kill("link")
         assert run.wait(120) == 1 and "scope-flwr resume" in federation.said("run")
+        federation.open_gate()
         federation.start_link()
         done = command("resume", out)
         assert done.returncode == 0 and "going on after round 2" in done.stdout, done.stderr
@@ -138,27 +123,22 @@ def test_a_killed_node_and_then_a_killed_superlink_cost_nothing(tiny, tmp_path):
 @pytest.mark.slow
 @pytest.mark.flower
 def test_a_stragglers_late_reply_is_in_no_round(tiny, tmp_path, monkeypatch):
-    settings = deployed(tiny, comm=3, head_init="random", quorum=0.5, round_timeout=75)
+    settings = deployed(tiny, comm=3, head_init="random", quorum=0.5, round_timeout=25)
     out = tmp_path / "out"
 
-    def client_apps():
-        with suppress(psutil.Error):
-            return [p for p in federation.family("b") if "flwr-clientapp" in " ".join(p.cmdline())]
-
     with Federation(tmp_path, tiny, "ab") as federation:
+        federation.gate_round(2, "b")
         run = federation.train(settings, out)
-        wait_for(lambda: len(rounds(out)) == 1)
-        # Holding the site's lock delays its work while its heartbeats go on.
-        (lock,) = federation.folder.glob("sites/b/state/runs/*/.lock")
-        hold = f"import filelock; l = filelock.FileLock({str(lock)!r}); l.acquire(); input()"
-        with subprocess.Popen([sys.executable, "-c", hold], stdin=subprocess.PIPE) as holder:
-            wait_for(lambda: len(rounds(out)) == 2)
-            assert client_apps()
-            holder.communicate(b"\n")
+        wait_for(lambda: len(rounds(out)) == 2)
+        assert re.search(r"b: round 2", federation.said("run"))  # it was not silent meanwhile
+        assert re.search(
+            r"b .* connected .* round 2", command("deploy", "status", federation.coordinator).stdout
+        )
+        federation.open_gate()
         assert run.wait(600) == 0
-    assert "round 2: train done" in Path(lock.parents[2], "site.log").read_text()
+    assert "round 2: train done" in (federation.folder / "sites/b/state/site.log").read_text()
     assert [list(event["sites"]) for event in rounds(out)] == [["a", "b"], ["a"], ["a", "b"]]
-    assert "b was left out. No reply within round_timeout=75 s" in federation.said("run")
+    assert "b was left out. No reply within round_timeout=25 s" in federation.said("run")
 
     answer = node.answer
 

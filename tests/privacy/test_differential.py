@@ -11,7 +11,7 @@ from scope_flwr.config import resolve
 from scope_flwr.deploy.site_run import SiteRun
 from scope_flwr.errors import ScopeError, SharedError
 from scope_flwr.models.network import seeded
-from scope_flwr.privacy import accounting, head, randomness
+from scope_flwr.privacy import accounting, head, noisy_head, randomness
 from scope_flwr.privacy.accounting import Release
 from scope_flwr.privacy.ledger import Ledger
 from scope_flwr.report import write_report
@@ -122,9 +122,21 @@ def test_a_runs_epsilon_agrees_with_a_second_accountant():
     assert second[1] == pytest.approx(3, abs=0.03)
 
 
-def test_with_next_to_no_noise_the_head_is_the_usual_one(run):
-    frozen = {"method": "frozen", "private_blocks_count": 0, "adapter_blocks": "none", "comm": 0}
-    assert run(**frozen, dp_epsilon=100).result()["test_accuracy"] > 0.6
+@pytest.mark.parametrize(
+    ("noise", "with_text", "least"), [(1e-6, False, 0.97), (6, False, 0.8), (300, True, 0.9)]
+)
+def test_the_head_from_noisy_sums(noise, with_text, least):
+    """Where the sums say next to nothing, it stays near the head of the class names."""
+    rng = np.random.default_rng(0)
+    labels = rng.choice(3, 3000, p=[0.7, 0.2, 0.1])
+    features = 5 * np.eye(3, 64)[labels] + rng.normal(size=(3000, 64)) + np.r_[0, 0, 0, [1] * 61]
+    sums = head.bounded_sums(features, labels, np.ones(3000), 3)
+    total = {name: own + noise * rng.normal(size=own.shape) for name, own in sums.items()}
+    weight, bias = noisy_head.solve(total, noise, np.eye(3, 64) if with_text else None, None)
+    logits = 8 * features / np.linalg.norm(features, axis=1, keepdims=True) @ weight.T + bias
+    assert min((logits.argmax(axis=1) == c)[labels == c].mean() for c in range(3)) > least
+    if not with_text:  # as sure of itself as the usual head, whose margin is up to 8
+        assert 3 < np.mean(logits[np.arange(3000), labels] - logits.mean(axis=1)) * 1.5 < 9
 
 
 def test_a_private_run(run):

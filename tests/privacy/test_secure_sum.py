@@ -40,7 +40,9 @@ def assert_close(found, wanted, tolerance=2e-3):
     assert found.keys() == wanted.keys()
     for name, array in wanted.items():
         gap = found[name] - array
-        if name.endswith("qkv.bias"):  # the keys' changes no output, so Adam follows its rounding
+        if name.endswith(
+            ("qkv.bias", "qkv:bias")
+        ):  # the keys' changes no output, so Adam follows its rounding
             gap.reshape(3, -1)[1] = 0
         assert np.linalg.norm(gap) <= tolerance * np.linalg.norm(array) + 1e-5, name
 

@@ -21,6 +21,8 @@ PARTS = {
     "adaptation": "benchmarks.adaptation:measure",
     "overhead": "benchmarks.federation:overhead",
     "scaling": "benchmarks.federation:scaling",
+    "secure": "benchmarks.privacy:secure",
+    "exchange": "benchmarks.privacy:exchange",
     "sharing": "benchmarks.federation:sharing",
 }
 

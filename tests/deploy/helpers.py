@@ -84,7 +84,8 @@ class Federation:
             self.configure(name)
 
     def configure(self, name, lines=None):
-        lines = lines or f'model = "{self.tiny["model"]}"\ndevice = "cpu"'
+        model = f'model = "{self.tiny["model"]}"' if "model" in self.tiny else ""
+        lines = lines or f'{model}\ndevice = "cpu"'
         with (self.folder / "sites" / name / "node.toml").open("a") as file:
             file.write(f"{lines}\n")
 
@@ -141,7 +142,7 @@ class Federation:
 
     def start_link(self):
         times = self.said("link").count("Ready at")
-        link = self.start("link", "deploy", "link", self.folder / "coordinator")
+        link = self.start("link", "deploy", "link", self.coordinator, "--bind", "127.0.0.1")
         wait_for(lambda: self.said("link").count("Ready at") > times or link.poll() is not None)
         assert link.poll() is None
 

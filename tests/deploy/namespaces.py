@@ -36,9 +36,9 @@ class Network:
     def connect(self, site, up):
         self.ip("hub", f"link set to-{site} {'up' if up else 'down'}")
 
-    def delay(self, port, behind, seconds):
-        """The command of a relay that holds all bytes back, for kernels without netem."""
-        return [*self.inside("hub"), sys.executable, __file__, str(port), str(behind), str(seconds)]
+    def delay(self, port, seconds):
+        """The command of a relay from HOST to loopback that holds all bytes back: netem is rare."""
+        return [*self.inside("hub"), sys.executable, __file__, str(port), str(seconds)]
 
 
 @contextmanager
@@ -63,7 +63,7 @@ def network(sites):
             subprocess.run(["ip", "netns", "delete", made.space(name)])
 
 
-async def _relay(port, behind, seconds):
+async def _relay(port, seconds):
     async def pass_on(reader, writer):
         loop, held = asyncio.get_running_loop(), asyncio.Queue()
 
@@ -82,7 +82,7 @@ async def _relay(port, behind, seconds):
             await delivering
 
     async def serve(reader, writer):
-        far_reader, far_writer = await asyncio.open_connection("127.0.0.1", behind)
+        far_reader, far_writer = await asyncio.open_connection("127.0.0.1", port)
         both = (pass_on(reader, far_writer), pass_on(far_reader, writer))
         await asyncio.gather(*both, return_exceptions=True)
 
@@ -90,4 +90,4 @@ async def _relay(port, behind, seconds):
 
 
 if __name__ == "__main__":
-    asyncio.run(_relay(int(sys.argv[1]), int(sys.argv[2]), float(sys.argv[3])))
+    asyncio.run(_relay(int(sys.argv[1]), float(sys.argv[2])))

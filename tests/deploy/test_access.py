@@ -34,7 +34,8 @@ from flwr.app import Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import ServerApp
 
-client, server = ClientApp(), ServerApp()
+client = ClientApp()
+server = ServerApp()
 
 @client.train()
 def train(message, context):
@@ -123,7 +124,7 @@ def test_the_public_port_refuses_every_call_but_the_nodes(federation, harmless, 
     cli = FlowerCli(tmp_path, private_environment(tmp_path), connection)
     key = federation.coordinator / "nodes/a.pub"
     for words in (["run", str(harmless)], ["supernode", "register", str(key)]):
-        assert not cli.call(*words)["success"]
+        assert re.search("403|nodes only|[Ff]orbidden|denied", cli.call(*words)["error-message"])
     with daemons.connected(federation.operator) as own:
         assert own.call("ls") == {"success": True, "runs": []}
 
@@ -151,8 +152,8 @@ def test_a_node_has_no_port_and_the_operators_is_closed_to_other_users(federatio
     # The interpreter's own files may be closed to that user, so it changes users once it has them.
     script = (
         f"import http.client as h, encodings.idna, os, sys; os.setuid(int(sys.argv[1]));"
-        f"c = h.HTTPConnection('127.0.0.1', {federation.operator}); c.request('GET', '/scope/sites');"
-        "print(c.getresponse().status)"
+        f"c = h.HTTPConnection('127.0.0.1', {federation.operator});"
+        "c.request('GET', '/scope/sites'); print(c.getresponse().status)"
     )
     said = [
         subprocess.run([sys.executable, "-c", script, str(uid)], capture_output=True, text=True)

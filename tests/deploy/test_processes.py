@@ -14,6 +14,7 @@ from scope_flwr.flower.environment import QUIET
 from scope_flwr.flower.messages import failure
 from scope_flwr.runs.checkpoint import Checkpoints
 from scope_flwr.runs.folder import RunFolder
+from tests.deploy import namespaces
 from tests.deploy.helpers import Federation, deployed, simulated
 from tests.helpers import ROOT, arguments, command, same, tensors, wait_for
 
@@ -147,5 +148,32 @@ def test_a_stragglers_late_reply_is_in_no_round(tiny, tmp_path, monkeypatch):
         return failure("Late.") if late else answer(ins)
 
     monkeypatch.setattr(node, "answer", without_b_in_round_2)
+    expected = simulated(settings, federation.images, tmp_path / "simulated")
+    assert same(tensors(RunFolder(out)), tensors(expected))
+
+
+@pytest.mark.slow
+@pytest.mark.flower
+def test_three_namespaces_with_delay_and_a_cut_finish_a_secure_run(tiny, tmp_path):
+    if not namespaces.can_make_namespaces():
+        pytest.skip("needs the right to make network namespaces")
+    settings, out = deployed(tiny, secure_aggregation=True), tmp_path / "out"
+    with (
+        namespaces.network("abc") as network,
+        Federation(tmp_path, tiny, "abc", host=namespaces.HOST) as federation,
+    ):
+        federation.inside = network.inside
+        federation.processes["relay"] = subprocess.Popen(network.delay(federation.port, 0.05))
+        federation.gate_round(2, "b")
+        run = federation.train(settings, out)
+        wait_for(lambda: federation.is_at_gate() or run.poll() is not None)
+        network.connect("b", up=False)
+        federation.open_gate()
+        # For so long that the coordinator gives it up, in the middle of a sum that needs it.
+        wait_for(lambda: "waiting for b" in federation.said("run").partition("round 1: tr")[2])
+        network.connect("b", up=True)
+        assert run.wait(600) == 0
+    log = (federation.folder / "sites/b/state/site.log").read_text()
+    assert log.count("round 2: train done") == 1 and "is not repeated" in log
     expected = simulated(settings, federation.images, tmp_path / "simulated")
     assert same(tensors(RunFolder(out)), tensors(expected))

@@ -7,4 +7,5 @@ variants:
   no ELMA: {agg_strategy: fedavg}
   no DRIFT: {do_drift: false}
   no L-TTA: {ttablend_target: none}
+  no centring: {site_centring: false}
   no correction: {tta_correction: false}

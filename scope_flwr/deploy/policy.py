@@ -21,6 +21,11 @@ def check_policy(config: NodeConfig, settings: Settings, model: str) -> None:
         _refuse("has a privacy_budget, and so requires dp_epsilon")
     if config.privacy_budget is not None and settings.max_per_class:
         _refuse("has a privacy_budget, and with max_per_class one image could displace another")
+    guarded = (
+        config.require_secure_aggregation or config.privacy_budget or config.min_class_images > 1
+    )
+    if guarded and settings.group_pattern and not config.group_pattern:
+        _refuse("takes no group_pattern from a run, which could probe its file names with it")
     if config.min_class_images > 1 and client_class(settings).uploads_by_image:
         _refuse(f"has min_class_images, and method={settings.method} uploads a row for each image")
 

@@ -70,7 +70,9 @@ class Site:
         optimizer = torch.optim.Adam(model.parameters(), lr=config["lr"])
         for x, y in zip(self.x.split(32), self.y.split(32), strict=True):
             logits, features = model(x)
-            loss = F.cross_entropy(logits, y) + drift_loss(features, targets)
+            loss = F.cross_entropy(logits, y) + drift_loss(
+                features, targets, lambda_mean=0.1, lambda_var=0.1
+            )
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()

@@ -20,7 +20,7 @@ _METHODS = "scope, fedavg, fedprox, lora and frozen"
 
 def protected_values(values: Mapping[str, Any], user: Mapping[str, Any]) -> dict[str, Any]:
     """What to lay over a run's `values`, for the kinds of protection that it has."""
-    changes = {}
+    changes: dict[str, Any] = {}
     for kind, entry in conf("privacy").items():
         if not values[kind]:
             continue

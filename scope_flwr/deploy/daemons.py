@@ -70,8 +70,10 @@ def serve_node(bundle: Bundle, config: NodeConfig) -> None:
     """Start the node again whenever it ends, as for lack of memory, unless it keeps ending."""
     quick_ends = 0
     with (bundle.path / NODE_KEY).open() as key:
-        if not any(_locks(key.fileno()) or time.sleep(0.2) for _ in range(5)):  # a ping is brief
-            raise ScopeError(f"A node is running with {key.name} already.")
+        if not _locks(key.fileno()):
+            time.sleep(0.5)  # a ping holds it for a moment
+            if not _locks(key.fileno()):
+                raise ScopeError(f"A node is running with {key.name} already.")
         while True:
             started, scratch = time.monotonic(), new_scratch()
             (scratch / "node.json").write_text(config.model_dump_json(), "utf-8")

@@ -59,7 +59,7 @@ async def serve(bundle: Bundle, state: Path, bind: str) -> None:
             members.refresh()
             if certificate != (certificate := files["ssl_certfile"].read_bytes()):
                 assert public.config.ssl
-                public.config.ssl.load_cert_chain(*files.values())
+                public.config.ssl.load_cert_chain(files["ssl_certfile"], files["ssl_keyfile"])
                 log("The renewed certificate is in use.")
         except OSError as error:
             log(f"Warning: {error}")

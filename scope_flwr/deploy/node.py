@@ -111,7 +111,11 @@ class _Request:
         # A wrong backbone is for the server to name, and must not bind the site to it.
         if fingerprint == self._fields["fingerprint"]:
             self._run.check_same(config.name, settings, data.dataset.fingerprint, fingerprint)
-        hello = {"site": config.name, "classes": data.classes, "fingerprint": fingerprint}
+        hello: dict[str, Any] = {
+            "site": config.name,
+            "classes": data.classes,
+            "fingerprint": fingerprint,
+        }
         hello |= {"val": len(data.split.val), "consent": config.release_private_trunk}
         _, header = wire.pack(Packet(fields=hello | {"fewest": config.min_class_images}))
         return FitRes(Status(Code.OK, ""), Parameters([], ""), len(data.split.train), header)

@@ -13,9 +13,9 @@ PATH = "/scope/sites"
 class Activity(pydantic.BaseModel, defer_build=True):
     """As a site tells it. Its text is shown in a terminal, and so is kept plain."""
 
-    stage: str = pydantic.Field("", pattern=r"^[A-Za-z0-9 :,_-]{0,100}$")
-    share: float | None = pydantic.Field(None, ge=0, le=1)
-    seconds_left: int | None = pydantic.Field(None, ge=0, le=10**8)
+    stage: str = pydantic.Field(default="", pattern=r"^[A-Za-z0-9 :,_-]{0,100}$")
+    share: float | None = pydantic.Field(default=None, ge=0, le=1)
+    seconds_left: int | None = pydantic.Field(default=None, ge=0, le=10**8)
 
 
 class SiteStatus(pydantic.BaseModel, defer_build=True):

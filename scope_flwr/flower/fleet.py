@@ -55,7 +55,7 @@ class FleetNode:
         key: ec.EllipticCurvePrivateKey,
         say: Callable[[str], None],
     ) -> None:
-        interceptors = [
+        interceptors: list[Any] = [
             RuntimeVersionHttpInterceptor(component_name="SuperNode"),
             NodeAuthHttpInterceptor(key, key.public_key()),
             _TellingActivity(),

@@ -25,7 +25,8 @@ def solve(
     counts, (classes, width) = class_counts(total, noise), total["sums"].shape
     means = total["sums"] / np.sqrt(SHARES["sums"]) / counts[:, None]
     errors = noise**2 / SHARES["sums"] / counts**2  # the variance in each value of a class's mean
-    within, middle = _within_classes(total["second"], noise, means, counts, errors), means.mean(0)
+    scatter = _within_classes(total["second"], means, counts, errors)
+    within, middle = _denoised(scatter, noise, means, counts, errors), means.mean(axis=0)
     # A count's noise stretches its class's mean along the direction that all features share.
     along = middle / np.linalg.norm(middle)
     spread = (means - middle) - np.outer((means - middle) @ along, along)
@@ -43,21 +44,29 @@ def solve(
     seeming = np.sum(weight * cross)
     of_noise = errors.mean() * np.trace(inverse) * (classes - 1) / classes**2
     margin = max(seeming - of_noise, _LEAST_SIGNAL * seeming)
-    variance = np.sum(weight * (within @ weight)) + margin**2 * classes / (classes - 1)
-    scale = ridge.LOGIT_SCALE * margin / variance
+    # Along these few directions the noisy scatter is itself a fair measure.
+    variance = max(np.sum(weight * (own @ weight)) for own in (within, scatter / counts.sum()))
+    as_ridge = ridge.LOGIT_SCALE * margin / (variance + margin**2 * classes / (classes - 1))
+    scale = min(as_ridge, classes * margin / variance)  # the second suits Gaussian classes
     weight = np.ascontiguousarray(scale * weight.T / np.sqrt(width), np.float32)
     return weight, (scale * bias).astype(np.float32)
 
 
 def _within_classes(
-    packed: np.ndarray, noise: float, means: np.ndarray, counts: np.ndarray, errors: np.ndarray
+    packed: np.ndarray, means: np.ndarray, counts: np.ndarray, errors: np.ndarray
 ) -> np.ndarray:
-    """The covariance, with only the directions that stand out of the noise, and the rest even."""
     width = means.shape[1]
     second, (rows, columns) = np.zeros((width, width)), np.triu_indices(width)
     second[rows, columns] = packed / np.where(rows == columns, 2, np.sqrt(2))
-    scatter = (second + second.T) / np.sqrt(SHARES["second"]) - (means.T * counts) @ means
-    values, axes = np.linalg.eigh(scatter + counts @ errors * np.eye(width))
+    between = (means.T * counts) @ means - counts @ errors * np.eye(width)
+    return (second + second.T) / np.sqrt(SHARES["second"]) - between
+
+
+def _denoised(
+    scatter: np.ndarray, noise: float, means: np.ndarray, counts: np.ndarray, errors: np.ndarray
+) -> np.ndarray:
+    """The covariance, with only the directions that stand out of the noise, and the rest even."""
+    (values, axes), width = np.linalg.eigh(scatter), len(scatter)
     edge = noise * np.sqrt(2 * width / SHARES["second"])  # the largest eigenvalue of noise alone
     values = np.sqrt(np.maximum(values, edge) ** 2 - edge**2)
     between = counts @ np.maximum(np.square(means).sum(axis=1) - width * errors, 0)

@@ -13,7 +13,7 @@ from scope_flwr.privacy.ledger import Ledger
 from scope_flwr.protocol import private
 from scope_flwr.protocol.common import Request
 from scope_flwr.protocol.message import Exchange
-from scope_flwr.training.private import PrivateTraining, head_sums
+from scope_flwr.training.private import PrivateTraining, head_chunks
 from scope_flwr.wire import Packet, Step
 
 
@@ -51,8 +51,8 @@ class PrivateClient(SiteClient):
     def _release_sums(self, step: Step, request: Request, reply: private.NoisySums) -> None:
         release = self._charged(step, self._plan.head)
         self.load({}, 0)
-        sums = head_sums(self.learner, self.site.train, self._units)
-        reply.head = head.with_noise(sums, release.noise)
+        chunks = functools.partial(head_chunks, self.learner, self.site.train, self._units)
+        reply.head = head.release(chunks, len(self._units), len(self.site.classes), release.noise)
 
     def _charged(self, step: Step, release: accounting.Release | None) -> accounting.Release:
         settings = self.settings

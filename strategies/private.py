@@ -1,13 +1,12 @@
 """The server's side of a run with differential privacy."""
 
-import math
 from typing import Any
 
 import numpy as np
 
 from scope_flwr.algorithms.layout import HEAD_BIAS, HEAD_WEIGHT, Shapes
 from scope_flwr.config import Settings
-from scope_flwr.privacy import accounting, head, noisy_head
+from scope_flwr.privacy import head, noisy_head
 from scope_flwr.protocol import private
 from scope_flwr.strategies.base import Reply
 from scope_flwr.strategies.stages import Finishing, SolvingHead, Training
@@ -25,13 +24,11 @@ class SolvingPrivateHead(SolvingHead):
         return {"head": head.shapes(len(task.classes), task.backbone.feature_width)}
 
     def learn(self, step: Step, replies: list[Reply]) -> None:
-        server, release = self.server, accounting.head_release(self.server.settings)
-        assert release
+        server = self.server
         parts = [reply.packet.head for reply in replies]
         total = {name: np.stack([one[name] for one in parts]).sum(0, float) for name in parts[0]}
-        noise = release.noise * math.sqrt(sum(len(reply.by_site) for reply in replies))
-        weight, bias = noisy_head.solve(total, noise, self._text, server.settings.head_penalty)
-        server.memory.fields["class_counts"] = noisy_head.class_counts(total, noise).tolist()
+        weight, bias = noisy_head.solve(total, self._text, server.settings.head_penalty)
+        server.memory.fields["class_counts"] = noisy_head.class_counts(total).tolist()
         server.start_from({HEAD_WEIGHT: weight, HEAD_BIAS: bias})
         server.record({"event": "setup", "round": 0})
 

@@ -55,7 +55,6 @@ def _epsilon(steps: tuple[tuple[tuple[float, float], int], ...], delta: float) -
 
 
 def head_release(settings: Settings) -> Release | None:
-    """It is the same at every site, so the server knows the noise in the sum."""
     if not (settings.dp_epsilon and settings.solves_head):
         return None
     whole = _calibrated(None, 1.0, 1, settings.dp_epsilon, settings.dp_delta)

@@ -6,8 +6,9 @@ from pydantic import FiniteFloat
 
 from scope_flwr import wire
 from scope_flwr.algorithms import Arrays
+from scope_flwr.protocol.checks import Refused
 from scope_flwr.protocol.common import Answer, Request
-from scope_flwr.protocol.message import Exchange, Need, Phase, section, value
+from scope_flwr.protocol.message import Exchange, Need, Phase, Sender, section, value
 
 
 class PrivateRequest(Request):
@@ -21,6 +22,11 @@ class Spent(Answer):
 
 class NoisySums(Spent):
     head: Arrays = section(Need.SUM)  # as `privacy.head` gives them
+
+    def check(self, sender: Sender) -> None:
+        super().check(sender)
+        if (self.head["noise"] <= 0).any():
+            raise Refused("it states no noise")
 
 
 class NoisyUpdate(Spent):

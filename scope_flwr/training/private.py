@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from scope_flwr import activity
-from scope_flwr.algorithms import Arrays
 from scope_flwr.models.network import seeded
 from scope_flwr.privacy import head, randomness
 from scope_flwr.privacy.accounting import Release
@@ -21,18 +20,17 @@ from scope_flwr.training.runtime import explain_out_of_memory
 _CHUNK = 4096
 
 
-def head_sums(learner: Learner, images: Images, units: Sequence[np.ndarray]) -> Arrays:
+def head_chunks(
+    learner: Learner, images: Images, units: Sequence[np.ndarray]
+) -> Iterator[head.Chunk]:
     """`units` lists the indices of each image or group. A group weighs as much as one image."""
     weights = np.zeros(len(images))
-    total: Arrays = {}
     for unit in units:
         weights[unit] = 1 / len(unit)
-    with learner.as_at_setup():
-        for part in (slice(start, start + _CHUNK) for start in range(0, len(images), _CHUNK)):
+    for part in (slice(start, start + _CHUNK) for start in range(0, len(images), _CHUNK)):
+        with learner.as_at_setup():
             features = learner.features(images.some(part)).cpu().numpy()
-            sums = head.bounded_sums(features, images.labels[part], weights[part], learner.classes)
-            total = {name: total.get(name, 0) + array for name, array in sums.items()}
-    return total
+        yield head.Chunk(features, images.labels[part], weights[part])
 
 
 class PrivateTraining:

@@ -19,7 +19,7 @@ from scope_flwr.runs.folder import RunFolder
 from scope_flwr.runs.model_file import load_model
 from scope_flwr.training.batches import Images
 from scope_flwr.training.learner import Learner
-from scope_flwr.training.private import PrivateTraining, head_sums
+from scope_flwr.training.private import PrivateTraining, head_chunks
 from scope_flwr.training.runtime import backbone_of
 from scope_flwr.wire import Packet, Step
 from tests.deploy.helpers import audit_of, packet_of, step_of
@@ -53,18 +53,33 @@ UNITS = {"image": np.split(np.arange(10), 10), "group": np.split(np.arange(10), 
 @pytest.mark.parametrize("kind", UNITS)
 def test_one_unit_moves_the_heads_sums_by_at_most_one(learner, images, kind):
     units = UNITS[kind]
-    fewer = head_sums(learner, images.some(slice(units[-1][0])), units[:-1])
-    whole = head_sums(learner, images, units)
-    moved = length(*(whole[name] - fewer[name] for name in whole))
-    assert moved == pytest.approx(1, abs=1e-4) if kind == "image" else 0.3 < moved < 1
+    (fewer,) = head_chunks(learner, images.some(slice(units[-1][0])), units[:-1])
+    (whole,) = head_chunks(learner, images, units)
+    frame = head.Frame(np.full(128, 0.05), 0.3)
+    sums = [head.bounded_sums(chunk, 3, frame) for chunk in (whole, fewer)]
+    for moved in (
+        length(head.direction_sum(whole) - head.direction_sum(fewer)),
+        length(*(sums[0][name] - sums[1][name] for name in sums[0])),
+    ):
+        assert moved == pytest.approx(1, abs=1e-4) if kind == "image" else 0.3 < moved < 1
 
 
 @pytest.mark.parametrize("value", [0, 1e30, np.nan, np.inf])
 def test_no_feature_passes_the_bound(value):
-    sums = head.bounded_sums(
-        np.array([[value, 0, value]], np.float32), np.array([1]), np.ones(1), 2
-    )
-    assert length(*sums.values()) <= 1 + 1e-12
+    chunk = head.Chunk(np.array([[value, 0, value]], np.float32), np.array([1]), np.ones(1))
+    sums = head.bounded_sums(chunk, 2, head.Frame(np.array([5.0, 0, 0]), 0.1))
+    assert max(length(*sums.values()), length(head.direction_sum(chunk))) <= 1 + 1e-12
+
+
+def test_the_heads_two_queries_are_one_mechanism_and_give_the_plain_sums(monkeypatch):
+    features = np.array([[3.0, 4, 0], [0, 3, 4], [4, 0, 3], [4, 3, 0]])
+    chunk, noises = head.Chunk(features, np.array([0, 1, 1, 0]), np.ones(4)), set()
+    monkeypatch.setattr(head, "with_noise", lambda values, noise: noises.add(noise) or values)
+    monkeypatch.setattr(head, "RADIUS", 2)  # so that nothing is cut
+    found, unit = head.release(lambda: [chunk], 4, 2, 0.01), features / 5
+    assert sum(noise**-2 for noise in noises) == pytest.approx(0.01**-2) and len(noises) == 2
+    np.testing.assert_allclose(head.unpacked(found["second"], 3), unit.T @ unit, atol=1e-6)
+    np.testing.assert_allclose(found["sums"], [[1.4, 1.4, 0], [0.8, 0.6, 1.4]], atol=1e-6)
 
 
 @pytest.mark.parametrize("trunk", [True, False])
@@ -96,7 +111,7 @@ def test_the_noise_and_the_sampling_are_as_stated(learner, images):
     training = PrivateTraining(learner, images, UNITS["image"], torch.zeros(3))
     mean = training.noisy_mean(Release(noise=7, rate=0.2))
     assert stats.kstest(mean.numpy() * (0.2 * 10) / (7 * 0.05), "norm").statistic < 0.01
-    noisy = head.with_noise({"x": np.full(100_000, 5.0)}, 3)["x"]
+    noisy = head.with_noise(np.full(100_000, 5.0), 3)
     assert stats.kstest((noisy - 5) / 3, "norm").statistic < 0.01
     sizes = [len(randomness.poisson_sample(100, 0.2)) for _ in range(4000)]
     assert np.mean(sizes) == pytest.approx(20, abs=0.4) and np.var(sizes) == pytest.approx(
@@ -123,16 +138,16 @@ def test_a_runs_epsilon_agrees_with_a_second_accountant():
 
 
 @pytest.mark.parametrize(
-    ("noise", "with_text", "least"), [(1e-6, False, 0.97), (6, False, 0.8), (300, True, 0.9)]
+    ("noise", "with_text", "least"), [(1e-3, False, 0.97), (6, False, 0.8), (300, True, 0.9)]
 )
-def test_the_head_from_noisy_sums(noise, with_text, least):
+def test_the_head_from_noisy_sums(monkeypatch, noise, with_text, least):
     """Where the sums say next to nothing, it stays near the head of the class names."""
     rng = np.random.default_rng(0)
     labels = rng.choice(3, 3000, p=[0.7, 0.2, 0.1])
     features = 5 * np.eye(3, 64)[labels] + rng.normal(size=(3000, 64)) + np.r_[0, 0, 0, [1] * 61]
-    sums = head.bounded_sums(features, labels, np.ones(3000), 3)
-    total = {name: own + noise * rng.normal(size=own.shape) for name, own in sums.items()}
-    weight, bias = noisy_head.solve(total, noise, np.eye(3, 64) if with_text else None, None)
+    monkeypatch.setattr(head, "gaussian", lambda shape: rng.normal(size=shape))
+    total = head.release(lambda: [head.Chunk(features, labels, np.ones(3000))], 3000, 3, noise)
+    weight, bias = noisy_head.solve(total, np.eye(3, 64) if with_text else None, None)
     logits = 8 * features / np.linalg.norm(features, axis=1, keepdims=True) @ weight.T + bias
     assert min((logits.argmax(axis=1) == c)[labels == c].mean() for c in range(3)) > least
     if not with_text:  # as sure of itself as the usual head, whose margin is up to 8

@@ -35,7 +35,7 @@ class PrivateClient(SiteClient):
         reply.seconds = None  # they grow with the number of images that were drawn
         releases = self._ledger.releases(self.site.state.run)
         reply.epsilon = accounting.epsilon(releases, self.settings.dp_delta)
-        reply.unit = "image" if self.site.groups is None else "group"
+        reply.unit = "image" if self.site.groups is None or self.site.groups.min() < 0 else "group"
         return reply
 
     def work(self, step: Step, request: private.PrivateRequest, reply: Any) -> None:

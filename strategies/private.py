@@ -58,8 +58,8 @@ def privacy_of(settings: Settings, spent: dict[str, dict[str, Any]]) -> dict[str
     covers = (
         f"The model, and all that a site sent, are ({found['epsilon']:.3g}, {settings.dp_delta:g})"
         f"-differentially private for each training {unit} at that site. This does not cover the "
-        "sites' class names and numbers of images and groups, other runs on the same images, or "
-        "scores on test images"
+        "sites' class names and numbers of images and groups, which images max_per_class or "
+        "min_class_images leave out, other runs on the same images, or scores on test images"
     )
     covers += ", nor the model that this run started from." if settings.init_from else "."
     return found | {"delta": settings.dp_delta, "covers": covers, "sites": spent}

@@ -19,7 +19,7 @@ from scope_flwr.config import read_arguments, resolve
 from scope_flwr.config.unread import unread_warnings
 from scope_flwr.data.names import some
 from scope_flwr.deploy import daemons, policy
-from scope_flwr.deploy.bundles import NODE_CONFIG, Bundle
+from scope_flwr.deploy.bundles import NODE_CONFIG, NODE_KEY, Bundle
 from scope_flwr.deploy.logs import AUDIT_NAME, read_audit
 from scope_flwr.deploy.membership import expiry_warnings, fingerprints
 from scope_flwr.deploy.node_config import NodeConfig
@@ -70,6 +70,8 @@ def node(
     config = _node_config(bundle, data=data, state=state)
     config.check_names()
     bundle.check_own_key(config.name)
+    if (key := bundle.path / NODE_KEY).stat().st_mode & 0o077:
+        warn([f"Other users may be able to read {key}, and so pose as this site. Use chmod 600."])
     Path(config.state).mkdir(mode=0o700, parents=True, exist_ok=True)
     cache = cache_of(resolve({"cache_dir": f"{config.state}/cache"}))
     try:

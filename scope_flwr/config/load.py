@@ -87,10 +87,11 @@ def _methods(given: Mapping[str, Any]) -> tuple[Method, Method]:
 
     def named(key: str, otherwise: str) -> Method:
         reference = SHARED[key].convert(given.get(key, otherwise))
-        if "," in reference and not Path(reference).is_file():
+        deployed = SHARED["sites"].convert(given.get("sites"))
+        if "," in reference and (deployed or not Path(reference).is_file()):
             raise ScopeError(f"{key}={reference} names several methods, which only a study takes.")
         # A site never opens a file that the coordinator names.
-        if SHARED["sites"].convert(given.get("sites")) and is_method_file(reference):
+        if deployed and is_method_file(reference):
             raise ScopeError(
                 f"{key}={reference} is a file, and a deployed site runs only what it has "
                 "installed. Install the method as a package on every machine, and give its name."

@@ -39,11 +39,11 @@ class Dataset:
     holds: list[Hold] = field(default_factory=list, repr=False)
 
     def group_numbers(self, indices: np.ndarray) -> np.ndarray | None:
-        """A number for each sample's group, if any has one. A sample without is its own group."""
-        groups = [self.catalog.samples[index].group or index for index in indices.tolist()]
-        numbers = {group: number for number, group in enumerate(dict.fromkeys(groups))}
-        named = any(isinstance(group, str) for group in numbers)
-        return np.array([numbers[group] for group in groups], np.int64) if named else None
+        """A number for each sample's group, if any has one. One without gets its own, below 0."""
+        groups = [self.catalog.samples[index].group for index in indices]
+        numbers = {group: n for n, group in enumerate(dict.fromkeys(filter(None, groups)))}
+        found = [numbers.get(group, -1 - place) for place, group in enumerate(groups)]
+        return np.array(found, np.int64) if numbers else None
 
     def close(self) -> None:
         """Let the cache evict the images."""

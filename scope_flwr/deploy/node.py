@@ -20,7 +20,7 @@ from scope_flwr.config import PLACES, Settings, resolve
 from scope_flwr.deploy import logs
 from scope_flwr.deploy.bundles import Bundle
 from scope_flwr.deploy.node_config import NodeConfig
-from scope_flwr.deploy.policy import check_policy
+from scope_flwr.deploy.policy import check_policy, check_step
 from scope_flwr.deploy.site_run import SiteRun
 from scope_flwr.errors import ScopeError, SharedError, reported_as
 from scope_flwr.federation import secure_node
@@ -60,7 +60,10 @@ def answer_as(ins: FitIns, config: NodeConfig, bundle: Bundle | None) -> FitRes:
         result = failure(str(error), config.name)
         with suppress(OSError):
             log(config, traceback.format_exc(), echo=False)
+        try:
             logs.audit(Path(config.state), about, result)
+        except OSError as cause:
+            result = failure(f"It cannot write its audit log ({cause.strerror}).", config.name)
         print(f"{config.name} refused: {error} ({Path(config.state, LOG_NAME)})", file=sys.stderr)
     return result
 
@@ -86,12 +89,14 @@ class _Request:
         self._settings = _own_settings(address["settings"], config)
         about["method"] = self._settings.method
         check_policy(config, self._settings, str(address["settings"]["model"]))
+        check_step(self._settings, self._step)
         self._ledger = Ledger(Path(config.state), config.privacy_budget, config.privacy_delta)
 
     def answer(self) -> FitRes:
         step, run, settings = self._step, self._run, self._settings
         stage = f"round {step.round}" if step.kind == wire.TRAIN else step.kind
         with run.locked(settings.round_timeout), activity.doing(stage):
+            run.check_settings(settings)
             if step.kind == wire.HELLO:
                 return self._join()
             if not settings.secure_aggregation:
@@ -132,10 +137,13 @@ class _Request:
         else:
             run.keep_reply(self._ins, self._settings, result := self._work())
             log(config, f"round {step.round}: {step.kind} done")
-        if self._settings.dp_epsilon:
-            self._about["charged"] = self._ledger.mark_sent(run.run, step)
-            self._about["epsilon_of_all_runs"] = self._ledger.spent()
+        self._settle()
         return result
+
+    def _settle(self) -> None:
+        if self._settings.dp_epsilon:
+            self._about["charged"] = self._ledger.mark_sent(self._run.run, self._step)
+            self._about["epsilon_of_all_runs"] = self._ledger.spent()
 
     def _work(self) -> FitRes:
         from scope_flwr.clients.base import Site
@@ -147,7 +155,11 @@ class _Request:
         state = SiteState(run.folder, run.run, config.name)
         rules = (data.groups, self._ledger, config.min_class_images)
         site = Site(config.name, classes, train, val, state, len(train), *rules)
-        return fit(self._settings, site, self._ins)
+        try:
+            return fit(self._settings, site, self._ins)
+        except Exception:
+            self._settle()  # that the work failed can tell of the images too
+            raise
 
     def _loaded(self, afresh: bool) -> "tuple[SiteData, str]":
         """The images, and the backbone's fingerprint."""

@@ -1,9 +1,11 @@
 """What a site's node config allows. It is checked at every request, before any data is read."""
 
+from scope_flwr import wire
 from scope_flwr.config import VIT, Settings
 from scope_flwr.deploy.node_config import NodeConfig
 from scope_flwr.errors import SharedError
 from scope_flwr.federation.methods import client_class
+from scope_flwr.wire import Step
 
 
 def check_policy(config: NodeConfig, settings: Settings, model: str) -> None:
@@ -26,8 +28,25 @@ def check_policy(config: NodeConfig, settings: Settings, model: str) -> None:
     )
     if guarded and settings.group_pattern and not config.group_pattern:
         _refuse("takes no group_pattern from a run, which could probe its file names with it")
+    if config.min_class_images > 1 and settings.protocol == "unlabelled":
+        _refuse("has min_class_images, and with protocol=unlabelled it would not count classes")
     if config.min_class_images > 1 and client_class(settings).uploads_by_image:
         _refuse(f"has min_class_images, and method={settings.method} uploads a row for each image")
+
+
+def check_step(settings: Settings, step: Step) -> None:
+    """A site that allows a method has allowed only the exchanges which that has."""
+    belongs = {
+        wire.HELLO: True,
+        wire.COUNT: settings.solves_head or settings.centres,
+        wire.HEAD: settings.solves_head,
+        wire.PRIVATE_HEAD: settings.solves_head,
+        wire.CENTRE: settings.centres,
+        wire.SCORE: True,
+        wire.FINISH: True,
+    }
+    if not belongs.get(step.kind, settings.comm > 0):
+        raise SharedError("A run with these settings has no such exchange.")
 
 
 def in_words(config: NodeConfig) -> list[str]:

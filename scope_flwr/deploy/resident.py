@@ -5,6 +5,7 @@ a run was submitted with, only the installed `node.answer` ever sees its message
 """
 
 import json
+import os
 import signal
 import sys
 from pathlib import Path
@@ -29,6 +30,7 @@ def serve(bundle: Bundle, config: NodeConfig) -> None:
 
 
 if __name__ == "__main__":
+    os.umask(0o077)  # its state folder may have been there before, and open to all
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # so that it signs off
     import scope_flwr.clients.fedavg  # noqa: F401 - torch, before a coordinator is waiting for it
 

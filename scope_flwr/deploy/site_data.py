@@ -33,7 +33,7 @@ class SiteData:
         """Those that it reports on."""
         labels = self.dataset.labels[self.split.train] if self.leaves_out else None
         names = self.dataset.catalog.classes
-        return names if labels is None else [names[n] for n in np.unique(labels[labels >= 0])]
+        return names if labels is None else [names[n] for n in np.unique(labels)]
 
     @functools.cached_property
     def groups(self) -> np.ndarray | None:
@@ -122,8 +122,6 @@ def open_site_data(config: NodeConfig, settings: Settings, classes: int) -> Iter
 
 
 def _without_small_classes(split: ClientSplit, labels: np.ndarray, fewest: int) -> ClientSplit:
-    """Unlabelled images count as one class."""
-
     def of_large_classes(indices: np.ndarray) -> np.ndarray:
         _, places, counts = np.unique(labels[indices], return_inverse=True, return_counts=True)
         return indices[counts[places] >= fewest]

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 from flwr.common import (
@@ -51,21 +52,23 @@ class SiteRun:
         except Timeout:
             raise SharedError("It is still busy with an earlier request.") from None
 
-    def check_same(self, site: str, settings: Settings, data: str, backbone: str) -> None:
-        """Other settings could, for one, make private blocks shared after they were trained."""
-        free = (*changeable_settings(settings), "release_private_trunk")
-        fixed = {key: value for key, value in settings.as_dict().items() if key not in free}
-        now = {"site": site, "data": data, "backbone": backbone}
-        path = self.folder / "run.json"
-        if not path.exists():
-            write_json(path, {"format_version": FORMAT_VERSION, **now, "settings": fixed})
-        first = read_mapping(path)
-        if first["format_version"] > FORMAT_VERSION:
+    def check_settings(self, settings: Settings) -> None:
+        """Other settings could, for one, ask for a masked upload again in the clear."""
+        first, fixed = read_mapping(self.folder / "run.json"), _fixed(settings)
+        if first.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
             raise SharedError("Its state was written by a later release of scope-flwr.")
-        if any(
-            fixed.get(key, value) != value for key, value in as_stored(first["settings"]).items()
-        ):
+        joined = as_stored(first["settings"]) if first else {}
+        if any(fixed.get(key, value) != value for key, value in joined.items()):
             raise SharedError("The settings are not those with which it joined this run.")
+
+    def check_same(self, site: str, settings: Settings, data: str, backbone: str) -> None:
+        """The first call binds the run to these."""
+        now, path = {"site": site, "data": data, "backbone": backbone}, self.folder / "run.json"
+        if not path.exists():
+            write_json(
+                path, {"format_version": FORMAT_VERSION, **now, "settings": _fixed(settings)}
+            )
+        first = read_mapping(path)
         for key, what in {"site": "name", "data": "images", "backbone": "backbone"}.items():
             if first[key] != now[key]:
                 raise SharedError(f"Its {what} changed after it joined this run.")
@@ -97,6 +100,11 @@ class SiteRun:
     @property
     def _reply(self) -> Path:
         return self.folder / "reply.safetensors"
+
+
+def _fixed(settings: Settings) -> dict[str, Any]:
+    free = (*changeable_settings(settings), "release_private_trunk")
+    return {key: value for key, value in settings.as_dict().items() if key not in free}
 
 
 def _digest(ins: FitIns, settings: Settings) -> str:

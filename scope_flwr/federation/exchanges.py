@@ -54,9 +54,10 @@ class Exchanges:
         try:
             self._attempt(index)
         except BelowQuorum as error:
-            if not self._link.may_recover(error.causes):
+            if not (error.required or self._link.may_recover(error.causes)):
                 raise
             print(f"{error}\nTrying once more.", flush=True)
+            self._link.gather(error.required, len(error.required))
             self._attempt(index)
 
     def _attempt(self, index: int) -> None:

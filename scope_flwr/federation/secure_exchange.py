@@ -42,6 +42,7 @@ class SecureExchange:
         self._invited = sorted(strategy.participants(step))
         self._needed = strategy.needed(step)
         self._causes: dict[str, str] = {}
+        self._required: list[str] = []  # those of a sum that has been opened before
         self._packets: dict[str, Packet] = {}  # the last stage's replies
 
     def do(self, requests: Mapping[str, FitIns]) -> Reply:
@@ -87,7 +88,7 @@ class SecureExchange:
         said = self._ask(dict.fromkeys(self._invited, first), secure.Advertised, check)
         for topic, sites in (pair for own in said.values() for pair in own.opened.items()):
             # A sum over just these sites may have been seen. No other sum of it must ever be.
-            self._needed = max(self._needed, len(sites))
+            self._needed, self._required = max(self._needed, len(sites)), sites
             because = f"The sum of {topic} has been opened over {', '.join(sites)}"
             self._causes |= dict.fromkeys(said.keys() - sites, f"{because}, without it.")
             for site in self._causes.keys() & sites:
@@ -175,4 +176,4 @@ class SecureExchange:
                 f"A secure sum needs {self._needed} sites, and has {len(self._invited)}."
             )
         if sites < self._needed:
-            raise BelowQuorum(self._step, self._causes, self._needed)
+            raise BelowQuorum(self._step, self._causes, self._needed, self._required)

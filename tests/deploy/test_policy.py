@@ -2,6 +2,7 @@
 
 import datetime
 import hashlib
+import json
 import shutil
 
 import numpy as np
@@ -64,6 +65,21 @@ def test_a_policy_holds_at_every_request(sites):
         sites.train()
 
 
+@pytest.mark.parametrize("kind", ["train", "centre", "mix"])
+def test_a_method_that_does_not_train_cannot_be_asked_to(sites, kind):
+    sites.train(method="frozen", comm=0, private_blocks_count=0, adapter_blocks="none")
+    ins = next(ins for site, ins, _ in reversed(sites.heard) if site == "c")
+    asked = FitIns(ins.parameters, ins.config | {"fields": json.dumps({"step": [kind, 1, 0]})})
+    assert "has no such exchange" in sites.answer(0, asked).status.message
+
+
+def test_a_run_cannot_ask_whether_a_file_exists(sites, tmp_path):
+    sites.tamper = lambda _, ins: rewritten(ins, method=str(tmp_path / "Smith, J.png"))
+    (tmp_path / "Smith, J.png").touch()
+    with pytest.raises(ScopeError, match="names several methods"):
+        sites.train()
+
+
 def test_a_small_class_is_in_nothing_that_a_site_sends(sites):
     sites.configs[0]["min_class_images"] = 6  # it trains on 8, 8 and 5, and validates on 2, 2 and 1
     assert "c has no images of: plain." in sites.train().result()["warnings"]
@@ -82,6 +98,7 @@ def test_a_floor_on_classes_refuses_a_method_that_uploads_single_images(sites):
 
 def test_a_sites_own_groups_hold_whatever_the_run_says(sites):
     sites.configs[0]["group_pattern"] = r"(\d+)"
+    sites.configs[1]["group_pattern"] = r"down(\d+)"  # which leaves most images without one
     privacy = sites.train(dp_epsilon=3, comm=1, local_steps=1).result()["privacy"]
     assert [own["unit"] for own in privacy["sites"].values()] == ["image", "image", "group"]
     assert privacy["unit"] == "image"
@@ -110,7 +127,7 @@ def test_the_audit_log_has_every_reply(sites, tmp_path):
 
 def test_nothing_leaves_that_cannot_be_put_on_record(sites, tmp_path):
     (tmp_path / "state/c/audit.jsonl").mkdir(parents=True)
-    with pytest.raises(ScopeError, match=r"At c: It failed \(Is a directory\)"):
+    with pytest.raises(ScopeError, match=r"At c: It cannot write its audit log \(Is a directory\)"):
         sites.train()
 
 

@@ -231,6 +231,13 @@ def test_a_request_with_fresh_noise_is_charged_again_and_stops_at_the_runs_epsil
     assert "past its dp_epsilon=3" in sites.answer(0, ins).status.message
 
 
+def test_work_that_fails_is_no_free_try(sites):
+    with pytest.raises(ScopeError, match="became NaN or infinite"):
+        sites.train(**PRIVATE, comm=1, lr=1e37)
+    with pytest.raises(ScopeError, match="past its dp_epsilon"):
+        sites.resume()
+
+
 def test_the_budget_lasts_across_runs(sites, tmp_path):
     sites.configs[0]["privacy_budget"] = 4.5
     for number in range(2):  # two runs at ε = 3 come to less than 6

@@ -16,7 +16,7 @@ from scope_flwr.privacy import primitives, summands
 from scope_flwr.report import write_report
 from scope_flwr.runs.folder import RunFolder
 from scope_flwr.wire import Packet
-from tests.deploy.helpers import packet_of, step_of
+from tests.deploy.helpers import packet_of, rewritten, step_of
 from tests.helpers import tensors
 
 IN_CLEAR = {"elma_at": "sites", "ttablend_target": "none"}
@@ -273,6 +273,20 @@ def test_a_site_refuses_an_order_that_would_expose_it(sites, stage, change, caus
     sites.tamper = tamper
     with pytest.raises(ScopeError, match=f"At a.*{cause}"):
         sites.train(**SECURE)
+
+
+def test_the_set_up_waits_for_a_site_that_it_cannot_do_without(sites):
+    lost = iter([True])
+    sites.add("d")
+    sites.loses = lambda n, ins: n == D and at(ins, ("head", 0), "keys") and next(lost, False)
+    assert not sites.train(**SECURE, comm=1).result()["warnings"]
+
+
+def test_a_masked_upload_cannot_be_asked_for_again_in_the_clear(sites):
+    sites.train(**SECURE, comm=1)
+    ins = next(ins for site, ins, _ in sites.heard if site == "c" and at(ins, ("train", 1), "mask"))
+    refusal = sites.answer(0, rewritten(ins, secure_aggregation=False)).status.message
+    assert "not those with which it joined" in refusal
 
 
 def test_a_request_without_an_order_gets_nothing_in_the_clear(sites):

@@ -46,7 +46,7 @@ def method_section(run: Run, lead: Sequence[Block] = ()) -> Section:
         f"ELMA kept the experts' order in all {counted(total, 'matching')}, so it gave the plain "
         "average. That is usual when the sites start from the same values."
         if total
-        else "The server did not match the experts.",
+        else "ELMA did not run at the server.",
     )
     blocks += _permutation_table(run)
     blocks.append(Heading("DRIFT distance"))

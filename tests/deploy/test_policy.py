@@ -44,7 +44,7 @@ def invoke(*words):
         ({"privacy_budget": 8}, {}, "requires dp_epsilon"),
         ({"privacy_budget": 8}, {"dp_epsilon": 1, "max_per_class": 5}, "with max_per_class"),
         ({"privacy_budget": 2}, {"dp_epsilon": 3, "comm": 1}, "privacy_budget is ε = 2"),
-        ({"min_class_images": 2}, {"group_pattern": "smith"}, "no group_pattern from a run"),
+        ({"min_class_images": 2}, {"group_pattern": r"(\d+)"}, "no group_pattern from a run"),
         ({"min_class_images": 2}, {"max_per_class": 1}, "no class with so many"),
     ],
 )

@@ -100,9 +100,10 @@ time.sleep(900)
 """
     (tmp_path / "cluster.py").write_text(cluster)
     script = f"python {tmp_path}/cluster.py & until [ -e up ]; do sleep 1; done"
-    with kept(script, https_proxy="http://127.0.0.1:9", http_proxy="http://127.0.0.1:9"):
+    token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "the-clusters-own"}
+    with kept(script, **token, https_proxy="http://127.0.0.1:9", http_proxy="http://127.0.0.1:9"):
         launcher = start(
-            tiny | {"comm": 4}, tmp_path / "out", env=os.environ | {"RAY_ADDRESS": address}
+            tiny | {"comm": 4}, tmp_path / "out", env=os.environ | token | {"RAY_ADDRESS": address}
         )
         family = family_once_training(launcher, tmp_path / "out")
         assert not any("raylet" in process.name() for process in running(family))

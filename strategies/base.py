@@ -227,15 +227,15 @@ class SiteStrategy(Strategy):
             raise Refused("it answers another exchange")
         return packet
 
-    def check_origin(self, site: str, packet: Packet, count: int) -> None:
+    def check_fingerprint(self, packet: Packet) -> None:
         if packet.fields.get("fingerprint") != self.task.backbone.fingerprint:
             raise Refused("its backbone's weights are not the server's")
-        if count != (images := self.task.sites[site]):
-            raise Refused(f"it counts {count} training images, but joined with {images}")
 
     def _checked(self, step: Step, site: str, result: FitRes) -> Reply[Message]:
         packet = self.signed_packet(step, site, result)
-        self.check_origin(site, packet, result.num_examples)
+        self.check_fingerprint(packet)
+        if (count := result.num_examples) != (images := self.task.sites[site]):
+            raise Refused(f"it counts {count} training images, but joined with {images}")
         check_arrays(
             "array", wire.flatten(packet.sections), wire.flatten(self.expected(step, site))
         )

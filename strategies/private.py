@@ -2,8 +2,7 @@
 
 from typing import Any
 
-import numpy as np
-
+from scope_flwr.algorithms.averaging import summed
 from scope_flwr.algorithms.layout import HEAD_BIAS, HEAD_WEIGHT, Shapes
 from scope_flwr.config import Settings
 from scope_flwr.privacy import head, noisy_head
@@ -25,8 +24,7 @@ class SolvingPrivateHead(SolvingHead):
 
     def learn(self, step: Step, replies: list[Reply]) -> None:
         server = self.server
-        parts = [reply.packet.head for reply in replies]
-        total = {name: np.stack([one[name] for one in parts]).sum(0, float) for name in parts[0]}
+        total = summed([reply.packet.head for reply in replies])
         weight, bias = noisy_head.solve(total, self._text, server.settings.head_penalty)
         server.memory.fields["class_counts"] = noisy_head.class_counts(total).tolist()
         server.start_from({HEAD_WEIGHT: weight, HEAD_BIAS: bias})

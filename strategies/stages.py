@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from scope_flwr.algorithms import centring, ridge, text_prior
+from scope_flwr.algorithms.averaging import summed
 from scope_flwr.algorithms.layout import HEAD_BIAS, HEAD_WEIGHT, Shapes
 from scope_flwr.protocol import common
 from scope_flwr.protocol.message import Exchange
@@ -154,9 +155,7 @@ class MeasuringCentre(Stage):
         return {"centred": shapes | {"scatter": (2,)}}
 
     def learn(self, step: Step, replies: list[Reply[common.CentredSums]]) -> None:
-        parts = [reply.packet.centred for reply in replies]
-        total = {name: np.stack([one[name] for one in parts]).sum(0, float) for name in parts[0]}
-        self.server.memory.sections["centred"] = total
+        self.server.memory.sections["centred"] = summed([one.packet.centred for one in replies])
         self.server.memory.fields["centred"] = {
             "round": self.server.chosen.round,
             "sites": sum(len(reply.by_site) for reply in replies),

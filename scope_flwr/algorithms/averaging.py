@@ -23,3 +23,8 @@ def weighted_mean(models: Sequence[Arrays], weights: Sequence[float]) -> Arrays:
             total += share * model[name].astype(np.float64)
         mean[name] = total.astype(first.dtype)
     return mean
+
+
+def summed(parts: Sequence[Arrays]) -> Arrays:
+    """Each array's sum over the parts, in float64."""
+    return {k: np.stack([one[k] for one in parts], dtype=np.float64).sum(axis=0) for k in parts[0]}

@@ -132,7 +132,7 @@ class SecureExchange:
         packet, length = self._packets[site], sum(map(math.prod, said.shapes.values()))
         like = np.broadcast_to(np.uint64(0), length)
         check_arrays("array", wire.flatten(packet.sections), {"masked/vector": like})
-        self._strategy.check_origin(site, packet, self._strategy.task.sites[site])
+        self._strategy.check_fingerprint(packet)
         kind = Spent if self._strategy.settings.dp_epsilon else Answer
         kind.of(packet).check(self._strategy.sender(site))
 

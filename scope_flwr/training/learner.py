@@ -24,7 +24,7 @@ from scope_flwr.training.runtime import choose_runtime, explain_out_of_memory
 
 Losses = dict[str, Tensor]
 
-_CHUNK = 4096  # images a product: enough to be quick, and memory stays bounded
+CHUNK = 4096  # images a product: enough to be quick, and memory stays bounded
 
 
 class Learner:
@@ -111,8 +111,8 @@ class Learner:
 
     def _summed(self, images: Images, sums: Callable[[np.ndarray, np.ndarray], Arrays]) -> Arrays:
         total: Arrays = {}
-        for start in range(0, len(images), _CHUNK):
-            chunk = images.some(slice(start, start + _CHUNK))
+        for start in range(0, len(images), CHUNK):
+            chunk = images.some(slice(start, start + CHUNK))
             part = sums(self.features(chunk).cpu().numpy(), chunk.labels)
             total = {name: total.get(name, 0) + array for name, array in part.items()}
         return total

@@ -1,5 +1,6 @@
 """The coordinator's public port. It lets only the sites' own fleet calls through to Flower."""
 
+import asyncio
 import base64
 import datetime
 import json
@@ -34,6 +35,9 @@ NODE_PATHS = frozenset(
         "confirm-message-received",
     )
 )
+
+# The server polls for lost nodes. Were one back at once, it would wait on for the lost request.
+AWAY_SECONDS = 3
 
 
 class Refusal(Exception):
@@ -107,8 +111,16 @@ class Members:
 
 
 class Gate:
-    def __init__(self, flower: ASGIApp, members: Members, operator_port: int) -> None:
-        self._flower, self._members = flower, members
+    """`online_until` tells when Flower gives, or gave, the node with a key up."""
+
+    def __init__(
+        self,
+        flower: ASGIApp,
+        members: Members,
+        operator_port: int,
+        online_until: Callable[[bytes], float],
+    ) -> None:
+        self._flower, self._members, self._online_until = flower, members, online_until
         self._health = PlainTextResponse("", headers={OPERATOR_HEADER: str(operator_port)})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -122,6 +134,10 @@ class Gate:
             site = self._members.admit(headers)
         except Refusal as cause:
             return await PlainTextResponse(str(cause), 401)(scope, receive, send)
+        if asked[1].endswith("/activate-node"):
+            key = base64.b64decode(headers[FLEET_HTTP_PUBLIC_KEY_HEADER])
+            if (left := self._online_until(key) - time.time()) < 1:  # else Flower refuses it
+                await asyncio.sleep(left + AWAY_SECONDS)
 
         async def watched(message: Message) -> None:
             if message.get("status") == 200:

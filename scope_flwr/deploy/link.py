@@ -34,6 +34,10 @@ async def serve(bundle: Bundle, state: Path, bind: str) -> None:
         if flower.get_node_id_by_public_key(key) is None:
             flower.create_node(NOOP_FLWR_AID, NOOP_ACCOUNT_NAME, key, 0)
 
+    def online_until(key: bytes) -> float:
+        (node,) = flower.get_node_info(node_ids=[flower.get_node_id_by_public_key(key)])
+        return float(node.online_until)
+
     async def sites() -> dict[str, status.SiteStatus]:
         return members.statuses()
 
@@ -44,7 +48,8 @@ async def serve(bundle: Bundle, state: Path, bind: str) -> None:
         "ssl_certfile": bundle.path / SERVER_CERTIFICATE,
         "ssl_keyfile": bundle.path / SERVER_KEY,
     }
-    public = hosting.server(Gate(app, members, port), bind, bundle.port, lifespan="off", **files)
+    gate = Gate(app, members, port, online_until)
+    public = hosting.server(gate, bind, bundle.port, lifespan="off", **files)
     own = hosting.operators_server(app, port)
     servers = [asyncio.create_task(own.serve())]
     await _until_started(own, servers[0])  # the public port names this one, so it comes second

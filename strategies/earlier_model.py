@@ -8,7 +8,7 @@ import numpy as np
 from scope_flwr.algorithms import Arrays
 from scope_flwr.algorithms.layout import HEAD_BIAS, HEAD_WEIGHT, RULE_U
 from scope_flwr.config import Settings
-from scope_flwr.data.names import fold
+from scope_flwr.data.names import Lookup
 from scope_flwr.errors import ScopeError
 from scope_flwr.runs import model_file
 from scope_flwr.runs.model_file import Description, TrainedModel
@@ -57,12 +57,12 @@ def starting_model(
             means[means.any(axis=1)].mean(axis=0) - model.centre.means.mean(axis=0)
         )
     arrays = {name: array for name, array in model.shared.items() if name in like}
-    places = {fold(name): place for place, name in enumerate(description.classes)}
-    if list(places) == list(map(fold, classes)):
+    places = list(map(Lookup(description.classes), classes))
+    if places == list(range(len(description.classes))):
         return arrays
-    if HEAD_WEIGHT not in arrays or places.keys().isdisjoint(map(fold, classes)):
+    if HEAD_WEIGHT not in arrays or max(places) < 0:
         raise ScopeError(f"init_from has other classes: {', '.join(description.classes)}.")
     for name in (HEAD_WEIGHT, HEAD_BIAS):  # a new class starts as the average of the old ones
         rows = np.concatenate([arrays[name], arrays[name].mean(axis=0, keepdims=True)])
-        arrays[name] = rows[[places.get(fold(one), -1) for one in classes]]
+        arrays[name] = rows[places]
     return arrays

@@ -109,6 +109,7 @@ def _simulate(settings: Settings, out: Console, resumed: bool) -> None:
         if not resumed:
             check_start(settings, fingerprint)
         with make_plan(settings, catalog) as plan:
+            out.print(*plan.notes, sep="\n")
             warn(plan.warnings)
             clients = plan.split.clients
             shares = share(settings, len(clients), find_machines())

@@ -68,6 +68,7 @@ def run_study(given: Mapping[str, Any], shard: str, out: Console) -> StudyTable:
     catalog = catalog_of(plan.rows[0].settings.replace(test_domain=None))
     with ExitStack() as held:
         jobs, warnings = make_jobs(plan, catalog, held)
+        out.print(*catalog.notes, sep="\n")
         warn(warnings)
         mine = shard_of(jobs, shard)
         waiting = [job for job in mine if job.status != "finished"]

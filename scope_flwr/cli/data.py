@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import asdict
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -11,6 +10,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from scope_flwr.cli.common import SettingArguments
+from scope_flwr.config import read_arguments, resolve
 from scope_flwr.errors import ScopeError
 
 if TYPE_CHECKING:
@@ -20,8 +21,9 @@ if TYPE_CHECKING:
 def data(
     path: Annotated[
         str,
-        typer.Argument(help="A folder, list, CSV, Parquet file, archive, hub id or data set name."),
+        typer.Argument(help="A folder, table, Parquet file, archive, hub id or data set name."),
     ],
+    arguments: SettingArguments = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     data_dir: Annotated[
         str | None, typer.Option(help="Where the images of lists, a manifest or a named set are.")
@@ -30,26 +32,32 @@ def data(
         str | None, typer.Option(help="A regular expression that finds the group in a file name.")
     ] = None,
 ) -> None:
-    """Count the images by domain and class, and report every problem."""
-    from scope_flwr.config import dataset_source, load_settings
-    from scope_flwr.data.cache import Cache
+    """Count the images by domain and class, say how they were read, and report every problem."""
     from scope_flwr.data.catalog import Catalog, Problem
     from scope_flwr.data.checks import check_images
-    from scope_flwr.data.sources import open_catalog
+    from scope_flwr.data.survey import fit_intensity
+    from scope_flwr.federation.plan import catalog_as_read
 
-    settings = load_settings([])
-    cache = Cache(Path(settings.cache_dir), settings.cache_gb)
+    options = {"dataset": path, "data_dir": data_dir, "group_pattern": group_pattern}
+    settings = resolve(read_arguments(arguments or []) | {k: v for k, v in options.items() if v})
     try:
-        source, data_dir = dataset_source(path, data_dir)
-        catalog = open_catalog(source, cache, data_dir=data_dir, group_pattern=group_pattern)
+        catalog = catalog_as_read(settings)
     except ScopeError as error:
         if not as_json:
             raise
         catalog = Catalog([], [], [], [Problem("error", "source", str(error))])
-    catalog.problems += check_images(catalog)
+    fitted = fit_intensity(catalog.samples, settings.window)
+    catalog.add([*fitted.problems, *check_images(catalog, fitted.applied)])
     if as_json:
-        problems = [asdict(problem) for problem in catalog.problems]
-        typer.echo(json.dumps({"counts": catalog.counts(), "problems": problems}, indent=2))
+        found = {
+            "counts": catalog.counts(),
+            "problems": [asdict(problem) for problem in catalog.problems],
+            "read": catalog.notes,
+            "splits": catalog.splits(),
+            "groups": _groups(catalog),
+            "unlabelled": sum(sample.label < 0 for sample in catalog.samples),
+        }
+        typer.echo(json.dumps(found, indent=2))
     else:
         _show(catalog)
     if any(problem.level == "error" for problem in catalog.problems):
@@ -75,13 +83,24 @@ def _show(catalog: "Catalog") -> None:
         for name in catalog.classes:
             table.add_row(_text(name), *(f"{counts[domain][name]:,}" for domain in domains))
         console.print(table, "")
+    for text in catalog.notes:
+        console.print(_text(text), soft_wrap=True)
+    for domain, splits in catalog.splits().items():
+        if splits.keys() - {"none"}:
+            listed = ", ".join(f"{name} {count:,}" for name, count in splits.items())
+            console.print(_text(f"Splits of {domain}: {listed}."), soft_wrap=True)
     console.print(
         f"Images: {len(catalog.samples):,}. Domains: {len(catalog.domains)}. "
-        f"Classes: {len(catalog.classes)}. Problems: {len(catalog.problems) or 'none'}."
+        f"Classes: {len(catalog.classes)}. Groups: {_groups(catalog) or 'none'}. "
+        f"Problems: {len(catalog.problems) or 'none'}."
     )
     for problem in catalog.problems:
         level = (f"{problem.level}: ", "red" if problem.level == "error" else "yellow")
         console.print(Text.assemble(level, _text(problem.message)), soft_wrap=True)
+
+
+def _groups(catalog: "Catalog") -> int:
+    return len({(sample.domain, sample.group) for sample in catalog.samples if sample.group})
 
 
 def _text(name: str) -> Text:

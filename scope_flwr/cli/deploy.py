@@ -42,7 +42,6 @@ for command in (
 
 Site = Annotated[Path, typer.Argument(help="This site's folder.")]
 State = Annotated[Path | None, typer.Option(help="The state folder, in place of node.toml's.")]
-CLOCK_SECONDS = (-305, 5)  # how far a node's clock may be ahead, as Flower has it
 
 
 @app.command()
@@ -75,13 +74,14 @@ def node(
     Path(config.state).mkdir(mode=0o700, parents=True, exist_ok=True)
     cache = cache_of(resolve({"cache_dir": f"{config.state}/cache"}))
     try:
-        catalog = site_catalog(config, cache, config.group_pattern or None)
+        catalog = site_catalog(config, cache, config.form)
     except ScopeError as error:
-        catalog = site_catalog(config, cache, labelled=False)
+        catalog = site_catalog(config, cache, config.form, labelled=False)
         warn([f"{error}\nAs they are, these images can serve only as unlabelled ones."])
     warn([*(problem.message for problem in catalog.problems), *expiry_warnings(bundle)])
     out = console()
     out.print(f"Site {config.name}: {len(catalog.samples):,} images; state in {config.state}")
+    out.print(*catalog.notes, sep="\n")
     if catalog.classes:
         out.print(f"The server may be told these class names: {some(catalog.classes, 30)}")
     out.print("\n  ".join(["Its policy:", *policy.in_words(config)]))
@@ -155,6 +155,8 @@ def ping(
     node: Annotated[bool, typer.Option("--node", help="Check this site's node too.")] = False,
 ) -> None:
     """Check that the SuperLink answers, with the right certificate."""
+    from scope_flwr.deploy.gate import MOST_AHEAD, MOST_BEHIND
+
     is_site = node or (folder / NODE_CONFIG).exists()
     bundle = Bundle.open(folder, "site" if is_site else "coordinator")
     warn(expiry_warnings(bundle))
@@ -168,7 +170,7 @@ def ping(
         raise ScopeError(f"No SuperLink with this federation's certificate answers at {where}.")
     # The header is in whole seconds, and up to two old.
     ahead = time.time() - email.utils.parsedate_to_datetime(headers["date"]).timestamp() - 1
-    if is_site and not CLOCK_SECONDS[0] < ahead < CLOCK_SECONDS[1]:
+    if is_site and not -MOST_BEHIND < ahead < MOST_AHEAD:
         how = f"{abs(ahead):.0f} s {'ahead of' if ahead > 0 else 'behind'}"
         raise ScopeError(
             f"This machine's clock is about {how} the coordinator's, which refuses it."

@@ -1,5 +1,6 @@
 """The entry point. Commands import torch only once they run, so that --help is quick."""
 
+import io
 import logging
 import os
 import signal
@@ -52,6 +53,8 @@ def _options(
 
 def main() -> None:
     os.environ.update(switches())
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a file's name need not be in its encoding
+        sys.stdout.reconfigure(errors="surrogateescape")
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     # Leave by an exception, so that whatever was started is stopped on the way out.
     for number in (signal.SIGTERM, signal.SIGHUP):

@@ -10,6 +10,8 @@ import yaml
 
 from scope_flwr.errors import ScopeError
 
+MOST_BYTES, MOST_VALUES, DEEPEST = 1_000_000, 20_000, 20  # of a YAML file
+
 
 def read_arguments(arguments: Sequence[str]) -> dict[str, Any]:
     """Read `[FILE.yaml] [key=value ...]`, as text. A `key=value` wins over a file."""
@@ -46,9 +48,30 @@ class _TextLoader(yaml.BaseLoader):
         return super().construct_mapping(node, deep)
 
 
+def _check_size(text: bytes) -> None:
+    """Before anything is built. An alias counts for all that it stands for."""
+    if len(text) > MOST_BYTES:
+        raise yaml.YAMLError(f"it is larger than the limit of {MOST_BYTES / 1e6:g} MB.")
+    values, sizes = 0, dict[str | None, int]()
+    opened: list[tuple[str | None, int]] = []
+    for event in yaml.parse(text, _TextLoader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, values))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = opened.pop()
+            sizes[anchor] = values - before
+        values += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        if len(opened) > DEEPEST:
+            raise yaml.YAMLError(f"it is nested deeper than the limit of {DEEPEST}.")
+        if values > MOST_VALUES:
+            raise yaml.YAMLError(f"it has more keys and values than the limit of {MOST_VALUES:,}.")
+
+
 def read_file(name: str | Path) -> dict[str, Any]:
     try:
-        content = yaml.load(Path(name).expanduser().read_bytes(), _TextLoader) or {}
+        with Path(name).expanduser().open("rb") as file:
+            _check_size(text := file.read(MOST_BYTES + 1))
+        content = yaml.load(text, _TextLoader) or {}
     except OSError as error:
         raise ScopeError(f"Cannot read the settings file {name}: {error.strerror}.") from None
     except yaml.reader.ReaderError:

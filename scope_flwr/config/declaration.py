@@ -36,6 +36,7 @@ class Setting:
     at_most: float | None = None
     pattern: tuple[str, str] | None = None  # a regular expression, and the same in words
     free_text: bool = False  # a comma in it is a character, not a sweep
+    names_domain: bool = False  # likewise, but a study tries it as a sweep too
     # A place names files, and the pace changes how a run goes but never what comes of it.
     role: Literal["place", "pace", None] = None
     may_change: bool = False  # when a run goes on; places and the pace always may
@@ -44,7 +45,8 @@ class Setting:
 
     def convert(self, value: Any) -> Any:
         """Give a value, perhaps written as text, this setting's type."""
-        if isinstance(value, list | tuple) or (not self.free_text and "," in str(value)):
+        has_commas = self.free_text or self.names_domain
+        if isinstance(value, list | tuple) or (not has_commas and "," in str(value)):
             raise ScopeError(
                 f"{self.name}={value} gives several values, which means a sweep; one run takes "
                 "one. Write a list with +, as in adapter_blocks=1+3+6, and decimals with a point."

@@ -27,6 +27,7 @@ class Settings(
     groups.BackboneSettings,
     groups.ModelSettings,
     groups.AugmentationSettings,
+    groups.ReadingSettings,
     groups.DataSettings,
     groups.RunSettings,
 ):
@@ -170,10 +171,11 @@ class Settings(
         simulated: dict[str, Any] = {"clients_per_domain": 1, "partition": "domain"}
         simulated |= dict.fromkeys(("test_domain", "source_domains", "max_test_images"))
         if self.protocol != "unlabelled":  # whose server has images of its own
-            simulated |= {"dataset": NO_DATASET, "data_dir": None}
+            simulated |= {"dataset": NO_DATASET, "data_dir": None, "layout": None}
+            simulated |= {key: "auto" for key in SHARED if key.endswith("_column")}
         for key, unset in simulated.items():
             if getattr(self, key) != unset:
                 raise ScopeError(
                     f"{key} has no place in a deployment, where each site's node config names "
-                    "its own images."
+                    "its own images, and says how to read them."
                 )

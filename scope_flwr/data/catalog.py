@@ -1,7 +1,6 @@
 """What a data set holds, without its pixels."""
 
 import re
-import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,7 +8,8 @@ from pathlib import PurePosixPath
 from typing import Literal
 
 from scope_flwr.data.cache import Hold
-from scope_flwr.data.names import fold, some, sort_key
+from scope_flwr.data.form import Form
+from scope_flwr.data.names import Lookup, Names, fold, look_alikes, some, spelt
 from scope_flwr.errors import ScopeError, suggest
 
 
@@ -20,15 +20,21 @@ class Sample:
     label: int  # index into the classes, or -1
     split: str = ""  # "", "train", "val" or "test"
     group: str = ""
-    path: str = ""  # the image file, or the Parquet shard
+    path: str = ""  # the image file, or the shard
     row: int = -1  # the row in a shard
+    column: str = ""  # the shard's column of images
 
 
 @dataclass(frozen=True)
 class Problem:
-    level: Literal["error", "warning"]
+    level: Literal["error", "warning", "note"]
     kind: str
     message: str
+
+
+def note(message: str) -> Problem:
+    """What was understood. It travels with the problems until the catalog is built."""
+    return Problem("note", "read", message)
 
 
 @dataclass
@@ -39,6 +45,12 @@ class Catalog:
     problems: list[Problem] = field(default_factory=list)
     # Keeps unpacked or generated files in the cache for as long as the catalog is in use.
     holds: list[Hold] = field(default_factory=list, repr=False, compare=False)
+    notes: list[str] = field(default_factory=list)  # how it was read
+
+    def add(self, found: Iterable[Problem]) -> None:
+        found = list(found)
+        self.notes = [*self.notes, *(own.message for own in found if own.level == "note")]
+        self.problems = [*self.problems, *(own for own in found if own.level != "note")]
 
     def counts(self) -> dict[str, dict[str, int]]:
         """Count labelled images by domain and class, zeros included."""
@@ -48,11 +60,29 @@ class Catalog:
             for domain in self.domains
         }
 
+    def splits(self) -> dict[str, dict[str, int]]:
+        """Count labelled images by domain and by the split that the data gives them."""
+        found = Counter((s.domain, s.split or "none") for s in self.samples if s.label >= 0)
+        names = ("train", "val", "test", "none")
+        return {d: {name: found[d, name] for name in names if found[d, name]} for d in self.domains}
+
     def find_domain(self, name: str) -> str:
-        for domain in self.domains:
-            if fold(domain) == fold(name):
-                return domain
-        raise ScopeError(f"The data has no domain '{name}'. {suggest(name, self.domains)}")
+        if (place := Lookup(self.domains)(name)) < 0:
+            sweep = " One run takes one, and a study several." if "," in name else ""
+            raise ScopeError(
+                f"The data has no domain '{name}'. {suggest(name, self.domains)}{sweep}"
+            )
+        return self.domains[place]
+
+    def find_domains(self, written: str, joiner: str) -> list[str]:
+        """Of names that are joined by a sign, which one of them may also hold."""
+        lookup, parts, found = Lookup(self.domains), written.split(joiner), []
+        while parts:
+            fits = (n for n in range(len(parts), 1, -1) if lookup(joiner.join(parts[:n])) >= 0)
+            length = next(fits, 1)
+            found.append(self.find_domain(joiner.join(parts[:length])))
+            del parts[:length]
+        return found
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,45 +96,70 @@ class Entry:
     split: str = ""
     group: str = ""
     row: int = -1
+    column: str = ""
     file_name: str = ""  # the original name of an image inside a shard
 
+    def as_sample(self, domain: str, label: int) -> Sample:
+        split = "" if self.split == "full" else self.split
+        return Sample(self.name, domain, label, split, self.group, self.path, self.row, self.column)
 
-def build_catalog(
-    entries: Sequence[Entry], problems: Sequence[Problem], group_pattern: str | None = None
-) -> Catalog:
+
+def build_catalog(entries: Sequence[Entry], problems: Sequence[Problem], form: Form) -> Catalog:
     """Merge spellings, number the classes and count each file once."""
     problems = list(problems)
-    entries = _count_once(entries, problems)
-    if group_pattern:
-        entries = _group_by_name(entries, group_pattern, problems)
-    elif 0 < len(ungrouped := [entry.name for entry in entries if not entry.group]) < len(entries):
+    entries = with_groups(_count_once(entries, problems), form, problems)
+    domains = _names(entries, "domain", form, problems)
+    classes = _names(entries, "label", form, problems)
+    places = {label: classes.index(label) for label in {entry.label for entry in entries} if label}
+    shown = {domain: domains.of(domain) for domain in {entry.domain for entry in entries}}
+    samples = [
+        entry.as_sample(shown[entry.domain], places.get(entry.label, -1)) for entry in entries
+    ]
+    catalog = Catalog(domains.names, classes.names, samples)
+    catalog.add(problems)
+    return catalog
+
+
+def with_groups(entries: list[Entry], form: Form, problems: list[Problem]) -> list[Entry]:
+    if form.group_pattern:
+        return _group_by_name(entries, form.group_pattern, problems)
+    if 0 < len(ungrouped := [entry.name for entry in entries if not entry.group]) < len(entries):
         message = f"{len(ungrouped)} images have no group, unlike the rest: {some(ungrouped, 3)}."
         problems.append(Problem("warning", "ungrouped", message))
-    domains = spellings(entry.domain for entry in entries)
-    classes = spellings(label for _, label in {(e.domain, e.label) for e in entries if e.label})
-    labels = {key: index for index, key in enumerate(classes)}
-    samples = [
-        Sample(
-            name=entry.name,
-            domain=domains[fold(entry.domain)],
-            label=labels[fold(entry.label)] if entry.label else -1,
-            split="" if entry.split == "full" else entry.split,
-            group=entry.group,
-            path=entry.path,
-            row=entry.row,
-        )
-        for entry in entries
-    ]
-    return Catalog(list(domains.values()), list(classes.values()), samples, problems)
+    return entries
 
 
-def spellings(names: Iterable[str]) -> dict[str, str]:
-    """Map each folded name to its commonest spelling, in sorted order."""
-    uses = Counter(unicodedata.normalize("NFC", name).strip() for name in names)
-    chosen: dict[str, str] = {}
-    for name in sorted(uses, key=lambda name: (sort_key(name), -uses[name], name)):
-        chosen.setdefault(fold(name), name)
-    return chosen
+def _names(entries: Sequence[Entry], role: str, form: Form, problems: list[Problem]) -> Names:
+    """Class folders that lie side by side stay apart, however alike their names are.
+
+    Such domains do not, for one would then be held out while the other trains.
+    """
+    written = [name for entry in entries if (name := getattr(entry, role))]
+    beside: dict[object, set[str]] = defaultdict(set)
+    if alike := look_alikes(written):
+        for name, folder in {(getattr(e, role), PurePosixPath(e.path).parent) for e in entries}:
+            for own in (folder, *folder.parents):
+                if name and spelt(own.name) == spelt(name):
+                    beside[own.parent].add(name)
+    in_folders = {spelt(name) for own in beside.values() for name in own}
+    if role == "domain" or form.is_first_release:
+        beside.clear()
+    if not form.merge_spellings:
+        beside[None] = set(written)
+    if role == "label":  # each domain has one vote on the spelling
+        written = [label for _, label in {(e.domain, e.label) for e in entries if e.label}]
+    names = Names(written, beside.values())
+    for spellings in alike if form.merge_spellings and not form.is_first_release else []:
+        listed = " and ".join(map(repr, spellings))
+        if len(set(map(names.index, spellings))) > 1:
+            message = f"{listed} are folders side by side, so they stay apart."
+            problems.append(Problem("warning", "spellings", message))
+        elif in_folders.issuperset(spellings):
+            problems.append(note(f"{listed} are taken as one name."))
+        else:
+            message = f"{listed} are taken as one name. merge_spellings=false keeps them apart."
+            problems.append(Problem("warning", "spellings", message))
+    return names
 
 
 def raise_errors(problems: Iterable[Problem], advice: str = "") -> None:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from scope_flwr.data.catalog import Catalog, Problem, Sample
 from scope_flwr.data.decode import pixel_digest, read_images
+from scope_flwr.data.intensity import Intensity
 from scope_flwr.data.names import some
 from scope_flwr.errors import ScopeError
 
@@ -23,12 +24,19 @@ def check_catalog(catalog: Catalog) -> list[Problem]:
         problems.append(Problem("error", "no-shared-class", message))
     else:
         for domain, names in present.items():
-            if names and (missing := [name for name in catalog.classes if name not in names]):
+            held = set(names)
+            if names and (missing := [name for name in catalog.classes if name not in held]):
                 message = f"{domain} has no images of: {some(missing, 20)}."
                 problems.append(Problem("warning", "missing-class", message))
+    if len(catalog.classes) == 1:
+        message = (
+            f"There is only one class, {catalog.classes[0]}. Unless these are one site's images "
+            "among others, say where the labels are with layout= or label_column=."
+        )
+        problems.append(Problem("warning", "one-class", message))
     unlabelled = [sample.name for sample in catalog.samples if sample.label < 0]
     if len(unlabelled) == len(catalog.samples) > 0:
-        message = "No image has a label. A table needs a `label` column."
+        message = "No image has a label. Say where they are with layout= or label_column=."
         problems.append(Problem("error", "unlabelled", message))
     elif unlabelled:
         message = f"{len(unlabelled)} images have no label: {some(unlabelled, 3)}."
@@ -41,17 +49,20 @@ def unrelated_domains(classes: Mapping[str, Sequence[str]]) -> str:
     labelled = {domain: set(names) for domain, names in classes.items() if names}
     linked = set(next(iter(labelled.values()), ()))
     for _ in labelled:
+        before = len(linked)
         linked = linked.union(*(names for names in labelled.values() if names & linked))
+        if len(linked) == before:
+            break
     if all(names <= linked for names in labelled.values()):
         return ""
-    listed = "; ".join(f"{domain} has {some(classes[domain], 10)}" for domain in labelled)
+    listed = "; ".join(f"{d} has {some(classes[d], 10)}" for d in list(labelled)[:10])
     return f"Some domains share no class name: {listed}. Give each class one name everywhere."
 
 
-def check_images(catalog: Catalog) -> list[Problem]:
+def check_images(catalog: Catalog, intensity: Intensity) -> list[Problem]:
     """Decode everything, without the cache, and report bad images and duplicates."""
     problems, good, digests = [], [], []
-    images = read_images(catalog.samples, _CHECK_SIZE)
+    images = read_images(catalog.samples, _CHECK_SIZE, intensity)
     for sample, pixels in zip(catalog.samples, images, strict=True):
         if isinstance(pixels, ScopeError):
             problems.append(Problem("error", "bad-image", str(pixels)))

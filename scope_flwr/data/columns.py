@@ -1,39 +1,160 @@
-"""The columns of a manifest or a Parquet file, under the names that people give them."""
+"""What a table says of each image. Manifests and shards share these rules."""
 
-import re
-from collections.abc import Sequence
+import shlex
+from collections.abc import Collection
+from dataclasses import dataclass, field
 
-from scope_flwr.data.names import SPLITS, fold, split_of
+from scope_flwr.config.groups.reading import AUTO, NONE
+from scope_flwr.data.catalog import Problem, note
+from scope_flwr.data.form import Form
+from scope_flwr.data.names import SPLITS, fold, some, split_of
+from scope_flwr.data.roles import candidates
+from scope_flwr.data.tables import Table
 from scope_flwr.errors import ScopeError, suggest
 
-# The first name that a table has wins.
-_NAMES = {
-    "path": ("path", "filepath", "imagepath", "filename", "file", "image", "img"),
-    "label": ("label", "class", "classname", "labels", "category"),
-    "domain": ("domain", "site"),
-    "split": ("split",),
-    "group": ("group", "groupid", "patient", "patientid"),
-}
+NO_VALUE = frozenset({"", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null"})
+_MOST_CLASSES = 200  # of a column that is only guessed to hold labels
 
 
-def find_columns(header: Sequence[str]) -> dict[str, int]:
-    """Map each role that the header has to its position."""
-    folded = [fold(name) for name in header]
-    columns = {}
-    for role, names in _NAMES.items():
-        if name := next((name for name in names if name in folded), None):
-            columns[role] = folded.index(name)
-    return columns
+class Unclear(ScopeError):
+    """A table that could be read, if the user said what its columns mean."""
 
 
-def cell_text(value: object) -> str:
-    """Return a cell as a name. A column of numbers with gaps is often saved as `3.0`."""
-    if value is None or value != value:  # NaN
-        return ""
-    return re.sub(r"^(-?\d+)\.0+$", r"\1", str(value).strip())
+@dataclass(frozen=True, slots=True)
+class Said:
+    """One row. What the table has no column for is None."""
+
+    label: str | None
+    domain: str | None
+    split: str | None
+    group: str | None
 
 
-def split_cell(text: str, where: str) -> str:
-    if text and not split_of(text):
-        raise ScopeError(f"{where}: '{text}' is not a split. {suggest(text, SPLITS)}")
-    return split_of(text)
+@dataclass
+class Columns:
+    table: Table
+    form: Form
+    used: dict[str, list[int]] = field(default_factory=dict)  # by role
+
+    def choose(self, role: str) -> int | None:
+        """The role's column, by its name."""
+        table, stated = self.table, self.form.column(role)
+        found = candidates(role, table.header, self.form)
+        found = [index for index in found if index not in self._taken(role)]
+        if not found and stated != AUTO and stated.lower() != NONE:
+            raise self.unclear(f"has no column '{stated}' for {role}_column")
+        names = list(dict.fromkeys(table.header[index] for index in found))
+        if len(names) > 1 and not self.form.is_first_release:
+            options = " or ".join(as_setting(f"{role}_column", name) for name in names)
+            raise self.unclear(f"has several columns that could be the {role}", f"Give {options}.")
+        if len({tuple(table.column(i)) for i in found}) > 1 and not self.form.is_first_release:
+            raise self.unclear(f"has two columns named '{names[0]}'", "Rename one of them.")
+        if found:
+            self.used[role] = found[:1]
+        return found[0] if found else None
+
+    def choose_rest(self, classes: Collection[str] = ()) -> None:
+        """All but the path. `classes` are those that the folders give, folded."""
+        for role in ("label", "domain", "split", "group"):
+            self.choose(role)
+        for index in self.used.get("split", []):
+            if (values := self._values(index)) and not any(map(split_of, values)):
+                raise self.unclear(
+                    f"has the splits {some(sorted(values))}, and not train, val and test",
+                    "Rename them, or ignore them with split_column=none.",
+                )
+        if self.form.is_first_release:
+            return
+        if "split" not in self.used and self.form.split_column == AUTO:
+            splits = [i for i in self.free() if self._values(i) and self._are_splits(i)]
+            self.used |= {"split": splits} if len(splits) == 1 else {}
+        if "label" not in self.used and self.form.label_column == AUTO:
+            self.used |= {"label": found} if (found := self._unnamed_label(classes)) else {}
+
+    def require_label(self) -> None:
+        if "label" in self.used:
+            return
+        advice = "Name it with label_column=NAME"
+        if likely := self.categorical():
+            names = (as_setting("label_column", self.table.header[index]) for index in likely[:4])
+            advice = f"Give {' or '.join(names)}"
+        if len(self.binary()) > 1:
+            advice += ", or task=multilabel if each column of 0 and 1 is a finding"
+        raise self.unclear("has no column that is clearly the label", f"{advice}.")
+
+    def said(self, index: int) -> Said:
+        """Raise for a row that cannot be used."""
+        row, where = self.table.rows[index], self.table.where
+        cells = {role: row[columns[0]] for role, columns in self.used.items()}
+        if len(one_hot := self.used.get("label", [])) > 1:
+            cells["label"] = next((self.table.header[i] for i in one_hot if row[i] == "1"), "")
+        if cells.get("domain") == "":
+            raise ScopeError(f"{where(index)} has no domain.")
+        if split := cells.get("split"):
+            if not split_of(split):
+                raise ScopeError(
+                    f"{where(index)}: '{split}' is not a split. {suggest(split, SPLITS)} "
+                    "To ignore this column, give split_column=none."
+                )
+            cells["split"] = split_of(split)
+        label, group = (
+            "" if cells.get(role) in NO_VALUE else cells.get(role) for role in ("label", "group")
+        )
+        return Said(label, cells.get("domain"), cells.get("split"), group)
+
+    def described(self, name: str) -> Problem:
+        header = self.table.header
+        roles = [
+            f"{role} from {some((repr(header[index]) for index in columns), 8)}"
+            for role, columns in self.used.items()
+        ]
+        unused = [header[index] for index in self.free() if header[index]]
+        rest = f" Unused columns: {some(unused, 40)}." if unused else ""
+        return note(f"Read {name}: {'; '.join(roles) or 'images only'}.{rest}")
+
+    def unclear(self, cause: str, advice: str = "") -> Unclear:
+        return Unclear(f"{self.table} {cause}. {self.table.listed_columns()} {advice}".strip())
+
+    def free(self) -> list[int]:
+        taken = self._taken("")
+        return [index for index in range(len(self.table.header)) if index not in taken]
+
+    def categorical(self) -> list[int]:
+        """The free columns that could hold labels, those with the fewest values first."""
+        most = min(_MOST_CLASSES, max(2, len(self.table.rows) // 2))
+        sizes = {index: len(self._values(index)) for index in self.free()}
+        return sorted((i for i, size in sizes.items() if 2 <= size <= most), key=sizes.__getitem__)
+
+    def binary(self) -> list[int]:
+        return [i for i in self.free() if (own := self._values(i)) and own <= {"0", "1", "-1"}]
+
+    def _unnamed_label(self, classes: Collection[str]) -> list[int]:
+        free, binary, rows = self.free(), self.binary(), self.table.rows
+        if len(binary) > 1 and all([row[i] for i in binary].count("1") == 1 for row in rows):
+            return [] if any("-1" in self._values(index) for index in binary) else binary
+        if len(free) == 1 and not self.table.has_header:
+            return free
+        named = [
+            index
+            for index in free
+            if (own := self._values(index))
+            and all(fold(value) in classes and not value.isdigit() for value in own)
+        ]
+        return named if len(named) == 1 and not self.table.has_header else []
+
+    def _taken(self, but: str) -> set[int]:
+        """A column that the user has named may serve twice, as an id for the path and the group."""
+        if but and self.form.column(but) != AUTO:
+            return set()
+        return {index for columns in self.used.values() for index in columns}
+
+    def _values(self, index: int) -> set[str]:
+        return set(self.table.column(index)) - NO_VALUE
+
+    def _are_splits(self, index: int) -> bool:
+        return all(split_of(value) not in ("", "full") for value in self._values(index))
+
+
+def as_setting(key: str, value: str) -> str:
+    """As it can be typed into a shell."""
+    return f"{key}={shlex.quote(value)}"

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -12,11 +12,14 @@ from typing import Self
 import numpy as np
 import PIL
 
+from scope_flwr.config.groups.reading import AUTO
 from scope_flwr.data.cache import Cache, Hold, entry_key, file_stamp
 from scope_flwr.data.catalog import Catalog, Problem, Sample, raise_errors
 from scope_flwr.data.checks import check_duplicates
 from scope_flwr.data.decode import DECODE_RULES, pixel_digest, read_images
-from scope_flwr.data.names import fold, some
+from scope_flwr.data.intensity import Intensity
+from scope_flwr.data.names import absolute, fold, some
+from scope_flwr.data.survey import fit_intensity
 from scope_flwr.errors import ScopeError
 from scope_flwr.files import write_json
 
@@ -36,6 +39,7 @@ class Dataset:
     labels: np.ndarray
     digests: list[str]
     fingerprint: str
+    window: str = AUTO  # the setting, with whatever ranges were fitted to the images
     holds: list[Hold] = field(default_factory=list, repr=False)
 
     def group_numbers(self, indices: np.ndarray) -> np.ndarray | None:
@@ -58,16 +62,27 @@ class Dataset:
 
 
 def load_dataset(
-    catalog: Catalog, size: int, cache: Cache, *, skip_bad_images: bool = False
+    catalog: Catalog,
+    size: int,
+    cache: Cache,
+    *,
+    skip_bad_images: bool = False,
+    window: str = AUTO,
+    unseen: Collection[str] = (),
 ) -> Dataset:
-    """Decode the images, or find them in the cache. One error names everything that is wrong."""
+    """Decode the images, or find them in the cache. One error names everything that is wrong.
+
+    The `unseen` domains have no say in how high-bit values become brightness.
+    """
     if not catalog.samples:
         raise_errors([*catalog.problems, Problem("error", "empty", "There are no images.")])
     # Rows are in file order, so shards stream and any listing of the same files shares an entry.
     by_place = {(sample.path, sample.row): sample for sample in catalog.samples}
     stored = [by_place[place] for place in sorted(by_place)]
     row_of = {(sample.path, sample.row): row for row, sample in enumerate(stored)}
-    hold, digests, bad = _decoded(stored, size, cache)
+    fitted, catalog = fit_intensity(stored, window, unseen), replace(catalog)
+    catalog.add(fitted.problems)
+    hold, digests, bad = _decoded(stored, size, fitted.applied, cache)
     try:
         problems = list(catalog.problems)
         if bad and skip_bad_images:
@@ -94,18 +109,21 @@ def load_dataset(
         labels=np.array([sample.label for sample in samples], dtype=np.int64),
         digests=digests,
         fingerprint=_fingerprint(catalog, digests),
+        window=str(fitted.saved),
         holds=[hold],
     )
 
 
-def _decoded(samples: list[Sample], size: int, cache: Cache) -> tuple[Hold, list[str], list[str]]:
+def _decoded(
+    samples: list[Sample], size: int, intensity: Intensity, cache: Cache
+) -> tuple[Hold, list[str], list[str]]:
     """Return a hold on the samples' entry, each row's digest, and the bad images' errors."""
     stamps = {path: file_stamp(path) for path in {sample.path for sample in samples}}
-    files = [(os.path.abspath(s.path), s.row, stamps[s.path]) for s in samples]  # noqa: PTH100
-    key = entry_key("images", [size, DECODE_RULES, PIL.__version__, files])
+    files = [(str(absolute(s.path)), s.row, s.column, stamps[s.path]) for s in samples]
+    key = entry_key("images", [size, DECODE_RULES, str(intensity), PIL.__version__, files])
     pixel_bytes = len(samples) * size * size * 3
     for _ in range(_ATTEMPTS):
-        hold = cache.get(key, partial(_write, samples, size), lambda: pixel_bytes)
+        hold = cache.get(key, partial(_write, samples, size, intensity), lambda: pixel_bytes)
         if digests := _read_digests(hold.path, len(samples)):
             failed = [sample for sample, digest in zip(samples, digests, strict=True) if not digest]
             bad = [str(item) for item in read_images(failed, size) if isinstance(item, ScopeError)]
@@ -138,14 +156,14 @@ def _read_digests(entry: Path, count: int) -> list[str]:
     return digests
 
 
-def _write(samples: Sequence[Sample], size: int, folder: Path) -> None:
+def _write(samples: Sequence[Sample], size: int, intensity: Intensity, folder: Path) -> None:
     shape = (len(samples), size, size, 3)
     digests = []
     # Plain writes, because a full disk kills a process that writes through a memory map.
     with (folder / _IMAGES).open("wb") as file:
         header = {"descr": "|u1", "fortran_order": False, "shape": shape}
         np.lib.format.write_array_header_1_0(file, header)
-        for pixels in read_images(samples, size):
+        for pixels in read_images(samples, size, intensity):
             if isinstance(pixels, ScopeError):
                 file.write(bytes(size * size * 3))
                 digests.append("")

@@ -7,8 +7,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from scope_flwr.data.catalog import Entry, Problem
+from scope_flwr.data.catalog import Entry, Problem, note
+from scope_flwr.data.form import Form
+from scope_flwr.data.layout import ANY, as_advice, levels_of, with_group
+from scope_flwr.data.mask_files import IMAGE_FOLDERS
 from scope_flwr.data.names import absolute, domain_from, fold, some, split_of
+from scope_flwr.data.plausible import why_unlikely
 from scope_flwr.data.walk import Listing
 
 
@@ -23,17 +27,23 @@ class Place:
     split: str = ""
 
 
-def read_folders(root: Path, listing: Listing, problems: list[Problem]) -> list[Entry]:
+def read_folders(root: Path, listing: Listing, form: Form, problems: list[Problem]) -> list[Entry]:
     places = _infer_layout(root, listing.images)
-    entries, loose, nested = [], [], []
+    entries: list[Entry] = []
+    loose, nested = [], []
     for path in listing.images:
         place = places[path.parent]
-        if not place.label:
+        if not place.label and (form.is_first_release or not (place.split and place.domain)):
             loose.append(str(path))
             continue
         entries.append(Entry(str(path), str(path), place.domain, place.label, place.split))
         if place.below:
-            nested.append(str(path))
+            nested.append(entries[-1])
+    several = len({fold(entry.domain) for entry in entries}) > 1
+    if labelled := [entry for entry in entries if entry.label]:
+        levels = levels_of(root, labelled[len(labelled) // 2], several)
+        shown = "/".join(level if level == ANY else f"<{level}>" for level in levels)
+        problems.append(note(f"Read the folders of {root} as {shown}."))
     if loose:
         message = (
             f"{len(loose)} images are in no class folder, and are left out: {some(loose, 3)}. "
@@ -43,8 +53,13 @@ def read_folders(root: Path, listing: Listing, problems: list[Problem]) -> list[
     if nested:
         message = (
             f"{len(nested)} images are in folders below a class folder, and count as that "
-            f"class: {some(nested, 3)}."
+            f"class: {some((entry.name for entry in nested), 3)}."
         )
+        is_likely = not why_unlikely(labelled)
+        if is_likely and "group" in (
+            levels := with_group(root, nested, levels_of(root, nested[0], several))
+        ):
+            message += f" If those folders are patients, give {as_advice(levels)}."
         problems.append(Problem("warning", "nested", message))
     if entries and listing.empty_folders:
         message = f"Folders with no images: {some(map(str, listing.empty_folders))}."
@@ -67,6 +82,11 @@ def _infer_layout(root: Path, images: Sequence[Path]) -> dict[Path, Place]:
         for folder, count in Counter(path.parent for path in images).items()
     }
     inside = [place for place in places.values() if place.below]
+    in_images = [place for place in inside if fold(place.below[-1]) in IMAGE_FOLDERS]
+    if 2 * len(in_images) > len(inside):  # <class>/images/<image>
+        for place in in_images:
+            place.below.pop()
+        inside = [place for place in inside if place.below]
     if all(split_of(place.below[-1]) for place in inside):  # <class>/<split>/<image>
         for place in inside:
             place.split = split_of(place.below.pop())
@@ -104,6 +124,7 @@ def _unwrap(places: list[Place], *, in_domain: bool) -> list[str]:
                         place.split = split_of(place.below.pop(0))
                     elif name not in deep and (split_of(name) or not in_domain):
                         place.below.clear()
+                        place.split = split_of(name)
         elif len(deep) == 1 and (len(children) == 1 or (not in_domain and _wraps(deep, places))):
             (wrapper,) = deep
             wrappers.append(deep[wrapper][0].below[0])
@@ -124,7 +145,7 @@ def _by_first_folder(places: list[Place]) -> dict[str, list[Place]]:
     children = defaultdict(list)
     for place in places:
         if place.below:
-            children[fold(place.below[0])].append(place)
+            children[place.below[0]].append(place)
     return children
 
 

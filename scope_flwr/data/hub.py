@@ -1,14 +1,19 @@
 """Data sets on the Hugging Face hub."""
 
+import glob
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from scope_flwr.data.parquet import missing_shards
-from scope_flwr.data.walk import ARCHIVE_SUFFIXES, LIST_SUFFIXES, MANIFEST_SUFFIXES
-from scope_flwr.errors import ScopeError
+from scope_flwr.data.form import Form
+from scope_flwr.data.names import domain_from, some
+from scope_flwr.data.shards import missing_shards
+from scope_flwr.data.walk import ARCHIVE_SUFFIXES, SHARD_SUFFIXES, TABLE_SUFFIXES
+from scope_flwr.errors import ScopeError, suggest
 
-_FILE_SUFFIXES = (*ARCHIVE_SUFFIXES, *LIST_SUFFIXES, *MANIFEST_SUFFIXES, ".parquet")
+_FILE_SUFFIXES = (*ARCHIVE_SUFFIXES, *SHARD_SUFFIXES, *TABLE_SUFFIXES)
+_CONVERTED = "refs/convert/parquet"  # where the hub keeps its own Parquet copy of a data set
 
 
 def is_hub_id(source: str) -> bool:
@@ -20,23 +25,29 @@ def is_hub_id(source: str) -> bool:
     )
 
 
-def fetch_dataset(repo_id: str) -> Path:
-    """Return the folder of a data set's Parquet files. A whole local copy needs no network."""
-    from huggingface_hub import constants, errors, snapshot_download
+def fetch_dataset(repo_id: str, form: Form) -> tuple[Path, list[Path]]:
+    """Return a data set's folder and its Parquet files. A whole local copy needs no network."""
+    from huggingface_hub import constants, errors, list_repo_files, snapshot_download
 
-    def snapshot(*, offline: bool) -> Path:
-        folder = snapshot_download(
-            repo_id, repo_type="dataset", allow_patterns="*.parquet", local_files_only=offline
-        )
-        return Path(str(folder))
+    def snapshot(revision: str | None, names: Sequence[str] = ()) -> Path:
+        """Without `names`, the local copy."""
+        wanted = list(map(glob.escape, names)) or "*.parquet"
+        options = {"revision": revision, "allow_patterns": wanted, "local_files_only": not names}
+        return Path(str(snapshot_download(repo_id, repo_type="dataset", **options)))  # type: ignore[call-overload]
 
+    revisions = [form.dataset_revision] if form.dataset_revision else [None, _CONVERTED]
     gaps: list[str] = []
-    with suppress(OSError, ValueError):
-        folder = snapshot(offline=True)
-        shards = [shard for shard in folder.rglob("*.parquet") if shard.exists()]
-        gaps = missing_shards(shards)
-        if shards and not gaps:
-            return folder
+    for revision in revisions:
+        with suppress(OSError, ValueError, _Absent):
+            folder = snapshot(revision)
+            names = [str(p.relative_to(folder)) for p in folder.rglob("*.parquet") if p.exists()]
+            # What lies here may be only the configs that were asked for before.
+            is_sure = constants.HF_HUB_OFFLINE or not any(map(_config, names))
+            is_sure = is_sure or form.dataset_config not in (None, "all")
+            shards = [folder / name for name in _chosen(repo_id, names, form)] if is_sure else []
+            gaps = gaps or missing_shards(shards)
+            if shards and not missing_shards(shards):
+                return folder, shards
 
     missing = f"lacks {Path(gaps[0]).name}" if gaps else "does not hold it"
     no_folder = f"There is no file or folder '{repo_id}'"
@@ -48,7 +59,17 @@ def fetch_dataset(repo_id: str) -> Path:
     if constants.HF_HUB_OFFLINE:
         raise ScopeError(unreachable)
     try:
-        folder = snapshot(offline=False)
+        for revision in revisions:
+            files = list_repo_files(repo_id, repo_type="dataset", revision=revision)
+            if names := _chosen(repo_id, [n for n in files if n.endswith(".parquet")], form):
+                folder = snapshot(revision, names)
+                break
+    except ScopeError:
+        raise
+    except errors.RevisionNotFoundError as error:
+        if form.dataset_revision:
+            raise ScopeError(f"{repo_id} has no dataset_revision={revision}.") from error
+        names = []
     except errors.GatedRepoError as error:
         raise ScopeError(
             f"The hub data set {repo_id} is gated. Accept its terms, then run `hf auth login`."
@@ -60,11 +81,34 @@ def fetch_dataset(repo_id: str) -> Path:
     except Exception as error:  # the HTTP client's errors share no base with the hub's
         reason = str(error).partition("\n")[0]
         raise ScopeError(f"{unreachable} ({reason})") from error
-    shards = list(folder.rglob("*.parquet"))
-    if not shards:
+    if not names:
         raise ScopeError(
             f"The hub data set {repo_id} has no Parquet files. Download it, and give its path."
         )
-    if missing_shards(shards):  # a failed connection falls back on the partial copy
+    shards = [folder / name for name in names]
+    if not all(map(Path.exists, shards)):  # a failed connection falls back on the partial copy
         raise ScopeError(unreachable)
-    return folder
+    return folder, shards
+
+
+class _Absent(ScopeError):
+    pass
+
+
+def _config(name: str) -> str:
+    """The folder that a shard is in, unless that says nothing."""
+    found = domain_from(part.removeprefix("partial-") for part in reversed(Path(name).parent.parts))
+    return "" if found == "data" else found
+
+
+def _chosen(repo_id: str, names: Sequence[str], form: Form) -> list[str]:
+    configs, stated = sorted({_config(name) or "default" for name in names}), form.dataset_config
+    if stated is None and len(configs) > 1 and not form.is_first_release:
+        raise ScopeError(
+            f"The hub data set {repo_id} has several configs: {some(configs, 20)}. Choose one, as "
+            f"in dataset_config={configs[0]}. If they are its domains, give dataset_config=all."
+        )
+    wanted = configs if stated in (None, "all") or not names else str(stated).split("+")
+    for name in set(wanted) - set(configs):
+        raise _Absent(f"{repo_id} has no dataset_config={name}. {suggest(name, configs)}")
+    return sorted(name for name in names if (_config(name) or "default") in wanted)

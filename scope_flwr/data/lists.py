@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from scope_flwr.data.catalog import Entry, Problem
+from scope_flwr.data.catalog import Entry, Problem, note
 from scope_flwr.data.folders import Place, place_images
-from scope_flwr.data.names import domain_of_table, fold, split_in, split_of
-from scope_flwr.data.text import Locator, peek, read_text
+from scope_flwr.data.locator import Locator, Stems
+from scope_flwr.data.names import domain_of_table, fold, some, split_of_table
+from scope_flwr.data.text import peek, read_text
 from scope_flwr.data.walk import IMAGE_SUFFIXES
 from scope_flwr.errors import ScopeError
 
@@ -31,18 +32,21 @@ def is_list(path: Path) -> bool:
 
 
 def read_lists(
-    paths: Sequence[Path], data_dir: Path | None, problems: list[Problem]
+    paths: Sequence[Path], data_dir: Path | None, stems: Stems, problems: list[Problem]
 ) -> list[Entry]:
     """Read lists together. Where their numbers follow the folders, the folders name the classes.
 
     So it does not matter whether numbers start from 0 or 1, or differ from list to list.
     """
-    lists = {path: lines for path in paths if (lines := _read_list(path, data_dir, problems))}
+    read = {path: _read_list(path, data_dir, stems, problems) for path in paths}
+    lists = {path: lines for path, lines in read.items() if lines}
     if not lists:
         return []
     places = place_images({line.image for lines in lists.values() for line in lines})
     numbering = {path: _numbering(lines, places) for path, lines in lists.items()}
     by_folder = all(numbering.values()) or any(len(found) > 1 for found in numbering.values())
+    source = "the folders that they follow" if by_folder else "their numbers"
+    problems.append(note(f"Read the lists {some(map(str, lists))}: classes from {source}."))
 
     entries = []
     for path, lines in lists.items():
@@ -51,7 +55,7 @@ def read_lists(
             problems.append(Problem("error", "conflicting-label", message))
         for line in lines:
             place = places[line.image]
-            expected = numbering[path].get(fold(place.label), line.number)
+            expected = numbering[path].get(place.label, line.number)
             if by_folder and line.number != expected:
                 message = (
                     f"{line.where}: the label is {line.number}, but the other images in "
@@ -64,7 +68,7 @@ def read_lists(
                     path=str(line.image),
                     domain=place.domain if by_folder else domain_of_table(path),
                     label=place.label if by_folder else str(line.number),
-                    split=split_in(path.stem) or split_of(path.parent.name) or place.split,
+                    split=split_of_table(path) or place.split,
                 )
             )
     return entries
@@ -75,7 +79,9 @@ def _lines(text: str) -> list[tuple[int, str]]:
     return [(number, line) for number, line in numbered if line and not line.startswith("#")]
 
 
-def _read_list(path: Path, data_dir: Path | None, problems: list[Problem]) -> list[_Line]:
+def _read_list(
+    path: Path, data_dir: Path | None, stems: Stems, problems: list[Problem]
+) -> list[_Line]:
     rows = []
     for number, text in _lines(read_text(path)):
         where = f"{path}, line {number}"
@@ -87,7 +93,7 @@ def _read_list(path: Path, data_dir: Path | None, problems: list[Problem]) -> li
     try:
         if not rows:
             raise ScopeError(f"{path} has no lines of the form `path label`.")
-        locator = Locator(path, [written for _, written, _ in rows], data_dir)
+        locator = Locator(path, [written for _, written, _ in rows], data_dir, stems)
     except ScopeError as error:
         problems.append(Problem("error", "missing-images", str(error)))
         return []
@@ -96,7 +102,7 @@ def _read_list(path: Path, data_dir: Path | None, problems: list[Problem]) -> li
         if image := locator.find(written):
             lines.append(_Line(where, image, label))
         else:
-            message = f"{where}: {written} is not in {locator.base}."
+            message = f"{where}: {locator.why_missing(written)}"
             problems.append(Problem("error", "missing-file", message))
     return lines
 
@@ -105,10 +111,10 @@ def _numbering(lines: list[_Line], places: dict[Path, Place]) -> dict[str, int]:
     """Map each class folder to its number, or return {} if folders and numbers are unrelated."""
     votes: dict[str, Counter[int]] = defaultdict(Counter)
     for line in lines:
-        votes[fold(places[line.image].label)][line.number] += 1
+        votes[places[line.image].label][line.number] += 1
     usual = {folder: found.most_common(1)[0][0] for folder, found in votes.items()}
     agreeing = sum(votes[folder][number] for folder, number in usual.items())
-    one_to_one = "" not in usual and len(set(usual.values())) == len(usual)
+    one_to_one = "" not in usual and len(set(usual.values())) >= len(set(map(fold, usual)))
     # A few odd lines are mistakes to report, but one folder with two labels is a flat layout.
     needed = len(lines) * (0.8 if len(usual) > 1 else 1)
     return usual if one_to_one and agreeing >= needed else {}

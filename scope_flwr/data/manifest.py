@@ -1,113 +1,135 @@
-"""CSV manifests with `path`, `label` and `domain` columns, as spreadsheets save them."""
+"""A table that names image files, one in each row."""
 
-import csv
-import io
-import itertools
+import re
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
+from scope_flwr.config.groups.reading import AUTO
 from scope_flwr.data.catalog import Entry, Problem
-from scope_flwr.data.columns import cell_text, find_columns, split_cell
+from scope_flwr.data.columns import Columns, Unclear
 from scope_flwr.data.folders import place_images
-from scope_flwr.data.names import domain_of_table, fold, split_in
-from scope_flwr.data.text import Locator, peek, read_text
+from scope_flwr.data.form import Form
+from scope_flwr.data.labels import check_joined
+from scope_flwr.data.locator import Locator, Stems
+from scope_flwr.data.names import domain_of_table, fold, split_of_table
+from scope_flwr.data.tables import Table
 from scope_flwr.errors import ScopeError
 
-_TITLE_ROWS = 30  # how far down the header may be
-_NO_VALUE = {"NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null"}
+_FIELD = re.compile(r"\{([^{}]+)\}")
 
 
-def is_manifest(path: Path) -> bool:
-    """Say whether a file found among the data is a manifest, and not saved predictions."""
-    header = _find_header(peek(path))
-    if header is None:
-        return False
-    return "label" in find_columns(header[2]) and "confidence" not in map(fold, header[2])
+class Manifest:
+    """`stems` are the images that bare ids may stand for."""
 
+    def __init__(self, table: Table, form: Form, stems: Stems) -> None:
+        self.table, self._form, self._stems = table, form, stems
+        self.columns = Columns(table, form)
 
-def read_manifest(path: Path, data_dir: Path | None, problems: list[Problem]) -> list[Entry]:
-    rows = _read_rows(path, problems)
-    if not any(row["path"] for _, row in rows):
-        raise ScopeError(f"{path} lists no images.")
-    locator = Locator(path, [row["path"] for _, row in rows if row["path"]], data_dir)
-    domain = domain_of_table(path)
-    entries = []
-    for where, row in rows:
-        if empty := [role for role in ("path", "domain") if row.get(role) == ""]:
-            problems.append(Problem("error", "bad-row", f"{where} has no {empty[0]}."))
-            continue
-        image = locator.find(row["path"])
-        if image is None:
-            message = f"{where}: {row['path']} is not in {locator.base}."
-            problems.append(Problem("error", "missing-file", message))
-            continue
-        try:
-            split = split_cell(row.get("split", ""), where) or split_in(path.stem)
-        except ScopeError as error:
-            problems.append(Problem("error", "bad-row", str(error)))
-            continue
-        label, group = (row.get(role, "") for role in ("label", "group"))
-        entries.append(
-            Entry(
-                name=str(image),
-                path=str(image),
-                domain=row.get("domain", domain),
-                label="" if label in _NO_VALUE else label,
-                split=split,
-                group="" if group in _NO_VALUE else group,
+    def read(
+        self, problems: list[Problem], classes: Collection[str], labelled: bool, is_given: bool
+    ) -> list[Entry]:
+        """Raise Unclear, and leave `problems` as they are, unless its columns are understood.
+
+        A table that was only found among the images must have labels to be of use.
+        """
+        table, columns, written = self.table, self.columns, self.written_paths()
+        columns.choose_rest(classes)
+        if labelled or not (is_given or self._form.levels or self._form.path_column != AUTO):
+            columns.require_label()
+        locator = self.locator(written)
+        pattern = "" if "path" in columns.used else f", with paths as {self._form.path_column}"
+        problems.append(columns.described(f"{table}{pattern}"))
+        for number in table.overlong:
+            message = f"{table}, row {number} has more cells than the header."
+            advice = f" Quote names with '{table.delimiter}'." if table.delimiter else ""
+            problems.append(Problem("error", "bad-row", message + advice))
+        domain, split = (
+            domain_of_table(table.path, table.name),
+            split_of_table(table.path, table.name),
+        )
+        entries = []
+        for index, text in enumerate(written):
+            try:
+                self._check_quotes(index, locator)
+                said = columns.said(index)
+                if not text:
+                    raise ScopeError(f"{table.where(index)} has no path.")
+            except ScopeError as error:
+                problems.append(Problem("error", "bad-row", str(error)))
+                continue
+            if not (images := locator.find_all(text)):
+                message = f"{table.where(index)}: {locator.why_missing(text)}"
+                problems.append(Problem("error", "missing-file", message))
+            facts = (said.domain or domain, said.label or "", said.split or split, said.group or "")
+            entries += [Entry(str(image), str(image), *facts) for image in images]
+        if "label" in columns.used and labelled:
+            labels = {entry.label for entry in entries}
+            problems += check_joined(
+                labels, table, table.header[columns.used["label"][0]], self._form
             )
-        )
-    return entries if "domain" in rows[0][1] or not entries else _with_folder_domains(entries)
+        return self._with_folders(entries) if entries else []
 
+    def written_paths(self) -> list[str]:
+        table, columns, stated = self.table, self.columns, self._form.path_column
+        if not table.rows:
+            raise Unclear(f"{table} lists no images.")
+        if (names := _FIELD.findall(stated)) and stated not in table.header:
+            for name in set(names) - set(table.header):
+                raise columns.unclear(f"has no column '{name}' for path_column")
+            places = {name: table.header.index(name) for name in names}
+            return [_filled(stated, row, places) for row in table.rows]
+        index = columns.choose("path")
+        if index is None and stated == AUTO and not self._form.is_first_release:
+            fitting = [i for i in columns.free() if self._stems.are_named_by(table.column(i))]
+            if len(fitting) == 1:
+                (index,) = columns.used["path"] = fitting
+        if index is None:
+            raise columns.unclear(
+                "has no column that is clearly the images' paths",
+                "Name it with path_column=NAME. It may hold paths, file names with or without "
+                "their ending, or folders, and path_column='{a}_{b}' joins several columns.",
+            )
+        return table.column(index)
 
-def _with_folder_domains(entries: list[Entry]) -> list[Entry]:
-    """Take domains from paths that read <domain>/<class>/<image>, if all of them do."""
-    by_path = place_images(Path(entry.path) for entry in entries)
-    places = [(entry, by_path[Path(entry.path)]) for entry in entries]
-    if any(fold(entry.label) != fold(place.label) for entry, place in places if entry.label):
-        return entries
-    return [replace(entry, domain=place.domain or entry.domain) for entry, place in places]
-
-
-def _read_rows(path: Path, problems: list[Problem]) -> list[tuple[str, dict[str, str]]]:
-    """Return each row's place, numbered as a spreadsheet shows it, and its cells by role."""
-    text = read_text(path)
-    found = _find_header(text)
-    if found is None:
-        raise ScopeError(
-            f"{path} has no header row with a `path` column. A manifest's columns are path, label "
-            "and domain, and optionally split and group."
-        )
-    delimiter, header_row, header = found
-    columns = find_columns(header)
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    rows = []
-    try:
-        for number, cells in enumerate(reader, start=1):
-            if number <= header_row or cells == header or not "".join(cells).strip():
-                continue
-            where = f"{path}, row {number}"
-            if "".join(cells[len(header) :]).strip():
-                message = f"{where} has more cells than the header. Quote names with '{delimiter}'."
-                problems.append(Problem("error", "bad-row", message))
-                continue
-            cells += [""] * len(header)
-            rows.append((where, {role: cell_text(cells[i]) for role, i in columns.items()}))
-    except csv.Error as error:
-        raise ScopeError(f"{path}, line {reader.line_num}: {error}.") from error
-    return rows
-
-
-def _find_header(text: str) -> tuple[str, int, list[str]] | None:
-    """Return the delimiter, row number and cells of the row that names the most columns."""
-    best, most = None, 0
-    for delimiter in ",;\t|":
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    def locator(self, written: list[str]) -> Locator:
+        form = self._form
+        data_dir = Path(form.data_dir).expanduser() if form.data_dir else None
+        named = list(filter(None, written))
         try:
-            for number, cells in enumerate(itertools.islice(reader, _TITLE_ROWS), start=1):
-                columns = find_columns(cells)
-                if "path" in columns and len(columns) > most:
-                    best, most = (delimiter, number, cells), len(columns)
-        except csv.Error:
-            continue
-    return best
+            return Locator(self.table.path, named, data_dir, self._stems, form.path_column != AUTO)
+        except ScopeError as error:
+            raise Unclear(f"{error} {self.table.listed_columns()}") from None
+
+    def _check_quotes(self, index: int, locator: Locator) -> None:
+        """A quote that is left open swallows the rows after it into one cell."""
+        delimiter = self.table.delimiter
+        for cell in self.table.rows[index] if delimiter else ():
+            for line in cell.split("\n")[1:]:
+                parts = [part.strip(' "') for part in line.split(delimiter)]
+                whole = len(parts) == len(self.table.header) and "path" not in self.columns.used
+                if len(parts) > 1 and (whole or any(map(locator.find, filter(None, parts)))):
+                    raise ScopeError(
+                        f"{self.table.where(index)} opens a quote that takes in the rows after it, "
+                        f"from '{line[:60]}'. Close the quote, or remove it."
+                    )
+
+    def _with_folders(self, entries: list[Entry]) -> list[Entry]:
+        """What the table does not say may be in the paths, as <domain>/<split>/<class>/<image>."""
+        by_path = place_images(Path(entry.path) for entry in entries)
+        places = [(entry, by_path[Path(entry.path)]) for entry in entries]
+        has_domains = "domain" not in self.columns.used and self._form.domain_column == AUTO
+        has_domains &= all(fold(e.label) == fold(place.label) for e, place in places if e.label)
+        has_splits = "split" not in self.columns.used and self._form.split_column == AUTO
+        return [
+            replace(
+                entry,
+                domain=(has_domains and place.domain) or entry.domain,
+                split=entry.split or (has_splits and place.split) or "",
+            )
+            for entry, place in places
+        ]
+
+
+def _filled(pattern: str, row: list[str], places: dict[str, int]) -> str:
+    return _FIELD.sub(lambda match: row[places[match[1]]], pattern)

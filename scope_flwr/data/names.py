@@ -4,8 +4,11 @@ import functools
 import os
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
+
+from scope_flwr.data.text import legible
 
 # "full" is a folder or list that repeats the others; the catalog turns it into "no split".
 SPLITS = {
@@ -27,7 +30,7 @@ _FILLER = {"kfold", "list", "labels", "split", "manifest", "metadata", "annotati
 @functools.lru_cache(maxsize=65536)
 def fold(name: str) -> str:
     """Return the key under which `Real World`, `real_world` and `Réal-World` are one name."""
-    text = unicodedata.normalize("NFKD", name).casefold()
+    text = unicodedata.normalize("NFKD", legible(name)).casefold()
     # Exports leave invisible characters, and Windows drops a folder's last full stop.
     text = "".join(char for char in text if char.isprintable()).strip().rstrip(".")
     # Only Latin letters lose their accents: in other scripts a mark makes another letter.
@@ -35,6 +38,56 @@ def fold(name: str) -> str:
     # A hyphen at either end is a sign (`-1`, `HER2-`), and `1_2` is not `12`.
     text = re.sub(r"(?<=\w)-(?=\w)|[\s_]+", " ", text)
     return unicodedata.normalize("NFC", re.sub(r"(?<!\d) | (?!\d)", "", text))
+
+
+def spelt(name: str) -> str:
+    return unicodedata.normalize("NFC", legible(name)).strip()
+
+
+class Names:
+    """The distinct names among some spellings, sorted. The commonest spelling of each is shown.
+
+    Spellings are one name if they fold alike, unless two of them are in one of the sets `beside`.
+    """
+
+    def __init__(self, spellings: Iterable[str], beside: Iterable[Collection[str]] = ()) -> None:
+        self._apart = {fold(alike[0]) for names in beside for alike in look_alikes(names)}
+        uses = Counter(map(spelt, spellings))
+        chosen: dict[str, str] = {}
+        for name in sorted(uses, key=lambda name: (sort_key(name), -uses[name], name)):
+            chosen.setdefault(self._key(name), name)
+        self.names = sorted(chosen.values(), key=lambda name: (sort_key(name), name))
+        self._places = {self._key(name): place for place, name in enumerate(self.names)}
+
+    def index(self, spelling: str) -> int:
+        return self._places[self._key(spelling)]
+
+    def of(self, spelling: str) -> str:
+        return self.names[self.index(spelling)]
+
+    def _key(self, name: str) -> str:
+        return f"/{spelt(name)}" if fold(name) in self._apart else fold(name)
+
+
+def look_alikes(names: Iterable[str]) -> list[list[str]]:
+    """The sets of two or more spellings that fold alike."""
+    found = defaultdict(set)
+    for name in set(names):
+        found[fold(name)].add(spelt(name))
+    return sorted(sorted(alike) for alike in found.values() if len(alike) > 1)
+
+
+class Lookup:
+    """Finds a name among `names` by its spelling, or else as the only one that folds alike."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self._exact = {spelt(name): place for place, name in enumerate(names)}
+        uses = Counter(map(fold, names))
+        self._folded = {fold(n): place for place, n in enumerate(names) if uses[fold(n)] == 1}
+
+    def __call__(self, name: str) -> int:
+        """Its place, or −1."""
+        return self._exact.get(spelt(name), self._folded.get(fold(name), -1))
 
 
 def sort_key(name: str) -> list[str | int]:
@@ -59,15 +112,20 @@ def split_in(file_stem: str) -> str:
     return splits.pop() if len(splits) == 1 else ""  # `train_val` is neither
 
 
+def split_of_table(path: Path, name: str = "") -> str:
+    """Every reader's rule: a row's own cell, else this, else the folders of its image."""
+    return split_in(name) or split_in(path.stem) or split_of(absolute(path).parent.name)
+
+
 def domain_from(folders: Iterable[str]) -> str:
     """Name a domain after the innermost folder whose name says something."""
     telling = [name for name in folders if fold(name) not in _GENERIC and not split_of(name)]
     return telling[-1] if telling else "data"
 
 
-def domain_of_table(path: Path) -> str:
+def domain_of_table(path: Path, name: str = "") -> str:
     """Name a domain after a list such as `photo_train.txt`, or else after its folder."""
-    words = re.split(r"[_\s.-]+", path.stem)
+    words = re.split(r"[_\s.-]+", name or path.stem)
     name = "_".join(word for word in words if not split_of(word) and fold(word) not in _FILLER)
     return domain_from([*absolute(path).parent.parts[-2:], name])
 

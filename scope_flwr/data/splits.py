@@ -48,6 +48,7 @@ class Split:
     test: np.ndarray
     used: dict[str, Any]  # domain -> purpose -> the given splits that served it
     warnings: list[str]
+    also_in_sources: int = 0  # the held-out images that are left out for that
 
 
 def split_dataset(
@@ -90,14 +91,27 @@ def split_dataset(
         raise ScopeError(f"Two clients would be named {twice[0]}. Rename one of the domains.")
 
     test: list[int] = []
+    shared: set[str] = set()
     if held_out:
         distinct = {dataset.digests[index]: index for index in reversed(labelled[held_out])}
-        order = sorted(distinct, key=lambda digest: derive_seed(seed, "test", digest))
+        shared = {dataset.digests[i] for own in sources for i in labelled[own]} & distinct.keys()
+        if len(shared) == len(distinct):
+            raise ScopeError(f"Every image of {held_out} is also in a source, so none can test.")
+        if shared:
+            warnings.append(
+                f"{len(shared)} images of {held_out} are also in a source, and are left out of its "
+                "score."
+            )
+        order = sorted(
+            distinct.keys() - shared, key=lambda digest: derive_seed(seed, "test", digest)
+        )
         test = [distinct[digest] for digest in order[:max_test_images]]
         used[held_out] = {"test": _split_names(catalog, labelled[held_out])}
     _check_classes(dataset, clients, held_out, labelled[held_out] if held_out else [])
     clients.sort(key=lambda client: client.name)
-    return Split(list(catalog.classes), held_out, clients, _array(test), used, warnings)
+    return Split(
+        list(catalog.classes), held_out, clients, _array(test), used, warnings, len(shared)
+    )
 
 
 def _choose_sources(
@@ -306,15 +320,18 @@ class _Source:
         """Move about `fraction` of each class to validation, but never a class's last unit."""
         sizes = self._labels(units)
         in_val: Counter[int] = Counter()
-        chosen = set()
+        chosen, holding = set(), defaultdict(list)
+        for number, unit in enumerate(units):
+            for label in self._labels([unit]):
+                holding[label].append(number)
         for label in sorted(sizes, key=lambda label: (sizes[label], label)) if fraction else ():
             wanted = max(1, round(fraction * sizes[label]))
-            for number, unit in enumerate(units):
+            for number in holding[label]:
                 if in_val[label] >= wanted:
                     break
-                if number in chosen or all(self.samples[i].label != label for i in unit):
+                if number in chosen:
                     continue
-                own = self._labels([unit])
+                own = self._labels([units[number]])
                 overshoots = in_val[label] and in_val[label] + own[label] / 2 > wanted
                 if not overshoots and all(in_val[c] + n < sizes[c] for c, n in own.items()):
                     chosen.add(number)

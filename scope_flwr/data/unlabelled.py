@@ -8,6 +8,7 @@ import numpy as np
 from scope_flwr.data.cache import Cache
 from scope_flwr.data.catalog import Catalog
 from scope_flwr.data.dataset import Dataset
+from scope_flwr.data.form import Form
 from scope_flwr.data.names import fold, sort_key
 from scope_flwr.data.sources import list_images, open_catalog
 from scope_flwr.data.splits import ClientSplit
@@ -17,21 +18,26 @@ from scope_flwr.seeding import derive_seed
 
 
 def open_with_plain_sites(
-    root: Path, source_domain: str, cache: Cache, group_pattern: str | None
+    root: Path, source_domain: str, cache: Cache, form: Form
 ) -> Catalog | None:
     """Read `<source>/<class>/<image>` beside `<site>/<image>`. None if no site is laid out so."""
     children = {fold(child.name): child for child in sorted(root.glob("[!.]*/"))}
     if (source := children.pop(fold(source_domain), None)) is None:
         return None
-    sites = {child: images for child in children.values() if (images := walk(child).images)}
+    sites = {
+        child: images
+        for child in children.values()
+        if (images := walk(child, form.is_first_release).images)
+    }
     if not any(image.parent == child for child, images in sites.items() for image in images):
         return None
-    catalog = open_catalog(str(source), cache, group_pattern=group_pattern)
+    catalog = open_catalog(str(source), cache, form)
     samples = [replace(sample, domain=source.name) for sample in catalog.samples]
     for child in sites:
-        own = list_images([child], catalog.classes, cache=cache)
+        own = list_images([child], catalog.classes, Form(data_reading=form.data_reading), cache)
         samples += [replace(sample, domain=child.name) for sample in own.samples]
         catalog.problems += own.problems
+        catalog.notes += own.notes
     domains = sorted([source.name, *(child.name for child in sites)], key=sort_key)
     return replace(catalog, domains=domains, samples=samples)
 

@@ -1,23 +1,36 @@
 """List the files under a folder, by kind."""
 
 import os
+import re
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from scope_flwr.data.catalog import Problem
 from scope_flwr.data.names import some
+from scope_flwr.errors import ScopeError
 
-IMAGE_SUFFIXES = (
+_FIRST_IMAGES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif"),
     *(".ppm", ".pgm", ".pbm"),
 )
+DICOM_SUFFIXES = (".dcm", ".dicom", ".ima")
+IMAGE_SUFFIXES = (*_FIRST_IMAGES, *DICOM_SUFFIXES, ".heic", ".heif")
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
-MANIFEST_SUFFIXES = (".csv", ".tsv")
+SHARD_SUFFIXES = (".parquet", ".arrow", ".npz")
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 LIST_SUFFIXES = (".txt", ".lst", ".list")
+_FIRST_TABLES = (".csv", ".tsv", *LIST_SUFFIXES)
+TABLE_SUFFIXES = (*_FIRST_TABLES, *WORKBOOK_SUFFIXES, *JSON_SUFFIXES)
+
+DEEPEST = 64  # folders
+MOST_WAYS = 16  # by which links lead to one folder
 
 _JUNK = {"__macosx", "__pycache__", "thumbs.db", "ehthumbs.db", "desktop.ini", "@eadir", "icon\r"}
-_NOTE_NAMES = ("readme", "license", "licence", "copying", "citation", "makefile")
+_TOOLS_FOLDERS = re.compile(r"\.(_|git|ipynb|cache|thumb|trash|venv|svn|dvc|appledouble)", re.I)
+_NOTE_NAMES = ("readme", "license", "licence", "copying", "citation", "makefile", "dicomdir")
 _NOTE_SUFFIXES = (
     *(".md", ".rst", ".pdf", ".doc", ".docx", ".html", ".json", ".xml", ".yaml", ".yml"),
     *(".py", ".ipynb", ".sh", ".log", ".bib", ".url", ".md5", ".sha256"),
@@ -28,50 +41,39 @@ _NOTE_SUFFIXES = (
 class Listing:
     images: list[Path] = field(default_factory=list)
     shards: list[Path] = field(default_factory=list)
-    texts: list[Path] = field(default_factory=list)  # may be manifests or split lists
+    tables: list[Path] = field(default_factory=list)  # may be manifests, lists or mere notes
+    archives: list[Path] = field(default_factory=list)  # only if there is nothing else to read
+    class_files: list[Path] = field(default_factory=list)  # WebDataset's `.cls`
     empty_folders: list[Path] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
 
 
 def is_junk(name: str) -> bool:
-    return name.startswith(".") or name.lower() in _JUNK
+    """`.22` is a calibre, and `~$labels.xlsx` a workbook's lock."""
+    hidden = name.startswith((".", "~$")) and not name[1:2].isdigit()
+    return hidden or name.lower() in _JUNK
 
 
-def walk(root: Path) -> Listing:
+def is_dicom(path: str | Path) -> bool:
+    """Scanners often give their files no ending."""
+    name = str(path).lower()
+    if name.endswith(IMAGE_SUFFIXES):
+        return name.endswith(DICOM_SUFFIXES)
+    with suppress(OSError):
+        if Path(path).is_file():  # opening a pipe would wait
+            with Path(path).open("rb") as file:
+                return file.read(132)[128:] == b"DICM"
+    return False
+
+
+def walk(root: Path, first_release: bool = False) -> Listing:
     """Sort the files under `root`, following links. What is not read is counted in a warning."""
-    listing = Listing()
-    unread: list[Path] = []
-
-    def visit(folder: Path, above: frozenset[Path]) -> None:
-        real = folder.resolve()
-        if real in above:  # a link back to a parent
-            return
-        try:
-            with os.scandir(folder) as found:
-                children = sorted((c for c in found if not is_junk(c.name)), key=lambda c: c.name)
-        except OSError as error:
-            message = f"Cannot list {folder}: {error.strerror}."
-            listing.problems.append(Problem("error", "unreadable-folder", message))
-            return
-        before = len(listing.images)
-        is_leaf = True
-        for child in children:
-            path, name = folder / child.name, child.name.lower()
-            if os.path.isdir(child):  # noqa: PTH112 - never raises, unlike Path.is_dir
-                is_leaf = False
-                visit(path, above | {real})
-            elif name.endswith(IMAGE_SUFFIXES):
-                listing.images.append(path)
-            elif name.endswith(".parquet"):
-                listing.shards.append(path)
-            elif name.endswith(MANIFEST_SUFFIXES + LIST_SUFFIXES):
-                listing.texts.append(path)
-            elif not name.endswith(_NOTE_SUFFIXES) and not name.startswith(_NOTE_NAMES):
-                unread.append(path)
-        if is_leaf and len(listing.images) == before:
-            listing.empty_folders.append(folder)
-
-    visit(root, frozenset())
+    walker = _Walker(root, first_release)
+    walker.visit(root, frozenset())
+    listing, unread = walker.listing, walker.unread
+    if not (listing.images or listing.shards or first_release):
+        listing.archives = [path for path in unread if path.name.lower().endswith(ARCHIVE_SUFFIXES)]
+        unread = sorted(set(unread) - set(listing.archives))
     if unread:
         kinds = Counter(path.suffix.lower() or "with no ending" for path in unread)
         message = (
@@ -80,4 +82,67 @@ def walk(root: Path) -> Listing:
             f"{some(map(str, unread), 3)}. Convert any images among them to PNG or JPEG."
         )
         listing.problems.append(Problem("warning", "unread-format", message))
+    if walker.hidden:
+        message = f"Hidden folders with images are left out: {some(map(str, walker.hidden))}."
+        listing.problems.append(Problem("warning", "hidden-folder", message))
     return listing
+
+
+class _Walker:
+    def __init__(self, root: Path, first_release: bool) -> None:
+        self.listing, self._root, self._first_release = Listing(), root, first_release
+        self.unread: list[Path] = []
+        self.hidden: list[Path] = []
+        self._ways: Counter[Path] = Counter()
+
+    def visit(self, folder: Path, above: frozenset[Path]) -> None:
+        real, listing = folder.resolve(), self.listing
+        if real in above:  # a link back to a parent
+            return
+        self._ways[real] += 1
+        if len(above) > DEEPEST:
+            raise ScopeError(f"The folders in {self._root} are nested more than {DEEPEST} deep.")
+        if self._ways[real] > MOST_WAYS:
+            raise ScopeError(
+                f"Links in {self._root} lead to {real} by more than {MOST_WAYS} ways. "
+                "Remove those by which the folders point at each other."
+            )
+        try:
+            with os.scandir(folder) as found:
+                names = sorted(child.name for child in found)
+        except OSError as error:
+            message = f"Cannot list {folder}: {error.strerror}."
+            listing.problems.append(Problem("error", "unreadable-folder", message))
+            return
+        before, is_leaf = len(listing.images), True
+        for name in names:
+            path = folder / name
+            if is_junk(name):
+                self.hidden += [path] * _hides_images(path)
+            elif os.path.isdir(path):  # noqa: PTH112 - never raises, unlike Path.is_dir
+                is_leaf = False
+                self.visit(path, above | {real})
+            else:
+                self._sort(path)
+        if is_leaf and len(listing.images) == before:
+            listing.empty_folders.append(folder)
+
+    def _sort(self, path: Path) -> None:
+        listing, name, later = self.listing, path.name.lower(), not self._first_release
+        if name.endswith(IMAGE_SUFFIXES if later else _FIRST_IMAGES):
+            listing.images.append(path)
+        elif name.endswith(SHARD_SUFFIXES if later else ".parquet"):
+            listing.shards.append(path)
+        elif name.endswith(TABLE_SUFFIXES if later else _FIRST_TABLES):
+            listing.tables.append(path)
+        elif name.endswith(".cls") and later:
+            listing.class_files.append(path)
+        elif not (name.endswith(_NOTE_SUFFIXES) or name.startswith(_NOTE_NAMES)):
+            (listing.images if later and is_dicom(path) else self.unread).append(path)
+
+
+def _hides_images(path: Path) -> bool:
+    if not path.name.startswith(".") or _TOOLS_FOLDERS.match(path.name):
+        return False
+    _, _, files = next(os.walk(path), ("", [], []))
+    return any(name.lower().endswith(IMAGE_SUFFIXES) for name in files)

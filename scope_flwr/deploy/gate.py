@@ -38,6 +38,8 @@ NODE_PATHS = frozenset(
 
 # The server polls for lost nodes. Were one back at once, it would wait on for the lost request.
 AWAY_SECONDS = 3
+# In seconds, of a node's clock, as Flower has it.
+MOST_AHEAD, MOST_BEHIND = SYSTEM_TIME_TOLERANCE, TIMESTAMP_TOLERANCE + SYSTEM_TIME_TOLERANCE
 
 
 class Refusal(Exception):
@@ -80,12 +82,11 @@ class Members:
             ahead = datetime.datetime.fromisoformat(stamp).timestamp() - time.time()
         except (KeyError, ValueError):
             raise Refusal("Its key is not one of the sites'. `deploy add-site` adds it.") from None
-        most_behind = TIMESTAMP_TOLERANCE + SYSTEM_TIME_TOLERANCE
-        if not -most_behind < ahead < SYSTEM_TIME_TOLERANCE:
+        if not -MOST_BEHIND < ahead < MOST_AHEAD:
             how = "ahead of" if ahead > 0 else "behind"
             cause = (
                 f"Its clock is about {abs(ahead):.0f} s {how} the coordinator's. Flower takes "
-                f"{SYSTEM_TIME_TOLERANCE} s ahead and {most_behind} s behind. Set both by NTP."
+                f"{MOST_AHEAD} s ahead and {MOST_BEHIND} s behind. Set both by NTP."
             )
             self.hear(site, SiteStatus(connected=False, refused=cause))
             raise Refusal(cause)

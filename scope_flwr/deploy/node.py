@@ -109,12 +109,20 @@ class _Request:
     def _join(self) -> FitRes:
         config, settings = self._config, self._settings
         data, fingerprint = self._loaded(afresh=True)
-        log(config, "\n".join([f"joining run {self._run.run}", *data.warnings]), echo=False)
+        lines = [f"joining run {self._run.run}", *data.dataset.catalog.notes, *data.warnings]
+        log(config, "\n".join(lines), echo=False)
+        # The server answers a range that it has yet to hear of with one for all the sites.
+        is_settled = data.dataset.window == settings.window
+        if not is_settled and settings.dp_epsilon:
+            raise SharedError(
+                "Its images have more than 8 bits, and with dp_epsilon their range is not fitted "
+                "to them. Give window=LOW..HIGH."
+            )
         if settings.dp_epsilon:
             units = len(data.split.train) if data.groups is None else len(set(data.groups.tolist()))
             self._ledger.check_room(self._run.run, accounting.plan(settings, units).releases)
         # A wrong backbone is for the server to name, and must not bind the site to it.
-        if fingerprint == self._fields["fingerprint"]:
+        if fingerprint == self._fields["fingerprint"] and is_settled:
             self._run.check_same(config.name, settings, data.dataset.fingerprint, fingerprint)
         hello: dict[str, Any] = {
             "site": config.name,
@@ -122,6 +130,7 @@ class _Request:
             "fingerprint": fingerprint,
         }
         hello |= {"val": len(data.split.val), "consent": config.release_private_trunk}
+        hello |= {} if is_settled else {"window": data.dataset.window}
         _, header = wire.pack(Packet(fields=hello | {"fewest": config.min_class_images}))
         return FitRes(Status(Code.OK, ""), Parameters([], ""), len(data.split.train), header)
 

@@ -11,6 +11,8 @@ from pydantic import Field
 
 from scope_flwr.config import find_method
 from scope_flwr.config.groups.machine import SITE_NAME
+from scope_flwr.data.form import KEYS as FORM_KEYS
+from scope_flwr.data.form import Form
 from scope_flwr.errors import ScopeError, suggest
 
 _FLOWERS_KEYS = ("partition-id", "num-partitions")
@@ -35,6 +37,15 @@ class NodeConfig(
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto, cpu or cuda")
     model: str = Field("", description=_TEXT)
     group_pattern: str = Field("", description=_TEXT)
+    path_column: str = Field("", description=_TEXT)
+    label_column: str = Field("", description=_TEXT)
+    domain_column: str = Field("", description=_TEXT)
+    group_column: str = Field("", description=_TEXT)
+    split_column: str = Field("", description=_TEXT)
+    layout: str = Field("", description=_TEXT)
+    merge_spellings: bool = Field(True, description=_SWITCH)
+    data_dir: str = Field("", description=_TEXT)
+    test_data: str = Field("", description=_TEXT)
 
     allow_methods: list[str] | None = Field(None, description=_NAMES)
     allow_models: list[str] | None = Field(None, description=_NAMES)
@@ -43,6 +54,7 @@ class NodeConfig(
     privacy_delta: float = Field(1e-5, ge=1e-10, le=0.01, description="from 1e-10 to 0.01")
     min_class_images: int = Field(1, ge=1, description="a whole number from 1")
     release_private_trunk: bool = Field(False, description=_SWITCH)
+    allow_evaluation: bool | None = Field(None, description=_SWITCH)
 
     @classmethod
     def of(cls, given: Mapping[str, Any], base: Path) -> "NodeConfig":
@@ -60,7 +72,9 @@ class NodeConfig(
             raise ScopeError(
                 f"The node config's {key} must be {cls.model_fields[key].description}."
             ) from None
-        places = {key: getattr(config, key) for key in ("data", "state", "model")}
+        places = {
+            key: getattr(config, key) for key in ("data", "data_dir", "test_data", "state", "model")
+        }
         absolute = {
             k: str((base / Path(v).expanduser()).absolute()) for k, v in places.items() if v
         }
@@ -74,8 +88,18 @@ class NodeConfig(
             raise ScopeError(f"Cannot read {file}: {error}") from None
         return cls.of(given | dict(overrides), file.parent)
 
+    @property
+    def form(self) -> Form:
+        """How its images are to be read."""
+        said = {key: getattr(self, key) for key in FORM_KEYS if key in type(self).model_fields}
+        return Form.given({key: value for key, value in said.items() if value != ""})
+
     def check_names(self) -> None:
         """What would otherwise show only when a run asks."""
+        try:
+            _ = self.form
+        except ScopeError as error:
+            raise ScopeError(f"In the node config: {error}") from None
         if self.model and not Path(self.model).exists():
             raise ScopeError(f"The node config's model, {self.model}, does not exist.")
         try:

@@ -13,6 +13,9 @@ from flwr.common.constant import ErrorCode
 import scope_flwr
 from scope_flwr import wire
 from scope_flwr.config import Settings
+from scope_flwr.config.groups import SHARED
+from scope_flwr.data.intensity import Intensity
+from scope_flwr.errors import ScopeError
 from scope_flwr.flower.messages import Mailbox, addressed, failure, result_of
 from scope_flwr.wire import Packet, Step
 
@@ -37,6 +40,7 @@ class Member:
     train: int
     val: int
     fewest: int  # its policy's min_class_images
+    intensity: Intensity  # with the ranges that its high-bit images need, if the run lacks them
 
 
 class Roster:
@@ -96,6 +100,12 @@ class Roster:
                 node, result = self._greetings.get(timeout=1)
                 del self._greeted[node]
                 self._admit(node, result)
+
+    def use_window(self, window: str) -> None:
+        """The sites' splits follow their pixels, so those that have joined must join again."""
+        if window != self._settings.window:
+            self._settings = self._settings.replace(window=window)
+            self._members.clear()
 
     def cause(self, site: str) -> str:
         return self.causes.get(site, ABSENT)
@@ -167,11 +177,11 @@ class Roster:
                 said = wire.unpack([], result.metrics).fields
                 site = str(said["site"])
                 classes = [str(name) for name in said["classes"]]
-                member = Member(
-                    site, classes, result.num_examples, int(said["val"]), int(said["fewest"])
-                )
+                sizes = (result.num_examples, int(said["val"]), int(said["fewest"]))
+                SHARED["window"].check(window := str(said.get("window", "auto")))
+                member = Member(site, classes, *sizes, Intensity.of(window))
                 cause = self._objection(member, said["fingerprint"], said["consent"] is True)
-            except (ValueError, TypeError, KeyError):
+            except (ValueError, TypeError, KeyError, ScopeError):
                 cause = "Its greeting cannot be read."
             if not cause:
                 self._members[node] = member

@@ -6,9 +6,9 @@ from typing import Any
 from flwr.serverapp import Grid
 
 from scope_flwr.config import NO_DATASET, Settings
-from scope_flwr.data.catalog import spellings
 from scope_flwr.data.checks import unrelated_domains
-from scope_flwr.data.names import fold, some
+from scope_flwr.data.intensity import Intensity, joined
+from scope_flwr.data.names import Names, some
 from scope_flwr.deploy.roster import Member, Roster
 from scope_flwr.errors import ScopeError
 from scope_flwr.federation.coordinator import coordinate
@@ -39,6 +39,7 @@ def deploy(settings: Settings, grid: Grid, *, begun: bool = False) -> RunFolder:
             coordinator.checkpoint.check(*marks.values())
             federation = coordinator.checkpoint.federation
             roster.classes = federation["classes"]
+            roster.use_window(federation.get("window", settings.window))
             newcomers = _join(
                 roster, [s for s in settings.site_names if s not in federation["clients"]]
             )
@@ -46,14 +47,20 @@ def deploy(settings: Settings, grid: Grid, *, begun: bool = False) -> RunFolder:
                 sorted((federation["clients"] | _sizes(newcomers)).items())
             )
         else:
+            roster.use_window(window := plan.dataset.window if plan else settings.window)
             members = _join(roster, settings.site_names)
+            if ranges := joined(own.intensity.ranges for own in members.values()):
+                roster.use_window(window := str(Intensity(ranges)))
+                note(f"High-bit values are shown through window={window}.")
+                members = _join(roster, settings.site_names)
             agreed = (
                 {"classes": roster.classes, "warnings": plan.warnings}
                 if plan
                 else _agree(members, settings)
             )
-            federation = agreed | marks | {"clients": _sizes(members)}
+            federation = agreed | marks | {"clients": _sizes(members), "window": window}
             roster.classes = federation["classes"]
+        coordinator.settings = settings.replace(window=federation.get("window", settings.window))
         sites = {name: own["train"] for name, own in federation["clients"].items()}
         strategy = coordinator.strategy(federation, backbone, plan.source() if plan else ())
         note(
@@ -92,9 +99,10 @@ def _sizes(members: dict[str, Member]) -> dict[str, dict[str, int]]:
 
 
 def _agree(members: dict[str, Member], settings: Settings) -> dict[str, Any]:
-    spelt = spellings(name for member in members.values() for name in member.classes)
-    held = {site: [spelt[fold(name)] for name in own.classes] for site, own in members.items()}
-    classes = list(spelt.values())
+    said = [member.classes for member in members.values()]
+    names = Names((name for own in said for name in own), beside=said)
+    held = {site: list(map(names.of, own.classes)) for site, own in members.items()}
+    classes = names.names
     if message := unrelated_domains(held):
         raise ScopeError(message)
     check_classes(settings, classes)

@@ -11,13 +11,15 @@ import numpy as np
 from scope_flwr.config import Settings
 from scope_flwr.data.cache import Cache
 from scope_flwr.data.catalog import Catalog, raise_errors
-from scope_flwr.data.dataset import Dataset, load_dataset
-from scope_flwr.data.names import fold, some, split_of
+from scope_flwr.data.dataset import Dataset
+from scope_flwr.data.form import Form
+from scope_flwr.data.names import Lookup, fold, some, split_of
 from scope_flwr.data.sources import list_images, open_catalog
 from scope_flwr.data.splits import ClientSplit, split_dataset
 from scope_flwr.data.unlabelled import split_unlabelled
 from scope_flwr.deploy.node_config import NodeConfig
 from scope_flwr.errors import ScopeError, SharedError, reported_as
+from scope_flwr.federation.plan import dataset_of
 from scope_flwr.training.batches import Images
 
 
@@ -41,42 +43,57 @@ class SiteData:
 
     def images(self, indices: np.ndarray, agreed: list[str]) -> Images:
         """With labels that follow the classes that the sites have agreed on."""
-        numbers = {fold(name): number for number, name in enumerate(agreed)}
-        if not all(fold(name) in numbers for name in self.classes):
+        number_of = Lookup(agreed)
+        if any(number_of(name) < 0 for name in self.classes):
             raise SharedError("It has a class that this run does not.")
         own = self.dataset.catalog.classes
-        renumbered = np.array([*(numbers.get(fold(name), -1) for name in own), -1])  # −1 stays −1
+        renumbered = np.array([*map(number_of, own), -1])  # −1 stays −1
         labels = renumbered[self.dataset.labels[indices]]
         return Images.cached(self.dataset.images_path, self.dataset.rows[indices], labels)
 
 
-def site_catalog(
-    config: NodeConfig, cache: Cache, group_pattern: str | None = None, labelled: bool = True
-) -> Catalog:
+def site_catalog(config: NodeConfig, cache: Cache, form: Form, labelled: bool = True) -> Catalog:
     if not Path(config.data).exists():  # a bare name would otherwise be looked up on the hub
         raise ScopeError(f"There is no {config.data}. Name the site's images with `data`.")
     if not labelled:
-        catalog = list_images([config.data], [], cache=cache)
+        catalog = list_images(
+            [config.data], [], dataclasses.replace(form, group_pattern=None), cache
+        )
     else:
-        catalog = open_catalog(config.data, cache, group_pattern=group_pattern)
+        catalog = open_catalog(config.data, cache, form)
         raise_errors(catalog.problems)
-        _check_layout(catalog, Path(config.data))
+        _check_layout(catalog, Path(config.data), form.levels)
     samples = [dataclasses.replace(sample, domain=config.name) for sample in catalog.samples]
     return dataclasses.replace(catalog, domains=[config.name], samples=samples)
 
 
-def _check_layout(catalog: Catalog, root: Path) -> None:
+def _check_layout(catalog: Catalog, root: Path, levels: list[str]) -> None:
     """Class names go to the server, so a deeper folder, perhaps a patient's, is never one."""
-    advice = "A site's images are laid out as <class>/<image>, directly in its data folder."
-    if len(catalog.domains) > 1:
-        raise ScopeError(f"{root} holds several domains ({some(catalog.domains)}). {advice}")
+    advice = (
+        "A site's images are laid out as <class>/<image>, directly in its data folder, unless its "
+        'node config says otherwise, as in layout = "class/group".'
+    )
+    domains = set(map(fold, catalog.domains))
     for sample in catalog.samples:
         if sample.label >= 0 and (path := Path(sample.path)).is_relative_to(root):
-            parts = path.relative_to(root).parts[:-1]
-            folders = [fold(part) for part in parts if not split_of(part)]
+            parts = list(map(fold, path.relative_to(root).parts[:-1]))
+            if len(domains) > 1 and not levels and domains.intersection(parts):
+                raise ScopeError(
+                    f"{root} holds several domains ({some(catalog.domains)}). {advice}"
+                )
+            folders = (
+                parts[levels.index("class") :]
+                if "class" in levels
+                else [p for p in parts if not split_of(p)]
+            )
             label = fold(catalog.classes[sample.label])
             if label in folders[1:] and label != folders[0]:
                 raise ScopeError(f"The class of {path} is not clear. {advice}")
+
+
+def form_at(config: NodeConfig, settings: Settings) -> Form:
+    of_the_run = {key: getattr(settings, key) for key in ("group_pattern", "data_reading")}
+    return dataclasses.replace(config.form, **of_the_run)
 
 
 @contextmanager
@@ -86,11 +103,9 @@ def open_site_data(config: NodeConfig, settings: Settings, classes: int) -> Iter
     labelled = settings.protocol != "unlabelled"
     with ExitStack() as held:
         with reported_as("Its data is missing, or is not laid out as <class>/<image>"):
-            catalog = site_catalog(config, cache, settings.group_pattern, labelled)
+            catalog = site_catalog(config, cache, form_at(config, settings), labelled)
         with reported_as("Its images cannot all be read and cached; see skip_bad_images"):
-            skip = settings.skip_bad_images
-            dataset = load_dataset(catalog, settings.image_size, cache, skip_bad_images=skip)
-            held.enter_context(dataset)
+            dataset = held.enter_context(dataset_of(settings, catalog))
         warnings = [problem.message for problem in dataset.catalog.problems]
         with reported_as("It has too few images"):
             if labelled:

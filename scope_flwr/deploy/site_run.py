@@ -103,7 +103,8 @@ class SiteRun:
 
 
 def _fixed(settings: Settings) -> dict[str, Any]:
-    free = (*changeable_settings(settings), "release_private_trunk")
+    # The sites agree on the window as they join. A later change shows in the images' fingerprint.
+    free = (*changeable_settings(settings), "release_private_trunk", "window")
     return {key: value for key, value in settings.as_dict().items() if key not in free}
 
 

@@ -87,7 +87,9 @@ def _said(settings: Settings) -> dict[str, Any]:
     """The settings, less those that came later and still act as if they had not."""
     values, declared = settings.as_dict(), our_settings()
     # Where these change anything, the fingerprint differs.
-    del values["backbone_reading"], values["backbone_projection"]
+    del values["backbone_reading"], values["backbone_projection"], values["data_reading"]
+    if values["window"] == "auto":
+        del values["window"]
     later = {
         key: value
         for key, value in sorted(values.items())

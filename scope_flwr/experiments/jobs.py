@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -11,12 +12,12 @@ from scope_flwr.algorithms.layout import Layout
 from scope_flwr.config import VIT, Settings
 from scope_flwr.config.text_use import used_tower
 from scope_flwr.data.catalog import Catalog
-from scope_flwr.data.dataset import Dataset, load_dataset
+from scope_flwr.data.dataset import Dataset
 from scope_flwr.errors import ScopeError
 from scope_flwr.experiments.identity import identity, runs_of_the_first_release
 from scope_flwr.experiments.study import Study, slug
 from scope_flwr.federation.methods import check_method
-from scope_flwr.federation.plan import cache_of
+from scope_flwr.federation.plan import dataset_of
 from scope_flwr.runs.folder import RunFolder
 from scope_flwr.runs.held_out_file import SCORING_VERSION
 
@@ -26,6 +27,7 @@ class Job:
     row: int
     settings: Settings
     folder: RunFolder
+    overlaps: bool = False  # some held-out images are also in another domain
 
     @property
     def status(self) -> str:
@@ -33,6 +35,7 @@ class Job:
             # Version 1 had another correction, which acted on this many images or more.
             corrected = self.settings.corrects and result.get("test_images", 0) >= FEWEST_IMAGES
             stale = result.get("scoring_version", 1) != SCORING_VERSION and corrected
+            stale |= self.overlaps and "test_images_also_in_sources" not in result
             return "missing" if stale and self.settings.test_domain else "finished"
         return "missing" if self.folder.error() is None else "failed"
 
@@ -42,7 +45,7 @@ def held_out_domains(study: Study, catalog: Catalog) -> Sequence[str | None]:
         return [None]  # one run scores every site
     if len(catalog.domains) < 2:
         raise ScopeError("A leave-one-domain-out study needs two domains or more.")
-    named = {catalog.find_domain(name) for name in study.test_domains}
+    named = catalog.find_domains(",".join(study.test_domains), ",") if study.test_domains else []
     return [domain for domain in catalog.domains if not named or domain in named]
 
 
@@ -54,9 +57,10 @@ def make_jobs(study: Study, catalog: Catalog, held: ExitStack) -> tuple[list[Job
     warnings: dict[str, None] = {}
 
     @functools.cache
-    def dataset(size: int, skip_bad: bool) -> Dataset:
-        cache = cache_of(study.rows[0].settings)
-        opened = held.enter_context(load_dataset(catalog, size, cache, skip_bad_images=skip_bad))
+    def dataset(size: int, skip_bad: bool, window: str, domain: str | None) -> Dataset:
+        changes = {"image_size": size, "skip_bad_images": skip_bad, "window": window}
+        settings = study.rows[0].settings.replace(test_domain=domain, **changes)
+        opened = held.enter_context(dataset_of(settings, catalog))
         warnings.update(dict.fromkeys(problem.message for problem in opened.catalog.problems))
         return opened
 
@@ -67,6 +71,12 @@ def make_jobs(study: Study, catalog: Catalog, held: ExitStack) -> tuple[list[Job
         opened = open_backbone(network, model, size, pretrained, facts)
         sizes = (opened.width, opened.depth, opened.text) if network == VIT else None
         return sizes, [opened.fingerprint, opened.mean, opened.std]
+
+    @functools.cache
+    def overlapping(opened: Dataset) -> set[str]:
+        pairs = set(zip(opened.digests, (s.domain for s in opened.catalog.samples), strict=True))
+        copies = Counter(digest for digest, _ in pairs)
+        return {domain for digest, domain in pairs if copies[digest] > 1}
 
     for row in study.rows:
         check_method(row.settings)
@@ -86,7 +96,10 @@ def make_jobs(study: Study, catalog: Catalog, held: ExitStack) -> tuple[list[Job
                 if sizes:
                     Layout.of(settings, sizes[0], sizes[1], len(catalog.classes))
                     used_tower(settings, sizes[2])
-                data = dataset(settings.image_size, settings.skip_bad_images).fingerprint
+                reading = (settings.image_size, settings.skip_bad_images, settings.window, None)
+                if (opened := dataset(*reading)).window != settings.window:  # fitted to the sources
+                    opened = dataset(*reading[:3], domain)
+                data = opened.fingerprint
                 digest = identity(settings, data, weights)
                 name = f"{slug(settings.traits.name)}-{slug(domain or settings.protocol)}-{seed}"
                 path = study.folder / "runs" / f"{name}-{digest}"
@@ -94,7 +107,7 @@ def make_jobs(study: Study, catalog: Catalog, held: ExitStack) -> tuple[list[Job
                     unfinished = earlier.get(identity(settings, data, weights[:1]), path)
                     path = earlier.get(digest, unfinished)
                 settings = settings.replace(output_dir=str(path))
-                jobs.append(Job(index, settings, RunFolder(path)))
+                jobs.append(Job(index, settings, RunFolder(path), domain in overlapping(opened)))
     return jobs, list(warnings)
 
 

@@ -1,6 +1,7 @@
 """Expand a study's settings into its table's rows and the runs behind them."""
 
 import itertools
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,11 +16,13 @@ from scope_flwr.config.groups import SHARED
 from scope_flwr.config.library import CONF
 from scope_flwr.config.registry import STUDY_KEYS, our_settings
 from scope_flwr.config.unread import foreign_settings, unread_settings
+from scope_flwr.data.form import KEYS as FORM_KEYS
 from scope_flwr.errors import ScopeError, suggest
 from scope_flwr.experiments.identity import folder_digest
 
 SELECTIONS = ("validation", "last", "oracle")
 SCORES = ("accuracy", "balanced_accuracy")
+MOST_RUNS = 2000  # rows × seeds
 
 _FILES = ("model", "method", "recipe_of")  # a comma sweeps these, unless a file has that name
 # A row leaves these out where its partition or protocol has no use for them.
@@ -29,6 +32,7 @@ _BY_PARTITION = (
 # One table has one set of domains, and its runs share one federation.
 _SAME_FOR_ALL = (
     *("dataset", "data_dir", "group_pattern", "protocol", "source_domain", "output_dir"),
+    *(key for key in FORM_KEYS if key not in ("data_dir", "group_pattern")),
     *("device", "parallel_clients", "cache_dir", "cache_gb"),
 )
 
@@ -89,7 +93,11 @@ def expand_study(written_settings: Mapping[str, Any]) -> Study:
     if "seed" in given and "seeds" in given:
         raise ScopeError("A study takes seeds=, so leave seed= out.")
     written = _values("seeds", given.pop("seeds", given.pop("seed", "0")))
-    seeds = [resolve({"seed": seed}).seed for text in written for seed in str(text).split("+")]
+    written = [seed for text in written for seed in str(text).split("+")]
+    _check_size(given, variants, len(written))
+    seeds = list(map(SHARED["seed"].convert, written))
+    for seed in seeds:
+        SHARED["seed"].check(seed)
     domains = [name for name in _values("test_domain", given.pop("test_domain", "")) if name]
     selection = str(given.pop("selection", SELECTIONS[0]))
     if selection not in SELECTIONS:
@@ -126,9 +134,9 @@ def shipped_study(argument: str) -> str:
 
 def _values(key: str, value: Any) -> list[Any]:
     if isinstance(value, list | tuple | range | np.ndarray):
-        values = list(value)
+        values = list(value[: MOST_RUNS + 1])  # enough to be refused
     elif not isinstance(value, str) or (
-        key in SHARED and SHARED[key].free_text and key not in _FILES
+        key in SHARED and (SHARED[key].free_text or key == "source_domain") and key not in _FILES
     ):
         values = [value]
     else:
@@ -137,6 +145,18 @@ def _values(key: str, value: Any) -> list[Any]:
     if not values or (len(values) > 1 and key in _SAME_FOR_ALL):
         raise ScopeError(f"{key} takes one value in a study, not {len(values)}.")
     return values
+
+
+def _check_size(
+    given: Mapping[str, Any], variants: Mapping[str, Mapping[str, Any]], seeds: int
+) -> None:
+    layers = ({**given, **changes, "test_domain": ""} for changes in variants.values())
+    rows = sum(math.prod(len(_values(*item)) for item in layer.items()) for layer in layers)
+    if rows * seeds > MOST_RUNS:
+        raise ScopeError(
+            f"This study has {rows * seeds:,} runs or more for each held-out domain, and the limit "
+            f"is {MOST_RUNS:,}. Sweep fewer values, or split it."
+        )
 
 
 def _variants(written: Any) -> Mapping[str, Mapping[str, Any]]:

@@ -63,6 +63,7 @@ class HeldOutDomain:
             "test_accuracy": found["accuracy"],
             "test_balanced_accuracy": found["balanced_accuracy"],
             "test_images": len(images),
+            "test_images_also_in_sources": split.also_in_sources,
             "scoring_version": SCORING_VERSION,
             "blend_weights": site.blend_by_block(inference),
         }

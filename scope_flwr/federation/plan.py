@@ -1,6 +1,7 @@
 """Check a run's data and backbone, and work out its clients, before anything starts."""
 
 import dataclasses
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,8 +15,10 @@ from scope_flwr.config.descriptions import sentences
 from scope_flwr.config.protection import check_site_count
 from scope_flwr.data import partitions
 from scope_flwr.data.cache import Cache
-from scope_flwr.data.catalog import Catalog
+from scope_flwr.data.catalog import Catalog, raise_errors
 from scope_flwr.data.dataset import Dataset, load_dataset
+from scope_flwr.data.form import Form
+from scope_flwr.data.names import some
 from scope_flwr.data.sources import open_catalog
 from scope_flwr.data.splits import ClientSplit, Partition, Split, split_dataset
 from scope_flwr.data.unlabelled import open_with_plain_sites, split_unlabelled
@@ -24,6 +27,15 @@ from scope_flwr.seeding import derive_rng
 
 if TYPE_CHECKING:
     from scope_flwr.training.batches import Images
+
+# With one of these, a domain that is not found would only be a consequence.
+_MISREADINGS = ("bad-manifest", "bad-shard", "unlikely-classes", "joined-labels")
+_USES = {
+    "train": "trains on",
+    "val": "validates on",
+    "test": "is tested on",
+    "unused": "leaves out",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +50,21 @@ class Plan:
         problems = self.dataset.catalog.problems
         expected = ("unlabelled",) if self.server else ()
         return [own.message for own in problems if own.kind not in expected] + self.split.warnings
+
+    @property
+    def notes(self) -> list[str]:
+        """How the data was read, and which of its splits serve for what."""
+        uses = defaultdict(list)
+        for domain, used in self.split.used.items():
+            parts = [
+                f"{words} {'+'.join(used[key])}" for key, words in _USES.items() if used.get(key)
+            ]
+            uses["; ".join(parts)].append(domain)
+        given = any(sample.split for sample in self.dataset.catalog.samples)
+        splits = [
+            f"Splits of {some(domains)}: {words}." for words, domains in uses.items() if given
+        ]
+        return self.dataset.catalog.notes + splits
 
     def rows_and_labels(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self.dataset.rows[indices], self.dataset.labels[indices]
@@ -61,13 +88,21 @@ def cache_of(settings: Settings) -> Cache:
     return Cache(Path(settings.cache_dir), settings.cache_gb)
 
 
-def catalog_of(settings: Settings) -> Catalog:
-    """List the data without decoding it, and check the names that the settings give."""
+def catalog_as_read(settings: Settings) -> Catalog:
+    """List the data without decoding it."""
     source, data_dir = dataset_source(settings.dataset, settings.data_dir)
-    cache, pattern, catalog = cache_of(settings), settings.group_pattern, None
-    if settings.source_domain and Path(source).is_absolute() and Path(source).is_dir():
-        catalog = open_with_plain_sites(Path(source), settings.source_domain, cache, pattern)
-    catalog = catalog or open_catalog(source, cache, data_dir=data_dir, group_pattern=pattern)
+    form = dataclasses.replace(Form.of(settings), data_dir=data_dir)
+    cache, catalog = cache_of(settings), None
+    is_folder = Path(source).is_absolute() and Path(source).is_dir()
+    if settings.source_domain and is_folder and not form.layout:
+        catalog = open_with_plain_sites(Path(source), settings.source_domain, cache, form)
+    return catalog or open_catalog(source, cache, form)
+
+
+def catalog_of(settings: Settings) -> Catalog:
+    """The same, after a check of the names that the settings give."""
+    catalog = catalog_as_read(settings)
+    raise_errors(own for own in catalog.problems if own.kind in _MISREADINGS)
     site_domains(settings, catalog)
     return catalog
 
@@ -79,18 +114,27 @@ def site_domains(settings: Settings, catalog: Catalog) -> list[str]:
         key, apart = "source_domain", _server_domain(settings, catalog)
     if not settings.source_domains:
         return [domain for domain in catalog.domains if domain != apart]
-    named = {catalog.find_domain(name) for name in settings.source_domains.split("+")}
+    named = set(catalog.find_domains(settings.source_domains, "+"))
     if apart in named:
         raise ScopeError(f"{apart} cannot be both the {key} and one of source_domains.")
     return sorted(named)
 
 
+def dataset_of(settings: Settings, catalog: Catalog) -> Dataset:
+    return load_dataset(
+        catalog,
+        settings.image_size,
+        cache_of(settings),
+        skip_bad_images=settings.skip_bad_images,
+        window=settings.window,
+        unseen=[catalog.find_domain(settings.test_domain)] if settings.test_domain else [],
+    )
+
+
 @contextmanager
 def make_plan(settings: Settings, catalog: Catalog) -> Iterator[Plan]:
     """Decode and split the data. The decoded images stay in the cache until the block ends."""
-    with load_dataset(
-        catalog, settings.image_size, cache_of(settings), skip_bad_images=settings.skip_bad_images
-    ) as dataset:
+    with dataset_of(settings, catalog) as dataset:
         check_classes(settings, catalog.classes)
         if settings.protocol == "unlabelled":
             yield _plan_unlabelled(settings, dataset)

@@ -44,6 +44,7 @@ def simulate(
     with make_plan(settings, catalog or catalog_of(settings)) as plan:
         backbone = backbone_of(settings.on_server())
         with coordinate(settings, begun) as coordinator:
+            print(*plan.notes, sep="\n", flush=True)
             for warning in plan.warnings:
                 print(f"Warning: {warning}", flush=True)
             result = _train_and_score(coordinator, plan, backbone, nodes)
@@ -54,11 +55,13 @@ def simulate(
 def _train_and_score(
     coordinator: Coordinator, plan: Plan, backbone: Any, nodes: VirtualNodes | None
 ) -> dict[str, Any]:
-    settings, folder, split = coordinator.settings, coordinator.folder, plan.split
+    settings = coordinator.settings = coordinator.settings.replace(window=plan.dataset.window)
+    folder, split = coordinator.folder, plan.split
     federation = {
         "classes": split.classes,
         "clients": {c.name: {"train": len(c.train), "val": len(c.val)} for c in split.clients},
         "splits": split.used,
+        "window": settings.window,
         "data_fingerprint": plan.dataset.fingerprint,
         "backbone_fingerprint": backbone.fingerprint,
     }

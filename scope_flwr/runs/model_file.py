@@ -64,9 +64,10 @@ class Description:
 
 def describe_model(settings: Settings, classes: list[str], backbone: Any) -> Description:
     from scope_flwr.data.decode import DECODE_RULES
+    from scope_flwr.data.form import KEYS as FORM_KEYS
 
     # A model is handed on, so it leaves out where its data and its run were kept.
-    places = (*PLACES, "group_pattern", "sites", "late_sites")
+    places = (*PLACES, *FORM_KEYS, "sites", "late_sites")
     names = {key: Path(getattr(settings, key)).name for key in ("method", "recipe_of")}
     return Description(
         classes=classes,
@@ -75,7 +76,7 @@ def describe_model(settings: Settings, classes: list[str], backbone: Any) -> Des
             "image_size": settings.image_size,
             "mean": backbone.mean,
             "std": backbone.std,
-            "decoding": DECODE_RULES,
+            "decoding": DECODE_RULES | {"window": settings.window},
         },
         backbone={"model": settings.model, "fingerprint": backbone.fingerprint}
         | ({"architecture": backbone.architecture} if settings.network == "resnet" else {}),

@@ -2,14 +2,20 @@
 
 import io
 import json
+import re
+import shlex
 from pathlib import Path
 
 import numpy as np
+import pytest
 from PIL import Image
 
+from scope_flwr.data.catalog import raise_errors
 from scope_flwr.data.dataset import load_dataset
+from scope_flwr.data.form import Form
 from scope_flwr.data.names import fold
 from scope_flwr.data.sources import open_catalog
+from scope_flwr.errors import ScopeError
 from scope_flwr.seeding import derive_rng
 
 DOMAINS = ("art", "real_world")
@@ -61,7 +67,7 @@ def write_shard(path, items=ITEMS, **extra):
 
 def assert_clean(source, cache, **options):
     """Check that `source` gives the domains, classes, counts and pixels of ITEMS."""
-    catalog = open_catalog(str(source), cache, **options)
+    catalog = open_catalog(str(source), cache, Form(**options))
     assert [fold(name) for name in catalog.domains] == [fold(name) for name in DOMAINS]
     assert [fold(name) for name in catalog.classes] == [fold(name) for name in CLASSES]
     with load_dataset(catalog, SIZE, cache) as dataset:
@@ -77,3 +83,39 @@ def assert_clean(source, cache, **options):
 
 def messages(problems, kind):
     return " ".join(problem.message for problem in problems if problem.kind == kind)
+
+
+def settled(source, cache, **stated):
+    """The catalog, which must have no error."""
+    catalog = open_catalog(str(source), cache, Form(**stated))
+    raise_errors(catalog.problems)
+    return catalog
+
+
+def refusal(source, cache, **stated):
+    with pytest.raises(ScopeError) as error:
+        settled(source, cache, **stated)
+    return str(error.value)
+
+
+def advised(text, key):
+    """The first value that a message gives for a setting, as a shell would read it."""
+    word = re.findall(rf"{key}=(?!NAME|'{{a}})('[^']*'|[^\s,]+)", text)[0]
+    return {key: shlex.split(word.rstrip("."))[0]}
+
+
+def write_dicom(path, values, patient="", bits=None, compression=None, **tags):
+    from pydicom import Dataset, uid
+
+    data = Dataset()
+    data.SOPClassUID, data.SOPInstanceUID = uid.SecondaryCaptureImageStorage, uid.generate_uid()
+    data.PatientID, data.PatientName = patient, "Secret^Name"
+    kind = tags.pop("PhotometricInterpretation", "RGB" if values.ndim == 3 else "MONOCHROME2")
+    data.set_pixel_data(values, kind, bits or 8 * values.itemsize)
+    for key, value in tags.items():
+        setattr(data, key, value)
+    if compression:
+        data.compress(getattr(uid, compression))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    data.save_as(path, enforce_file_format=True)
+    return path

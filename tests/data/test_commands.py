@@ -21,7 +21,7 @@ def test_data_reports_every_problem_as_json(tree, cache):
     result = run(data, tree, "--json")
     assert result.exit_code == 0
     assert json.loads(result.stdout)["counts"]["art"] == dict.fromkeys(CLASSES, 3)
-    for name in ("a.png", "b.png", "c.dcm"):
+    for name in ("a.png", "b.png", "c.nii"):
         write(tree / "art/dog" / name, b"")
     shutil.copy(tree / "art/dog/0.png", tree / "real_world/dog/copy.png")
     result = run(data, tree, "--json")

@@ -31,7 +31,9 @@ SPLIT = ("train", "crossval", "Test")
         "{0}/images/{1}/{2}.jpeg",
         lambda d, c, n: f"{d}/{'images/' * (d == 'art')}{c}/{n}.png",
         lambda d, c, n: f"{d if d == 'art' else ('Real World', 'Real_World', d)[n]}/{c}/{n}.png",
-        lambda d, c, n: f"{d}/{c if n else unicodedata.normalize('NFD', c.title())}/{n}.png",
+        lambda d, c, n: (
+            f"{d}/{c if d == 'art' else unicodedata.normalize('NFD', c.title())}/{n}.png"
+        ),
     ],
 )
 def test_layouts_and_spellings_match_a_clean_copy(tmp_path, cache, place):
@@ -66,9 +68,9 @@ def test_junk_is_ignored_and_other_formats_are_counted(tree, cache):
         write(tree / name, "Not an image.")
     write(tree / "saved.csv", "path,label,confidence\nart/dog/0.png,dog,0.9\n")
     assert assert_clean(tree, cache).problems == []
-    for name in ("a.dcm", "b.dcm", "c.HEIC"):
+    for name in ("a.nii", "b.nii", "c.SVS"):
         write(tree / "art/dog" / name, "x")
-    assert "2 .dcm, 1 .heic" in messages(assert_clean(tree, cache).problems, "unread-format")
+    assert "2 .nii, 1 .svs" in messages(assert_clean(tree, cache).problems, "unread-format")
 
 
 @pytest.mark.parametrize("stray", ["cover.png", "figures/a.png", "PACS/art/a.png"])

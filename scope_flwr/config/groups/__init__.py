@@ -6,6 +6,7 @@ from scope_flwr.config.groups.data import AugmentationSettings, DataSettings
 from scope_flwr.config.groups.machine import MachineSettings
 from scope_flwr.config.groups.model import ModelSettings
 from scope_flwr.config.groups.privacy import PrivacySettings
+from scope_flwr.config.groups.reading import ReadingSettings
 from scope_flwr.config.groups.run import RunSettings
 from scope_flwr.config.groups.scope import AdaptationSettings, ScopeSettings
 from scope_flwr.config.groups.training import ServerTrainingSettings, TrainingSettings
@@ -13,6 +14,7 @@ from scope_flwr.config.groups.training import ServerTrainingSettings, TrainingSe
 GROUPS: tuple[type[Group], ...] = (
     RunSettings,
     DataSettings,
+    ReadingSettings,
     AugmentationSettings,
     ModelSettings,
     BackboneSettings,

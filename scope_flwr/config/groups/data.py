@@ -8,7 +8,7 @@ from scope_flwr.config.declaration import BY_RECIPE, Group, setting
 NO_DATASET = "sites"  # a deployment's `dataset`
 
 
-def _has_data(s: Any) -> bool:
+def has_data(s: Any) -> bool:
     return bool(s.dataset != NO_DATASET)
 
 
@@ -23,28 +23,31 @@ class DataSettings(Group):
         "A path, a hub id, `pacs`, `officehome`, `vlcs` or `demo`",
         free_text=True,
         role="place",
-        read_if=_has_data,
+        read_if=has_data,
     )
     data_dir: str | None = setting(
         None,
         "Your copy of a named set, or where a list's images are",
         free_text=True,
         role="place",
-        read_if=_has_data,
+        read_if=has_data,
     )
     test_domain: str | None = setting(
         None,
         "The held-out domain. Without it, every domain trains",
+        names_domain=True,
         read_if=lambda s: s.protocol == "unseen" and not s.sites,
     )
     source_domains: str | None = setting(
         None,
         "The domains that clients hold, as in `photo+sketch`. Without it, all the others",
+        names_domain=True,
         read_if=lambda s: not s.sites,
     )
     source_domain: str | None = setting(
         None,
         "With `protocol=unlabelled`, the labelled domain that the server holds",
+        names_domain=True,
         read_if=lambda s: s.protocol == "unlabelled",
     )
     num_classes: int | None = setting(None, "Checked against the data. `cost` needs it", at_least=2)

@@ -1,0 +1,71 @@
+"""What the user has said about a data set's files."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from scope_flwr.config import Settings
+from scope_flwr.config.groups import SHARED
+from scope_flwr.config.groups.reading import AUTO
+from scope_flwr.errors import ScopeError, suggest
+
+
+@dataclass(frozen=True)
+class Form:
+    """Each field is the setting of that name."""
+
+    data_dir: str | None = None
+    group_pattern: str | None = None
+    path_column: str = AUTO
+    label_column: str = AUTO
+    domain_column: str = AUTO
+    group_column: str = AUTO
+    split_column: str = AUTO
+    layout: str | None = None
+    merge_spellings: bool = True
+    dataset_config: str | None = None
+    dataset_revision: str | None = None
+    data_reading: str = "own"
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Form":
+        return cls(**{key: getattr(settings, key) for key in KEYS})
+
+    @classmethod
+    def given(cls, values: Mapping[str, Any]) -> "Form":
+        """From a user's words, where there is no run to take settings."""
+        for key in values.keys() - KEYS:
+            raise ScopeError(f"There is no setting '{key}' for reading. {suggest(key, KEYS)}")
+        converted = {key: SHARED[key].convert(value) for key, value in values.items()}
+        for key, value in converted.items():
+            SHARED[key].check(value)
+        return cls(**converted)
+
+    def column(self, role: str) -> str:
+        return str(getattr(self, f"{role}_column"))
+
+    @property
+    def levels(self) -> list[str]:
+        return self.layout.rstrip("/").split("/") if self.layout else []
+
+    @property
+    def is_first_release(self) -> bool:
+        return self.data_reading == "first_release"
+
+
+KEYS = tuple(field.name for field in dataclasses.fields(Form))
+UNSTATED = Form()
+
+
+def paths_and_form(words: Sequence[str | Path]) -> tuple[list[Path], Form]:
+    """A word such as `layout=class/group` is a setting, unless a file has that name."""
+    paths, values = [], {}
+    for word in map(str, words):
+        key, equals, value = word.partition("=")
+        if equals and key.isidentifier() and not Path(word[:255]).exists():
+            values[key] = value
+        else:
+            paths.append(Path(word))
+    return paths, Form.given(values)

@@ -1,0 +1,82 @@
+"""Notice a reading of the folders that is possible, but hardly what was meant."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from scope_flwr.data.catalog import Entry, Problem
+from scope_flwr.data.checks import unrelated_domains
+from scope_flwr.data.form import Form
+from scope_flwr.data.layout import ANY, as_advice, levels_of, with_group
+from scope_flwr.data.names import fold, some
+
+MANY_DOMAINS = 30
+_CONTAINER = re.compile(r"images|imgs|masks|labels|annotations|patches|dicom")
+_PART = re.compile(r"(images?|imgs?|batch|shard|chunk|folder|fold|.*part) ?\d+")
+_PATIENT = re.compile(
+    r"(patient|pat|pt|case|subject|subj|sub|study|series|slide|p(?=\d\d)) ?\d+[\w ]*"
+)
+
+
+def check_folders(root: Path, entries: Sequence[Entry], form: Form) -> list[Problem]:
+    """Of folders whose meaning was inferred. Each problem gives the layout that would settle it."""
+    entries = [entry for entry in entries if entry.label]
+    if not entries or form.is_first_release:
+        return []
+    held = defaultdict(set)
+    for entry in entries:
+        held[entry.domain].add(entry.label)
+    classes = sorted(set().union(*held.values()))
+    levels = levels_of(root, entries[len(entries) // 2], len(held) > 1)
+    cause = why_unlikely(entries)
+    if cause and "class" in levels:
+        message = f"The folders of {root} would give the classes {some(classes)}, but {cause}"
+        listed = "; ".join(f"{d} has {some(sorted(held[d]), 10)}" for d in list(held)[:10])
+        message += f": {listed}. " if "share" in cause else ". "
+        if "domain" in levels:
+            higher = [{"domain": "class", "class": ANY}.get(level, level) for level in levels]
+            higher = with_group(root, entries, higher)
+            if "group" not in higher and "patient" in cause:
+                higher[levels.index("class")] = "group"
+            message += f"If the classes are {some(held)}, give {as_advice(higher)}. "
+        else:
+            message += "If the labels are in a table, give that table's path. "
+        if "share" in cause:
+            message += "Otherwise, give each class one name everywhere."
+        else:
+            message += f"If these are the classes, give {as_advice(levels)}."
+        return [Problem("error", "unlikely-classes", message)]
+    if len(held) > MANY_DOMAINS or (
+        len(held) > 1 and all(_PATIENT.fullmatch(fold(d)) for d in held)
+    ):
+        grouped = ["group" if level == "domain" else level for level in levels]
+        message = (
+            f"The folders give {len(held)} domains: {some(held, 3)}. If these are patients, give "
+            f"{as_advice(grouped)}."
+        )
+        return [Problem("warning", "unlikely-domains", message)]
+    return []
+
+
+def why_unlikely(entries: Sequence[Entry]) -> str:
+    """Why their labels are hardly classes, or ""."""
+    held = defaultdict(set)
+    for entry in entries:
+        held[entry.domain].add(fold(entry.label))
+    classes = set().union(*held.values())
+    if unrelated_domains({domain: sorted(names) for domain, names in held.items()}):
+        return "the domains do not share them"
+    if any(map(_CONTAINER.fullmatch, classes)):
+        return "that is what folders of files are called"
+    if all(map(_PART.fullmatch, classes)):
+        return "they look like the parts of a download"
+    if all(map(_PATIENT.fullmatch, classes)):
+        return "they look like patients"
+    return "by their DICOM headers each holds one patient" if _one_patient_each(entries) else ""
+
+
+def _one_patient_each(entries: Sequence[Entry]) -> bool:
+    pairs = {(entry.label, entry.group) for entry in entries}
+    labels, groups = map(set, zip(*pairs, strict=True))
+    return "" not in groups and len(pairs) == len(labels) == len(groups) > 2

@@ -7,14 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from scipy.special import softmax
 
-from scope_flwr.algorithms.correction import FEWEST_IMAGES, fit_correction
-from scope_flwr.algorithms.layout import HEAD_BIAS, HEAD_WEIGHT
+from scope_flwr.algorithms.correction import FEWEST_IMAGES
+from scope_flwr.algorithms.predictions import Predictions
 from scope_flwr.config import load_settings
 from scope_flwr.federation.plan import catalog_of, make_plan
 from scope_flwr.inference.classifier import Classifier
-from scope_flwr.report.scores import Predictions
 from scope_flwr.runs.folder import RunFolder
 from scope_flwr.runs.model_file import load_model
 from scope_flwr.training.runtime import backbone_of
@@ -59,13 +57,10 @@ def _changes(folder: RunFolder) -> Iterator[tuple[str, np.ndarray]]:
         for changed in (settings.without_adaptation(), settings.replace(tta_correction=False))
     )
     before, features = plain.classify(images).probabilities, blending.classify(images).features
-    weight, bias = trained.shared[HEAD_WEIGHT], trained.shared[HEAD_BIAS]
+    adapting = Classifier(trained, len(classes), settings, backbone)
 
     def adapted(own: np.ndarray) -> np.ndarray:
-        shift = trained.centre.shift(own, weight) if trained.centre else 0
-        logits = (own - shift) @ weight.T + bias
-        correction = fit_correction(own, logits) if settings.corrects else None
-        return correction.apply(own, logits) if correction else softmax(logits, axis=1)
+        return adapting.answer(own, adapting.adapt(own, None))
 
     def change(rows: np.ndarray, after: np.ndarray, rare: list[int]) -> np.ndarray:
         return _scores(labels[rows], after, rare) - _scores(labels[rows], before[rows], rare)

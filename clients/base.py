@@ -12,8 +12,9 @@ from flwr.client import NumPyClient
 from flwr.common import NDArrays, Scalar
 
 from scope_flwr import wire
-from scope_flwr.algorithms import Arrays, centring, elma
-from scope_flwr.algorithms.layout import expert_layers
+from scope_flwr.algorithms import Arrays, calibration, centring, elma, familiarity
+from scope_flwr.algorithms.layout import HEAD_BIAS, HEAD_WEIGHT, expert_layers
+from scope_flwr.algorithms.scores import tally
 from scope_flwr.config import Settings, method_of
 from scope_flwr.errors import SharedError
 from scope_flwr.privacy.ledger import Ledger
@@ -67,7 +68,7 @@ class SiteClient(NumPyClient):
             common.HEAD: self._sum_features,
             self.training: self.in_round(self.work),
             common.SCORE: lambda step, request, reply: self._load_and_score(request, reply),
-            common.CENTRE: self._measure_centre,
+            common.ASSESS: self._assess,
             common.FINISH: self.finish,
         }
 
@@ -140,9 +141,10 @@ class SiteClient(NumPyClient):
         self.load(request.model, request.chosen)
         plain = self.settings.without_adaptation()
         description = describe_model(plain, self.site.classes, self.backbone)
-        model = TrainedModel(self.network.arrays(), [])
+        model, sums = TrainedModel(self.network.arrays(), []), self._measured(bool(self.centring))
         if self.centring:
-            model = model.shifted(self.centring.measure()["shift"])
+            model = model.shifted(sums["centred"]["shift"])
+        model = model.assessed(sums)
         self.site.state.save_model(model, description)
         self.site.state.keep_only({request.chosen, request.trained}, step.round)
 
@@ -190,13 +192,38 @@ class SiteClient(NumPyClient):
         with self.learner.as_at_setup():
             return self.learner.class_sums(self.site.train)
 
-    def _measure_centre(
-        self, step: Step, request: common.Request, reply: common.CentredSums
-    ) -> None:
-        assert self.centring
+    def _assess(self, step: Step, request: common.AssessRequest, reply: common.Assessment) -> None:
         self.load(request.model, request.chosen)
         with self.network.with_trunk(False):
-            reply.centred = _as_sent(self.centring.measure(self.site.fewest_a_class))
+            sums = self._measured(request.wants_centre)
+        reply.sections |= {name: _as_sent(arrays) for name, arrays in sums.items()}
+        if request.others and self.settings.estimates:
+            reply.as_new = self._score_as_new(request.others).tolist()
+
+    def _measured(self, wants_centre: bool) -> dict[str, Arrays]:
+        """The loaded model's sums, by the sections of an `Assessment`."""
+        settings, site, sums = self.settings, self.site, {}
+        if wants_centre or settings.flag_unfamiliar:
+            features, labels = self.learner.sample(site.train, site.fewest_a_class)
+        if wants_centre and self.centring:
+            sums["centred"] = self.centring.measure(features, labels)
+        if settings.flag_unfamiliar:
+            sums["familiar"] = familiarity.sums(features)
+        if settings.calibrate:
+            answers = (self.centring or self.learner).answers(site.val)
+            sums["calibration"] = calibration.sums(answers, site.val.labels)
+        return sums
+
+    def _score_as_new(self, others: Arrays) -> np.ndarray:
+        """The other sites' closed-form head, which meets this one's images without their labels."""
+        self.load({}, 0)
+        with self.learner.as_at_setup():
+            features = self.learner.features(self.site.train).cpu().numpy()
+        weight, bias = others[HEAD_WEIGHT], others[HEAD_BIAS]
+        if "means" in others:
+            features -= centring.Centre(others["means"], others["variance"]).shift(features, weight)
+        predicted = (features @ weight.T + bias).argmax(axis=1)
+        return tally(self.site.train.labels, predicted, len(self.site.classes))
 
 
 def _as_sent(arrays: Arrays) -> Arrays:

@@ -8,16 +8,33 @@ from typing import TYPE_CHECKING, Any
 from scope_flwr.errors import ScopeError
 
 if TYPE_CHECKING:
+    from scope_flwr.api.evaluations import evaluate
     from scope_flwr.api.exports import export
     from scope_flwr.api.runs import resume, run
     from scope_flwr.api.studies import study
     from scope_flwr.prediction import Predictor
     from scope_flwr.report import report
 
-__all__ = ["ScopeError", "__version__", "export", "load", "report", "resume", "run", "study"]
+__all__ = [
+    "ScopeError",
+    "__version__",
+    "evaluate",
+    "export",
+    "load",
+    "report",
+    "resume",
+    "run",
+    "study",
+]
 __version__ = "0.2.0"
 
-_HOMES = {"export": "exports", "resume": "runs", "run": "runs", "study": "studies"}
+_HOMES = {
+    "evaluate": "evaluations",
+    "export": "exports",
+    "resume": "runs",
+    "run": "runs",
+    "study": "studies",
+}
 
 # Flower's app bundle drops the links to strategies/, clients/ and conf/: look beside the package.
 if not (Path(__file__).parent / "strategies").is_dir():
@@ -44,12 +61,23 @@ def load(
     model: str | os.PathLike[str] | None = None,
     adapt: bool = True,
     site: str | None = None,
+    sensitivity: float | None = None,
+    positive: str | None = None,
 ) -> "Predictor":
     """Open a run's model for prediction.
 
     `model` says where its backbone is, if that has moved. `adapt=False` turns test-time
-    adaptation off. `site` names a simulated site, for its own model.
+    adaptation off. `site` names a simulated site, for its own model. With two classes,
+    `sensitivity` sets a threshold for naming `positive`, which is otherwise the second.
     """
     from scope_flwr.prediction import Predictor
 
-    return Predictor(run_folder, device=device, model=model, adapt=adapt, site=site)
+    return Predictor(
+        run_folder,
+        device=device,
+        model=model,
+        adapt=adapt,
+        site=site,
+        sensitivity=sensitivity,
+        positive=positive,
+    )

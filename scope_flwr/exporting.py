@@ -1,25 +1,32 @@
 """Write a model and its backbone into one folder that opens with no network."""
 
 import dataclasses
+import json
 import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 from safetensors.torch import save_file
 
 from scope_flwr.config import VIT
-from scope_flwr.data.catalog import Catalog
-from scope_flwr.data.decode import read_images
 from scope_flwr.errors import ScopeError
 from scope_flwr.files import write_json
+from scope_flwr.inference import onnx_graph
+from scope_flwr.inference.answers import Answers
+from scope_flwr.inference.classifier import Classifier
 from scope_flwr.models.backbones.checkpoints import read_weights
 from scope_flwr.models.backbones.transformers_format import WITH_TEXT
+from scope_flwr.models.licences import licence_of
 from scope_flwr.models.weight_files import WeightFiles, find_weights
-from scope_flwr.prediction import Predictor, staged
+from scope_flwr.prediction import Predictor
 from scope_flwr.runs import model_file
-from scope_flwr.runs.model_file import BACKBONE_FOLDER, TrainedModel
+from scope_flwr.runs.model_file import BACKBONE_FOLDER, Description, TrainedModel
 
 _TEXT = ("text_model.", "text_projection.")
+_TRIED_IMAGES = 5  # on which ONNX Runtime must agree
 
 
 def check_target(target: Path) -> None:
@@ -27,39 +34,74 @@ def check_target(target: Path) -> None:
         raise ScopeError(f"{target} already exists, and an export never overwrites anything.")
 
 
-def export_model(
-    predictor: Predictor, target: Path, *, library: bool, adapt_to: Catalog | None
-) -> TrainedModel:
-    """With `adapt_to`, adapt to those images once, and switch test-time adaptation off."""
-    check_target(target)
+def check_adapts(predictor: Predictor) -> None:
+    if not predictor._site.settings.adapts:
+        raise ScopeError(
+            "This model does not adapt: it is frozen already, is a site's own, or was trained "
+            "with no adaptation. Export it without images."
+        )
+
+
+def exported(
+    predictor: Predictor, library: bool, adapted: Answers | None
+) -> tuple[TrainedModel, Description]:
+    """If it has `adapted`, it stays so, and test-time adaptation is switched off."""
     site, description = predictor._site, predictor._description
     trained = site.trained if library else dataclasses.replace(site.trained, library=[])
     settings = description.settings | {"model": BACKBONE_FOLDER}
-    if adapt_to is not None:
-        if not site.settings.adapts:
-            raise ScopeError(
-                "This model does not adapt: it is frozen already, is a site's own, or was trained "
-                "with no adaptation. Export it without images."
-            )
-        decoded = read_images(adapt_to.samples, site.settings.image_size)
-        with staged(decoded, site.settings, skip_bad=False) as images:
-            trained = site.frozen(site.classify(images))
+    if adapted:
+        trained = site.frozen(adapted.adaptation)
         settings |= {"ttablend_target": "none", "tta_correction": False, "site_centring": False}
-    backbone = description.backbone | {"model": BACKBONE_FOLDER, "bundled": "yes"}
-    method = site.settings.traits.as_dict()
-    description = dataclasses.replace(
-        description, settings=settings, backbone=backbone, method=method
+    stated = description.backbone
+    origin = {"origin": Path(name).name if Path(name := stated["model"]).is_absolute() else name}
+    origin["licence"] = licence_of(name) or licence_of(predictor._backbone_name) or ""
+    decision = None
+    if threshold := predictor._threshold:
+        positive = predictor.classes[threshold.positive]
+        decision = {"sensitivity": threshold.sensitivity, "positive": positive}
+    return trained, dataclasses.replace(
+        description,
+        settings=settings,
+        backbone=origin | stated | {"model": BACKBONE_FOLDER, "bundled": "yes"},
+        method=site.settings.traits.as_dict(),
+        decision=decision,
     )
 
+
+@contextmanager
+def writing(
+    predictor: Predictor, trained: TrainedModel, description: Description, target: Path
+) -> Iterator[Path]:
+    """Yield the folder, for more files. It gets its name only if all goes well."""
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
         partial = Path(scratch, "export")
         partial.mkdir()
-        if site.settings.network == VIT:
+        if predictor._site.settings.network == VIT:
             _copy_checkpoint(find_weights(predictor._backbone_name), partial / BACKBONE_FOLDER)
         model_file.save_model(partial / model_file.FILE_NAME, trained, description)
+        yield partial
         partial.rename(target)
-    return trained
+
+
+def add_onnx(
+    predictor: Predictor, trained: TrainedModel, folder: Path, adapted: Answers | None
+) -> None:
+    settings = predictor._site.settings.without_adaptation().replace(
+        device="cpu", precision="float32"
+    )
+    plain = Classifier(trained, len(predictor.classes), settings, predictor._backbone(settings))
+    facts = {"classes": json.dumps(predictor.classes), "window": settings.window}
+    if threshold := predictor._threshold:
+        facts |= {
+            "positive": predictor.classes[threshold.positive],
+            "threshold": f"{threshold.value:.9g}",
+        }
+    shape = (_TRIED_IMAGES, settings.image_size, settings.image_size, 3)
+    raw = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
+    if adapted:
+        raw = adapted.images.read(np.arange(_TRIED_IMAGES) % len(adapted.images))
+    onnx_graph.write_onnx(plain, folder / onnx_graph.FILE_NAME, facts, raw)
 
 
 def _copy_checkpoint(checkpoint: WeightFiles, folder: Path) -> None:

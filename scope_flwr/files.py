@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import uuid
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,11 +14,11 @@ import yaml
 from scope_flwr.errors import ScopeError
 
 
-def write_atomically(path: Path, content: bytes) -> None:
+def write_atomically(path: Path, content: bytes | Iterable[bytes]) -> None:
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:
         with partial.open("wb") as file:
-            file.write(content)
+            file.writelines([content] if isinstance(content, bytes) else content)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
@@ -33,8 +35,19 @@ def write_atomically(path: Path, content: bytes) -> None:
             os.close(folder)
 
 
-def write_json(path: Path, value: Any) -> None:
-    write_atomically(path, (json.dumps(value, indent=2) + "\n").encode())
+def write_json(path: Path, value: Any, flat_lists: bool = False) -> None:
+    write_atomically(path, (as_json(value, flat_lists) + "\n").encode())
+
+
+def as_json(value: Any, flat_lists: bool = False) -> str:
+    """With `flat_lists`, a list of numbers takes one line."""
+    text = json.dumps(value, indent=2)
+    # A line's end cannot be inside a string, where it is escaped.
+    return (
+        re.sub(r"\[\n[-+.\de,\s]+\]", lambda m: json.dumps(json.loads(m[0])), text)
+        if flat_lists
+        else text
+    )
 
 
 def read_mapping(path: Path) -> dict[str, Any]:

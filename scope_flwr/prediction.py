@@ -1,12 +1,12 @@
 """Classify new images with a run's model. It needs neither Ray nor the training data."""
 
 import dataclasses
-import hashlib
+import itertools
+import logging
 import os
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -14,21 +14,26 @@ from PIL import Image
 from scope_flwr.config import VIT, Settings
 from scope_flwr.data.catalog import Catalog
 from scope_flwr.data.decode import decode_image, read_images
+from scope_flwr.data.form import Form
+from scope_flwr.data.intensity import Intensity
 from scope_flwr.data.sources import list_images
+from scope_flwr.data.survey import fit_intensity
 from scope_flwr.errors import ScopeError
+from scope_flwr.inference.answers import Answers, Decoded, staged
 from scope_flwr.inference.classifier import Classifier
+from scope_flwr.inference.thresholds import Threshold, decided, positive_class
 from scope_flwr.models.backbone import Backbone, load_backbone
 from scope_flwr.models.backbones.facts import Facts
 from scope_flwr.models.backbones.normalisation import as_text
 from scope_flwr.models.encoders import Start
 from scope_flwr.runs import model_file
 from scope_flwr.runs.folder import RunFolder
-from scope_flwr.training.batches import Images
 from scope_flwr.training.runtime import choose_runtime, place
 
 PathLike = str | os.PathLike[str]
 ImageLike = PathLike | bytes | Image.Image | np.ndarray
-Decoded = Iterable[np.ndarray | ScopeError]
+
+log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +42,7 @@ class Prediction:
     label: str
     confidence: float
     probabilities: dict[str, float]
+    unfamiliar: bool | None = None  # None if the model cannot tell
 
 
 class Predictor:
@@ -50,6 +56,8 @@ class Predictor:
         model: PathLike | None = None,
         adapt: bool = True,
         site: str | None = None,
+        sensitivity: float | None = None,
+        positive: str | None = None,
     ) -> None:
         folder = RunFolder(Path(run_folder).expanduser())
         path = _model_path((folder.site(site) if site else folder).path)
@@ -57,6 +65,15 @@ class Predictor:
         self.classes = self._description.classes
         settings = self._description.run_settings().replace(device=device)
         settings = settings if adapt else settings.without_adaptation()
+
+        decision = self._description.decision or {}
+        sensitivity = decision.get("sensitivity") if sensitivity is None else sensitivity
+        positive = positive or decision.get("positive")
+        self._positive, self._threshold = positive_class(self.classes, positive), None
+        if sensitivity is not None:  # it was measured without the correction, which swaps answers
+            self._threshold = Threshold.of(trained, self.classes, sensitivity, positive)
+            trained = dataclasses.replace(trained, correction=None)
+            settings = settings.replace(tta_correction=False)
 
         stated = self._description.backbone
         name = str(path.parent / stated["model"]) if "bundled" in stated else stated["model"]
@@ -78,73 +95,73 @@ class Predictor:
         runtime = choose_runtime(settings.device, settings.precision)
         return place(backbone, runtime)
 
-    def predict(self, images: ImageLike | Iterable[ImageLike]) -> list[Prediction]:
+    def predict(self, images: ImageLike | Iterable[ImageLike], **reading: Any) -> list[Prediction]:
         """Classify files, folders, Pillow images or arrays, in the order given.
 
         Test-time adaptation looks at the images together, so pass one site's images in one call.
+        `reading` takes the settings that say what files mean, such as `path_column`.
         """
-        size = self._site.settings.image_size
+        names, decoded = self._decoded(images, Form.given(reading))
+        if not names:
+            return []
+        answers = Answers(self._site, staged(decoded, self._site.settings, skip_bad=False))
+        found = [prediction for _, prediction in self._predictions(answers, names)]
+        for message in unfamiliar_warning(sum(bool(one.unfamiliar) for one in found), len(found)):
+            log.warning("Warning: %s", message)
+        return found
+
+    def _decoded(
+        self, images: ImageLike | Iterable[ImageLike], form: Form
+    ) -> tuple[list[str | None], Decoded]:
+        size, given = self._site.settings.image_size, Intensity.of(self._site.settings.window)
         names: list[str | None] = []
         parts: list[Decoded] = []
         for item in _as_list(images):
             if isinstance(item, str | os.PathLike):
-                catalog = list_images([Path(item)], self.classes)
+                catalog, intensity = self._listed([Path(item)], form)
                 names += [sample.name for sample in catalog.samples]
-                parts.append(_read(catalog, size))
+                parts.append(_read(catalog, size, intensity))
             else:
                 names.append(None)
-                parts.append(map(decode_image, [item], [size]))
-        decoded = (pixels for part in parts for pixels in part)
-        return [found for found in self._predict(names, decoded, skip_bad=False) if found]
+                parts.append(map(decode_image, [item], [size], [given]))
+        return names, itertools.chain.from_iterable(parts)
 
-    def _predict_catalog(self, catalog: Catalog, skip_bad: bool) -> list[Prediction | None]:
-        """One entry a sample: None for an unreadable image, if those are skipped."""
-        decoded = _read(catalog, self._site.settings.image_size)
-        return self._predict([sample.name for sample in catalog.samples], decoded, skip_bad)
+    def _listed(self, paths: Sequence[PathLike], form: Form) -> tuple[Catalog, Intensity]:
+        """The images, and the model's rule for their brightness."""
+        catalog = list_images(list(map(Path, paths)), self.classes, form)
+        fitted = fit_intensity(catalog.samples, self._site.settings.window)
+        catalog.add(fitted.problems)
+        return catalog, fitted.applied
 
-    def _predict(
-        self, names: Sequence[str | None], decoded: Decoded, skip_bad: bool
-    ) -> list[Prediction | None]:
-        predictions: list[Prediction | None] = [None] * len(names)
-        if not names:
-            return predictions
-        with staged(decoded, self._site.settings, skip_bad) as images:
-            probabilities = self._site.classify(images).probabilities
-        for row, values in zip(images.rows, probabilities.tolist(), strict=True):
-            by_class = dict(zip(self.classes, values, strict=True))
-            label = max(by_class, key=by_class.__getitem__)
-            predictions[row] = Prediction(names[row], label, by_class[label], by_class)
-        return predictions
+    def _answers(self, catalog: Catalog, intensity: Intensity, skip_bad: bool) -> Answers:
+        decoded = _read(catalog, self._site.settings.image_size, intensity)
+        return Answers(self._site, staged(decoded, self._site.settings, skip_bad))
 
-
-@contextmanager
-def staged(decoded: Decoded, settings: Settings, skip_bad: bool) -> Iterator[Images]:
-    """Hold the images in a temporary file, ordered by a hash of their pixels.
-
-    Files often come sorted by class, and a batch of one class would leak it to L-TTA.
-    """
-    shape = (settings.image_size, settings.image_size, 3)
-    keys, problems = {}, []
-    with tempfile.TemporaryFile() as file:
-        for row, image in enumerate(decoded):
-            if isinstance(image, ScopeError):
-                problems.append(str(image))
-                image = np.zeros(shape, np.uint8)
-            else:
-                keys[row] = hashlib.sha256(str(settings.seed).encode() + image.tobytes()).digest()
-            file.write(image.tobytes())
-        if not keys or (problems and not skip_bad):
-            heading = f"{len(problems)} of the {len(problems) + len(keys)} images cannot be read:"
-            raise ScopeError("\n".join([heading, *problems]))
-        file.flush()
-        pixels = np.memmap(file, np.uint8, "r").reshape(-1, *shape)
-        rows = np.array(sorted(keys, key=keys.__getitem__))
-        yield Images(pixels, rows, np.full(len(rows), -1))
+    def _predictions(
+        self, answers: Answers, names: Sequence[str | None]
+    ) -> Iterator[tuple[int, Prediction]]:
+        """Each with its place among `names`. An unreadable image has none."""
+        for part in answers:
+            labels = decided(part.probabilities, self._threshold)
+            for n, row in enumerate(part.rows.tolist()):
+                by_class = dict(zip(self.classes, part.probabilities[n].tolist(), strict=True))
+                label = self.classes[labels[n]]
+                flag = None if part.unfamiliar is None else bool(part.unfamiliar[n])
+                yield row, Prediction(names[row], label, by_class[label], by_class, flag)
 
 
-def _read(catalog: Catalog, size: int) -> Decoded:
+def unfamiliar_warning(flagged: int, images: int) -> list[str]:
+    if 2 * flagged <= images:
+        return []
+    return [
+        f"{flagged:,} of the {images:,} images are unlike those that the model was trained on. Do "
+        "not rely on these answers before you have checked them with labelled images."
+    ]
+
+
+def _read(catalog: Catalog, size: int, intensity: Intensity) -> Decoded:
     """A generator, to keep `catalog` alive: it holds an unpacked archive in the cache."""
-    yield from read_images(catalog.samples, size)
+    yield from read_images(catalog.samples, size, intensity)
 
 
 def _as_list(images: ImageLike | Iterable[ImageLike]) -> list[ImageLike]:

@@ -1,5 +1,6 @@
 """Flower's ServerApp."""
 
+import json
 import sys
 from pathlib import Path
 
@@ -38,3 +39,23 @@ def main(grid: Grid, context: Context) -> None:
         catalog, nodes = catalog_of(settings), VirtualNodes.of(grid)
         settings = fit_to_nodes(settings, catalog, len(nodes.ids))
         simulate(settings, nodes, catalog, begun=bool(resumed))
+
+
+evaluation_app = ServerApp()
+
+
+@evaluation_app.main()
+def evaluate(grid: Grid, context: Context) -> None:
+    """Write the evaluation, or why there is none, to the file that `deploy evaluate` waits for."""
+    from scope_flwr.deploy.evaluation import SiteEvaluation
+    from scope_flwr.errors import ScopeError
+    from scope_flwr.files import write_json
+    from scope_flwr.flower.messages import Mailbox
+    from scope_flwr.runs.folder import RunFolder
+
+    folder, outcome, *options = json.loads(str(context.run_config["order"]))
+    try:
+        found = SiteEvaluation(RunFolder(Path(folder)), *options).do(Mailbox(grid, 0.5)).as_json()
+    except ScopeError as error:
+        found = {"error": str(error)}
+    write_json(Path(outcome), found, flat_lists=True)

@@ -18,8 +18,8 @@ Item = TypeVar("Item")
 # The kinds of exchange. scope_flwr/protocol says what each holds.
 HELLO, COUNT, HEAD, TRAIN = "hello", "count", "head", "train"
 MIX, JOIN, SCORE, FINISH = "mix", "join", "score", "finish"
-CENTRE, PRIVATE_HEAD = "centre", "private_head"
-CLOSING = (SCORE, JOIN, CENTRE, FINISH)
+ASSESS, PRIVATE_HEAD, EVALUATE = "assess", "private_head", "evaluate"
+CLOSING = (SCORE, JOIN, ASSESS, FINISH)
 
 
 class Step(NamedTuple):

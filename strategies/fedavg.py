@@ -41,6 +41,10 @@ class FedAvgStrategy(RoundStrategy):
     def trained(self, snapshot: Snapshot) -> TrainedModel:
         return TrainedModel(self.network.constants | self.shared_part(snapshot), [])
 
+    @property
+    def feature_width(self) -> int:
+        return self.network.width
+
     def shared_part(self, snapshot: Snapshot) -> Arrays:
         return {name: self.network.start[name] for name in self.shared} | snapshot.model
 

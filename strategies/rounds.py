@@ -22,6 +22,7 @@ from scope_flwr.runs.model_file import TrainedModel
 from scope_flwr.seeding import derive_rng
 from scope_flwr.strategies import aggregation, earlier_model, private, stages, text_head
 from scope_flwr.strategies.aggregation import Round
+from scope_flwr.strategies.assessing import Assessing
 from scope_flwr.strategies.base import Record, Reply, SiteStrategy, Task
 from scope_flwr.strategies.round_log import RoundLog
 from scope_flwr.strategies.selection import Selection, Snapshot
@@ -47,7 +48,8 @@ class RoundStrategy(SiteStrategy):
         self._stages: dict[str, stages.Stage] = {}
         for stage in (stages.CountingClasses, stages.SolvingHead, stages.Scoring):
             self.add_stage(stage(self))
-        self.add_stage(stages.MeasuringCentre(self))
+        self._assessing = Assessing(self)
+        self.add_stage(self._assessing)
         self.add_stage(stages.Finishing(self))
         self.add_stage(stages.Training(self, self.training))
         if task.settings.dp_epsilon:
@@ -93,6 +95,11 @@ class RoundStrategy(SiteStrategy):
     @property
     def chosen(self) -> Snapshot:
         return self.selection.chosen
+
+    @property
+    def feature_width(self) -> int:
+        """Of what the head reads."""
+        return int(self.task.backbone.feature_width)
 
     def add_stage(self, stage: stages.Stage) -> None:
         """Serve a further kind of exchange, or replace the stage that serves one."""
@@ -151,7 +158,7 @@ class RoundStrategy(SiteStrategy):
         else:
             setup = [wire.COUNT] * (settings.solves_head or settings.centres)
             setup += [wire.HEAD] * settings.solves_head
-            closing = [wire.SCORE, *[wire.CENTRE] * settings.centres]
+            closing = [wire.SCORE, *[wire.ASSESS] * settings.assesses]
         ending = [Step(kind, last) for kind in (*closing, wire.FINISH)]
         return [*(Step(kind, 0) for kind in setup), *rounds, *ending]
 
@@ -234,7 +241,8 @@ class RoundStrategy(SiteStrategy):
         privacy = private.privacy_of(self.settings, self.memory.fields.get("spent", {}))
         summary |= {"epsilon": privacy and privacy["epsilon"], "privacy": privacy}
         model = self.centred(self.chosen) or self.trained(self.chosen)
-        return Outcome(model, summary | self._log.uploads)
+        summary |= self._log.uploads | self._assessing.summary()
+        return Outcome(self._assessing.attached_to(model), summary)
 
     def centred(self, snapshot: Snapshot) -> TrainedModel | None:
         """The round's model with its centre, if that has been measured."""

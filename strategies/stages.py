@@ -4,8 +4,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from scope_flwr.algorithms import centring, ridge, text_prior
-from scope_flwr.algorithms.averaging import summed
+from scope_flwr.algorithms import Arrays, centring, ridge, text_prior
 from scope_flwr.algorithms.layout import HEAD_BIAS, HEAD_WEIGHT, Shapes
 from scope_flwr.protocol import common
 from scope_flwr.protocol.message import Exchange
@@ -15,6 +14,13 @@ from scope_flwr.wire import Packet, Step
 
 if TYPE_CHECKING:
     from scope_flwr.strategies.rounds import RoundStrategy
+
+FEWEST_SITES, MOST_SITES = 3, 32  # for the estimate at a new site
+
+
+def without(site: str) -> str:
+    """The section of the server's memory with the head that was solved without the site."""
+    return f"without {site}"
 
 
 class Stage:
@@ -87,15 +93,29 @@ class SolvingHead(Stage):
         return {"head": {"gram": (size, size), "cross": (size, len(task.classes))}}
 
     def learn(self, step: Step, replies: list[Reply[common.HeadSums]]) -> None:
-        parts, text = [reply.packet.head for reply in replies], self._text
-        penalty = self.server.settings.head_penalty
-        weight, bias = (
-            ridge.solve(parts, penalty) if text is None else text_prior.solve(parts, text, penalty)
-        )
-        self.server.start_from({HEAD_WEIGHT: weight, HEAD_BIAS: bias})
+        parts = [reply.packet.head for reply in replies]
+        self.server.start_from(self._solved(parts))
         if self.server.settings.centres:
             self.server.memory.sections["first_centre"] = centring.from_head_sums(parts)
+        if self.server.settings.estimates and FEWEST_SITES <= len(replies) <= MOST_SITES:
+            for number, reply in enumerate(replies):
+                others = parts[:number] + parts[number + 1 :]
+                self.server.memory.sections[without(reply.site)] = self._for_a_new_site(others)
         self.server.record({"event": "setup", "round": 0})
+
+    def _solved(self, parts: list[Arrays]) -> Arrays:
+        text, penalty = self._text, self.server.settings.head_penalty
+        head = (
+            ridge.solve(parts, penalty) if text is None else text_prior.solve(parts, text, penalty)
+        )
+        return dict(zip((HEAD_WEIGHT, HEAD_BIAS), head, strict=True))
+
+    def _for_a_new_site(self, parts: list[Arrays]) -> Arrays:
+        if not self.server.settings.centres:
+            return self._solved(parts)
+        return self._solved(parts) | vars(
+            centring.Centre.of([centring.from_head_sums(parts)], 1)[0]
+        )
 
 
 class MethodStage(Stage):
@@ -136,30 +156,6 @@ class Scoring(Stage):
 
     def learn(self, step: Step, replies: list[Reply]) -> None:
         self.server.selection.judge()
-
-
-class MeasuringCentre(Stage):
-    """With site centring, the model must know where the chosen round puts the sources' features."""
-
-    exchange = common.CENTRE
-
-    def participants(self, step: Step) -> list[str]:
-        return [] if self.server.centred(self.server.chosen) else self.server.members
-
-    def ask(self, step: Step, site: str) -> Packet:
-        return common.Request(model=self.server.model_for(self.server.chosen, site))
-
-    def uploads(self, step: Step, site: str) -> dict[str, Shapes]:
-        classes, width = self.server.memory.sections["centring"]["means"].shape
-        shapes: Shapes = {"sums": (classes, width), "counts": (classes,), "shift": (width,)}
-        return {"centred": shapes | {"scatter": (2,)}}
-
-    def learn(self, step: Step, replies: list[Reply[common.CentredSums]]) -> None:
-        self.server.memory.sections["centred"] = summed([one.packet.centred for one in replies])
-        self.server.memory.fields["centred"] = {
-            "round": self.server.chosen.round,
-            "sites": sum(len(reply.by_site) for reply in replies),
-        }
 
 
 class Finishing(Stage):

@@ -27,4 +27,4 @@ def weighted_mean(models: Sequence[Arrays], weights: Sequence[float]) -> Arrays:
 
 def summed(parts: Sequence[Arrays]) -> Arrays:
     """Each array's sum over the parts, in float64."""
-    return {k: np.stack([one[k] for one in parts], dtype=np.float64).sum(axis=0) for k in parts[0]}
+    return {k: sum((one[k] for one in parts), np.zeros(parts[0][k].shape)) for k in parts[0]}

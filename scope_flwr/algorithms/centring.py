@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from scope_flwr.algorithms import Arrays
+from scope_flwr.algorithms.averaging import summed
 
 # Each of these is a range over which something is trusted from not at all to fully.
 CLASSES_HELD = (
@@ -31,8 +32,8 @@ def class_sums(features: np.ndarray, labels: np.ndarray, classes: int) -> Arrays
 
 def class_means(parts: Sequence[Arrays]) -> np.ndarray:
     """Classes × width, with zeros for a class that nobody has."""
-    sums, counts = (_total(parts, name) for name in ("sums", "counts"))
-    return (sums / np.maximum(counts, 1)[:, None]).astype(np.float32)
+    total = summed(parts)
+    return (total["sums"] / np.maximum(total["counts"], 1)[:, None]).astype(np.float32)
 
 
 def strength(counts: np.ndarray) -> float:
@@ -72,7 +73,8 @@ def centred_sums(sums: Arrays, shift: np.ndarray) -> Arrays:
 
 def from_head_sums(parts: Sequence[Arrays]) -> Arrays:
     """The frozen features' `centred_sums`, as one site's, from the sums of the closed-form head."""
-    gram, cross = _total(parts, "gram"), _total(parts, "cross")
+    total = summed(parts)
+    gram, cross = total["gram"], total["cross"]
     sums = {"sums": cross[:-1].T, "counts": cross[-1], "square": np.trace(gram[:-1, :-1])[None]}
     return centred_sums(sums, np.zeros(len(gram) - 1))
 
@@ -87,8 +89,12 @@ class Centre:
     @classmethod
     def of(cls, parts: Sequence[Arrays], sites: int) -> tuple["Centre", np.ndarray]:
         """From the sites' `centred_sums`. Also return their mean shift."""
-        counts, shift = _total(parts, "counts"), _total(parts, "shift") / sites
-        scatter, freedom = _total(parts, "scatter")
+        total = summed(parts)
+        counts, shift, (scatter, freedom) = (
+            total["counts"],
+            total["shift"] / sites,
+            total["scatter"],
+        )
         means = class_means(parts)[counts > 0] + shift
         centre = cls(means.astype(np.float32), np.array([scatter / max(freedom, 1)], np.float32))
         return centre, shift.astype(np.float32)
@@ -118,10 +124,6 @@ class Centre:
         novelty = np.clip(unexplained / self.variance[0] - 1 / len(features), 0, MOST_NOVELTY)
         spread = (features @ directions).var(axis=0).sum() / between
         return _ramp(spread * np.sqrt(novelty), EVIDENCE) * _ramp(len(features), IMAGES)
-
-
-def _total(parts: Sequence[Arrays], name: str) -> np.ndarray:
-    return np.stack([part[name] for part in parts], dtype=np.float64).sum(axis=0)
 
 
 def _ramp(value: float, limits: tuple[float, float]) -> float:

@@ -25,8 +25,8 @@ AGREEMENT_RANGE = (0.2, 0.45)
 MOST_COMMONER = 2  # an answer moves only to a class with at most this many times the images
 CONFIDENT = (0.75, 0.85)  # a mean confidence
 _POWER_RANGE = (0.3, 6)
-_SAME_IMAGE = 0.999  # a cosine
-_CHUNK = 1024
+SAME_IMAGE = 0.999  # a cosine
+_CHUNK = 256
 
 
 @dataclass(frozen=True)
@@ -40,32 +40,44 @@ class Correction:
     share: np.ndarray  # one number: the neighbours' share of an answer
     power: np.ndarray = field(default_factory=lambda: np.ones(1, np.float32))  # one number
 
+    @property
+    def counts(self) -> np.ndarray:
+        """The site's images of each class, as far as can be told."""
+        return np.bincount(self.answers.argmax(axis=1), minlength=self.answers.shape[1])
+
     def apply(self, features: np.ndarray, logits: np.ndarray) -> np.ndarray:
         """Return class probabilities."""
         parts = [slice(start, start + _CHUNK) for start in range(0, len(features), _CHUNK)]
         proposed = np.concatenate([self._proposed(features[part], logits[part]) for part in parts])
-        counts = np.bincount(self.answers.argmax(axis=1), minlength=logits.shape[1])
-        return _raised(accepted(softmax(logits, axis=1), proposed, counts), self.power)
+        return _raised(accepted(softmax(logits, axis=1), proposed, self.counts), self.power)
 
     def _proposed(self, features: np.ndarray, logits: np.ndarray) -> np.ndarray:
         similarity = _unit(features - self.centre) @ self.bank.T
-        around = self.answers[_nearest(similarity, _neighbour_count(*self.answers.shape))]
+        around = self.answers[_nearest(similarity, neighbour_count(*self.answers.shape))]
         own = softmax(logits - self.offset, axis=1)
         mixed = (1 - self.share) * own + self.share * around.mean(axis=1)
         # An image of the bank has been mixed with its neighbours already.
-        known = similarity.max(axis=1, keepdims=True) > _SAME_IMAGE
+        known = similarity.max(axis=1, keepdims=True) > SAME_IMAGE
         spread = np.where(known, self.answers[similarity.argmax(axis=1)], mixed)
         return _raised(spread, 1 + self.share)  # averaging has flattened them
 
 
-def fit_correction(features: np.ndarray, logits: np.ndarray) -> Correction | None:
-    """Return None if the images are too few to learn from."""
+def fewest_images(classes: int) -> int:
+    return max(FEWEST_IMAGES, 2 * classes)
+
+
+def fit_correction(
+    features: np.ndarray, logits: np.ndarray, calibrated: bool = False
+) -> Correction | None:
+    """Return None if the images are too few to learn from. A calibrated model keeps its
+    confidence.
+    """
     images, classes = logits.shape
-    if images < max(FEWEST_IMAGES, 2 * classes):
+    if images < fewest_images(classes):
         return None
     centre = features.mean(axis=0)
     bank = _unit(features - centre)
-    graph = _neighbour_graph(bank, _neighbour_count(images, classes))
+    graph = _neighbour_graph(bank, neighbour_count(images, classes))
     plain, kappa = softmax(logits, axis=1), agreement(graph, logits)
     # Where a few classes make up the site, an offset cannot be told from the class mix, and a
     # rare class's neighbours are mostly of other classes.
@@ -78,6 +90,8 @@ def fit_correction(features: np.ndarray, logits: np.ndarray) -> Correction | Non
     )
     answers = propagate(graph, softmax(logits - offset, axis=1), share).astype(np.float32)
     correction = Correction(offset, centre, bank, answers, np.full(1, share, np.float32))
+    if calibrated:
+        return correction
     # A hesitant model's confidence rises as its accuracy is likely to: by up to half of the
     # answers that changed. A confident model's would rise past its accuracy.
     changed = (correction.apply(features, logits).argmax(axis=1) != plain.argmax(axis=1)).mean()
@@ -104,9 +118,9 @@ def accepted(plain: np.ndarray, proposed: np.ndarray, counts: np.ndarray) -> np.
 
 def agreement(graph: sparse.csr_array, logits: np.ndarray) -> float:
     """Cohen's κ between the answers at the two ends of the graph's links."""
-    answers = np.eye(logits.shape[1])[logits.argmax(axis=1)]
-    observed = ((graph @ answers) * answers).sum() / graph.sum()
-    chance = (answers.mean(axis=0) ** 2).sum()
+    answers, links = logits.argmax(axis=1), graph.tocoo()
+    observed = links.data[answers[links.row] == answers[links.col]].sum() / graph.sum()
+    chance = ((np.bincount(answers) / len(answers)) ** 2).sum()
     return float((observed - chance) / max(1 - chance, 1e-9))
 
 
@@ -164,18 +178,21 @@ def _power_for(probabilities: np.ndarray, confidence: float) -> float:
 
 
 def _neighbour_graph(units: np.ndarray, count: int) -> sparse.csr_array:
-    similarity = units @ units.T
-    np.fill_diagonal(similarity, -np.inf)
-    nearest = _nearest(similarity, count)
+    parts = []
+    for start in range(0, len(units), _CHUNK):
+        similarity = units[start : start + _CHUNK] @ units.T
+        np.fill_diagonal(similarity[:, start:], -np.inf)
+        parts.append(_nearest(similarity, count).copy())
+    nearest, shape = np.concatenate(parts), (len(units), len(units))
     starts = np.arange(0, nearest.size + 1, count)
-    links = sparse.csr_array((np.ones(nearest.size), nearest.ravel(), starts), similarity.shape)
+    links = sparse.csr_array((np.ones(nearest.size), nearest.ravel(), starts), shape)
     # One-sided links are weak, or a common class would swallow the rare ones beside it.
     links = links * links.T + 0.1 * (links + links.T)
     scale = sparse.diags_array(links.sum(axis=1) ** -0.5)
     return sparse.csr_array(scale @ links @ scale)
 
 
-def _neighbour_count(images: int, classes: int) -> int:
+def neighbour_count(images: int, classes: int) -> int:
     """Half of an average class at most."""
     return int(np.clip(images // (2 * max(classes, 10)), 1, MOST_NEIGHBOURS))
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from scope_flwr.algorithms import Arrays
+from scope_flwr.algorithms.averaging import summed
 
 PRIOR_IMAGES = 20  # the prior weighs as much as this many images of each class
 PENALTIES = (0.1, 2.0)  # the least and the most, as multiples of the mean diagonal of ZᵀWZ
@@ -30,8 +31,8 @@ def usual_penalty(images: float, classes: int) -> float:
 
 def solve(parts: Sequence[Arrays], penalty: float | None = None) -> tuple[np.ndarray, np.ndarray]:
     """Return the weight (classes × width) and the bias that the pooled data would give."""
-    gram = np.stack([part["gram"] for part in parts], dtype=np.float64).sum(axis=0)
-    cross = np.stack([part["cross"] for part in parts], dtype=np.float64).sum(axis=0)
+    total = summed(parts)
+    gram, cross = total["gram"], total["cross"]
     # The weighted counts add up to the number of images.
     added = (penalty or usual_penalty(gram[-1, -1], cross.shape[1])) * np.trace(gram) / len(gram)
     solution = LOGIT_SCALE * np.linalg.solve(gram + added * np.eye(len(gram)), cross)

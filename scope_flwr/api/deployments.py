@@ -1,6 +1,10 @@
 """Train on a federation of real machines, from the coordinator's."""
 
+import json
+import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from rich.console import Console
@@ -13,8 +17,11 @@ from scope_flwr.deploy.status import ask_statuses, in_a_line
 from scope_flwr.errors import ScopeError
 from scope_flwr.federation.methods import check_method, check_start
 from scope_flwr.federation.plan import check_backbone
-from scope_flwr.flower.flower_run import App
+from scope_flwr.files import read_mapping
+from scope_flwr.flower.flower_run import App, FlowerCli
 from scope_flwr.flower.processes import health
+from scope_flwr.runs import evaluation_file
+from scope_flwr.runs.evaluation_file import Evaluation
 from scope_flwr.runs.folder import RunFolder, RunIsBusy
 from scope_flwr.runs.resume import reopen
 
@@ -51,15 +58,56 @@ def run_deployed(coordinator: Path, settings: Settings, out: Console, resumed: b
                 watcher.show(link.sites())
             return over
 
-        try:
-            config = {"resume": str(folder.path), "launched_in": str(Path.cwd())}
+        config = {"resume": str(folder.path), "launched_in": str(Path.cwd())}
+        with _stopping(cli, port):
             cli.run(
                 App("scope_flwr.server_app:app", config), [], folder.log, is_over, link.is_alive
             )
-        except (KeyboardInterrupt, SystemExit, ScopeError):
-            if health("127.0.0.1", port) is not None:
-                cli.stop()
-            raise
+
+
+def evaluate_deployed(
+    coordinator: Path,
+    folder: RunFolder,
+    sites: list[str],
+    sensitivity: float | None,
+    positive: str | None,
+) -> Evaluation:
+    """Score a run's model at `sites`, or else at all. The run folder keeps the newest outcome."""
+    from scope_flwr.deploy.evaluation import SiteEvaluation
+
+    bundle = Bundle.open(coordinator, "coordinator")
+    if set(sites) - set(known := bundle.sites()):
+        raise ScopeError(f"--sites must be among those that have a key: {', '.join(known)}.")
+    SiteEvaluation(folder, sites := sites or known, sensitivity, positive)
+    port = daemons.operator_port(bundle)
+    with (
+        folder.locked(),
+        tempfile.TemporaryDirectory(prefix=".", dir=folder.path) as scratch,
+        daemons.connected(port) as cli,
+    ):
+        outcome = Path(scratch, evaluation_file.FILE_NAME)
+        order = json.dumps([str(folder.path), str(outcome), sites, sensitivity, positive])
+        app = App("scope_flwr.server_app:evaluation_app", {"order": order})
+        with _stopping(cli, port):
+            cli.run(app, [], folder.log, outcome.exists, _LinkWatch(port, sites).is_alive)
+        if cause := read_mapping(outcome).get("error"):
+            raise ScopeError(cause)
+        if (target := folder.path / evaluation_file.FILE_NAME).exists():
+            (earlier := folder.path / "earlier").mkdir(exist_ok=True)
+            stamp = time.strftime("%Y%m%d-%H%M%S", time.localtime(target.stat().st_mtime))
+            target.replace(earlier / f"evaluation-{stamp}.json")
+        return Evaluation.read(outcome.replace(target))
+
+
+@contextmanager
+def _stopping(cli: FlowerCli, port: int) -> Iterator[None]:
+    """The SuperLink goes on after this command, and must not go on with its run."""
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit, ScopeError):
+        if health("127.0.0.1", port) is not None:
+            cli.stop()
+        raise
 
 
 class _LinkWatch:

@@ -2,11 +2,18 @@
 
 import os
 from collections.abc import Iterable
+from dataclasses import asdict
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from scope_flwr.algorithms.correction import FEWEST_IMAGES
 from scope_flwr.api.output import warn
-from scope_flwr.data.sources import list_images
+from scope_flwr.config import VIT
+from scope_flwr.data.form import paths_and_form
+from scope_flwr.runs.folder import RunFolder
+
+if TYPE_CHECKING:
+    from scope_flwr.inference.answers import Answers
+    from scope_flwr.prediction import Predictor
 
 PathLike = str | os.PathLike[str]
 
@@ -20,36 +27,70 @@ def export(
     site: str | None = None,
     device: str = "auto",
     model: PathLike | None = None,
+    onnx: bool = False,
+    sensitivity: float | None = None,
+    positive: str | None = None,
 ) -> Path:
-    """Write one new folder, backbone included, that `load` opens offline. Return its path.
+    """Write one new folder, with the backbone and a model card, that `load` opens offline.
 
     `adapt` is unlabelled images of the new site: the model adapts to them once, and is frozen.
-    `library=False` leaves out each source site's adapters. The rest are as in `load`.
+    `library=False` leaves out each source site's adapters. `onnx=True` adds model.onnx. The rest
+    are as in `load`. Return the folder's path.
     """
-    return write_export(run_folder, output, adapt, library, site, device, model)[0]
-
-
-def write_export(
-    run_folder: PathLike,
-    output: PathLike,
-    adapt: PathLike | Iterable[PathLike] | None,
-    library: bool,
-    site: str | None,
-    device: str,
-    model: PathLike | None,
-) -> tuple[Path, int]:
-    """Also return the number of images that the model adapted to."""
-    from scope_flwr.exporting import check_target, export_model
+    from scope_flwr import exporting
     from scope_flwr.prediction import Predictor
+    from scope_flwr.report import model_card
+    from scope_flwr.runs.evaluation_file import evaluation_in
 
-    target = Path(output).expanduser().absolute()
-    check_target(target)
-    predictor = Predictor(run_folder, device=device, model=model, site=site)
-    places = [adapt] if isinstance(adapt, str | os.PathLike) else adapt
-    catalog = list_images(list(map(Path, places)), predictor.classes) if places else None
-    warn(problem.message for problem in (catalog.problems if catalog else []))
-    trained = export_model(predictor, target, library=library, adapt_to=catalog)
-    if catalog and trained.correction is None and predictor._site.settings.corrects:
-        fewest = max(FEWEST_IMAGES, 2 * len(predictor.classes))
+    target, folder = Path(output).expanduser().absolute(), RunFolder(Path(run_folder).expanduser())
+    exporting.check_target(target)
+    predictor = Predictor(
+        run_folder,
+        device=device,
+        model=model,
+        site=site,
+        sensitivity=sensitivity,
+        positive=positive,
+    )
+    places = [adapt] if isinstance(adapt, str | os.PathLike) else list(adapt or ())
+    adapted = _adapted(predictor, places) if places else None
+    trained, description = exporting.exported(predictor, library, adapted)
+    settings = predictor._site.settings
+    is_pretrained = settings.network == VIT or (
+        settings.network == "resnet" and settings.pretrained
+    )
+    card = model_card.Card(
+        name=target.name,
+        model=trained,
+        description=description,
+        backbone=description.backbone["origin"] if is_pretrained else "",
+        licence=description.backbone["licence"],
+        result=folder.result() or {},
+        evaluation=None if site else evaluation_in(folder),
+        names_sites=library,
+        adapted_to=len(adapted.images) if adapted else 0,
+        threshold=asdict(predictor._threshold) if predictor._threshold else None,
+        has_onnx=onnx,
+    )
+    with exporting.writing(predictor, trained, description, target) as partial:
+        (partial / model_card.FILE_NAME).write_bytes(card.markdown().encode(errors="replace"))
+        if onnx:
+            exporting.add_onnx(predictor, trained, partial, adapted)
+    return target
+
+
+def _adapted(predictor: "Predictor", places: list[PathLike]) -> "Answers":
+    from scope_flwr.algorithms.correction import fewest_images
+    from scope_flwr.exporting import check_adapts
+    from scope_flwr.prediction import unfamiliar_warning
+
+    check_adapts(predictor)
+    catalog, intensity = predictor._listed(*paths_and_form(list(map(Path, places))))
+    warn(problem.message for problem in catalog.problems)
+    answers = predictor._answers(catalog, intensity, skip_bad=False)
+    flagged = sum(int(part.unfamiliar.sum()) for part in answers if part.unfamiliar is not None)
+    warn(unfamiliar_warning(flagged, len(answers.images)))
+    if answers.adaptation.correction is None and predictor._site.settings.corrects:
+        fewest = fewest_images(len(predictor.classes))
         warn([f"The correction needs {fewest} images or more, and was left out."])
-    return target, len(catalog.samples) if catalog else 0
+    return answers

@@ -13,3 +13,13 @@ RunFolderArgument = Annotated[Path, typer.Argument(help="A finished run's folder
 Device = Annotated[str, typer.Option(help="auto, cpu or cuda.")]
 SiteOption = Annotated[str | None, typer.Option(help="Use this simulated site's own model.")]
 MovedBackbone = Annotated[str | None, typer.Option(help="The backbone, if it has moved.")]
+ImageArguments = Annotated[
+    list[Path],
+    typer.Argument(help="Image files, folders or tables, and settings such as layout=class/group."),
+]
+Adapt = Annotated[bool, typer.Option(help="Adapt to the images given.")]
+SkipBad = Annotated[bool, typer.Option("--skip-bad-images", help="Leave out unreadable images.")]
+Sensitivity = Annotated[
+    float | None, typer.Option(help="With two classes, answer by a threshold that gives this.")
+]
+Positive = Annotated[str | None, typer.Option(help="The positive class, if not the second.")]

@@ -9,11 +9,11 @@ from typing import Annotated
 import typer
 from rich.table import Table
 
-from scope_flwr.api.deployments import run_deployed
+from scope_flwr.api.deployments import evaluate_deployed, run_deployed
 from scope_flwr.api.output import console, warn
 from scope_flwr.api.progress import show_result
 from scope_flwr.cli import membership
-from scope_flwr.cli.common import SettingArguments
+from scope_flwr.cli.common import Positive, Sensitivity, SettingArguments
 from scope_flwr.cli.membership import Coordinator
 from scope_flwr.config import read_arguments, resolve
 from scope_flwr.config.unread import unread_warnings
@@ -102,6 +102,27 @@ def run(folder: Coordinator, arguments: SettingArguments = None) -> None:
     output.check_unused()
     run_deployed(folder, settings.replace(output_dir=str(output.path)), console(), resumed=False)
     show_result(output, output.result() or {}, console())
+
+
+@app.command()
+def evaluate(
+    folder: Coordinator,
+    run_folder: Annotated[Path, typer.Argument(help="A finished run's folder.")],
+    sites: Annotated[str | None, typer.Option(help="Only these, as in a+b.")] = None,
+    sensitivity: Sensitivity = None,
+    positive: Positive = None,
+) -> None:
+    """Score a run's model at every site, a new one too. Only counts and histograms leave them."""
+    from scope_flwr.api.evaluations import show_evaluation
+    from scope_flwr.report import write_report
+
+    finished = RunFolder(run_folder.expanduser().absolute())
+    evaluation = evaluate_deployed(
+        folder, finished, sites.split("+") if sites else [], sensitivity, positive
+    )
+    warn(evaluation.warnings)
+    show_evaluation(evaluation, out := console())
+    out.print(f"Wrote {write_report(finished.path)[0]} and evaluation.json")
 
 
 @app.command()

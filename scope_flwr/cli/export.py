@@ -9,7 +9,9 @@ from scope_flwr.api.output import console
 from scope_flwr.cli.common import (
     Device,
     MovedBackbone,
+    Positive,
     RunFolderArgument,
+    Sensitivity,
     SiteOption,
 )
 
@@ -25,11 +27,25 @@ def export(
     site: SiteOption = None,
     device: Device = "auto",
     model: MovedBackbone = None,
+    onnx: Annotated[bool, typer.Option("--onnx", help="Also write model.onnx.")] = False,
+    sensitivity: Sensitivity = None,
+    positive: Positive = None,
 ) -> None:
-    """Write one folder, backbone included, that `predict` opens offline."""
-    from scope_flwr.api.exports import write_export
+    """Write one folder, with the backbone and a model card, that `predict` opens offline."""
+    from scope_flwr.api import exports
 
-    _, images = write_export(run_folder, output, adapt, library, site, device, model)
-    if images:
-        console().print(f"Adapted to {images:,} images, and frozen.")
-    console().print(f"Wrote {output}")
+    exports.export(
+        run_folder,
+        output,
+        adapt=adapt,
+        library=library,
+        site=site,
+        device=device,
+        model=model,
+        onnx=onnx,
+        sensitivity=sensitivity,
+        positive=positive,
+    )
+    if adapt:
+        console().print("Adapted to the images, and frozen.")
+    console().print(f"Wrote {output}. Read its model_card.md before you hand it on.")

@@ -10,7 +10,19 @@ from typing import Annotated
 import typer
 
 import scope_flwr
-from scope_flwr.cli import benchmark, cache, cost, data, deploy, export, fetch, predict, report, run
+from scope_flwr.cli import (
+    benchmark,
+    cache,
+    cost,
+    data,
+    deploy,
+    evaluate,
+    export,
+    fetch,
+    predict,
+    report,
+    run,
+)
 from scope_flwr.errors import ScopeError
 from scope_flwr.flower.environment import switches
 
@@ -24,6 +36,7 @@ for command in (
     run.run,
     run.resume,
     predict.predict,
+    evaluate.evaluate,
     benchmark.benchmark,
     report.report,
     export.export,

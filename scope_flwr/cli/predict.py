@@ -1,59 +1,59 @@
 """`scope-flwr predict`: classify image files."""
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from scope_flwr.api.output import console, warn
+from scope_flwr.api.output import console
 from scope_flwr.cli.common import (
+    Adapt,
     Device,
+    ImageArguments,
     MovedBackbone,
+    Positive,
     RunFolderArgument,
+    Sensitivity,
     SiteOption,
+    SkipBad,
 )
-from scope_flwr.data.sources import list_images
-from scope_flwr.inference.table import as_csv, check_replaceable, write_table
+from scope_flwr.data.form import paths_and_form
+from scope_flwr.inference.picture_folder import check_picture_folder
+from scope_flwr.inference.table import check_replaceable
 
 
 def predict(
     run_folder: RunFolderArgument,
-    images: Annotated[list[Path], typer.Argument(help="Image files, or folders of them.")],
+    images: ImageArguments,
     output: Annotated[Path | None, typer.Option(help="Write the CSV here.")] = None,
     site: SiteOption = None,
     device: Device = "auto",
     model: MovedBackbone = None,
-    adapt: Annotated[bool, typer.Option(help="Adapt to the images given.")] = True,
-    skip_bad_images: Annotated[
-        bool, typer.Option("--skip-bad-images", help="Leave out unreadable images.")
-    ] = False,
+    adapt: Adapt = True,
+    skip_bad_images: SkipBad = False,
+    sensitivity: Sensitivity = None,
+    positive: Positive = None,
+    heatmaps: Annotated[
+        Path | None, typer.Option(help="A new folder for pictures of where the model looked.")
+    ] = None,
 ) -> None:
     """Classify images. Folders named after the classes also give an accuracy."""
+    paths, form = paths_and_form(images)
     if output:
         check_replaceable(output)
+    if heatmaps:
+        check_picture_folder(heatmaps)
+    from scope_flwr.api.predictions import write_predictions
     from scope_flwr.prediction import Predictor
 
-    predictor = Predictor(run_folder, device=device, model=model, site=site, adapt=adapt)
-    catalog = list_images(images, predictor.classes)
-    warn([problem.message for problem in catalog.problems])
-    found = list(
-        zip(catalog.samples, predictor._predict_catalog(catalog, skip_bad_images), strict=True)
+    predictor = Predictor(
+        run_folder,
+        device=device,
+        model=model,
+        site=site,
+        adapt=adapt,
+        sensitivity=sensitivity,
+        positive=positive,
     )
-    warn([f"Skipped {sample.name}: it cannot be read." for sample, answer in found if not answer])
-
-    table = as_csv([answer for _, answer in found if answer], predictor.classes)
-    if output:
-        write_table(output, table)
-    else:
-        sys.stdout.write(table)
     notes = console(stderr=not output)  # standard output stays a clean CSV
-    right = [
-        answer.label == predictor.classes[sample.label]
-        for sample, answer in found
-        if answer and sample.label >= 0
-    ]
-    if right:
-        notes.print(f"Accuracy: {sum(right) / len(right):.4f} on {len(right)} labelled images")
-    if output:
-        notes.print(f"Wrote {output}")
+    write_predictions(predictor, paths, form, skip_bad_images, output, heatmaps, notes)

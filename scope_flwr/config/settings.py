@@ -77,6 +77,18 @@ class Settings(
         return self.site_centring and fits and "site_centring" in self.traits.reads
 
     @property
+    def assesses(self) -> bool:
+        """Whether the sites measure the chosen global model at the close."""
+        wanted = self.centres or self.calibrate or self.flag_unfamiliar or self.estimates
+        return wanted and self.protocol == "unseen" and not self.dp_epsilon
+
+    @property
+    def estimates(self) -> bool:
+        """Leaving a site out says nothing if others hold images of the same domain."""
+        apart = self.partition == "domain" and self.clients_per_domain == 1
+        return self.estimate_new_site and apart and self.solves_head and not self.is_protected
+
+    @property
     def solves_head(self) -> bool:
         return self.head_init == "ridge" and not self.init_from
 

@@ -43,11 +43,7 @@ class Dataset:
     holds: list[Hold] = field(default_factory=list, repr=False)
 
     def group_numbers(self, indices: np.ndarray) -> np.ndarray | None:
-        """A number for each sample's group, if any has one. One without gets its own, below 0."""
-        groups = [self.catalog.samples[index].group for index in indices]
-        numbers = {group: n for n, group in enumerate(dict.fromkeys(filter(None, groups)))}
-        found = [numbers.get(group, -1 - place) for place, group in enumerate(groups)]
-        return np.array(found, np.int64) if numbers else None
+        return group_numbers([self.catalog.samples[index] for index in indices])
 
     def close(self) -> None:
         """Let the cache evict the images."""
@@ -59,6 +55,14 @@ class Dataset:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def group_numbers(samples: Sequence[Sample]) -> np.ndarray | None:
+    """A number for each sample's group, if any has one. One without gets its own, below 0."""
+    groups = [sample.group for sample in samples]
+    numbers = {group: n for n, group in enumerate(dict.fromkeys(filter(None, groups)))}
+    found = [numbers.get(group, -1 - place) for place, group in enumerate(groups)]
+    return np.array(found, np.int64) if numbers else None
 
 
 def load_dataset(

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from scope_flwr.data.form import Form
 from scope_flwr.data.names import domain_from, some
@@ -32,8 +33,8 @@ def fetch_dataset(repo_id: str, form: Form) -> tuple[Path, list[Path]]:
     def snapshot(revision: str | None, names: Sequence[str] = ()) -> Path:
         """Without `names`, the local copy."""
         wanted = list(map(glob.escape, names)) or "*.parquet"
-        options = {"revision": revision, "allow_patterns": wanted, "local_files_only": not names}
-        return Path(str(snapshot_download(repo_id, repo_type="dataset", **options)))  # type: ignore[call-overload]
+        options: dict[str, Any] = {"allow_patterns": wanted, "local_files_only": not names}
+        return Path(snapshot_download(repo_id, repo_type="dataset", revision=revision, **options))
 
     revisions = [form.dataset_revision] if form.dataset_revision else [None, _CONVERTED]
     gaps: list[str] = []

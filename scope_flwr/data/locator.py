@@ -46,7 +46,9 @@ class Stems:
         probes = _probes(cells)
         found = {text: self.files(re.split(r"[/\\]", text)[-1]) for text in probes}
         # Where each folder counts its images from 1, any column of numbers would name some.
-        names = [text for text, own in found.items() if len(own) == 1 or (own and not text.isdigit())]
+        names = [
+            text for text, own in found.items() if len(own) == 1 or (own and not text.isdigit())
+        ]
         return 2 * len(names) > len(probes)
 
     @functools.cached_property

@@ -1,6 +1,5 @@
 """A table among the images that was not understood: may the folders be read in its place?"""
 
-from scope_flwr.data.plausible import why_unlikely
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -11,6 +10,7 @@ from scope_flwr.data.columns import Columns, as_setting
 from scope_flwr.data.form import UNSTATED
 from scope_flwr.data.locator import Stems
 from scope_flwr.data.names import fold
+from scope_flwr.data.plausible import why_unlikely
 from scope_flwr.data.roles import named_roles
 from scope_flwr.data.tables import Table
 

@@ -12,7 +12,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from flwr.common import Code, FitIns, FitRes, Parameters, Status
+from flwr.common import (
+    Code,
+    FitIns,
+    FitRes,
+    Parameters,
+    Status,
+    ndarrays_to_parameters,
+    parameters_to_ndarrays,
+)
 
 import scope_flwr
 from scope_flwr import activity, wire
@@ -20,7 +28,7 @@ from scope_flwr.config import PLACES, Settings, resolve
 from scope_flwr.deploy import logs
 from scope_flwr.deploy.bundles import Bundle
 from scope_flwr.deploy.node_config import NodeConfig
-from scope_flwr.deploy.policy import check_policy, check_step
+from scope_flwr.deploy.policy import check_evaluation, check_model, check_step, check_training
 from scope_flwr.deploy.site_run import SiteRun
 from scope_flwr.errors import ScopeError, SharedError, reported_as
 from scope_flwr.federation import secure_node
@@ -30,6 +38,7 @@ from scope_flwr.privacy import accounting
 from scope_flwr.privacy.identity import Identity
 from scope_flwr.privacy.ledger import Ledger
 from scope_flwr.privacy.site_sum import SiteSum
+from scope_flwr.protocol.evaluation import EvaluationRequest
 from scope_flwr.runs.site_state import SiteState
 from scope_flwr.wire import Packet, Step
 
@@ -88,15 +97,21 @@ class _Request:
             raise SharedError("It is not one of this run's sites.")
         self._settings = _own_settings(address["settings"], config)
         about["method"] = self._settings.method
-        check_policy(config, self._settings, str(address["settings"]["model"]))
-        check_step(self._settings, self._step)
+        check_model(config, self._settings, str(address["settings"]["model"]))
+        if self._step.kind == wire.EVALUATE:
+            check_evaluation(config, self._settings)
+        else:
+            check_training(config, self._settings)
+            check_step(self._settings, self._step)
         self._ledger = Ledger(Path(config.state), config.privacy_budget, config.privacy_delta)
 
     def answer(self) -> FitRes:
         step, run, settings = self._step, self._run, self._settings
         stage = f"round {step.round}" if step.kind == wire.TRAIN else step.kind
         with run.locked(settings.round_timeout), activity.doing(stage):
-            run.check_settings(settings)
+            run.check_settings(settings, but=("sites",) if step.kind == wire.EVALUATE else ())
+            if step.kind == wire.EVALUATE:
+                return self._evaluate()
             if step.kind == wire.HELLO:
                 return self._join()
             if not settings.secure_aggregation:
@@ -133,6 +148,21 @@ class _Request:
         hello |= {} if is_settled else {"window": data.dataset.window}
         _, header = wire.pack(Packet(fields=hello | {"fewest": config.min_class_images}))
         return FitRes(Status(Code.OK, ""), Parameters([], ""), len(data.split.train), header)
+
+    def _evaluate(self) -> FitRes:
+        from scope_flwr.deploy.site_evaluation import evaluate_here
+
+        config, ins, reply = self._config, self._ins, Packet()
+        if self._step.part:
+            request = EvaluationRequest.of(
+                wire.unpack(parameters_to_ndarrays(ins.parameters), ins.config)
+            )
+            reply = evaluate_here(request, config, self._settings, self._run, self._classes)
+            log(config, f"evaluated the model of run {self._run.run}")
+        arrays, header = wire.pack(reply)
+        return FitRes(
+            Status(Code.OK, ""), ndarrays_to_parameters(arrays), 0, header | {"site": config.name}
+        )
 
     def _reply(self) -> FitRes:
         """In the clear. A request that comes again gets the stored reply, with the same noise."""

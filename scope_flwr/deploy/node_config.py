@@ -89,6 +89,11 @@ class NodeConfig(
         return cls.of(given | dict(overrides), file.parent)
 
     @property
+    def evaluates(self) -> bool:
+        guarded = self.require_secure_aggregation or self.privacy_budget is not None
+        return not guarded if self.allow_evaluation is None else self.allow_evaluation
+
+    @property
     def form(self) -> Form:
         """How its images are to be read."""
         said = {key: getattr(self, key) for key in FORM_KEYS if key in type(self).model_fields}

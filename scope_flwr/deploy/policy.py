@@ -8,7 +8,7 @@ from scope_flwr.federation.methods import client_class
 from scope_flwr.wire import Step
 
 
-def check_policy(config: NodeConfig, settings: Settings, model: str) -> None:
+def check_model(config: NodeConfig, settings: Settings, model: str) -> None:
     """`model` is the backbone as the run names it."""
     backbone = (
         model.removeprefix("hf-hub:") if settings.network in (VIT, "resnet") else settings.network
@@ -17,17 +17,23 @@ def check_policy(config: NodeConfig, settings: Settings, model: str) -> None:
         _refuse(f"allows only the methods {_listed(config.allow_methods)}, not {settings.method}")
     if config.allow_models is not None and backbone not in config.allow_models:
         _refuse(f"allows only the models {_listed(config.allow_models)}, not {backbone}")
+
+
+def check_evaluation(config: NodeConfig, settings: Settings) -> None:
+    """Its counts go in the clear, so a site that asks for more protection must say yes itself."""
+    if not config.evaluates:
+        _refuse("gives no counts of its own scores without allow_evaluation = true")
+    _check_pattern(config, settings)
+
+
+def check_training(config: NodeConfig, settings: Settings) -> None:
     if config.require_secure_aggregation and not settings.secure_aggregation:
         _refuse("requires secure_aggregation=true")
     if config.privacy_budget is not None and not settings.dp_epsilon:
         _refuse("has a privacy_budget, and so requires dp_epsilon")
     if config.privacy_budget is not None and settings.max_per_class:
         _refuse("has a privacy_budget, and with max_per_class one image could displace another")
-    guarded = (
-        config.require_secure_aggregation or config.privacy_budget or config.min_class_images > 1
-    )
-    if guarded and settings.group_pattern and not config.group_pattern:
-        _refuse("takes no group_pattern from a run, which could probe its file names with it")
+    _check_pattern(config, settings)
     if config.min_class_images > 1 and settings.protocol == "unlabelled":
         _refuse("has min_class_images, and with protocol=unlabelled it would not count classes")
     if config.min_class_images > 1 and client_class(settings).uploads_by_image:
@@ -41,7 +47,7 @@ def check_step(settings: Settings, step: Step) -> None:
         wire.COUNT: settings.solves_head or settings.centres,
         wire.HEAD: settings.solves_head,
         wire.PRIVATE_HEAD: settings.solves_head,
-        wire.CENTRE: settings.centres,
+        wire.ASSESS: settings.assesses,
         wire.SCORE: True,
         wire.FINISH: True,
     }
@@ -58,8 +64,17 @@ def in_words(config: NodeConfig) -> list[str]:
         f"models: {'any' if config.allow_models is None else _listed(config.allow_models)}",
         f"secure aggregation: {'' if config.require_secure_aggregation else 'not '}required",
         f"differential privacy: {budget if config.privacy_budget else 'not required'}",
+        f"evaluation: {'' if config.evaluates else 'not '}allowed",
         f"fewest images of a class: {config.min_class_images}",
     ]
+
+
+def _check_pattern(config: NodeConfig, settings: Settings) -> None:
+    guarded = (
+        config.require_secure_aggregation or config.privacy_budget or config.min_class_images > 1
+    )
+    if guarded and settings.group_pattern and not config.group_pattern:
+        _refuse("takes no group_pattern from a run, which could probe its file names with it")
 
 
 def _listed(names: list[str]) -> str:

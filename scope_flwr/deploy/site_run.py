@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,13 +52,20 @@ class SiteRun:
         except Timeout:
             raise SharedError("It is still busy with an earlier request.") from None
 
-    def check_settings(self, settings: Settings) -> None:
+    @property
+    def has_joined(self) -> bool:
+        return (self.folder / "run.json").is_file()
+
+    def began_with(self, data: str) -> bool:
+        return read_mapping(self.folder / "run.json").get("data") == data
+
+    def check_settings(self, settings: Settings, but: Collection[str] = ()) -> None:
         """Other settings could, for one, ask for a masked upload again in the clear."""
         first, fixed = read_mapping(self.folder / "run.json"), _fixed(settings)
         if first.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
             raise SharedError("Its state was written by a later release of scope-flwr.")
         joined = as_stored(first["settings"]) if first else {}
-        if any(fixed.get(key, value) != value for key, value in joined.items()):
+        if any(fixed.get(key, value) != value for key, value in joined.items() if key not in but):
             raise SharedError("The settings are not those with which it joined this run.")
 
     def check_same(self, site: str, settings: Settings, data: str, backbone: str) -> None:

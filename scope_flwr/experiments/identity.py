@@ -88,6 +88,8 @@ def _said(settings: Settings) -> dict[str, Any]:
     values, declared = settings.as_dict(), our_settings()
     # Where these change anything, the fingerprint differs.
     del values["backbone_reading"], values["backbone_projection"], values["data_reading"]
+    for key in ("calibrate", "flag_unfamiliar", "estimate_new_site"):  # these change no answer
+        del values[key]
     if values["window"] == "auto":
         del values["window"]
     later = {

@@ -34,8 +34,11 @@ class HeldOutDomain:
         """As the sites would close a run that chose this model."""
         learner, clients = self._site(trained).learner, self.plan.split.clients
         with learner.network.with_trunk(False):
-            sites = (SiteCentring(learner, self.plan.images(one.train), means) for one in clients)
-            return trained.centred([site.measure() for site in sites], len(clients))
+            sites = [self.plan.images(one.train) for one in clients]
+            parts = [
+                SiteCentring(learner, own, means).measure(*learner.sample(own)) for own in sites
+            ]
+        return trained.centred(parts, len(clients))
 
     def score_and_save(self, trained: TrainedModel, folder: RunFolder) -> dict[str, Any]:
         """Return the result's fields, and store what a report draws."""
@@ -64,6 +67,7 @@ class HeldOutDomain:
             "test_balanced_accuracy": found["balanced_accuracy"],
             "test_images": len(images),
             "test_images_also_in_sources": split.also_in_sources,
+            "test_unfamiliar": _share(inference.unfamiliar),
             "scoring_version": SCORING_VERSION,
             "blend_weights": site.blend_by_block(inference),
         }
@@ -86,3 +90,7 @@ class HeldOutDomain:
             domain: rng.permutation(indices)[:FEATURES_PER_DOMAIN]
             for domain, indices in list(by_domain.items())[:MOST_FEATURE_DOMAINS]
         }
+
+
+def _share(flags: np.ndarray | None) -> float | None:
+    return None if flags is None else float(flags.mean())

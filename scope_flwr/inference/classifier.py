@@ -2,8 +2,8 @@
 
 import threading
 from collections import deque
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
@@ -19,20 +19,27 @@ from scope_flwr.inference.blending import Library
 from scope_flwr.protocol.checks import Refused, check_arrays
 from scope_flwr.runs.model_file import TrainedModel
 from scope_flwr.training.batches import Images, in_order
-from scope_flwr.training.learner import Learner
+from scope_flwr.training.learner import CHUNK, Learner
 from scope_flwr.training.runtime import explain_out_of_memory
 
 PROBE_IMAGES = 128  # enough for a mean; their lower blocks' tokens are kept meanwhile
-CORRECTION_IMAGES = 4096  # the correction compares every pair of them
+FITTED_IMAGES = 4096  # the rest adapt as these did. The correction compares every pair of them
 
 
 @dataclass(frozen=True)
-class Inference:
+class Adaptation:
+    """What a model has learnt from a site's unlabelled images."""
+
+    weights: Tensor | None  # shared blocks × sources: L-TTA's mean weights
+    shift: np.ndarray | None  # what site centring takes from the features
+    correction: Correction | None
+
+
+@dataclass(frozen=True)
+class Inference(Adaptation):
     probabilities: np.ndarray  # images × classes
     features: np.ndarray  # images × width: before any shift
-    weights: Tensor | None  # shared blocks × sources: L-TTA's mean weights
-    correction: Correction | None
-    shift: np.ndarray | None = None  # what site centring took from the features
+    unfamiliar: np.ndarray | None  # if the model can tell
 
 
 class Classifier:
@@ -43,8 +50,8 @@ class Classifier:
         self.learner = Learner(settings, classes, backbone)
         self.network = network = self.learner.network
         # A site's own model has a private trunk, and so may one that was adapted and frozen.
-        self._has_trunk = any(name in trained.shared for name in network.part("trunk"))
-        needed = [*network.constants, *network.besides(None if self._has_trunk else "trunk")]
+        self.has_trunk = any(name in trained.shared for name in network.part("trunk"))
+        needed = [*network.constants, *network.besides(None if self.has_trunk else "trunk")]
         expected = network.shapes(needed)
         try:
             check_arrays("array", trained.shared, expected)
@@ -62,42 +69,72 @@ class Classifier:
             self.library = library if library.slots else None
         self._turn = threading.Lock()  # a blend changes the network while it lasts
 
-    @torch.no_grad()
     def classify(self, images: Images) -> Inference:
         """Adaptation reads `images` from the start, so their order must not follow the classes."""
+        parts: list[np.ndarray] = []
+        weights = self.encode(images, parts.append)
+        features = np.concatenate(parts)
+        adaptation = self.adapt(features[:FITTED_IMAGES], weights)
+        probabilities, unfamiliar = self.answer(features, adaptation), self.flag(features)
+        return Inference(
+            **vars(adaptation),
+            probabilities=probabilities,
+            features=features,
+            unfamiliar=unfamiliar,
+        )
+
+    @torch.no_grad()
+    def encode(self, images: Images, keep: Callable[[np.ndarray], object]) -> Tensor | None:
+        """Hand `keep` the features, part by part. Return L-TTA's weights, if it blends."""
         with self._turn, explain_out_of_memory("test_batch_size"):
-            library = self.library
-            pooled, weights = (
-                self._blended(library, images) if library else (self._plain(images), None)
-            )
-        features, correction = pooled.cpu().numpy(), self.trained.correction
-        shift, centre = None, self.trained.centre
-        if centre and self.settings.centres and np.isfinite(features).all():
-            shift = centre.shift(features, self.trained.shared[HEAD_WEIGHT])
-            pooled = pooled - pooled.new_tensor(shift)
-        logits = self.network.head(pooled).cpu().numpy()
-        if not np.isfinite(logits).all():
-            raise ScopeError("The model's output holds NaN or infinity, so it cannot be used.")
+            if self.library:
+                return self._blended(self.library, images, lambda part: keep(part.cpu().numpy()))
+            for start in range(0, len(images), CHUNK):
+                keep(self._plain(images.some(slice(start, start + CHUNK))).cpu().numpy())
+        return None
+
+    def adapt(self, features: np.ndarray, weights: Tensor | None) -> Adaptation:
+        trained, shift = self.trained, None
+        if trained.centre and self.settings.centres and np.isfinite(features).all():
+            shift = trained.centre.shift(features, trained.shared[HEAD_WEIGHT])
+        correction = trained.correction
         if self.settings.corrects:
-            correction = fit_correction(features[:CORRECTION_IMAGES], logits[:CORRECTION_IMAGES])
-        if correction:
-            answers = correction.apply(features, logits).astype(np.float32)
+            logits = self._logits(self._shifted(features, shift))
+            correction = fit_correction(features, logits, trained.calibration is not None)
+        return Adaptation(weights, shift, correction)
+
+    def answer(self, features: np.ndarray, adaptation: Adaptation) -> np.ndarray:
+        """Each image's probabilities. They depend on no other of these images."""
+        logits = self._logits(pooled := self._shifted(features, adaptation.shift))
+        if adaptation.correction:
+            answers = adaptation.correction.apply(features, logits).astype(np.float32)
         else:
             answers = self.learner.probabilities(pooled)
-        return Inference(answers, features, weights, correction, shift)
+        return self.trained.calibration.apply(answers) if self.trained.calibration else answers
+
+    def flag(self, features: np.ndarray) -> np.ndarray | None:
+        """Before any shift, or a batch of guitars would be centred into place."""
+        return self.trained.familiarity.flags(features) if self.trained.familiarity else None
 
     def features(self, images: Images) -> np.ndarray:
         """With no adaptation."""
         with self._turn:
             return self._plain(images).cpu().numpy()
 
-    def frozen(self, inference: Inference) -> TrainedModel:
-        """The model as `inference` adapted it, to be run without any adaptation."""
+    def frozen(self, adaptation: Adaptation) -> TrainedModel:
+        """The model as it has adapted, to be run without any adaptation."""
         shared = dict(self.trained.shared)
-        if self.library and inference.weights is not None:
-            shared |= {k: v.cpu().numpy() for k, v in self.library.blend(inference.weights).items()}
-        model = TrainedModel(shared, [], inference.correction)
-        return model if inference.shift is None else model.shifted(inference.shift)
+        if self.library and adaptation.weights is not None:
+            shared |= {
+                k: v.cpu().numpy() for k, v in self.library.blend(adaptation.weights).items()
+            }
+        changes: dict[str, Any] = {
+            "library": [],
+            "centre": None,
+            "correction": adaptation.correction,
+        }
+        model = replace(self.trained, shared=shared, **changes)
+        return model if adaptation.shift is None else model.shifted(adaptation.shift)
 
     def blend_by_block(self, inference: Inference) -> dict[int, dict[str, float]]:
         if not self.library or inference.weights is None:
@@ -108,27 +145,42 @@ class Classifier:
             for slot in self.library.slots
         }
 
+    def _shifted(self, features: np.ndarray, shift: np.ndarray | None) -> Tensor:
+        shifted = features if shift is None else features - shift
+        return torch.tensor(shifted, device=self.learner.device)
+
+    @torch.no_grad()
+    def _logits(self, features: Tensor) -> np.ndarray:
+        logits = self.network.head(features).cpu().numpy()
+        if not np.isfinite(logits).all():
+            raise ScopeError("The model's output holds NaN or infinity, so it cannot be used.")
+        return logits
+
     def _plain(self, images: Images) -> Tensor:
-        with self.network.with_trunk(self._has_trunk):
+        with self.network.with_trunk(self.has_trunk):
             return self.learner.features(images)
 
-    def _blended(self, library: Library, images: Images) -> tuple[Tensor, Tensor]:
-        """L-TTA. Return the features and the mean blending weights."""
+    def _blended(
+        self, library: Library, images: Images, keep: Callable[[Tensor], object]
+    ) -> Tensor:
+        """L-TTA. Return the mean blending weights."""
         # Probing and predicting both start from the tokens below the first blended adapter.
         batches = self._lower_blocks(images, library.slots[0].block)
         if self.settings.tta_scope == "batch":
-            pooled, shares = [], []
+            shares = []
             for tokens, lower in batches:
                 weights = library.weights(self._probe(library, tokens, lower))
-                pooled.append(self._finish(library, tokens, library.blend(weights)))
+                keep(self._finish(library, tokens, library.blend(weights)))
                 shares.append(weights * len(tokens) / len(images))
-            return torch.cat(pooled), torch.stack(shares).sum(dim=0)
+            return torch.stack(shares).sum(dim=0)
         kept = deque(islice(batches, -(-PROBE_IMAGES // self.settings.test_batch_size)))
         weights = library.weights(torch.cat([self._probe(library, *one) for one in kept], dim=1))
         blend = library.blend(weights)
-        pooled = [self._finish(library, kept.popleft()[0], blend) for _ in range(len(kept))]
-        pooled += [self._finish(library, tokens, blend) for tokens, _ in batches]
-        return torch.cat(pooled), weights
+        while kept:
+            keep(self._finish(library, kept.popleft()[0], blend))
+        for tokens, _ in batches:
+            keep(self._finish(library, tokens, blend))
+        return weights
 
     def _lower_blocks(self, images: Images, first: int) -> Iterator[tuple[Tensor, list[Tensor]]]:
         vit = self.network.vit
@@ -138,7 +190,7 @@ class Classifier:
             yield below.tokens, below.summaries
 
     def _probe(self, library: Library, tokens: Tensor, lower: list[Tensor]) -> Tensor:
-        with self.learner.runtime.autocast(), self.network.with_trunk(self._has_trunk):
+        with self.learner.runtime.autocast(), self.network.with_trunk(self.has_trunk):
             above = self.network.vit.through(tokens, library.slots[0].block, library.last_block)
         return torch.stack(lower + above.summaries).float()
 

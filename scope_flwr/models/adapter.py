@@ -119,7 +119,7 @@ def masked_experts(tokens: Tensor, gates: Tensor, weights: AdapterWeights, rule:
     its shapes never depend on the routing. The tokens lie on the last axis throughout, so that
     rows start at aligned addresses whatever the odd sizes m and n are.
     """
-    count = len(tokens)
+    count = tokens.shape[0]  # len() would fix it in an exported graph
     mixtures, p, m, _ = weights.a.shape
     z = (rule.u @ tokens.t().reshape(p, m * count)).view(p, 1, m, count)
     gated = z * gates.t().contiguous().to(z.dtype)[:, None]

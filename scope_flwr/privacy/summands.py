@@ -12,7 +12,7 @@ from scope_flwr.algorithms.scores import scores
 from scope_flwr.errors import SharedError
 from scope_flwr.wire import Packet
 
-SUMMED = ("counts", "features", "head", "centred")
+SUMMED = ("counts", "features", "head", "centred", "calibration", "familiar")
 AVERAGED = ("model", "moments")  # by the sites' training images, as the losses are
 # These say nothing of the images, and stay readable.
 IN_CLEAR = ("site", "step", "fingerprint", "seconds", "epsilon", "unit")

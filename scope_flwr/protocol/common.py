@@ -1,5 +1,6 @@
 """The exchanges of every run: the head's set-up, training, the last score and the close."""
 
+from dataclasses import replace
 from typing import Annotated
 
 import numpy as np
@@ -68,16 +69,35 @@ class HeadSums(Answer):
     head: Arrays = section(Need.SUM)  # "gram" and "cross"
 
 
-class CentredSums(Answer):
+class AssessRequest(Request):
+    wants_centre: bool = value(default=False)
+    others: Arrays = section()  # a head that was solved without this site, and its `Centre`
+
+
+class Assessment(Answer):
     centred: Arrays = section(Need.SUM)  # as `centring.centred_sums` gives them
+    calibration: Arrays = section(Need.SUM)  # `calibration.sums`
+    familiar: Arrays = section(Need.SUM)  # `familiarity.sums`
+    as_new: Tally | None = value(Need.EACH)  # of the others' head, on its training images
 
     def check(self, sender: Sender) -> None:
         super().check(sender)
-        counts = self.centred["counts"]
-        if not (np.isin(counts, (0, 1)).all() and counts.any()):
-            raise Refused("it does not say of each class whether it holds it")
-        if (self.centred["scatter"] < 0).any():
-            raise Refused("its scatter is negative")
+        check_tally(
+            "as_new", self.as_new, replace(sender, validation_images=sender.training_images)
+        )
+        if self.calibration:
+            if sender.validation_images not in (None, self.calibration["images"][0]):
+                raise Refused("its calibration does not count its validation images")
+            if any((array < 0).any() for array in self.calibration.values()):
+                raise Refused("its calibration holds a negative sum")
+        if self.familiar and not 0 < self.familiar["gram"][-1, -1] <= sender.training_images:
+            raise Refused("its moments are of more images than it has, or of none")
+        if self.centred:
+            counts = self.centred["counts"]
+            if not (np.isin(counts, (0, 1)).all() and counts.any()):
+                raise Refused("it does not say of each class whether it holds it")
+            if (self.centred["scatter"] < 0).any():
+                raise Refused("its scatter is negative")
 
 
 class TrainRequest(Request):
@@ -108,7 +128,7 @@ COUNT = Exchange(wire.COUNT, Request, ClassCounts, Phase.SETUP)
 HEAD = Exchange(wire.HEAD, HeadRequest, HeadSums, Phase.SETUP)
 TRAIN = Exchange(wire.TRAIN, TrainRequest, Update)
 SCORE = Exchange(wire.SCORE, Request, Answer, Phase.CLOSING)
-CENTRE = Exchange(wire.CENTRE, Request, CentredSums, Phase.CLOSING)
+ASSESS = Exchange(wire.ASSESS, AssessRequest, Assessment, Phase.CLOSING)
 FINISH = Exchange(wire.FINISH, Request, Answer, Phase.CLOSING)
 
 

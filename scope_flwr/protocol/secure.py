@@ -76,9 +76,9 @@ def topics(step: Step, request: Request) -> list[str]:
     """
     if step.kind in (wire.COUNT, wire.HEAD, wire.PRIVATE_HEAD):
         return [SETUP]
-    if step.kind == wire.CENTRE:
+    if step.kind == wire.ASSESS:
         model = b"".join(array.tobytes() for _, array in sorted(request.model.items()))
-        return [f"centre {hashlib.sha256(model).hexdigest()[:16]}"]
+        return [f"model {hashlib.sha256(model).hexdigest()[:16]}"]
     if step.kind == wire.SCORE:
         return [f"score of round {step.round}"]
     return [f"round {step.round}", *[f"score of round {step.round - 1}"] * request.score]

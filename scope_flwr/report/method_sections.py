@@ -87,6 +87,7 @@ def traffic_table(runs: dict[str, Run]) -> Table:
     for label, run in runs.items():
         uploads = uploads_by_round(run)
         setup, released = uploads.pop(0, 0), run.result.get("released_values", 0)
+        released += run.result.get("closing_upload_values", 0)
         each, total = max(uploads.values(), default=0), setup + sum(uploads.values()) + released
         counts = [f"{number:,}" for number in (setup, each, len(uploads), released, total)]
         rows.append([label, *counts, f"{4 * total / 1e6:,.1f}"])

@@ -2,19 +2,19 @@
 
 from collections.abc import Sequence
 
+from scope_flwr.algorithms.predictions import BINS, Scores, Share
 from scope_flwr.report import figures
 from scope_flwr.report.figures.predictions import MOST_CLASSES, weakest_classes
 from scope_flwr.report.figures.style import COLOURS
 from scope_flwr.report.page import Block, Section, Table, Text, chart
 from scope_flwr.report.run import Run
-from scope_flwr.report.scores import BINS, Predictions, Share
-from scope_flwr.report.words import NOTHING, counted, percent, span
+from scope_flwr.report.words import NOTHING, area, area_span, counted, percent, span
 
 FEW_IMAGES = 100
 LARGE_GAP = 0.1
 
 
-def cautions(predictions: Predictions) -> list[Block]:
+def cautions(predictions: Scores) -> list[Block]:
     """What a reader should know before relying on the accuracy."""
     found, accuracy = [], predictions.accuracy
     if accuracy.interval[0] <= predictions.commonest_share:
@@ -23,7 +23,7 @@ def cautions(predictions: Predictions) -> list[Block]:
             f"scores {percent(predictions.commonest_share)}."
         )
     if accuracy.total < FEW_IMAGES:
-        found.append(f"The accuracy rests on only {counted(accuracy.total, 'held-out image')}.")
+        found.append(f"The accuracy rests on only {counted(accuracy.total, 'test image')}.")
     recalls = predictions.recalls
     weak = [i for i in weakest_classes(predictions) if 2 * recalls[i].hits < recalls[i].total]
     if weak:
@@ -32,7 +32,7 @@ def cautions(predictions: Predictions) -> list[Block]:
     if untested := [
         n for n, own in zip(predictions.classes, recalls, strict=True) if not own.total
     ]:
-        found.append(f"No held-out image tests these classes: {_some(untested)}.")
+        found.append(f"No image tests these classes: {_some(untested)}.")
     if predictions.ece > LARGE_GAP:
         found.append(
             f"Confidence is off by {100 * predictions.ece:.1f} points on average, so do not read "
@@ -41,7 +41,7 @@ def cautions(predictions: Predictions) -> list[Block]:
     return [Text(words, alert=True) for words in found]
 
 
-def classes_section(predictions: Predictions, lead: Sequence[Block] = ()) -> Section:
+def classes_section(predictions: Scores, lead: Sequence[Block] = ()) -> Section:
     blocks = list(lead)
     if len(predictions.classes) == 2:
         blocks += _two_classes(predictions)
@@ -50,7 +50,7 @@ def classes_section(predictions: Predictions, lead: Sequence[Block] = ()) -> Sec
     blocks += chart(
         "class-accuracy",
         figures.class_accuracy(predictions),
-        "The share of each class's held-out images that the model gets right, weakest first. "
+        "The share of each class's test images that the model gets right, weakest first. "
         f"A long line means too few images to be sure.{limit}",
     )
     blocks += chart(
@@ -59,15 +59,15 @@ def classes_section(predictions: Predictions, lead: Sequence[Block] = ()) -> Sec
         "Each row shows where the images of one class went. A dark cell off the diagonal is a "
         f"habitual mistake, and a dark column is a class that the model falls back on.{limit}",
     )
-    return Section("Classes", [*blocks, _class_table(predictions)])
+    return Section("Classes", [*blocks, class_table(predictions)])
 
 
-def calibration_section(predictions: Predictions, lead: Sequence[Block] = ()) -> Section:
+def calibration_section(predictions: Scores, lead: Sequence[Block] = ()) -> Section:
     reading = (
         "Points below the diagonal mean that the model is more confident than it is right; above "
         "it, less. Vertical lines are 95% intervals. The expected calibration error (ECE) is the "
         f"mean gap over {BINS} bins, weighted by their images. Here the mean confidence is "
-        f"{percent(predictions.confidence.mean())} and the accuracy "
+        f"{percent(predictions.mean_confidence)} and the accuracy "
         f"{percent(predictions.accuracy.value)}."
     )
     drawn = chart("calibration", figures.calibration(predictions), reading)
@@ -86,8 +86,8 @@ def features_section(runs: Sequence[Run], lead: Sequence[Block] = ()) -> Section
     return Section("Features", [*lead, *drawn] if drawn else [])
 
 
-def auroc(predictions: Predictions) -> str:
-    return NOTHING if predictions.auroc is None else f"{predictions.auroc:.3f}"
+def auroc(predictions: Scores) -> str:
+    return area(predictions.auroc)
 
 
 def share_cells(share: Share) -> list[str]:
@@ -96,14 +96,21 @@ def share_cells(share: Share) -> list[str]:
     return [percent(share.value), interval, f"{share.total:,}"]
 
 
-def _two_classes(predictions: Predictions) -> list[Block]:
-    (negative, positive), (specificity, sensitivity) = predictions.classes, predictions.recalls
+def _two_classes(predictions: Scores) -> list[Block]:
+    order = (1 - predictions.positive, predictions.positive)
+    negative, positive = (predictions.classes[index] for index in order)
+    specificity, sensitivity = (predictions.recalls[index] for index in order)
     table = Table(
         [f"Positive class: {positive}", "Value", "95% interval", "Images"],
         [
             ["Sensitivity", *share_cells(sensitivity)],
             ["Specificity", *share_cells(specificity)],
-            ["AUROC", auroc(predictions), NOTHING, f"{predictions.accuracy.total:,}"],
+            [
+                "AUROC",
+                auroc(predictions),
+                area_span(predictions.auroc_interval),
+                f"{predictions.accuracy.total:,}",
+            ],
         ],
         f"To take “{negative}” as positive, swap sensitivity and specificity; AUROC stays.",
     )
@@ -114,7 +121,7 @@ def _two_classes(predictions: Predictions) -> list[Block]:
     return [table, *chart("roc", figures.roc(predictions), reading)]
 
 
-def _class_table(predictions: Predictions) -> Table:
+def class_table(predictions: Scores) -> Table:
     rows = []
     for index, share in enumerate(predictions.recalls):
         mistakes = predictions.confusion[index].copy()

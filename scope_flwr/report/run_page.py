@@ -1,6 +1,7 @@
 """The report of one run."""
 
-from scope_flwr.report import figures
+from scope_flwr.algorithms.predictions import Predictions, Share
+from scope_flwr.report import evaluation_sections, figures
 from scope_flwr.report.method_sections import (
     method_section,
     privacy_section,
@@ -18,7 +19,6 @@ from scope_flwr.report.prediction_sections import (
     share_cells,
 )
 from scope_flwr.report.run import Run
-from scope_flwr.report.scores import Predictions, Share
 from scope_flwr.report.words import (
     NOTHING,
     counted,
@@ -28,12 +28,18 @@ from scope_flwr.report.words import (
     span,
     without_paths,
 )
+from scope_flwr.runs.evaluation_file import evaluation_in
 
 
 def run_page(run: Run) -> Page:
-    predictions = run.predictions
+    predictions, evaluation = run.predictions, evaluation_in(run.folder) if run.result else None
     sections = [
-        Section("Summary", _summary(run, predictions)),
+        *(evaluation_sections.sections(evaluation) if evaluation else []),
+        Section(
+            "Training" if evaluation else "Summary",
+            _summary(run, predictions, evaluation is not None),
+        ),
+        _new_site_section(run),
         warnings_section([run]),
         privacy_section(run),
         _rounds_section(run),
@@ -46,6 +52,11 @@ def run_page(run: Run) -> Page:
         traffic_section(run),
         record_section([run]),
     ]
+    if run.settings.get("sites"):  # it has no data set to be named after
+        first = evaluation_sections.headlines(evaluation) if evaluation else _headlines(run, None)
+        return Page(
+            run.folder.path.absolute().name, f"{run.method} · {_subtitle(run)}", first, sections
+        )
     title = f"Run of {run.method}"
     if dataset := run.settings.get("dataset"):
         title += f" on {dataset_name(dataset)}"
@@ -87,7 +98,7 @@ def _headlines(run: Run, predictions: Predictions | None) -> list[Headline]:
     return found
 
 
-def _summary(run: Run, predictions: Predictions | None) -> list[Block]:
+def _summary(run: Run, predictions: Predictions | None, is_evaluated: bool) -> list[Block]:
     if not run.result:
         state = f"failed: {without_paths(run.error)}" if run.error else "has not finished."
         return [Text(f"This run {state}", alert=True), Text("Below is what it recorded so far.")]
@@ -106,6 +117,9 @@ def _summary(run: Run, predictions: Predictions | None) -> list[Block]:
         rows.insert(0, [scored, percent(accuracy), NOTHING, NOTHING])
         words = "The held-out predictions are missing or not finite, so their figures are left out."
         blocks.append(Text(words, alert=True))
+    elif run.settings.get("sites"):
+        words = "`scope-flwr deploy evaluate` adds each site's sensitivity, specificity and AUROC."
+        blocks += [] if is_evaluated else [Text(words, alert=True)]
     elif run.at_home:
         blocks.append(Text("No site had labelled test images to be scored on.", alert=True))
     else:
@@ -125,6 +139,29 @@ def _summary(run: Run, predictions: Predictions | None) -> list[Block]:
     )
     table = Table(["Scored on", "Accuracy", "95% interval", "Images"], rows, note)
     return [*blocks, table, *_sites_table(run)]
+
+
+def _new_site_section(run: Run) -> Section:
+    estimate = run.result.get("new_site_estimate")
+    if not estimate or run.fact("test_domain"):
+        return Section("", [])
+    scores = (
+        estimate["sites"] | {"Mean": estimate}
+        if "Mean" not in estimate["sites"]
+        else estimate["sites"]
+    )
+    rows = [
+        [name, percent(own["accuracy"]), percent(own["balanced_accuracy"])]
+        for name, own in scores.items()
+    ]
+    words = (
+        "Each site was scored with the closed-form head of the other sites, on the frozen "
+        "backbone. That model is simpler than the trained one and has one site fewer, so this is "
+        "a cautious guide. A site that differs more than these do from each other can still fall "
+        "below it."
+    )
+    table = Table(["Left out", "Accuracy", "Balanced accuracy"], rows)
+    return Section("What to expect at a new site", [Text(words), table])
 
 
 def _sites_table(run: Run) -> list[Block]:

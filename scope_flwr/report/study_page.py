@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from scope_flwr.algorithms.predictions import Predictions, pool
 from scope_flwr.experiments.tables import with_differences, without_lone_totals
 from scope_flwr.report import figures
 from scope_flwr.report.figures.accuracy import MOST_DOMAINS
@@ -21,7 +22,6 @@ from scope_flwr.report.prediction_sections import (
     features_section,
     share_cells,
 )
-from scope_flwr.report.scores import Predictions, pool
 from scope_flwr.report.study import Row, Study
 from scope_flwr.report.words import NOTHING, counted, dataset_name, percent, without_paths
 

@@ -1,6 +1,7 @@
 """Put numbers and settings into the words of a report."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,16 @@ def percent(share: float | None) -> str:
     return NOTHING if share is None else f"{100 * share:.1f}%"
 
 
-def span(interval: tuple[float, float]) -> str:
+def span(interval: Sequence[float]) -> str:
     return f"{100 * interval[0]:.1f}–{100 * interval[1]:.1f}%"
+
+
+def area(value: float | None) -> str:
+    return NOTHING if value is None else f"{value:.3f}"
+
+
+def area_span(interval: Sequence[float] | None) -> str:
+    return f"{interval[0]:.3f}–{interval[1]:.3f}" if interval else NOTHING
 
 
 def counted(number: int, noun: str) -> str:

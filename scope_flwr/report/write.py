@@ -5,12 +5,15 @@ from pathlib import Path
 
 from scope_flwr.errors import ScopeError
 from scope_flwr.files import write_atomically
+from scope_flwr.report.evaluation_sections import evaluation_page
 from scope_flwr.report.figures.style import as_pdf
 from scope_flwr.report.page import Page, render
 from scope_flwr.report.run import is_run, read_run
 from scope_flwr.report.run_page import run_page
 from scope_flwr.report.study import SUMMARY_NAME, read_study
 from scope_flwr.report.study_page import study_page
+from scope_flwr.runs.evaluation_file import evaluation_in
+from scope_flwr.runs.folder import RunFolder
 
 FILE_NAME = "report.html"
 _SIGNATURE = b'<meta name="generator" content="scope-flwr report">'
@@ -49,6 +52,8 @@ def build_page(folder: Path) -> Page:
         return study_page(read_study(folder))
     if is_run(folder):
         return run_page(read_run(folder))
+    if evaluation := evaluation_in(RunFolder(folder)):
+        return evaluation_page(evaluation)
     inside = sorted([*folder.glob("*/settings.yaml"), *folder.glob("runs/*/settings.yaml")])
     hint = f" There are runs inside it, such as {inside[0].parent}." if inside else ""
     raise ScopeError(

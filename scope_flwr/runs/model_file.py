@@ -1,6 +1,6 @@
 """model.safetensors: all that prediction needs, apart from the backbone's weights."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,8 +9,10 @@ import numpy as np
 
 from scope_flwr import wire
 from scope_flwr.algorithms import Arrays
+from scope_flwr.algorithms.calibration import Calibration
 from scope_flwr.algorithms.centring import Centre
 from scope_flwr.algorithms.correction import Correction
+from scope_flwr.algorithms.familiarity import Familiarity
 from scope_flwr.algorithms.layout import HEAD_BIAS, HEAD_WEIGHT
 from scope_flwr.config import PLACES, Settings, stored_settings
 from scope_flwr.config.method import Traits
@@ -19,6 +21,12 @@ from scope_flwr.runs import tensor_file
 FORMAT_VERSION = 2
 FILE_NAME = "model.safetensors"
 BACKBONE_FOLDER = "backbone"  # in an export
+_PARTS = {
+    "correction": Correction,
+    "centre": Centre,
+    "calibration": Calibration,
+    "familiarity": Familiarity,
+}
 
 
 @dataclass(frozen=True)
@@ -37,11 +45,32 @@ class TrainedModel:
     library: list[Source]
     correction: Correction | None = None  # of a model that was adapted to one site and frozen
     centre: Centre | None = None  # with site centring
+    calibration: Calibration | None = None
+    familiarity: Familiarity | None = None
+
+    def sections(self) -> dict[str, Arrays]:
+        """All but the library."""
+        found = {name: vars(part) for name in _PARTS if (part := getattr(self, name))}
+        held = {
+            name: {k: v for k, v in own.items() if v is not None} for name, own in found.items()
+        }
+        return {"shared": self.shared, **held}
+
+    @classmethod
+    def of(cls, sections: dict[str, Arrays], library: list[Source]) -> "TrainedModel":
+        parts = {name: kind(**sections[name]) for name, kind in _PARTS.items() if name in sections}
+        return cls(sections.get("shared", {}), library, **parts)
 
     def shifted(self, shift: np.ndarray) -> "TrainedModel":
         """Its head takes `shift` from the features first."""
         bias = self.shared[HEAD_BIAS] - self.shared[HEAD_WEIGHT] @ shift.astype(np.float32)
         return replace(self, shared=self.shared | {HEAD_BIAS: bias})
+
+    def assessed(self, sums: Mapping[str, Arrays]) -> "TrainedModel":
+        """From the "calibration" and "familiar" sums of one site, or of all."""
+        calibration = Calibration.of(sums["calibration"]) if "calibration" in sums else None
+        familiarity = Familiarity.of(sums["familiar"]) if "familiar" in sums else None
+        return replace(self, calibration=calibration, familiarity=familiarity)
 
     def centred(self, parts: Sequence[Arrays], sites: int) -> "TrainedModel":
         """From the sites' `centred_sums`. Unadapted, it then takes a site for an average one."""
@@ -57,6 +86,7 @@ class Description:
     backbone: dict[str, str]  # "model" and "fingerprint"; "bundled" if it lies beside this file
     method: dict[str, Any] | None  # its traits, which version 1 lacks
     privacy: dict[str, Any] | None = None  # as in result.json
+    decision: dict[str, Any] | None = None  # an export's own "sensitivity" and "positive"
 
     def run_settings(self) -> Settings:
         return stored_settings(self.settings, Traits.of(self.method) if self.method else None)
@@ -85,11 +115,7 @@ def describe_model(settings: Settings, classes: list[str], backbone: Any) -> Des
 
 
 def save_model(path: Path, model: TrainedModel, description: Description) -> None:
-    sections = {
-        "shared": model.shared,
-        "correction": vars(model.correction) if model.correction else {},
-        "centre": vars(model.centre) if model.centre else {},
-    }
+    sections = model.sections()
     for index, source in enumerate(model.library):
         sections |= {f"library/{index}": source.adapters, f"moments/{index}": source.moments}
     sites = [{"name": source.name, "count": source.count} for source in model.library]
@@ -118,7 +144,6 @@ def load_model(path: Path) -> tuple[TrainedModel, Description]:
         header["backbone"],
         method=header.get("method"),
         privacy=header.get("privacy"),
+        decision=header.get("decision"),
     )
-    correction = Correction(**sections["correction"]) if "correction" in sections else None
-    centre = Centre(**sections["centre"]) if "centre" in sections else None
-    return TrainedModel(sections.get("shared", {}), library, correction, centre), description
+    return TrainedModel.of(sections, library), description

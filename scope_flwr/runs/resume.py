@@ -10,6 +10,7 @@ from scope_flwr.config.arguments import read_file
 from scope_flwr.config.registry import changeable_settings, is_method_file, our_settings
 from scope_flwr.errors import ScopeError
 from scope_flwr.files import read_mapping
+from scope_flwr.runs import evaluation_file
 from scope_flwr.runs.checkpoint import Checkpoint, Checkpoints
 from scope_flwr.runs.folder import RunFolder
 
@@ -77,6 +78,7 @@ def reopen(folder: RunFolder, settings: Settings) -> None:
         if result := folder.result():
             _keep_copy(folder, folder.path / "earlier" / f"comm-{result['rounds']}")
             folder.result_file.unlink()
+            (folder.path / evaluation_file.FILE_NAME).unlink(missing_ok=True)  # of the old model
         folder.clear_error()
         folder.write_settings(settings)
 
@@ -119,6 +121,7 @@ def _check_newcomers(folder: RunFolder, before: Settings, after: Settings) -> No
 def _keep_copy(folder: RunFolder, target: Path) -> None:
     """A finished run that goes on keeps what it had reached."""
     target.mkdir(parents=True, exist_ok=True)
-    for path in (folder.settings, folder.model, folder.held_out, folder.result_file):
+    evaluation = folder.path / evaluation_file.FILE_NAME
+    for path in (folder.settings, folder.model, folder.held_out, folder.result_file, evaluation):
         if path.is_file() and (path != folder.model or folder.has_whole_model()):
             shutil.copyfile(path, target / path.name)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ AHEAD = 3
 class Images:
     """Some rows of an array, often memory-mapped, of N × size × size × 3 bytes."""
 
-    pixels: np.ndarray
+    pixels: Any  # an array, or anything else that gives the rows that it is indexed with
     rows: np.ndarray
     labels: np.ndarray
     file: Path | None = None  # of the pixels, if they lie in the cache
@@ -28,6 +29,13 @@ class Images:
 
     def some(self, indices: np.ndarray | slice) -> "Images":
         return Images(self.pixels, self.rows[indices], self.labels[indices], self.file)
+
+    def evenly(self, count: int) -> "Images":
+        """Each class's first image, then each class's second, and so on."""
+        shuffled = np.random.default_rng(0).permutation(len(self))
+        order = shuffled[np.argsort(self.labels[shuffled], kind="stable")]
+        place = np.arange(len(order)) - np.searchsorted(self.labels[order], self.labels[order])
+        return self.some(order[np.argsort(place, kind="stable")[: max(count, 0)]])
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -11,8 +11,6 @@ from scope_flwr.training.batches import Images
 from scope_flwr.training.learner import Learner
 
 FEWEST_SCORED = 16  # fewer validation images are joined by training images, to measure the shift
-MEASURED_IMAGES = 256  # of a trained model's features, or else this many of each class:
-MEASURED_A_CLASS = 8
 
 
 class SiteCentring:
@@ -32,29 +30,22 @@ class SiteCentring:
         shift = weights @ (features - self._on_device[labels]) / weights.sum()
         return features - self._strength * shift
 
-    def score(self, images: Images) -> np.ndarray:
+    def answers(self, images: Images) -> np.ndarray:
+        """Each image's probabilities, with the shift that the others show taken out."""
         learner = self._learner
         if not len(images):
-            return learner.score(images)
-        further = self._evenly(FEWEST_SCORED - len(images))
+            return learner.answers(images)
+        further = self._images.evenly(FEWEST_SCORED - len(images))
         features = torch.cat([learner.features(images), learner.features(further)])
         labels = np.concatenate([images.labels, further.labels])
         shifts = centring.shifts_from_others(features.cpu().numpy(), labels, self._means)
         centred = features - self._strength * features.new_tensor(shifts)
-        predicted = learner.probabilities(centred[: len(images)]).argmax(axis=1)
-        return tally(images.labels, predicted, learner.classes)
+        return learner.probabilities(centred[: len(images)])
 
-    def measure(self, fewest_a_class: int = 1) -> Arrays:
-        """The loaded model's `centred_sums`."""
-        a_class = max(MEASURED_A_CLASS, fewest_a_class)
-        images = self._evenly(max(MEASURED_IMAGES, a_class * len(self._means)))
-        sums = self._learner.class_sums(images)
+    def score(self, images: Images) -> np.ndarray:
+        return tally(images.labels, self.answers(images).argmax(axis=1), self._learner.classes)
+
+    def measure(self, features: np.ndarray, labels: np.ndarray) -> Arrays:
+        """The `centred_sums` of the loaded model's features."""
+        sums = centring.class_sums(features, labels, len(self._means))
         return centring.centred_sums(sums, centring.site_shift(sums, self._means))
-
-    def _evenly(self, count: int) -> Images:
-        """Training images: each class's first, then each class's second, and so on."""
-        labels = self._images.labels
-        shuffled = np.random.default_rng(0).permutation(len(labels))
-        order = shuffled[np.argsort(labels[shuffled], kind="stable")]
-        place = np.arange(len(order)) - np.searchsorted(labels[order], labels[order])
-        return self._images.some(order[np.argsort(place, kind="stable")[: max(count, 0)]])

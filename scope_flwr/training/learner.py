@@ -25,6 +25,8 @@ from scope_flwr.training.runtime import choose_runtime, explain_out_of_memory
 Losses = dict[str, Tensor]
 
 CHUNK = 4096  # images a product: enough to be quick, and memory stays bounded
+MEASURED_IMAGES = 256  # of a trained model's features, or else this many of each class:
+MEASURED_A_CLASS = 8
 
 
 class Learner:
@@ -33,7 +35,7 @@ class Learner:
         self.runtime = choose_runtime(settings.device, settings.precision)
         self.device = self.runtime.device
         self.network = Network(settings, classes, backbone).to(self.device).eval()
-        self._backbone = backbone
+        self.backbone = backbone
 
     def encode(self, pixels: Tensor) -> Encoding:
         with self.runtime.autocast():
@@ -69,7 +71,7 @@ class Learner:
 
     @functools.cached_property
     def _frozen(self) -> FrozenFeatures:
-        return FrozenFeatures(self.settings, self._backbone, self.network.vit.layout, self.runtime)
+        return FrozenFeatures(self.settings, self.backbone, self.network.vit.layout, self.runtime)
 
     def features(self, images: Images) -> Tensor:
         if len(images) and images.file and self.is_bare:
@@ -89,10 +91,18 @@ class Learner:
     def probabilities(self, features: Tensor) -> np.ndarray:
         return self.network.probabilities(features).cpu().numpy()
 
+    def answers(self, images: Images) -> np.ndarray:
+        return self.probabilities(self.features(images))
+
+    def sample(self, images: Images, fewest_a_class: int = 1) -> tuple[np.ndarray, np.ndarray]:
+        """The features and labels of enough training images to describe the loaded model."""
+        a_class = max(MEASURED_A_CLASS, fewest_a_class)
+        some = images.evenly(max(MEASURED_IMAGES, a_class * self.classes))
+        return self.features(some).cpu().numpy(), some.labels
+
     def score(self, images: Images) -> np.ndarray:
         """The right answers for each class, and its images."""
-        predicted = self.probabilities(self.features(images)).argmax(axis=1)
-        return tally(images.labels, predicted, self.classes)
+        return tally(images.labels, self.answers(images).argmax(axis=1), self.classes)
 
     def class_sums(self, images: Images) -> Arrays:
         return self._summed(images, lambda z, y: centring.class_sums(z, y, self.classes))

@@ -7,6 +7,7 @@ import pytest
 
 from scope_flwr.config import resolve
 from scope_flwr.deploy import node, server
+from scope_flwr.deploy.evaluation import SiteEvaluation
 from scope_flwr.flower.messages import reply_content
 from scope_flwr.runs.folder import RunFolder
 from scope_flwr.runs.resume import reopen, resumed_settings
@@ -54,6 +55,10 @@ class Sites:
         names = "a+b+c+d" if (self.images / "d").exists() else "a+b+c"
         own = {"sites": names, "output_dir": self.folder.path, "join_timeout": 0.1}
         return server.deploy(resolve(deployed(self.tiny, **own | changes)), None)
+
+    def evaluate(self, sensitivity=None, positive=None):
+        names = sorted(config["name"] for config in self.configs.values())
+        return SiteEvaluation(self.folder, names, sensitivity, positive).do(self)
 
     def resume(self, **changes):
         reopen(self.folder, settings := resumed_settings(self.folder, changes))

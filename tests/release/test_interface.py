@@ -68,7 +68,8 @@ def test_a_command_takes_what_it_took(name):
         command = command.commands[word]
     then = THEN["commands"][name]
     places = [(p.required, p.default) for p in command.params if p.param_type_name == "argument"]
-    assert places == [(p["required"], p["default"]) for p in then if p["names"][0][0] != "-"]
+    were = [(p["required"], p["default"]) for p in then if p["names"][0][0] != "-"]
+    assert places[: len(were)] == were and not any(required for required, _ in places[len(were) :])
     options = {flag: p for p in command.params for flag in p.opts + p.secondary_opts}
     before = {flag: p for p in then for flag in p["names"] if flag.startswith("-")}
     for flag, was in before.items():

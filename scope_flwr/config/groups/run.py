@@ -96,6 +96,25 @@ class RunSettings(Group):
         read_if=lambda s: s.protocol == "unseen" and s.head_init == "ridge",
         absent=False,
     )
+    calibrate: bool = setting(
+        True,
+        "[Fit the confidence](prediction.md#confidence) to the sites' validation images",
+        read_if=lambda s: s.protocol != "unlabelled" and not s.dp_epsilon,
+        absent=False,
+    )
+    flag_unfamiliar: bool = setting(
+        True,
+        "Keep the features' moments, by which `predict` [tells](prediction.md#unfamiliar-images) "
+        "an image unlike the sites'",
+        absent=False,
+    )
+    estimate_new_site: bool = setting(
+        True,
+        "Score each site with a head that was solved without it, as a "
+        "[guide](evaluation.md#what-to-expect-at-a-new-site) to a new site",
+        read_if=lambda s: s.protocol == "unseen" and s.solves_head and not s.is_protected,
+        absent=False,
+    )
 
     @property
     def keeps_last_round(self) -> bool:

@@ -4,24 +4,24 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from sklearn.metrics import roc_curve
 
+from scope_flwr.algorithms import ranking
+from scope_flwr.algorithms.predictions import BINS, Scores
 from scope_flwr.report.figures import style
-from scope_flwr.report.scores import BINS, Predictions
 from scope_flwr.report.words import percent
 
 MOST_CLASSES = 70
 MOST_CLASSES_WITH_COUNTS = 20
 
 
-def weakest_classes(predictions: Predictions) -> list[int]:
+def weakest_classes(predictions: Scores) -> list[int]:
     """The classes that have images, the least accurate first."""
     recalls = {i: own.hits / own.total for i, own in enumerate(predictions.recalls) if own.total}
     return sorted(recalls, key=recalls.__getitem__)
 
 
 @style.styled()
-def class_accuracy(predictions: Predictions) -> Figure:
+def class_accuracy(predictions: Scores) -> Figure:
     shown, recalls = weakest_classes(predictions)[:MOST_CLASSES], predictions.recalls
     shares, places = [recalls[index] for index in shown], range(len(shown))
     figure = style.canvas(0.8 + len(shown) * (0.27 if len(shown) <= 20 else 0.16))
@@ -39,7 +39,7 @@ def class_accuracy(predictions: Predictions) -> Figure:
 
 
 @style.styled()
-def confusion(predictions: Predictions) -> Figure:
+def confusion(predictions: Scores) -> Figure:
     shown = list(range(len(predictions.classes)))
     if len(shown) > MOST_CLASSES:
         shown = sorted(weakest_classes(predictions)[:MOST_CLASSES])
@@ -67,26 +67,28 @@ def confusion(predictions: Predictions) -> Figure:
 
 
 @style.styled()
-def roc(predictions: Predictions) -> Figure | None:
+def roc(predictions: Scores) -> Figure | None:
     if predictions.auroc is None:
         return None
-    false, true, _ = roc_curve(predictions.labels, predictions.probabilities[:, 1])
-    negative, positive = predictions.recalls
+    false, true = ranking.curve(predictions.counts.ranks[predictions.positive])
+    negative, positive = (
+        predictions.recalls[n] for n in (1 - predictions.positive, predictions.positive)
+    )
     figure = style.canvas(3.9, 4.4)
     axes = figure.subplots()
     axes.plot([0, 1], [0, 1], ":", color=style.GREY)
     axes.plot(false, true, color=style.BLUE, label=f"AUROC {predictions.auroc:.3f}")
     point = (1 - negative.hits / negative.total, positive.hits / positive.total)
-    axes.plot(*point, "o", color=style.ORANGE, markersize=7, label="threshold 0.5")
+    axes.plot(*point, "o", color=style.ORANGE, markersize=7, label="the model's answers")
     axes.set(xlabel="1 − specificity", ylabel="Sensitivity")
-    axes.set_title(f"Positive class: {style.literal(predictions.classes[1])}")
+    axes.set_title(f"Positive class: {style.literal(predictions.classes[predictions.positive])}")
     axes.legend(loc="lower right")
     axes.grid()
     return figure
 
 
 @style.styled()
-def calibration(predictions: Predictions) -> Figure:
+def calibration(predictions: Scores) -> Figure:
     bins = predictions.bins
     figure = style.canvas(3.4)
     reliability, spread = figure.subplots(1, 2)

@@ -1,0 +1,64 @@
+"""Temperature scaling (Guo et al., 2017), from sums over the sites' validation images."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import log_softmax, softmax
+
+from scope_flwr.algorithms import Arrays, ranking
+from scope_flwr.algorithms.layout import Shapes
+
+POWERS = 2.0 ** (np.arange(-32, 49) / 8)  # 1 / temperature
+_TINY = float(np.finfo(np.float32).tiny)
+
+
+def shapes(classes: int) -> Shapes:
+    found: Shapes = {"losses": (2, len(POWERS)), "images": (1,)}
+    return found | ({"ranks": (2, ranking.BINS)} if classes == 2 else {})
+
+
+def sums(probabilities: np.ndarray, labels: np.ndarray) -> Arrays:
+    """At each power, the summed loss of the true class and the summed mean loss of all classes."""
+    logs, losses = _logs(probabilities), np.zeros((2, len(POWERS)))
+    for place, power in enumerate(POWERS):
+        own = -log_softmax(power * logs, axis=1)
+        losses[:, place] = own[np.arange(len(labels)), labels].sum(), own.mean(axis=1).sum()
+    found = {"losses": losses, "images": np.array([len(labels)])}
+    if probabilities.shape[1] == 2:
+        found["ranks"] = ranking.binned(probabilities[:, 1], labels == 1)
+    return found
+
+
+@dataclass(frozen=True)
+class Calibration:
+    power: np.ndarray  # one number. It changes no answer, only the confidence
+    ranks: np.ndarray | None = None  # with two classes: of the second, before the power
+
+    @classmethod
+    def of(cls, total: Arrays) -> "Calibration | None":
+        """Labels are doubted by 1 / (n + 2), as in Platt's scaling. Otherwise a few validation
+        images that are all right would make every answer certain.
+        """
+        if not (images := float(total["images"][0])):
+            return None
+        doubt = 1 / (images + 2)
+        best = POWERS[np.argmin(np.array([1 - doubt, doubt]) @ total["losses"])]
+        ranks = total["ranks"].round().astype(np.int64) if "ranks" in total else None
+        return cls(np.array([best], np.float32), ranks)
+
+    def apply(self, probabilities: np.ndarray) -> np.ndarray:
+        return softmax(self.power[0] * _logs(probabilities), axis=1).astype(np.float32)
+
+    def threshold(self, positive: int, sensitivity: float) -> tuple[float, float] | None:
+        """On the positive class's calibrated probability, and the specificity that it had."""
+        assert self.ranks is not None
+        ranks = self.ranks if positive else self.ranks[::-1, ::-1]
+        if (edge := ranking.threshold_for(ranks, sensitivity)) is None:
+            return None
+        below = ranks[0, : np.searchsorted(ranking.EDGES, edge, "right")].sum()
+        calibrated = self.apply(np.array([[1 - edge, edge]]))[0, 1] if edge else 0
+        return float(calibrated), float(below / max(ranks[0].sum(), 1))
+
+
+def _logs(probabilities: np.ndarray) -> np.ndarray:
+    return np.log(np.maximum(probabilities.astype(np.float64), _TINY))

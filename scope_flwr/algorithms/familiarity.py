@@ -1,0 +1,52 @@
+"""Tell an image that is unlike all that the sites trained on, by its features' distance.
+
+The distance is Mahalanobis', between directions. It needs only the sites' summed second moments.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from scope_flwr.algorithms import Arrays
+
+FEWEST_IMAGES = 20
+SHRINKAGE = 0.1  # added to every variance, as a share of the mean one
+# Times the distance that a new image of the sites has on average. Nearly all of theirs are within
+# 2.5 times that, and a new scanner's often are too.
+TOO_FAR = 3.5
+
+
+def sums(features: np.ndarray) -> Arrays:
+    z = np.hstack([_unit(features), np.ones((len(features), 1))])
+    return {"gram": z.T @ z}
+
+
+@dataclass(frozen=True)
+class Familiarity:
+    mean: np.ndarray  # width
+    axes: np.ndarray  # width × width, scaled so that a new image of the sites is at distance 1
+
+    @classmethod
+    def of(cls, total: Arrays) -> "Familiarity | None":
+        gram = total["gram"].astype(np.float64)
+        if (images := gram[-1, -1]) < FEWEST_IMAGES - 0.5:
+            return None
+        mean = gram[-1, :-1] / images
+        variances, axes = np.linalg.eigh(gram[:-1, :-1] / images - np.outer(mean, mean))
+        variances = variances.clip(min=0)
+        widened = variances + SHRINKAGE * variances.mean() + 1e-9
+        # An image that was counted lies nearer than a new one, by its leverage.
+        seen = (variances / widened).sum()
+        expected = max(seen, 1) / max(1 - (seen + 1) / images, 1e-4)
+        return cls(mean.astype(np.float32), (axes / np.sqrt(widened * expected)).astype(np.float32))
+
+    def distances(self, features: np.ndarray) -> np.ndarray:
+        return np.square((_unit(features) - self.mean) @ self.axes).sum(axis=1)
+
+    def flags(self, features: np.ndarray) -> np.ndarray:
+        return self.distances(features) > TOO_FAR
+
+
+def _unit(features: np.ndarray) -> np.ndarray:
+    rows = features.astype(np.float64)
+    return rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)

@@ -1,0 +1,235 @@
+"""What predictions say about a model, from counts that add up across sites."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from scope_flwr.algorithms import Arrays, ranking
+from scope_flwr.algorithms.layout import Shapes
+
+BINS = 10
+DRAWS = 2000
+Interval = tuple[float, float]
+
+
+class Share(NamedTuple):
+    hits: int
+    total: int
+
+    @property
+    def value(self) -> float | None:
+        return self.hits / self.total if self.total else None
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """Wilson's 95% interval, which stays honest near 0 and 1 and for few images."""
+        if not self.total:
+            return 0.0, 1.0
+        hits, total, z = self.hits, self.total, ranking.Z
+        margin = z * np.sqrt(hits * (total - hits) / total + z * z / 4)
+        low, high = (hits + z * z / 2 + np.array([-margin, margin])) / (total + z * z)
+        return (float(low) if hits else 0.0), (float(high) if hits < total else 1.0)
+
+    def figures(self) -> dict[str, Any]:
+        return figure(self.value, self.interval if self.total else None)
+
+
+class Bin(NamedTuple):
+    start: float
+    confidence: float
+    right: Share
+
+
+@dataclass(frozen=True)
+class Counts:
+    confusion: np.ndarray  # by true class (rows) and predicted class
+    ranks: Sequence[np.ndarray]  # of each class's probability, against the other classes
+    calibration: np.ndarray  # by bin of confidence: the images, the right ones, the confidence
+
+    @classmethod
+    def of(
+        cls,
+        labels: np.ndarray,
+        probabilities: np.ndarray,
+        predicted: np.ndarray | None = None,
+        summable: bool = False,
+    ) -> "Counts":
+        """`predicted` is for answers by a threshold. Unless `summable`, the ranks are exact."""
+        classes, rank = probabilities.shape[1], ranking.binned if summable else ranking.exact
+        predicted = probabilities.argmax(axis=1) if predicted is None else predicted
+        confusion = np.bincount(labels * classes + predicted, minlength=classes * classes)
+        confidence = probabilities[np.arange(len(labels)), predicted].astype(np.float64)
+        # Rounded, so that a confidence on an edge falls on the same side in any precision.
+        places = (np.ceil((confidence * BINS).round(5)) - 1).clip(0, BINS - 1).astype(int)
+        weights = (np.ones(len(labels)), predicted == labels, confidence)
+        return cls(
+            confusion.reshape(classes, classes),
+            [rank(probabilities[:, label], labels == label) for label in range(classes)],
+            np.stack([np.bincount(places, own, BINS) for own in weights]),
+        )
+
+    @classmethod
+    def from_arrays(cls, arrays: Any) -> "Counts":
+        ranks = [np.asarray(own, np.int64) for own in arrays["ranks"]]
+        return cls(
+            np.asarray(arrays["confusion"], np.int64), ranks, np.array(arrays["calibration"])
+        )
+
+    @staticmethod
+    def shapes(classes: int) -> Shapes:
+        """Of summable ones."""
+        ranks = (classes, 2, ranking.BINS)
+        return {"confusion": (classes, classes), "ranks": ranks, "calibration": (3, BINS)}
+
+    def arrays(self) -> Arrays:
+        return {name: np.asarray(own, np.float32) for name, own in vars(self).items()}
+
+    def lists(self) -> dict[str, Any]:
+        return {name: [row.tolist() for row in own] for name, own in vars(self).items()}
+
+
+class Scores:
+    """With two classes, `positive` is the one that sensitivity is about."""
+
+    def __init__(self, classes: list[str], counts: Counts, positive: int = 1) -> None:
+        self.classes, self.counts, self.positive = classes, counts, positive
+        self.confusion = counts.confusion
+
+    @property
+    def accuracy(self) -> Share:
+        return Share(int(self.confusion.trace()), int(self.confusion.sum()))
+
+    @cached_property
+    def recalls(self) -> list[Share]:
+        """With two classes: the specificity and the sensitivity, the second being positive."""
+        return [Share(int(row[own]), int(row.sum())) for own, row in enumerate(self.confusion)]
+
+    @property
+    def balanced_accuracy(self) -> float:
+        return float(np.mean([own.hits / own.total for own in self.recalls if own.total]))
+
+    @property
+    def balanced_interval(self) -> Interval:
+        """From each recall's Jeffreys posterior, centred on what was measured."""
+        hits, totals = np.transpose([own for own in self.recalls if own.total])
+        draws = np.random.default_rng(0).beta(hits + 0.5, totals - hits + 0.5, (DRAWS, len(hits)))
+        means = draws.mean(axis=1)
+        # With many small classes the priors would add up to a shift.
+        low, high = np.quantile(means - means.mean(), [0.025, 0.975]) + self.balanced_accuracy
+        return max(0.0, float(low)), min(1.0, float(high))
+
+    @property
+    def specificities(self) -> list[Share]:
+        """Of each class against the others."""
+        others = self.confusion.sum() - self.confusion.sum(axis=1)
+        alarms = self.confusion.sum(axis=0) - self.confusion.diagonal()
+        return [Share(int(n - wrong), int(n)) for n, wrong in zip(others, alarms, strict=True)]
+
+    @property
+    def commonest_share(self) -> float:
+        """The accuracy of always naming the commonest class."""
+        return max(own.total for own in self.recalls) / self.accuracy.total
+
+    @property
+    def auroc(self) -> float | None:
+        """Only with two classes."""
+        return ranking.auroc(self.counts.ranks[self.positive]) if len(self.classes) == 2 else None
+
+    @property
+    def mean_auroc(self) -> float | None:
+        """Of each class against the others."""
+        areas = [area for own in self.counts.ranks if (area := ranking.auroc(own)) is not None]
+        return float(np.mean(areas)) if areas else None
+
+    @property
+    def auroc_interval(self) -> Interval | None:
+        """With more than two classes, the mean of their bounds, which is on the wide side."""
+        ranks = [self.counts.ranks[self.positive]] if len(self.classes) == 2 else self.counts.ranks
+        bounds = list(filter(None, map(ranking.auroc_interval, ranks)))
+        return tuple(np.mean(bounds, axis=0).tolist()) if bounds else None
+
+    @property
+    def mean_confidence(self) -> float:
+        return float(self.counts.calibration[2].sum() / self.accuracy.total)
+
+    @cached_property
+    def bins(self) -> list[Bin]:
+        """Those of the confidence bins (0, 0.1], (0.1, 0.2], … that hold an image."""
+        return [
+            Bin(place / BINS, float(confidence / images), Share(int(right), int(images)))
+            for place, (images, right, confidence) in enumerate(self.counts.calibration.T)
+            if images
+        ]
+
+    @property
+    def ece(self) -> float:
+        """The expected calibration error: Σ over bins of (n_b / n) |accuracy − confidence|."""
+        _, right, confidence = self.counts.calibration
+        return float(np.abs(right - confidence).sum() / self.accuracy.total)
+
+    @property
+    def ece_interval(self) -> Interval:
+        """By drawing the images again. Few images make the error look larger than it is."""
+        images, right, confidence = self.counts.calibration
+        total, means = self.accuracy.total, confidence / np.maximum(images, 1)
+        shares = np.concatenate([right, images - right]).astype(np.float64) / total
+        drawn = np.random.default_rng(0).multinomial(total, shares / shares.sum(), DRAWS)
+        errors = np.abs(drawn[:, :BINS] * (1 - means) - drawn[:, BINS:] * means).sum(axis=1) / total
+        low, high = np.quantile(errors, [0.025, 0.975])
+        return min(float(low), self.ece), max(float(high), self.ece)
+
+    def figures(self) -> dict[str, Any]:
+        """As evaluation.json has them."""
+        found: dict[str, Any] = {
+            "count": self.accuracy.total,
+            "accuracy": self.accuracy.figures(),
+            "balanced_accuracy": figure(self.balanced_accuracy, self.balanced_interval),
+        }
+        if len(self.classes) == 2:
+            found["sensitivity"] = self.recalls[self.positive].figures()
+            found["specificity"] = self.recalls[1 - self.positive].figures()
+        by_class = zip(
+            self.classes, self.recalls, self.specificities, self.counts.ranks, strict=True
+        )
+        return found | {
+            "auroc": figure(
+                self.mean_auroc if self.auroc is None else self.auroc, self.auroc_interval
+            ),
+            "calibration_error": figure(self.ece, self.ece_interval),
+            "classes": {
+                name: {
+                    "count": recall.total,
+                    "sensitivity": recall.figures(),
+                    "specificity": specificity.figures(),
+                    "auroc": figure(ranking.auroc(ranks), ranking.auroc_interval(ranks)),
+                }
+                for name, recall, specificity, ranks in by_class
+            },
+            "confusion": self.confusion.tolist(),
+        }
+
+
+class Predictions(Scores):
+    """The scores of images whose own labels and probabilities are at hand."""
+
+    def __init__(self, classes: list[str], labels: np.ndarray, probabilities: np.ndarray) -> None:
+        super().__init__(classes, Counts.of(labels, probabilities))
+        self.labels, self.probabilities = labels, probabilities
+
+
+def figure(value: float | None, interval: Interval | None) -> dict[str, Any]:
+    return {"value": value, "interval": interval and list(interval)}
+
+
+def pool(parts: Sequence[Predictions | None]) -> Predictions | None:
+    """Join predictions, leaving out any whose classes differ from the first's."""
+    present = [part for part in parts if part]
+    alike = [part for part in present if part.classes == present[0].classes]
+    if not alike:
+        return None
+    labels = np.concatenate([part.labels for part in alike])
+    probabilities = np.concatenate([part.probabilities for part in alike])
+    return Predictions(alike[0].classes, labels, probabilities)

@@ -1,0 +1,133 @@
+"""Score a model on labelled images."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from rich.console import Console
+from rich.table import Table
+
+from scope_flwr.api.output import warn
+from scope_flwr.data.form import Form
+from scope_flwr.data.names import some
+from scope_flwr.errors import ScopeError
+from scope_flwr.files import write_json
+from scope_flwr.runs.evaluation_file import FILE_NAME, Evaluation
+
+if TYPE_CHECKING:
+    from scope_flwr.prediction import Predictor
+
+PathLike = str | os.PathLike[str]
+
+
+def evaluate(
+    run_folder: PathLike,
+    images: PathLike | Iterable[PathLike],
+    *,
+    output: PathLike | None = None,
+    device: str = "auto",
+    model: PathLike | None = None,
+    adapt: bool = True,
+    site: str | None = None,
+    sensitivity: float | None = None,
+    positive: str | None = None,
+    skip_bad_images: bool = False,
+    **reading: Any,
+) -> dict[str, Any]:
+    """Score a model on one site's labelled images, and return the content of evaluation.json.
+
+    `output` is a folder for that file and the report. `reading` takes the settings that say what
+    files mean, such as `layout`. The rest are as in `load`.
+    """
+    from scope_flwr.prediction import Predictor
+
+    check_output(target := None if output is None else Path(output).expanduser())
+    form = Form.given(reading)
+    predictor = Predictor(
+        run_folder,
+        device=device,
+        model=model,
+        adapt=adapt,
+        site=site,
+        sensitivity=sensitivity,
+        positive=positive,
+    )
+    paths = [images] if isinstance(images, str | os.PathLike) else list(images)
+    evaluation = evaluated(predictor, Path(run_folder), paths, form, skip_bad_images, None)
+    if target:
+        write_evaluation(evaluation, target)
+    return evaluation.as_json()
+
+
+def check_output(folder: Path | None) -> None:
+    if folder and folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise ScopeError(
+            f"{folder} is already in use, and an evaluation never overwrites anything."
+        )
+
+
+def evaluated(
+    predictor: "Predictor",
+    folder: Path,
+    paths: Sequence[PathLike],
+    form: Form,
+    skip_bad: bool,
+    out: Console | None,
+) -> Evaluation:
+    from scope_flwr.data.dataset import group_numbers
+    from scope_flwr.inference.scoring import scored
+    from scope_flwr.prediction import unfamiliar_warning
+
+    catalog, intensity = predictor._listed(paths, form)
+    if out:
+        out.print(*catalog.notes, sep="\n", end="\n" if catalog.notes else "")
+    warn(warnings := [problem.message for problem in catalog.problems])
+    labels = np.array([sample.label for sample in catalog.samples])
+    no_labels = ScopeError(
+        f"No image has a folder or a label that names one of the model's classes: "
+        f"{some(predictor.classes, 10)}. Say where the labels are with layout= or label_column=."
+    )
+    if (labels < 0).all():
+        raise no_labels
+    answers = predictor._answers(catalog, intensity, skip_bad)
+    found = scored(answers, labels, group_numbers(catalog.samples), predictor._threshold)
+    if found is None:
+        raise no_labels
+    late = unfamiliar_warning(
+        found.unfamiliar[0] if found.unfamiliar else 0, int(found.by_image.confusion.sum())
+    )
+    if skipped := len(labels) - len(answers.images):
+        late.append(f"{skipped} images cannot be read, and are left out.")
+    warn(late)
+    threshold = asdict(predictor._threshold) if predictor._threshold else None
+    name = folder.expanduser().absolute().name
+    return Evaluation(
+        name, predictor.classes, found, predictor._positive, threshold, {}, warnings + late
+    )
+
+
+def write_evaluation(evaluation: Evaluation, folder: Path) -> Path:
+    """Return the report's path."""
+    from scope_flwr.report import write_report
+
+    folder.mkdir(parents=True, exist_ok=True)
+    write_json(folder / FILE_NAME, evaluation.as_json(), flat_lists=True)
+    return write_report(folder)[0]
+
+
+def show_evaluation(evaluation: Evaluation, out: Console) -> None:
+    from scope_flwr.report import evaluation_sections as parts
+    from scope_flwr.report.prediction_sections import class_table
+
+    tables = [parts.figures_table(evaluation, evaluation.overall)]
+    tables += [class_table(evaluation.scores(evaluation.overall.by_image))]
+    for shown in tables + ([parts.sites_table(evaluation)] if evaluation.sites else []):
+        table = Table(*shown.head)
+        for row in shown.rows:
+            table.add_row(*row)
+        out.print(table)
+    for words in parts.remarks(evaluation):
+        out.print(words)

@@ -1,0 +1,102 @@
+"""What `scope-flwr predict` writes and says."""
+
+import sys
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from rich.console import Console
+
+from scope_flwr.api.output import warn
+from scope_flwr.data.catalog import Catalog
+from scope_flwr.data.decode import map_sources, open_image
+from scope_flwr.data.form import Form
+from scope_flwr.data.intensity import Intensity
+from scope_flwr.errors import ScopeError
+from scope_flwr.inference import heatmaps, table
+from scope_flwr.inference.answers import Answers
+from scope_flwr.inference.classifier import Classifier
+from scope_flwr.inference.picture_folder import picture_paths, save_picture
+from scope_flwr.inference.thresholds import decided
+from scope_flwr.prediction import Prediction, Predictor, unfamiliar_warning
+
+_DRAWN_AT_ONCE = 8
+
+
+def write_predictions(
+    predictor: Predictor,
+    paths: Sequence[Path],
+    form: Form,
+    skip_bad: bool,
+    output: Path | None,
+    pictures: Path | None,
+    notes: Console,
+) -> None:
+    catalog, intensity = predictor._listed(paths, form)
+    for words in catalog.notes:
+        notes.print(words)
+    warn(problem.message for problem in catalog.problems)
+    answers, samples = predictor._answers(catalog, intensity, skip_bad), catalog.samples
+    skipped = np.setdiff1d(np.arange(len(samples)), answers.images.rows)
+    warn(f"Skipped {samples[row].name}: it cannot be read." for row in skipped)
+    seen: Counter[str] = Counter()
+
+    def counted() -> Iterator[Prediction]:
+        for row, found in predictor._predictions(answers, [sample.name for sample in samples]):
+            if (label := samples[row].label) >= 0:
+                seen.update(labelled=1, right=int(found.label == predictor.classes[label]))
+            seen.update(unfamiliar=int(bool(found.unfamiliar)))
+            yield found
+
+    lines = table.lines(counted(), predictor.classes)
+    if output:
+        table.write_table(
+            output, lines, [samples[row].name for row in np.sort(answers.images.rows)]
+        )
+    else:
+        sys.stdout.writelines(lines)
+    if threshold := predictor._threshold:
+        notes.print(
+            f"{predictor.classes[threshold.positive]} is named from a probability of "
+            f"{threshold.value:.3g}. On validation that had a specificity of "
+            f"{threshold.specificity:.1%}."
+        )
+    if seen["labelled"]:
+        accuracy = seen["right"] / seen["labelled"]
+        notes.print(f"Accuracy: {accuracy:.4f} on {seen['labelled']} labelled images")
+    if warning := unfamiliar_warning(seen["unfamiliar"], len(answers.images)):
+        warn(warning)
+    elif seen["unfamiliar"]:
+        notes.print(f"Unfamiliar: {seen['unfamiliar']:,} of {len(answers.images):,} images")
+    if output:
+        notes.print(f"Wrote {output}")
+    if pictures:
+        _draw(predictor, answers, catalog, intensity, pictures)
+        notes.print(f"Wrote {len(answers.images):,} heatmaps to {pictures}")
+
+
+def _draw(
+    predictor: Predictor, answers: Answers, catalog: Catalog, intensity: Intensity, folder: Path
+) -> None:
+    site, targets = predictor._site, picture_paths(catalog.samples, folder)
+    if site.library:
+        plain = site.settings.without_adaptation()
+        site = Classifier(
+            site.frozen(answers.adaptation), len(predictor.classes), plain, site.learner.backbone
+        )
+    for part in answers:
+        labels = decided(part.probabilities, predictor._threshold)
+        images = map_sources(
+            [catalog.samples[row] for row in part.rows],
+            lambda _, source: heatmaps.shrunk(open_image(source, intensity)),
+        )
+        for start in range(0, len(labels), _DRAWN_AT_ONCE):
+            rows = part.rows[start : start + _DRAWN_AT_ONCE]
+            maps = heatmaps.relevance(
+                site, answers.images.pixels[rows], labels[start : start + len(rows)]
+            )
+            for row, heat, image in zip(rows, maps, images, strict=False):
+                if isinstance(image, ScopeError):
+                    raise image
+                save_picture(heatmaps.drawn(image, heat), targets[row])

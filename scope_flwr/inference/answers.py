@@ -1,0 +1,60 @@
+"""Answer for any number of images in bounded memory, in the order in which they were given."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from scope_flwr.config import Settings
+from scope_flwr.errors import ScopeError
+from scope_flwr.inference.classifier import FITTED_IMAGES, Classifier
+from scope_flwr.inference.row_file import RowFile
+from scope_flwr.training.batches import Images
+
+Decoded = Iterable[np.ndarray | ScopeError]
+_AT_ONCE = 256
+
+
+class Part(NamedTuple):
+    rows: np.ndarray  # the images' places among those given
+    probabilities: np.ndarray
+    unfamiliar: np.ndarray | None
+
+
+class Answers:
+    """The model has met all of `images` once this is built. Iterating gives the answers."""
+
+    def __init__(self, classifier: Classifier, images: Images) -> None:
+        self.classifier, self.images, self._features = classifier, images, RowFile()
+        weights = classifier.encode(images, self._features.extend)
+        first = self._features[np.arange(min(len(images), FITTED_IMAGES))]
+        self.adaptation = classifier.adapt(first, weights)
+
+    def __iter__(self) -> Iterator[Part]:
+        order = np.argsort(self.images.rows)
+        for start in range(0, len(order), _AT_ONCE):
+            places = order[start : start + _AT_ONCE]
+            features = self._features[places]
+            probabilities = self.classifier.answer(features, self.adaptation)
+            yield Part(self.images.rows[places], probabilities, self.classifier.flag(features))
+
+
+def staged(decoded: Decoded, settings: Settings, skip_bad: bool) -> Images:
+    """Hold the images in a temporary file, ordered by a hash of their pixels.
+
+    Files often come sorted by class, and a batch of one class would leak it to L-TTA.
+    """
+    pixels, keys, problems = RowFile(), {}, []
+    for row, image in enumerate(decoded):
+        if isinstance(image, ScopeError):
+            problems.append(str(image))
+            image = np.zeros((settings.image_size, settings.image_size, 3), np.uint8)
+        else:
+            keys[row] = hashlib.sha256(str(settings.seed).encode() + image.tobytes()).digest()
+        pixels.extend(image[None])
+    if not keys or (problems and not skip_bad):
+        heading = f"{len(problems)} of the {len(problems) + len(keys)} images cannot be read:"
+        raise ScopeError("\n".join([heading, *problems]))
+    rows = np.array(sorted(keys, key=keys.__getitem__))
+    return Images(pixels, rows, np.full(len(rows), -1))

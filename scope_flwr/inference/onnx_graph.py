@@ -1,0 +1,117 @@
+"""A model that no longer adapts, as one ONNX graph: bytes in, probabilities out."""
+
+import logging
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from scope_flwr.algorithms import correction
+from scope_flwr.errors import ScopeError
+from scope_flwr.inference.classifier import Classifier
+from scope_flwr.training.batches import Images, to_pixels
+
+FILE_NAME = "model.onnx"
+INPUT, OUTPUT = "images", "probabilities"
+TOLERANCE = 1e-3
+_MOST_BYTES = 2**31 - 2**24  # of one file. A larger model's weights lie beside it
+
+
+def write_onnx(
+    classifier: Classifier, path: Path, facts: Mapping[str, str], raw: np.ndarray
+) -> None:
+    """Raise unless ONNX Runtime agrees with torch on `raw`, which has three images or more."""
+    import onnxruntime
+
+    graph = _Graph(classifier).eval()
+    weights = sum(one.nbytes for one in classifier.network.encoder.parameters())
+    for name in ("torch.onnx", "torch.export", "onnxscript", "onnx_ir"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    with (
+        warnings.catch_warnings(action="ignore"),
+        torch.no_grad(),
+        classifier.network.with_trunk(classifier.has_trunk),
+    ):
+        program = torch.onnx.export(
+            graph,
+            (torch.from_numpy(raw[:2]),),
+            input_names=[INPUT],
+            output_names=[OUTPUT],
+            dynamic_shapes=[{0: "batch"}],
+            dynamo=True,
+            verbose=False,
+        )
+    assert program
+    for node in program.model.graph.all_nodes():  # stack traces, with this machine's paths
+        node.metadata_props.clear()
+    program.model.graph.metadata_props.clear()
+    program.model.metadata_props.update(facts)
+    program.save(path, external_data=weights > _MOST_BYTES)
+
+    session = onnxruntime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
+    wanted = classifier.classify(Images(raw, np.arange(len(raw)), np.zeros(len(raw)))).probabilities
+    gaps = np.abs(session.run(None, {INPUT: raw})[0] - wanted).reshape(len(raw), -1).max(axis=1)
+    # Now and then a token lies between two experts, and rounding sends it to the other.
+    if np.median(gaps) > TOLERANCE:
+        raise ScopeError(f"ONNX Runtime differs from torch by {gaps.max():.2g} on this model.")
+
+
+class _Graph(nn.Module):
+    def __init__(self, classifier: Classifier) -> None:
+        super().__init__()
+        network, trained = classifier.network, classifier.trained
+        # The network hides the frozen weights among its parameters, so its parts are held.
+        self.encoder, self.head, self.local_head = network.encoder, network.head, network.local_head
+        self.correction = _Correction(trained.correction) if trained.correction else None
+        self._power = float(trained.calibration.power[0]) if trained.calibration else None
+
+    def forward(self, images: Tensor) -> Tensor:
+        features = self.encoder(to_pixels(images)).features
+        logits = self.head(features)
+        logs = logits.log_softmax(dim=1)
+        if self.correction:
+            logs = self.correction(features, logits)
+        elif self.local_head:
+            logs = ((logs.exp() + self.local_head(features).softmax(dim=1)) / 2).log()
+        return (logs * (self._power or 1)).softmax(dim=1)
+
+
+class _Correction(nn.Module):
+    """`Correction.apply`, up to a constant in the logarithm."""
+
+    offset: Tensor
+    centre: Tensor
+    bank: Tensor
+    answers: Tensor
+    counts: Tensor
+
+    def __init__(self, fitted: correction.Correction) -> None:
+        super().__init__()
+        arrays = {name: getattr(fitted, name) for name in ("offset", "centre", "bank", "answers")}
+        for name, array in (arrays | {"counts": fitted.counts + 1}).items():
+            self.register_buffer(name, torch.tensor(array, dtype=torch.float32))
+        self._share, self._power = float(fitted.share[0]), float(fitted.power[0])
+        self._neighbours = correction.neighbour_count(*fitted.answers.shape)
+
+    def forward(self, features: Tensor, logits: Tensor) -> Tensor:
+        similarity, nearest = (F.normalize(features - self.centre) @ self.bank.t()).topk(
+            self._neighbours
+        )
+        around = self.answers[nearest]
+        own = (logits - self.offset).softmax(dim=1)
+        mixed = (1 - self._share) * own + self._share * around.mean(dim=1)
+        spread = torch.where(similarity[:, :1] > correction.SAME_IMAGE, around[:, 0], mixed)
+        proposed = spread ** (1 + self._share)
+
+        old, new = logits.argmax(dim=1, keepdim=True), proposed.argmax(dim=1, keepdim=True)
+        ratio = self.counts[new] / self.counts[old]
+        strong = proposed.gather(1, new) >= ratio**2 * proposed.gather(1, old)
+        new = torch.where((ratio <= correction.MOST_COMMONER) & strong, new, old)
+        swapped = logits.scatter(1, old, logits.gather(1, new)).scatter(
+            1, new, logits.gather(1, old)
+        )
+        return swapped * self._power

@@ -1,0 +1,216 @@
+"""An export's model card: what the model is, what it needs, and what is known of it."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import scope_flwr
+from scope_flwr.report import evaluation_sections
+from scope_flwr.report.page import Table
+from scope_flwr.report.words import counted, percent, setting
+from scope_flwr.runs.evaluation_file import Evaluation
+from scope_flwr.runs.model_file import Description, TrainedModel
+
+FILE_NAME = "model_card.md"
+_EXAMPLE = """```python
+import numpy as np, onnxruntime
+from PIL import Image
+
+image = Image.open("a.png").convert("RGB").resize(({size}, {size}), Image.BICUBIC)
+session = onnxruntime.InferenceSession("model.onnx")
+(probabilities,) = session.run(None, {{"images": np.asarray(image)[None]}})
+```"""
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    model: TrainedModel
+    description: Description
+    backbone: str  # as the run named it
+    licence: str | None
+    result: dict[str, Any]  # of the run, if it is at hand
+    evaluation: Evaluation | None
+    names_sites: bool
+    adapted_to: int  # images
+    threshold: dict[str, float] | None
+    has_onnx: bool
+
+    def markdown(self) -> str:
+        parts = {
+            "Classes": self._classes(),
+            "Input": self._input(),
+            "Training data": self._training(),
+            "Scores": self._scores(),
+            "Privacy": self._privacy(),
+            "Limits": self._limits(),
+            "Backbone and licence": self._backbone(),
+        }
+        method = _text(self.description.run_settings().traits.name)
+        lead = (
+            f"Trained with the method {method}, and exported by scope-flwr "
+            f"{scope_flwr.__version__}."
+        )
+        blocks = [f"# {_text(self.name)}", lead]
+        for title, own in parts.items():
+            blocks += [f"## {title}", *own]
+        return "\n\n".join(blocks) + "\n"
+
+    def _classes(self) -> list[str]:
+        classes = self.description.classes
+        found = [_table(["Output", "Class"], [[str(n), name] for n, name in enumerate(classes)])]
+        if self.threshold and self.description.decision:
+            found.append(
+                f"Name {_text(self.description.decision['positive'])} if its probability is at "
+                f"least {self.threshold['value']:.6g}. That was set for a sensitivity of "
+                f"{percent(self.threshold['sensitivity'])} on the sites' validation images, where "
+                f"the specificity was {percent(self.threshold['specificity'])}."
+            )
+        return found
+
+    def _input(self) -> list[str]:
+        size, window = (
+            self.description.preprocessing["image_size"],
+            self.description.run_settings().window,
+        )
+        brightness = {
+            "auto": "A DICOM file is shown through its own window.",
+            "per_image": "An image of more than 8 bits is scaled by the fewest bits that hold it.",
+        }.get(window, f"Values of more than 8 bits go from black to white over `{window}`.")
+        found = [
+            "An image is turned upright, laid on white and converted to RGB. It is then resized to "
+            f"{size} × {size} with Pillow's bicubic filter, and not cropped. {brightness}"
+        ]
+        if self.has_onnx:
+            same = "`scope-flwr predict` on this folder"
+            same += " with `--no-adapt`" * self.description.run_settings().adapts
+            found += [
+                f"`model.onnx` takes those bytes as `images`, batch × {size} × {size} × 3, and "
+                f"normalises them itself. It gives the `probabilities` of {same}. It does not flag "
+                "unfamiliar images.",
+                _EXAMPLE.format(size=size),
+            ]
+        return found
+
+    def _training(self) -> list[str]:
+        sites = self.result.get("clients")
+        if not sites:
+            return ["The run's record was not with the model, so its sites are not known here."]
+        rows = [
+            [name if self.names_sites else f"site {n}", f"{own['train']:,}", f"{own['val']:,}"]
+            for n, (name, own) in enumerate(sites.items(), start=1)
+        ]
+        found = [
+            f"{counted(len(sites), 'site')} took part. The model is that of round "
+            f"{self.result['selected_round']} of {self.result['rounds']}.",
+            _table(["Site", "Training images", "Validation images"], rows),
+        ]
+        if self.adapted_to:
+            found.append(
+                f"It then adapted to {self.adapted_to:,} unlabelled images, and was frozen."
+            )
+        return found
+
+    def _scores(self) -> list[str]:
+        found, result, rows = [], self.result, []
+        if evaluation := self.evaluation:
+            found.append(
+                f"Evaluated at {counted(len(evaluation.sites), 'site')}:"
+                if evaluation.sites
+                else "Evaluated on labelled images:"
+            )
+            tables = [evaluation_sections.figures_table(evaluation, evaluation.overall)]
+            tables += (
+                [evaluation_sections.sites_table(evaluation)]
+                if evaluation.sites and self.names_sites
+                else []
+            )
+            found += [part for table in tables for part in _shown(table)]
+            found.append(_text(" ".join(evaluation_sections.remarks(evaluation))))
+        tested = {
+            key.removeprefix("test_"): own for key, own in result.items() if key.startswith("test_")
+        }
+        where = (
+            "A domain that was held out"
+            if result.get("test_domain")
+            else "The sites' own test images"
+        )
+        for name, scores in {
+            where: tested,
+            "The sites' validation images, which chose the round": result.get("validation", {}),
+            "Each site, with a simpler model that had not seen it": result.get(
+                "new_site_estimate", {}
+            ),
+        }.items():
+            if scores.get("accuracy") is not None:
+                rows.append(
+                    [name, percent(scores["accuracy"]), percent(scores.get("balanced_accuracy"))]
+                )
+        if rows:
+            found.append(_table(["In the run", "Accuracy", "Balanced accuracy"], rows))
+        if not found:
+            return ["None are recorded. `scope-flwr evaluate` measures them on labelled images."]
+        return [
+            *filter(None, found),
+            "These are of the run's model, and were not measured again for this export.",
+        ]
+
+    def _privacy(self) -> list[str]:
+        privacy = self.description.privacy or {}
+        found = [privacy.get("covers", "The model has no differential privacy.")]
+        if privacy.get("secure_aggregation"):
+            found.append("The coordinator saw only sums over three sites or more.")
+        held = ["trained weights"]
+        held += ["each class's mean feature"] * bool(self.model.centre)
+        held += ["the mean and covariance of the training features"] * bool(self.model.familiarity)
+        held += ["each site's name, adapters and moments"] * bool(self.model.library)
+        if self.model.correction:
+            held.append(
+                f"the features of {len(self.model.correction.bank):,} images that it adapted to"
+            )
+        return [" ".join([*found, f"It holds no image, but {'; '.join(held)}."])]
+
+    def _limits(self) -> list[str]:
+        limits = [
+            "It is no medical device, and nobody has approved it for decisions about people.",
+            "It can do much worse at a new site. Evaluate it there on labelled images first.",
+            "It always names one of its classes, whatever the image shows.",
+            "`scope-flwr predict` flags images that are unlike the training images, but not all."
+            if self.model.familiarity
+            else "It cannot tell an image that is unlike the training images.",
+            "Its confidence was fitted to the sites' validation images, and is too high where its "
+            "accuracy is lower."
+            if self.model.calibration
+            else "Its confidence is not calibrated, so it is not the chance of being right.",
+        ]
+        return ["\n".join(f"- {limit}" for limit in limits)]
+
+    def _backbone(self) -> list[str]:
+        if not self.backbone:
+            return ["The network was trained from scratch, so no other licence covers its weights."]
+        licence = (
+            f"Its stated licence is {_text(self.licence)}."
+            if self.licence
+            else ("Its files state no licence: look it up before you hand this model on.")
+        )
+        fingerprint = self.description.backbone["fingerprint"][:16]
+        return [
+            f"{_text(setting(self.backbone))}, with the fingerprint `{fingerprint}`. {licence} The "
+            "terms of the training data may apply too."
+        ]
+
+
+def _shown(table: Table) -> list[str]:
+    rows = [[re.sub(r"\n(.*)", r" (\1)", cell) for cell in row] for row in table.rows]
+    return [_table(table.head, rows), table.note.replace("Under each", "Beside each")]
+
+
+def _table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    lines = [f"| {' | '.join(map(_text, row))} |" for row in (head, *rows)]
+    return "\n".join([lines[0], "|---" * len(head) + "|", *lines[1:]])
+
+
+def _text(words: str) -> str:
+    """A user's name stays text, and never becomes a link, a tag or a table's edge."""
+    return re.sub(r"([\\`*\[\]<>|&~$]|(?<!\w)_|_(?!\w))", r"\\\1", " ".join(words.split()))

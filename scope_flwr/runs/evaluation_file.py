@@ -1,0 +1,118 @@
+"""evaluation.json: a model's scores on labelled images, here or at a deployment's sites."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from scope_flwr.algorithms.averaging import summed
+from scope_flwr.algorithms.predictions import Counts, Scores
+from scope_flwr.errors import ScopeError
+from scope_flwr.files import check_version, read_mapping
+from scope_flwr.runs.folder import RunFolder
+
+FORMAT_VERSION = 1
+FILE_NAME = "evaluation.json"
+# What a site was scored on.
+NEW, UNUSED, VALIDATION = (
+    "a new site's images",
+    "images that it did not use",
+    "its validation images",
+)
+
+
+@dataclass(frozen=True)
+class Scored:
+    """One set of images."""
+
+    by_image: Counts
+    by_group: Counts | None = None  # if the images have groups
+    unfamiliar: tuple[int, int] | None = None  # the flagged images, and the right ones among them
+    on: str = ""
+
+    @classmethod
+    def pooled(cls, parts: Sequence["Scored"]) -> "Scored":
+        """At a site without groups, each image is its own."""
+
+        def total(counts: list[Counts]) -> Counts:
+            return Counts.from_arrays(summed([own.arrays() for own in counts]))
+
+        by_group = [part.by_group or part.by_image for part in parts]
+        flagged = [part.unfamiliar for part in parts if part.unfamiliar]
+        return cls(
+            total([part.by_image for part in parts]),
+            total(by_group) if any(part.by_group for part in parts) else None,
+            tuple(np.sum(flagged, axis=0).tolist()) if flagged else None,
+        )
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    model: str  # its folder's name
+    classes: list[str]
+    overall: Scored
+    positive: int = 1
+    threshold: dict[str, float] | None = None
+    sites: dict[str, Scored] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+    def scores(self, counts: Counts) -> Scores:
+        return Scores(self.classes, counts, self.positive)
+
+    @property
+    def new_sites(self) -> Scored | None:
+        parts = [own for own in self.sites.values() if own.on == NEW]
+        return Scored.pooled(parts) if parts else None
+
+    def as_json(self) -> dict[str, Any]:
+        found: dict[str, Any] = {"format_version": FORMAT_VERSION, "model": self.model}
+        found["classes"] = self.classes
+        found["positive_class"] = self.classes[self.positive] if len(self.classes) == 2 else None
+        found |= {"threshold": self.threshold, "warnings": self.warnings}
+        found |= self._figures(self.overall)
+        if self.sites:
+            found["new_sites"] = self._figures(new) if (new := self.new_sites) else None
+            found["sites"] = {
+                site: {"scored_on": own.on} | self._figures(own) for site, own in self.sites.items()
+            }
+        return found
+
+    @classmethod
+    def read(cls, path: Path) -> "Evaluation":
+        check_version(path, stored := read_mapping(path), FORMAT_VERSION)
+        try:
+            classes, name = stored["classes"], stored["positive_class"]
+            sites = {site: _scored(own) for site, own in stored.get("sites", {}).items()}
+            rest = (classes.index(name) if name else 1, stored["threshold"], sites)
+            return cls(stored["model"], classes, _scored(stored), *rest, stored["warnings"])
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise ScopeError(f"{path} is damaged: {error!r}. Evaluate again.") from None
+
+    def _figures(self, part: Scored) -> dict[str, Any]:
+        levels = {"by_image": part.by_image, "by_group": part.by_group}
+        found = {name: own and self.scores(own).figures() for name, own in levels.items()}
+        flags: dict[str, Any] | None = None
+        if part.unfamiliar:
+            (flagged, right), whole = part.unfamiliar, self.scores(part.by_image).accuracy
+            rest = whole.total - flagged
+            flags = {"count": flagged, "right": right, "share": flagged / whole.total}
+            flags["accuracy_of_the_rest"] = (whole.hits - right) / rest if rest else None
+        counts = {name: own and own.lists() for name, own in levels.items()}
+        return found | {"unfamiliar": flags, "counts": counts}
+
+
+def evaluation_in(folder: RunFolder) -> Evaluation | None:
+    path = folder.path / FILE_NAME
+    return Evaluation.read(path) if path.is_file() else None
+
+
+def _scored(stored: dict[str, Any]) -> Scored:
+    counts, flags = stored["counts"], stored["unfamiliar"]
+    return Scored(
+        Counts.from_arrays(counts["by_image"]),
+        counts["by_group"] and Counts.from_arrays(counts["by_group"]),
+        flags and (flags["count"], flags["right"]),
+        stored.get("scored_on", ""),
+    )

@@ -1,0 +1,83 @@
+"""The closing exchange in which the sites measure the chosen model.
+
+It gives the model its centre, its calibration and its sense of what is familiar.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from scope_flwr.algorithms import calibration
+from scope_flwr.algorithms.averaging import summed
+from scope_flwr.algorithms.layout import Shapes
+from scope_flwr.algorithms.scores import scores
+from scope_flwr.protocol import common
+from scope_flwr.runs.model_file import TrainedModel
+from scope_flwr.strategies.base import Reply
+from scope_flwr.strategies.stages import Stage, without
+from scope_flwr.wire import Packet, Step
+
+
+class Assessing(Stage):
+    exchange = common.ASSESS
+
+    def participants(self, step: Step) -> list[str]:
+        sites = self.server.members
+        is_wanted = any(self.uploads(step, site) or self._others(site) for site in sites[:1])
+        return sites if is_wanted and not self._is_done else []
+
+    def ask(self, step: Step, site: str) -> Packet:
+        model = self.server.model_for(self.server.chosen, site)
+        return common.AssessRequest(
+            model=model, wants_centre=self._wants_centre, others=self._others(site)
+        )
+
+    def uploads(self, step: Step, site: str) -> dict[str, Shapes]:
+        server, found = self.server, {}
+        classes, width = len(server.task.classes), server.feature_width
+        if self._wants_centre:
+            shapes: Shapes = {"sums": (classes, width), "counts": (classes,), "shift": (width,)}
+            found["centred"] = shapes | {"scatter": (2,)}
+        if server.settings.calibrate:
+            found["calibration"] = calibration.shapes(classes)
+        if server.settings.flag_unfamiliar:
+            found["familiar"] = {"gram": (width + 1, width + 1)}
+        return found
+
+    def learn(self, step: Step, replies: list[Reply[common.Assessment]]) -> None:
+        memory, number = self.server.memory, self.server.chosen.round
+        for name in replies[0].packet.sections:
+            memory.sections[name] = summed([reply.packet.sections[name] for reply in replies])
+        if replies[0].packet.centred:
+            sites = sum(len(reply.by_site) for reply in replies)
+            memory.fields["centred"] = {"round": number, "sites": sites}
+        as_new = {reply.site: reply.packet.as_new for reply in replies if reply.packet.as_new}
+        memory.fields["assessed"] = {"round": number, "as_new": as_new}
+        memory.fields["assessed"]["values"] = replies[0].packet.values
+
+    def attached_to(self, model: TrainedModel) -> TrainedModel:
+        return model.assessed(self.server.memory.sections) if self._is_done else model
+
+    def summary(self) -> dict[str, Any]:
+        """For result.json: what a site uploaded, and its scores with the others' head."""
+        done = self.server.memory.fields.get("assessed", {})
+        found = {"closing_upload_values": done.get("values", 0)}
+        if not (tallies := done.get("as_new")):
+            return found
+        by_site = {site: scores(np.array(tally)) for site, tally in tallies.items()}
+        names = ("accuracy", "balanced_accuracy")
+        means = {name: float(np.mean([own[name] for own in by_site.values()])) for name in names}
+        return found | {"new_site_estimate": means | {"sites": by_site}}
+
+    @property
+    def _is_done(self) -> bool:
+        return bool(
+            self.server.memory.fields.get("assessed", {}).get("round") == self.server.chosen.round
+        )
+
+    @property
+    def _wants_centre(self) -> bool:
+        return self.server.settings.centres and not self.server.centred(self.server.chosen)
+
+    def _others(self, site: str) -> dict[str, np.ndarray]:
+        return self.server.memory.sections.get(without(site), {})

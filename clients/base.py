@@ -12,7 +12,7 @@ from flwr.client import NumPyClient
 from flwr.common import NDArrays, Scalar
 
 from scope_flwr import wire
-from scope_flwr.algorithms import Arrays, calibration, centring, elma, familiarity
+from scope_flwr.algorithms import Arrays, centring, elma, familiarity
 from scope_flwr.algorithms.layout import HEAD_BIAS, HEAD_WEIGHT, expert_layers
 from scope_flwr.algorithms.scores import tally
 from scope_flwr.config import Settings, method_of
@@ -149,8 +149,7 @@ class SiteClient(NumPyClient):
         self.site.state.keep_only({request.chosen, request.trained}, step.round)
 
     def class_counts(self) -> np.ndarray:
-        counts = np.bincount(self.site.train.labels, minlength=len(self.site.classes))
-        return counts.astype(np.float32)
+        return self.learner.count(self.site.train).astype(np.float32)
 
     @contextmanager
     def timed(self, what: str, reply: Packet) -> Iterator[None]:
@@ -211,7 +210,7 @@ class SiteClient(NumPyClient):
             sums["familiar"] = familiarity.sums(features)
         if settings.calibrate:
             answers = (self.centring or self.learner).answers(site.val)
-            sums["calibration"] = calibration.sums(answers, site.val.labels)
+            sums["calibration"] = self.learner.task.calibration_sums(answers, site.val.labels)
         return sums
 
     def _score_as_new(self, others: Arrays) -> np.ndarray:

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from scope_flwr.algorithms import Arrays, mixtures
 from scope_flwr.clients.base import Site
 from scope_flwr.clients.fedavg import FedAvgClient
 from scope_flwr.config import Settings
+from scope_flwr.data.row_file import RowFile
 from scope_flwr.models.network import seeded
 from scope_flwr.protocol import dualadapt
 from scope_flwr.seeding import derive_rng, derive_seed
@@ -32,31 +32,44 @@ class DualAdaptClient(FedAvgClient):
         settings = self.settings
         self.reset_local_head(request.model)
         with self.timed("training", reply):
-            features = self.learner.features(self.site.train)
-            density = None
+            features, density = self.all_features(), None
             if settings.mixture_weighting:
-                points = mixtures.reduced(features.cpu().numpy(), request.reduction)
-                density = mixtures.log_density(points, request.source_mixture)
+                size, every = self.learner.task.chunk, np.arange(len(features))
+                densities, points = [], []
+                for chunk in (features[every[start : start + size]] for start in every[::size]):
+                    own = mixtures.reduced(chunk, request.reduction)
+                    densities.append(mixtures.log_density(own, request.source_mixture))
+                    points.append(mixtures.reduced(mixtures.some_rows(chunk), request.reduction))
+                density = np.concatenate(densities).reshape(len(features), -1)
                 components = settings.mixture_components or 2 * len(self.site.classes)
                 reply.mixture = mixtures.fit_mixture(
-                    points, components, settings.mixture_covariance, derive_seed(*self._name(step))
+                    np.concatenate(points),
+                    components,
+                    settings.mixture_covariance,
+                    derive_seed(*self._name(step)),
                 )
             loss = self.fit_local_head(step, features, density, settings.self_training_weight)
         self.keep_private(step.round)
         reply.model = self.network.arrays(self.network.part(self.private))
         reply.losses = {"loss": loss}
 
+    def all_features(self) -> RowFile:
+        """On disk, for a map of features is several times the size of its image."""
+        features = RowFile()
+        for chunk in self.site.train.chunks(self.learner.task.chunk):
+            features.extend(self.learner.features(chunk).cpu().numpy())
+        return features
+
     def reset_local_head(self, model: Arrays) -> None:
         """It starts from the global one in every round."""
         self.network.load({key: model[key] for key in self.network.part(self.private)})
 
     def fit_local_head(
-        self, step: Step, features: Tensor, density: np.ndarray | None, self_training: float
+        self, step: Step, features: RowFile, density: np.ndarray | None, self_training: float
     ) -> float:
         settings, local_head = self.settings, self.network.local_head
         assert local_head is not None
         with torch.no_grad(), seeded(*self._name(step)):
-            global_logits = self.network.head(features)
             if not self_training:  # two equal heads give no gradient
                 for weight in local_head.parameters():
                     weight.add_(torch.randn_like(weight), alpha=NUDGE)
@@ -64,13 +77,13 @@ class DualAdaptClient(FedAvgClient):
         sizes = (len(features), settings.batch_size, settings.local_epochs, settings.local_steps)
         losses = []
         for batch in round_batches(*sizes, derive_rng(*self._name(step))):
-            flat = np.zeros(len(batch))
-            weights = mixtures.batch_weights(flat if density is None else density[batch])
+            own = torch.from_numpy(features[batch]).to(self.learner.device)
+            with torch.no_grad():
+                global_logits = self.network.head(own)
+            flat = np.zeros(own.shape[:-1].numel())
+            weights = mixtures.batch_weights(flat if density is None else density[batch].ravel())
             loss = local_head_loss(
-                global_logits[batch],
-                local_head(features[batch]),
-                torch.tensor(weights, device=features.device),
-                self_training,
+                global_logits, local_head(own), own.new_tensor(weights), self_training
             )
             optimizer.zero_grad()
             loss.backward()

@@ -16,7 +16,7 @@ class FedMcdClient(DualAdaptClient):
 
     def work(self, step: Step, request: Any, reply: Any) -> None:
         self.reset_local_head(request.model)
-        self.fit_local_head(step, self.learner.features(self.site.train), None, self_training=0)
+        self.fit_local_head(step, self.all_features(), None, self_training=0)
         reply.losses = {"loss": 0.0}
         if extractor := self.network.part("extractor"):  # none with adapter_blocks=none
             self.train(step, request, reply)
@@ -29,9 +29,9 @@ class FedMcdClient(DualAdaptClient):
         network = self.network
         with network.keeping_statistics():
             features = self.learner.encode(batch.pixels).features
-        logits = [
-            functional_call(head, {k: v.detach() for k, v in head.named_parameters()}, features)
-            for head in (network.head, network.local_head)
-            if head is not None
-        ]
+            logits = [
+                functional_call(head, {k: v.detach() for k, v in head.named_parameters()}, features)
+                for head in (network.head, network.local_head)
+                if head is not None
+            ]
         return Scored({"alignment": discrepancy(*logits).mean()})

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from scope_flwr import wire
 from scope_flwr.clients.base import SiteClient
+from scope_flwr.config.groups.run import CLASSIFICATION, VIT
 from scope_flwr.errors import SharedError
 from scope_flwr.models.encoding import Encoding
 from scope_flwr.protocol.common import TrainRequest, Update
@@ -24,6 +25,8 @@ class FedAvgClient(SiteClient):
     seen: loop.Seen  # in the last epoch of `train`
 
     def work(self, step: Step, request: Any, reply: Any) -> None:
+        if self.private == "all" and not request.trained and self.settings.task != CLASSIFICATION:
+            self._start_alone()
         self.train(step, request, reply)
         reply.model = self.shared_arrays(request.model)
         self.keep_private(step.round)
@@ -66,6 +69,11 @@ class FedAvgClient(SiteClient):
     @functools.cached_property
     def log_prior(self) -> Tensor:
         return self.learner.log_prior(self.site.train)
+
+    def _start_alone(self) -> None:
+        """A site that shares nothing still gets the closed-form head, of its own images."""
+        if self.settings.network == VIT:
+            self.network.load(self.learner.solved_head(self.site.train))
 
     def _course(self, step: Step, request: TrainRequest) -> Course:
         settings, images = self.settings, len(self.site.train)

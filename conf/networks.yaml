@@ -29,3 +29,9 @@ resnet:
     model: resnet18.a1_in1k
     image_size: 64
     test_batch_size: 32
+deeplab:  # for task=segmentation
+  reads: [model, pretrained]
+  settings:
+    <<: *whole
+    model: mobilenetv2_050.lamb_in1k
+    image_size: 224

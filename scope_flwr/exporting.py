@@ -55,16 +55,14 @@ def exported(
     stated = description.backbone
     origin = {"origin": Path(name).name if Path(name := stated["model"]).is_absolute() else name}
     origin["licence"] = licence_of(name) or licence_of(predictor._backbone_name) or ""
-    decision = None
-    if threshold := predictor._threshold:
-        positive = predictor.classes[threshold.positive]
-        decision = {"sensitivity": threshold.sensitivity, "positive": positive}
+    threshold = predictor._described_threshold or {}
+    decision = {key: threshold[key] for key in ("sensitivity", "positive") if threshold.get(key)}
     return trained, dataclasses.replace(
         description,
         settings=settings,
         backbone=origin | stated | {"model": BACKBONE_FOLDER, "bundled": "yes"},
         method=site.settings.traits.as_dict(),
-        decision=decision,
+        decision=decision or None,
     )
 
 
@@ -92,11 +90,9 @@ def add_onnx(
     )
     plain = Classifier(trained, len(predictor.classes), settings, predictor._backbone(settings))
     facts = {"classes": json.dumps(predictor.classes), "window": settings.window}
-    if threshold := predictor._threshold:
-        facts |= {
-            "positive": predictor.classes[threshold.positive],
-            "threshold": f"{threshold.value:.9g}",
-        }
+    facts["task"] = settings.task
+    if threshold := predictor._described_threshold:
+        facts["threshold"] = json.dumps(threshold)
     shape = (_TRIED_IMAGES, settings.image_size, settings.image_size, 3)
     raw = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
     if adapted:

@@ -12,26 +12,30 @@ import numpy as np
 from PIL import Image
 
 from scope_flwr.config import VIT, Settings
+from scope_flwr.config.groups.run import CLASSIFICATION, SEGMENTATION
 from scope_flwr.data.catalog import Catalog
-from scope_flwr.data.decode import decode_image, read_images
+from scope_flwr.data.decode import attempt, map_sources, open_image, read_images, resized
 from scope_flwr.data.form import Form
 from scope_flwr.data.intensity import Intensity
-from scope_flwr.data.sources import list_images
+from scope_flwr.data.mask_classes import number_of
+from scope_flwr.data.sources import list_images, open_catalog, unbounded_cache
 from scope_flwr.data.survey import fit_intensity
 from scope_flwr.errors import ScopeError
 from scope_flwr.inference.answers import Answers, Decoded, staged
 from scope_flwr.inference.classifier import Classifier
-from scope_flwr.inference.thresholds import Threshold, decided, positive_class
+from scope_flwr.inference.thresholds import decided, positive_class, threshold_of
 from scope_flwr.models.backbone import Backbone, load_backbone
 from scope_flwr.models.backbones.facts import Facts
 from scope_flwr.models.backbones.normalisation import as_text
 from scope_flwr.models.encoders import Start
 from scope_flwr.runs import model_file
 from scope_flwr.runs.folder import RunFolder
+from scope_flwr.tasks.segmentation import mask_at
 from scope_flwr.training.runtime import choose_runtime, place
 
 PathLike = str | os.PathLike[str]
 ImageLike = PathLike | bytes | Image.Image | np.ndarray
+Sized = tuple[np.ndarray, tuple[int, int]]  # resized pixels, and the image's own size
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +47,25 @@ class Prediction:
     confidence: float
     probabilities: dict[str, float]
     unfamiliar: bool | None = None  # None if the model cannot tell
+
+
+@dataclasses.dataclass(frozen=True)
+class Findings:
+    """A prediction of task=multilabel."""
+
+    path: str | None
+    labels: list[str]  # those that reach their thresholds
+    probabilities: dict[str, float]
+    unfamiliar: bool | None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Outline:
+    """A prediction of task=segmentation."""
+
+    path: str | None
+    mask: np.ndarray  # the classes' numbers, at the image's own size
+    unfamiliar: bool | None
 
 
 class Predictor:
@@ -69,9 +92,13 @@ class Predictor:
         decision = self._description.decision or {}
         sensitivity = decision.get("sensitivity") if sensitivity is None else sensitivity
         positive = positive or decision.get("positive")
-        self._positive, self._threshold = positive_class(self.classes, positive), None
-        if sensitivity is not None:  # it was measured without the correction, which swaps answers
-            self._threshold = Threshold.of(trained, self.classes, sensitivity, positive)
+        self.task = settings.task
+        self._threshold = threshold_of(trained, self.task, self.classes, sensitivity, positive)
+        self._positive = positive_class(self.classes, positive)
+        self._described_threshold = (
+            self._threshold.described(self.classes) if self._threshold else None
+        )
+        if self._threshold:  # it was measured without the correction, which swaps answers
             trained = dataclasses.replace(trained, correction=None)
             settings = settings.replace(tta_correction=False)
 
@@ -95,59 +122,102 @@ class Predictor:
         runtime = choose_runtime(settings.device, settings.precision)
         return place(backbone, runtime)
 
-    def predict(self, images: ImageLike | Iterable[ImageLike], **reading: Any) -> list[Prediction]:
+    def predict(self, images: ImageLike | Iterable[ImageLike], **reading: Any) -> list[Any]:
         """Classify files, folders, Pillow images or arrays, in the order given.
 
         Test-time adaptation looks at the images together, so pass one site's images in one call.
-        `reading` takes the settings that say what files mean, such as `path_column`.
+        `reading` takes the settings that say what files mean, such as `path_column`. An answer is
+        a `Prediction`, or for the other tasks `Findings` or an `Outline`.
         """
         names, decoded = self._decoded(images, Form.given(reading))
         if not names:
             return []
-        answers = Answers(self._site, staged(decoded, self._site.settings, skip_bad=False))
-        found = [prediction for _, prediction in self._predictions(answers, names)]
+        sizes: list[tuple[int, int]] = []
+
+        def pixels() -> Decoded:
+            for own in decoded:
+                sizes.append((0, 0) if isinstance(own, ScopeError) else own[1])
+                yield own if isinstance(own, ScopeError) else own[0]
+
+        answers = Answers(self._site, staged(pixels(), self._site.settings, skip_bad=False))
+        found = [prediction for _, prediction in self._predictions(answers, names, sizes)]
         for message in unfamiliar_warning(sum(bool(one.unfamiliar) for one in found), len(found)):
             log.warning("Warning: %s", message)
         return found
 
     def _decoded(
         self, images: ImageLike | Iterable[ImageLike], form: Form
-    ) -> tuple[list[str | None], Decoded]:
+    ) -> tuple[list[str | None], Iterator[Sized | ScopeError]]:
         size, given = self._site.settings.image_size, Intensity.of(self._site.settings.window)
+
+        def sized(source: Any, intensity: Intensity) -> Sized:
+            return resized(image := open_image(source, intensity), size), image.size
+
+        def of_files(catalog: Catalog, intensity: Intensity) -> Iterator[Sized | ScopeError]:
+            yield from map_sources(catalog.samples, lambda _, source: sized(source, intensity))
+
+        def in_memory(image: Any) -> Iterator[Sized]:
+            if isinstance(found := attempt("The image", lambda: sized(image, given)), ScopeError):
+                raise found
+            yield found
+
         names: list[str | None] = []
-        parts: list[Decoded] = []
+        parts: list[Iterator[Sized | ScopeError]] = []
         for item in _as_list(images):
             if isinstance(item, str | os.PathLike):
                 catalog, intensity = self._listed([Path(item)], form)
                 names += [sample.name for sample in catalog.samples]
-                parts.append(_read(catalog, size, intensity))
+                parts.append(of_files(catalog, intensity))
             else:
                 names.append(None)
-                parts.append(map(decode_image, [item], [size], [given]))
+                parts.append(in_memory(item))
         return names, itertools.chain.from_iterable(parts)
 
-    def _listed(self, paths: Sequence[PathLike], form: Form) -> tuple[Catalog, Intensity]:
+    def _listed(
+        self, paths: Sequence[PathLike], form: Form, to_score: bool = False
+    ) -> tuple[Catalog, Intensity]:
         """The images, and the model's rule for their brightness."""
-        catalog = list_images(list(map(Path, paths)), self.classes, form)
+        form = dataclasses.replace(form, task=self.task)
+        if not to_score or self.task == CLASSIFICATION:
+            catalog = list_images(list(map(Path, paths)), self.classes, form)
+        elif len(paths) != 1:
+            raise ScopeError(f"A model of task={self.task} is scored on one folder or table.")
+        else:
+            catalog = open_catalog(
+                str(Path(paths[0]).expanduser().absolute()), unbounded_cache(), form
+            )
         fitted = fit_intensity(catalog.samples, self._site.settings.window)
         catalog.add(fitted.problems)
         return catalog, fitted.applied
 
     def _answers(self, catalog: Catalog, intensity: Intensity, skip_bad: bool) -> Answers:
-        decoded = _read(catalog, self._site.settings.image_size, intensity)
+        decoded = read_images(catalog.samples, self._site.settings.image_size, intensity)
         return Answers(self._site, staged(decoded, self._site.settings, skip_bad))
 
     def _predictions(
-        self, answers: Answers, names: Sequence[str | None]
-    ) -> Iterator[tuple[int, Prediction]]:
+        self, answers: Answers, names: Sequence[str | None], sizes: Sequence[tuple[int, int]] = ()
+    ) -> Iterator[tuple[int, Any]]:
         """Each with its place among `names`. An unreadable image has none."""
         for part in answers:
-            labels = decided(part.probabilities, self._threshold)
             for n, row in enumerate(part.rows.tolist()):
-                by_class = dict(zip(self.classes, part.probabilities[n].tolist(), strict=True))
-                label = self.classes[labels[n]]
                 flag = None if part.unfamiliar is None else bool(part.unfamiliar[n])
-                yield row, Prediction(names[row], label, by_class[label], by_class, flag)
+                if self.task == SEGMENTATION:
+                    numbers = np.array(list(map(number_of, self.classes)), np.uint8)
+                    yield (
+                        row,
+                        Outline(
+                            names[row], numbers[mask_at(part.probabilities[n], sizes[row])], flag
+                        ),
+                    )
+                    continue
+                by_class = dict(zip(self.classes, part.probabilities[n].tolist(), strict=True))
+                said = decided(part.probabilities[n : n + 1], self._threshold)[0]
+                if self.task == CLASSIFICATION:
+                    label = self.classes[said]
+                    yield row, Prediction(names[row], label, by_class[label], by_class, flag)
+                else:
+                    labels = list(itertools.compress(self.classes, said))
+                    yield row, Findings(names[row], labels, by_class, flag)
 
 
 def unfamiliar_warning(flagged: int, images: int) -> list[str]:
@@ -157,11 +227,6 @@ def unfamiliar_warning(flagged: int, images: int) -> list[str]:
         f"{flagged:,} of the {images:,} images are unlike those that the model was trained on. Do "
         "not rely on these answers before you have checked them with labelled images."
     ]
-
-
-def _read(catalog: Catalog, size: int, intensity: Intensity) -> Decoded:
-    """A generator, to keep `catalog` alive: it holds an unpacked archive in the cache."""
-    yield from read_images(catalog.samples, size, intensity)
 
 
 def _as_list(images: ImageLike | Iterable[ImageLike]) -> list[ImageLike]:

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from scope_flwr.algorithms import calibration
 from scope_flwr.algorithms.averaging import summed
 from scope_flwr.algorithms.layout import Shapes
 from scope_flwr.algorithms.scores import scores
@@ -15,6 +14,7 @@ from scope_flwr.protocol import common
 from scope_flwr.runs.model_file import TrainedModel
 from scope_flwr.strategies.base import Reply
 from scope_flwr.strategies.stages import Stage, without
+from scope_flwr.tasks import TASKS
 from scope_flwr.wire import Packet, Step
 
 
@@ -39,7 +39,7 @@ class Assessing(Stage):
             shapes: Shapes = {"sums": (classes, width), "counts": (classes,), "shift": (width,)}
             found["centred"] = shapes | {"scatter": (2,)}
         if server.settings.calibrate:
-            found["calibration"] = calibration.shapes(classes)
+            found["calibration"] = TASKS[server.settings.task].calibration_shapes(classes)
         if server.settings.flag_unfamiliar:
             found["familiar"] = {"gram": (width + 1, width + 1)}
         return found

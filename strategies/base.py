@@ -23,6 +23,7 @@ from scope_flwr import wire
 from scope_flwr.algorithms import Arrays
 from scope_flwr.algorithms.layout import Shapes
 from scope_flwr.config import Settings
+from scope_flwr.config.groups.run import CLASSIFICATION
 from scope_flwr.errors import ScopeError
 from scope_flwr.protocol.checks import Refused, check_arrays, decoded
 from scope_flwr.protocol.message import Exchange, Message, Sender
@@ -213,7 +214,8 @@ class SiteStrategy(Strategy):
 
     def sender(self, site: str) -> Sender:
         task = self.task
-        return Sender(len(task.classes), task.sites[site], task.validation.get(site))
+        sizes = (len(task.classes), task.sites[site], task.validation.get(site))
+        return Sender(*sizes, task.settings.task == CLASSIFICATION)
 
     def signed_packet(self, step: Step, site: str, result: FitRes) -> Packet:
         """The reply's content, if it says that it is this site's answer to this exchange."""

@@ -45,7 +45,9 @@ class DualAdaptStrategy(SourceOnlyStrategy):
         model, self._losses = self.train_on_source(number)
         self._broadcast = {"model": model}
         if settings.mixture_weighting:
-            features = self.learner.features(self.task.source[0]).cpu().numpy()
+            chunks = self.task.source[0].chunks(self.learner.task.chunk)
+            parts = (self.learner.features(chunk).cpu().numpy() for chunk in chunks)
+            features = np.concatenate(list(map(mixtures.some_rows, parts)))
             reduction = mixtures.fit_reduction(features, settings.pca_dim)
             self._broadcast["reduction"] = reduction
             self._broadcast["source_mixture"] = mixtures.fit_mixture(
@@ -61,7 +63,8 @@ class DualAdaptStrategy(SourceOnlyStrategy):
     def uploads(self, step: Step, site: str) -> dict[str, Shapes]:
         shapes = {"model": self.network.shapes(self.network.part("local_head"))}
         if reduction := self._broadcast.get("reduction"):
-            sizes = (self.task.sites[site], self._components, len(reduction["axes"]))
+            rows = self.task.sites[site] * (mixtures.CELLS if self.settings.is_dense else 1)
+            sizes = (rows, self._components, len(reduction["axes"]))
             shapes["mixture"] = mixtures.mixture_shapes(*sizes, self.settings.mixture_covariance)
         return shapes
 
@@ -84,7 +87,7 @@ class DualAdaptStrategy(SourceOnlyStrategy):
         points = self._broadcast_points(mixed) if self.settings.mixture_weighting else None
         features, parts = self._features(mixed), []
         for head, mixture in self._sites:
-            density = np.zeros(len(mixed))
+            density = np.zeros(features.shape[:-1].numel())
             if points is not None and mixture:
                 density = mixtures.log_density(points, mixture)
             weights = torch.tensor(mixtures.batch_weights(density), device=mixed.device)
@@ -100,7 +103,9 @@ class DualAdaptStrategy(SourceOnlyStrategy):
     def _discrepancy(self, features: Tensor, local_head: dict[str, Tensor]) -> Tensor:
         head = self.network.head
         frozen = {name: tensor.detach() for name, tensor in head.named_parameters()}
-        return discrepancy(*(functional_call(head, one, features) for one in (frozen, local_head)))
+        with self.network.keeping_statistics():
+            logits = [functional_call(head, one, features) for one in (frozen, local_head)]
+        return discrepancy(*logits)
 
     @torch.no_grad()
     def _broadcast_points(self, pixels: Tensor) -> np.ndarray:

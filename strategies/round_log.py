@@ -7,12 +7,14 @@ import numpy as np
 
 from scope_flwr.algorithms.scores import scores
 from scope_flwr.strategies.base import Reply
+from scope_flwr.tasks.classification import Classification
 
 _KEPT = ("losses", "expert_use", "seconds", "epsilon")
 
 
 class RoundLog:
-    def __init__(self) -> None:
+    def __init__(self, task: Classification) -> None:
+        self._task = task
         self.uploads = {"setup_upload_values": 0, "upload_values": 0}  # the largest site's
         self.sites: dict[str, dict[str, Any]] = {}  # those heard in this round
         self._pooled_losses: dict[str, float] = {}
@@ -27,7 +29,8 @@ class RoundLog:
             site = self.sites.setdefault(name, {"images": images[name], "upload_values": 0})
             site["upload_values"] += reply.packet.values
             if local := said.fields.get("local"):
-                site["local_accuracy"] = scores(np.array(local)).get("accuracy")
+                found = self._task.named(scores(np.array(local)))
+                site[f"local_{self._task.validated_by}"] = found.get(self._task.validated_by)
             site |= {key: said.fields[key] for key in _KEPT if key in said.fields}
 
     def close(

@@ -26,6 +26,7 @@ from scope_flwr.strategies.assessing import Assessing
 from scope_flwr.strategies.base import Record, Reply, SiteStrategy, Task
 from scope_flwr.strategies.round_log import RoundLog
 from scope_flwr.strategies.selection import Selection, Snapshot
+from scope_flwr.tasks import TASKS
 from scope_flwr.wire import Packet, Step
 
 
@@ -43,7 +44,7 @@ class RoundStrategy(SiteStrategy):
         self.members = list(task.sites)  # the sites that train
         self.memory = Packet()
         self.selection = Selection(task.settings, lambda event: self.record(event))
-        self._log = RoundLog()
+        self._log = RoundLog(TASKS[task.settings.task])
         self._metrics: dict[str, Scalar] = {}
         self._stages: dict[str, stages.Stage] = {}
         for stage in (stages.CountingClasses, stages.SolvingHead, stages.Scoring):
@@ -99,7 +100,8 @@ class RoundStrategy(SiteStrategy):
     @property
     def feature_width(self) -> int:
         """Of what the head reads."""
-        return int(self.task.backbone.feature_width)
+        backbone = self.task.backbone
+        return int(backbone.width if self.settings.is_dense else backbone.feature_width)
 
     def add_stage(self, stage: stages.Stage) -> None:
         """Serve a further kind of exchange, or replace the stage that serves one."""
@@ -214,7 +216,7 @@ class RoundStrategy(SiteStrategy):
                 else:
                     self.latest.tallies[reply.site] = reply.packet.incoming
             self._metrics["validated_round"] = self.latest.round
-            self._metrics |= self.latest.validation()
+            self._metrics |= self.selection.named(self.latest.validation())
         if stage.exchange.phase is Phase.SETUP:
             self._log.note_setup(replies)
         elif stage.exchange.phase is Phase.ROUND:
@@ -236,7 +238,7 @@ class RoundStrategy(SiteStrategy):
     def outcome(self) -> Outcome:
         summary: dict[str, Any] = {
             "selected_round": self.chosen.round,
-            "validation": self.chosen.validation(),
+            "validation": self.selection.named(self.chosen.validation()),
         }
         privacy = private.privacy_of(self.settings, self.memory.fields.get("spent", {}))
         summary |= {"epsilon": privacy and privacy["epsilon"], "privacy": privacy}

@@ -9,7 +9,9 @@ import numpy as np
 from scope_flwr.algorithms import Arrays
 from scope_flwr.algorithms.scores import scores
 from scope_flwr.config.groups import RunSettings
+from scope_flwr.config.groups.run import CLASSIFICATION
 from scope_flwr.strategies.base import Record
+from scope_flwr.tasks import TASKS
 
 
 @dataclass
@@ -41,6 +43,7 @@ class Snapshot:
 class Selection:
     def __init__(self, settings: RunSettings, record: Record) -> None:
         self._settings, self._record = settings, record
+        self.named = TASKS[settings.task].named
         self.latest = self.chosen = Snapshot(0)
         # Shown every round, for the held-out curve. Nothing comes back from it.
         self.watch: Callable[[Snapshot], None] = lambda snapshot: None
@@ -58,12 +61,19 @@ class Selection:
             return
         latest.judged = True
         if scored := latest.tallies or latest.pooled:
-            by_site = {site: scores(np.array(tally)) for site, tally in latest.tallies.items()}
-            event = {"event": "validation", "round": latest.round, **latest.validation()}
+            by_site = {
+                site: self.named(scores(np.array(tally))) for site, tally in latest.tallies.items()
+            }
+            event = {
+                "event": "validation",
+                "round": latest.round,
+                **self.named(latest.validation()),
+            }
             self._record(event | {"sites": by_site})
         self.watch(latest)
         if not scored or (measure := self._settings.select_by) == "last":
             return
+        measure = measure if self._settings.task == CLASSIFICATION else "balanced_accuracy"
         # Only sites that scored both rounds count. A tie goes to the later round.
         competes = chosen.round or self._settings.select_start
         best = chosen.validation(latest.tallies).get(measure, 0.0) if competes else 0.0

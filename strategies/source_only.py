@@ -1,10 +1,7 @@
 """A server that trains on its own labelled images: the baseline, and half, of DualAdapt."""
 
-import numpy as np
-
 from scope_flwr import wire
-from scope_flwr.algorithms import Arrays, ridge
-from scope_flwr.algorithms.layout import HEAD_BIAS, HEAD_WEIGHT
+from scope_flwr.algorithms import Arrays
 from scope_flwr.strategies.base import Record, Task
 from scope_flwr.strategies.fedavg import FedAvgStrategy
 from scope_flwr.strategies.stages import Training
@@ -54,13 +51,7 @@ class SourceOnlyStrategy(FedAvgStrategy):
         settings, images = self.settings, self.task.source[0]
         self.network.load(self.shared_part(self.latest) | (changes or {}))
         if number == 1 and settings.head_init == "ridge":
-            weights = ridge.class_weights(
-                np.bincount(images.labels, minlength=self.learner.classes)
-            )
-            head = ridge.solve(
-                [self.learner.head_statistics(images, weights)], settings.head_penalty
-            )
-            self.network.load(dict(zip((HEAD_WEIGHT, HEAD_BIAS), head, strict=True)))
+            self.network.load(self.learner.solved_head(images))
         log_prior = self.learner.log_prior(images)
 
         def supervised(batch: Batch) -> Scored:

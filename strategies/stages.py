@@ -4,12 +4,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from scope_flwr.algorithms import Arrays, centring, ridge, text_prior
+from scope_flwr.algorithms import Arrays, centring, text_prior
 from scope_flwr.algorithms.layout import HEAD_BIAS, HEAD_WEIGHT, Shapes
 from scope_flwr.protocol import common
 from scope_flwr.protocol.message import Exchange
 from scope_flwr.strategies import text_head
 from scope_flwr.strategies.base import Reply
+from scope_flwr.tasks import TASKS
 from scope_flwr.wire import Packet, Step
 
 if TYPE_CHECKING:
@@ -59,7 +60,9 @@ class CountingClasses(Stage):
 
     def uploads(self, step: Step, site: str) -> dict[str, Shapes]:
         task = self.server.task
-        shapes: dict[str, Shapes] = {"counts": {"classes": (len(task.classes),)}}
+        shapes: dict[str, Shapes] = {
+            "counts": {"classes": TASKS[task.settings.task].count_shape(len(task.classes))}
+        }
         if task.settings.centres:
             shapes["features"] = {"sums": (len(task.classes), task.backbone.feature_width)}
         return shapes
@@ -84,12 +87,12 @@ class SolvingHead(Stage):
         self._text = text_head.class_weights(self.server.task)
 
     def ask(self, step: Step, site: str) -> Packet:
-        weights = ridge.class_weights(np.array(self.server.memory.fields["class_counts"]))
+        weights = TASKS[self.server.settings.task].head_weights(self._counts)
         return common.HeadRequest(class_weights=weights.tolist())
 
     def uploads(self, step: Step, site: str) -> dict[str, Shapes]:
         task = self.server.task
-        size = task.backbone.feature_width + 1
+        size = self.server.feature_width + 1
         return {"head": {"gram": (size, size), "cross": (size, len(task.classes))}}
 
     def learn(self, step: Step, replies: list[Reply[common.HeadSums]]) -> None:
@@ -103,11 +106,16 @@ class SolvingHead(Stage):
                 self.server.memory.sections[without(reply.site)] = self._for_a_new_site(others)
         self.server.record({"event": "setup", "round": 0})
 
+    @property
+    def _counts(self) -> np.ndarray:
+        return np.array(self.server.memory.fields["class_counts"])
+
     def _solved(self, parts: list[Arrays]) -> Arrays:
-        text, penalty = self._text, self.server.settings.head_penalty
-        head = (
-            ridge.solve(parts, penalty) if text is None else text_prior.solve(parts, text, penalty)
-        )
+        settings, text = self.server.settings, self._text
+        if text is None:
+            head = TASKS[settings.task].solve(parts, self._counts, settings.head_penalty)
+        else:
+            head = text_prior.solve(parts, text, settings.head_penalty)
         return dict(zip((HEAD_WEIGHT, HEAD_BIAS), head, strict=True))
 
     def _for_a_new_site(self, parts: list[Arrays]) -> Arrays:

@@ -9,7 +9,7 @@ from scope_flwr.algorithms import Arrays, ranking
 from scope_flwr.algorithms.layout import Shapes
 
 POWERS = 2.0 ** (np.arange(-32, 49) / 8)  # 1 / temperature
-_TINY = float(np.finfo(np.float32).tiny)
+TINY = float(np.finfo(np.float32).tiny)
 
 
 def shapes(classes: int) -> Shapes:
@@ -32,7 +32,7 @@ def sums(probabilities: np.ndarray, labels: np.ndarray) -> Arrays:
 @dataclass(frozen=True)
 class Calibration:
     power: np.ndarray  # one number. It changes no answer, only the confidence
-    ranks: np.ndarray | None = None  # with two classes: of the second, before the power
+    ranks: np.ndarray | None = None  # of the second of two classes, before the power; or by finding
 
     @classmethod
     def of(cls, total: Arrays) -> "Calibration | None":
@@ -41,8 +41,9 @@ class Calibration:
         """
         if not (images := float(total["images"][0])):
             return None
-        doubt = 1 / (images + 2)
-        best = POWERS[np.argmin(np.array([1 - doubt, doubt]) @ total["losses"])]
+        doubt, best = 1 / (images + 2), 1.0
+        if "losses" in total:
+            best = POWERS[np.argmin(np.array([1 - doubt, doubt]) @ total["losses"])]
         ranks = total["ranks"].round().astype(np.int64) if "ranks" in total else None
         return cls(np.array([best], np.float32), ranks)
 
@@ -61,4 +62,4 @@ class Calibration:
 
 
 def _logs(probabilities: np.ndarray) -> np.ndarray:
-    return np.log(np.maximum(probabilities.astype(np.float64), _TINY))
+    return np.log(np.maximum(probabilities.astype(np.float64), TINY))

@@ -10,6 +10,7 @@ from scope_flwr.errors import ScopeError
 
 SLICES = 64  # p, the number of Kronecker terms
 ROUTER_WIDTH = 256
+SUBCELLS = 4  # a side: what the decoder unfolds each patch into
 HEAD_WEIGHT, HEAD_BIAS, RULE_U, RULE_V = "head.weight", "head.bias", "rule.u", "rule.v"
 
 Shapes = dict[str, tuple[int, ...]]
@@ -44,6 +45,8 @@ class Layout:
     feature_width: int | None = None  # if a projection makes it differ from the blocks' width
     fixed_length: bool = False  # of the features, for a head that compares directions
     lora_scale: float | None = None  # if the adapters are LoRA's, and not mixtures of experts
+    dense: bool = False  # whether the head reads each patch
+    decoder_width: int = 0
 
     @classmethod
     def of(
@@ -88,9 +91,11 @@ class Layout:
             rank=settings.expert_rank,
             train_rule=settings.train_rule and bool(blocks) and not is_lora,
             avg_tokens=settings.avg_tokens,
-            feature_width=feature_width,
+            feature_width=None if settings.is_dense else feature_width,
             fixed_length=settings.fixes_length,
             lora_scale=settings.lora_alpha / settings.expert_rank if is_lora else None,
+            dense=settings.is_dense,
+            decoder_width=settings.decoder_width * settings.is_dense,
         )
 
     @property
@@ -134,12 +139,25 @@ class Layout:
         """The parameters that a client uploads."""
         shapes = self.adapter_shapes(self.shared_slots)
         shapes |= {HEAD_WEIGHT: (self.classes, self.head_inputs), HEAD_BIAS: (self.classes,)}
+        shapes |= decoder_shapes(self.width, self.decoder_width, self.classes)
         if self.train_rule:
             shapes |= dict.fromkeys((RULE_U, RULE_V), (SLICES, SLICES))
         return shapes
 
     def moment_shapes(self) -> Shapes:
         return dict.fromkeys(("mean", "var"), (self.depth - self.private_blocks, self.width))
+
+
+def decoder_shapes(width: int, channels: int, classes: int) -> Shapes:
+    """Its convolutions, by their outputs, inputs and side."""
+    n = channels
+    layers = {"cells": (n * SUBCELLS**2, width, 1), "stem": (n, 3, 3), "down": (n, n, 3)}
+    layers |= {"mix": (2 * n, 2 * n, 3), "narrow": (n, 2 * n, 3), "join": (n, 2 * n, 1)}
+    shapes: Shapes = {}
+    for name, (outputs, inputs, side) in (layers | {"out": (classes, n, 3)}).items() if n else ():
+        shapes[f"decoder.{name}.weight"] = (outputs, inputs, side, side)
+        shapes[f"decoder.{name}.bias"] = (outputs,)
+    return shapes
 
 
 def expert_layers(slots: Iterable[Slot]) -> list[ExpertLayer]:

@@ -14,6 +14,16 @@ from scope_flwr.algorithms.layout import Shapes
 
 VARIANCE_FLOOR = 1e-4
 IMAGES_A_COMPONENT = 10
+CELLS = 32  # of each image, where there is a feature for each
+
+
+def some_rows(features: np.ndarray) -> np.ndarray:
+    """The rows that a mixture is fitted to: each image's, or some cells of each image's map."""
+    if features.ndim == 2:
+        return features
+    cells = features.reshape(len(features), -1, features.shape[-1])
+    drawn = np.random.default_rng(0).integers(cells.shape[1], size=(len(cells), CELLS, 1))
+    return np.take_along_axis(cells, drawn, axis=1).reshape(-1, cells.shape[2])
 
 
 def fit_reduction(features: np.ndarray, size: int) -> Arrays:
@@ -22,7 +32,8 @@ def fit_reduction(features: np.ndarray, size: int) -> Arrays:
 
 
 def reduced(features: np.ndarray, reduction: Arrays) -> np.ndarray:
-    return (features.astype(np.float64) - reduction["centre"]) @ reduction["axes"].T
+    rows = features.reshape(-1, features.shape[-1]).astype(np.float64)
+    return (rows - reduction["centre"]) @ reduction["axes"].T
 
 
 def mixture_shapes(images: int, components: int, size: int, covariance: str) -> Shapes:

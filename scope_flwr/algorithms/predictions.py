@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from scope_flwr.algorithms import Arrays, ranking
+from scope_flwr.algorithms.averaging import summed
 from scope_flwr.algorithms.layout import Shapes
 
 BINS = 10
@@ -25,13 +26,7 @@ class Share(NamedTuple):
 
     @property
     def interval(self) -> tuple[float, float]:
-        """Wilson's 95% interval, which stays honest near 0 and 1 and for few images."""
-        if not self.total:
-            return 0.0, 1.0
-        hits, total, z = self.hits, self.total, ranking.Z
-        margin = z * np.sqrt(hits * (total - hits) / total + z * z / 4)
-        low, high = (hits + z * z / 2 + np.array([-margin, margin])) / (total + z * z)
-        return (float(low) if hits else 0.0), (float(high) if hits < total else 1.0)
+        return ranking.wilson(self.hits, self.total) if self.total else (0.0, 1.0)
 
     def figures(self) -> dict[str, Any]:
         return figure(self.value, self.interval if self.total else None)
@@ -43,8 +38,36 @@ class Bin(NamedTuple):
     right: Share
 
 
+class Summable:
+    """A task's counts: a dataclass of arrays, and perhaps of "ranks", whose lengths may differ."""
+
+    @classmethod
+    def from_arrays(cls, arrays: Any) -> Self:
+        def numbers(array: Any) -> np.ndarray:
+            array = np.asarray(array)
+            return array if (array % 1).any() else array.astype(np.int64)
+
+        return cls(
+            **{k: list(map(numbers, v)) if k == "ranks" else numbers(v) for k, v in arrays.items()}
+        )
+
+    @classmethod
+    def total(cls, parts: Sequence[Self]) -> Self:
+        return (
+            parts[0]
+            if len(parts) == 1
+            else cls.from_arrays(summed([own.arrays() for own in parts]))
+        )
+
+    def arrays(self) -> Arrays:
+        return {name: np.asarray(own, np.float64) for name, own in vars(self).items()}
+
+    def lists(self) -> dict[str, Any]:
+        return {name: [row.tolist() for row in own] for name, own in vars(self).items()}
+
+
 @dataclass(frozen=True)
-class Counts:
+class Counts(Summable):
     confusion: np.ndarray  # by true class (rows) and predicted class
     ranks: Sequence[np.ndarray]  # of each class's probability, against the other classes
     calibration: np.ndarray  # by bin of confidence: the images, the right ones, the confidence
@@ -71,24 +94,21 @@ class Counts:
             np.stack([np.bincount(places, own, BINS) for own in weights]),
         )
 
-    @classmethod
-    def from_arrays(cls, arrays: Any) -> "Counts":
-        ranks = [np.asarray(own, np.int64) for own in arrays["ranks"]]
-        return cls(
-            np.asarray(arrays["confusion"], np.int64), ranks, np.array(arrays["calibration"])
-        )
-
     @staticmethod
     def shapes(classes: int) -> Shapes:
         """Of summable ones."""
         ranks = (classes, 2, ranking.BINS)
         return {"confusion": (classes, classes), "ranks": ranks, "calibration": (3, BINS)}
 
-    def arrays(self) -> Arrays:
-        return {name: np.asarray(own, np.float32) for name, own in vars(self).items()}
+    @property
+    def size(self) -> int:
+        return int(self.confusion.sum())
 
-    def lists(self) -> dict[str, Any]:
-        return {name: [row.tolist() for row in own] for name, own in vars(self).items()}
+    @property
+    def is_possible(self) -> bool:
+        images, right, _ = self.calibration
+        totals = (*np.sum(self.ranks, axis=(1, 2)), images.sum())
+        return set(totals) == {self.size} and bool((right <= images).all())
 
 
 class Scores:

@@ -52,6 +52,31 @@ def average_precision(ranks: np.ndarray) -> float | None:
     return float(ranks[1, ::-1] @ (right / np.maximum(right + wrong, 1)) / right[-1])
 
 
+def precision_interval(ranks: np.ndarray) -> tuple[float, float]:
+    """For the average precision: Wilson's, as if it were a share of the positives."""
+    return wilson((average_precision(ranks) or 0) * ranks[1].sum(), ranks[1].sum())
+
+
+def wilson(hits: float, total: float) -> tuple[float, float]:
+    """A share's 95% interval, which stays honest near 0 and 1 and for few images."""
+    margin = Z * np.sqrt(max(hits * (total - hits) / total, 0) + Z * Z / 4)
+    low, high = (hits + Z * Z / 2 + np.array([-margin, margin])) / (total + Z * Z)
+    return (float(low) if hits else 0.0), (float(high) if hits < total else 1.0)
+
+
+def best_threshold(ranks: np.ndarray) -> float:
+    """The edge of `binned` with the highest sensitivity + specificity, or the middle of several.
+
+    With fewer than three images on a side, the prevalence, which weighs both errors alike.
+    """
+    negatives, positives = ranks.sum(axis=1)
+    if min(negatives, positives) < 3:
+        return float((positives + 1) / (negatives + positives + 2))
+    gains = (np.cumsum(ranks[0]) / negatives - np.cumsum(ranks[1]) / positives)[:-1]
+    best = np.flatnonzero(gains >= gains.max() - 1e-12)
+    return float(EDGES[best[len(best) // 2]])
+
+
 def curve(ranks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The shares of negatives and of positives at or above each bin, from the top."""
     totals = np.cumsum(np.pad(ranks[:, ::-1], ((0, 0), (1, 0))), axis=1)

@@ -19,10 +19,15 @@ def class_weights(counts: np.ndarray) -> np.ndarray:
 
 
 def statistics(features: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> Arrays:
+    """The `sums` for one class an image, with a weight for each class."""
+    return sums(features, np.eye(len(weights))[labels], weights[labels])
+
+
+def sums(features: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> Arrays:
     """Return ZᵀWZ and ZᵀWY, where Z is the features with a column of ones appended."""
     z = np.hstack([features, np.ones((len(features), 1))]).astype(np.float64)
-    weighted = z * weights[labels, None]
-    return {"gram": weighted.T @ z, "cross": weighted.T @ np.eye(len(weights))[labels]}
+    weighted = z * weights[:, None]
+    return {"gram": weighted.T @ z, "cross": weighted.T @ targets}
 
 
 def usual_penalty(images: float, classes: int) -> float:

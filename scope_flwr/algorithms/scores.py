@@ -2,6 +2,23 @@
 
 import numpy as np
 
+NAMES = {
+    "balanced_accuracy": "balanced accuracy",
+    "sensitivity": "sensitivity",
+    "specificity": "specificity",
+    "auroc": "AUROC",
+    "average_precision": "average precision",
+    "dice": "Dice",
+    "miou": "mean IoU",
+    "iou": "IoU",
+    "accuracy": "accuracy",
+    "calibration_error": "calibration error",
+}
+
+
+def titled(score: str) -> str:
+    return NAMES[score][0].upper() + NAMES[score][1:]
+
 
 def tally(labels: np.ndarray, predicted: np.ndarray, classes: int) -> np.ndarray:
     """Return 2 × classes: the right answers for each class, and its images."""

@@ -5,7 +5,15 @@ import math
 import numpy as np
 
 from scope_flwr.algorithms import Arrays
-from scope_flwr.algorithms.layout import HEAD_BIAS, HEAD_WEIGHT, RULE_U, RULE_V, SLICES, Layout
+from scope_flwr.algorithms.layout import (
+    HEAD_BIAS,
+    HEAD_WEIGHT,
+    RULE_U,
+    RULE_V,
+    SLICES,
+    Layout,
+    decoder_shapes,
+)
 from scope_flwr.seeding import derive_rng
 
 
@@ -34,6 +42,9 @@ def starting_values(layout: Layout, seed: int, owner: str = "") -> Arrays:
         HEAD_WEIGHT: uniform(HEAD_WEIGHT, (layout.classes, layout.head_inputs), head_bound),
         HEAD_BIAS: np.zeros(layout.classes),
     }
+    for name, shape in decoder_shapes(layout.width, layout.decoder_width, layout.classes).items():
+        is_zero = name.startswith("decoder.out") or name.endswith("bias")
+        values[name] = uniform(name, shape, 0 if is_zero else math.sqrt(6 / math.prod(shape[1:])))
     if layout.train_rule:
         values |= {name: uniform(name, (SLICES, SLICES), 0.01) for name in (RULE_U, RULE_V)}
     else:

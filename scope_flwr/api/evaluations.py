@@ -2,17 +2,18 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from rich.console import Console
 from rich.table import Table
 
 from scope_flwr.api.output import warn
+from scope_flwr.data.catalog import raise_errors
 from scope_flwr.data.form import Form
+from scope_flwr.data.masks import BAD_MASK
 from scope_flwr.data.names import some
+from scope_flwr.data.renumbering import Renumbering
 from scope_flwr.errors import ScopeError
 from scope_flwr.files import write_json
 from scope_flwr.runs.evaluation_file import FILE_NAME, Evaluation
@@ -77,35 +78,42 @@ def evaluated(
     skip_bad: bool,
     out: Console | None,
 ) -> Evaluation:
-    from scope_flwr.data.dataset import group_numbers
-    from scope_flwr.inference.scoring import scored
+    from scope_flwr.inference.scoring import Scoring
     from scope_flwr.prediction import unfamiliar_warning
 
-    catalog, intensity = predictor._listed(paths, form)
+    catalog, intensity = predictor._listed(paths, form, to_score=True)
+    raise_errors(own for own in catalog.problems if not (skip_bad and own.kind == BAD_MASK))
     if out:
         out.print(*catalog.notes, sep="\n", end="\n" if catalog.notes else "")
     warn(warnings := [problem.message for problem in catalog.problems])
-    labels = np.array([sample.label for sample in catalog.samples])
     no_labels = ScopeError(
         f"No image has a folder or a label that names one of the model's classes: "
         f"{some(predictor.classes, 10)}. Say where the labels are with layout= or label_column=."
     )
-    if (labels < 0).all():
+    if all(sample.label < 0 for sample in catalog.samples):
         raise no_labels
     answers = predictor._answers(catalog, intensity, skip_bad)
-    found = scored(answers, labels, group_numbers(catalog.samples), predictor._threshold)
+    found = Scoring(catalog, predictor.classes, predictor._threshold).of(answers, catalog.samples)
     if found is None:
         raise no_labels
-    late = unfamiliar_warning(
-        found.unfamiliar[0] if found.unfamiliar else 0, int(found.by_image.confusion.sum())
-    )
-    if skipped := len(labels) - len(answers.images):
+    late = unfamiliar_warning(found.unfamiliar[0] if found.unfamiliar else 0, found.by_image.size)
+    if skipped := len(catalog.samples) - len(answers.images):
         late.append(f"{skipped} images cannot be read, and are left out.")
+    places = Renumbering.of(catalog, predictor.classes).places
+    if unknown := [name for name, place in zip(catalog.classes, places, strict=True) if place < 0]:
+        late.append(f"The model does not know {some(unknown)}, which is left out of the scores.")
     warn(late)
-    threshold = asdict(predictor._threshold) if predictor._threshold else None
+    threshold = predictor._described_threshold
     name = folder.expanduser().absolute().name
     return Evaluation(
-        name, predictor.classes, found, predictor._positive, threshold, {}, warnings + late
+        name,
+        predictor.classes,
+        found,
+        predictor._positive,
+        threshold,
+        {},
+        warnings + late,
+        predictor.task,
     )
 
 
@@ -120,10 +128,9 @@ def write_evaluation(evaluation: Evaluation, folder: Path) -> Path:
 
 def show_evaluation(evaluation: Evaluation, out: Console) -> None:
     from scope_flwr.report import evaluation_sections as parts
-    from scope_flwr.report.prediction_sections import class_table
 
     tables = [parts.figures_table(evaluation, evaluation.overall)]
-    tables += [class_table(evaluation.scores(evaluation.overall.by_image))]
+    tables += [parts.classes_table(evaluation, evaluation.overall)]
     for shown in tables + ([parts.sites_table(evaluation)] if evaluation.sites else []):
         table = Table(*shown.head)
         for row in shown.rows:

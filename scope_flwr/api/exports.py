@@ -2,12 +2,12 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from scope_flwr.api.output import warn
 from scope_flwr.config import VIT
+from scope_flwr.config.groups.run import FROM_TIMM
 from scope_flwr.data.form import paths_and_form
 from scope_flwr.runs.folder import RunFolder
 
@@ -57,7 +57,7 @@ def export(
     trained, description = exporting.exported(predictor, library, adapted)
     settings = predictor._site.settings
     is_pretrained = settings.network == VIT or (
-        settings.network == "resnet" and settings.pretrained
+        settings.network in FROM_TIMM and settings.pretrained
     )
     card = model_card.Card(
         name=target.name,
@@ -69,7 +69,7 @@ def export(
         evaluation=None if site else evaluation_in(folder),
         names_sites=library,
         adapted_to=len(adapted.images) if adapted else 0,
-        threshold=asdict(predictor._threshold) if predictor._threshold else None,
+        threshold=predictor._described_threshold,
         has_onnx=onnx,
     )
     with exporting.writing(predictor, trained, description, target) as partial:

@@ -4,11 +4,13 @@ import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from rich.console import Console
 
 from scope_flwr.api.output import warn
+from scope_flwr.config.groups.run import MULTILABEL
 from scope_flwr.data.catalog import Catalog
 from scope_flwr.data.decode import map_sources, open_image
 from scope_flwr.data.form import Form
@@ -18,10 +20,23 @@ from scope_flwr.inference import heatmaps, table
 from scope_flwr.inference.answers import Answers
 from scope_flwr.inference.classifier import Classifier
 from scope_flwr.inference.picture_folder import picture_paths, save_picture
-from scope_flwr.inference.thresholds import decided
-from scope_flwr.prediction import Prediction, Predictor, unfamiliar_warning
+from scope_flwr.inference.thresholds import Threshold, decided
+from scope_flwr.prediction import Predictor, unfamiliar_warning
 
 _DRAWN_AT_ONCE = 8
+
+
+def answered(
+    predictor: Predictor, paths: Sequence[Path], form: Form, skip_bad: bool, notes: Console
+) -> tuple[Catalog, Intensity, Answers]:
+    catalog, intensity = predictor._listed(paths, form)
+    for words in catalog.notes:
+        notes.print(words)
+    warn(problem.message for problem in catalog.problems)
+    answers, samples = predictor._answers(catalog, intensity, skip_bad), catalog.samples
+    skipped = np.setdiff1d(np.arange(len(samples)), answers.images.rows)
+    warn(f"Skipped {samples[row].name}: it cannot be read." for row in skipped)
+    return catalog, intensity, answers
 
 
 def write_predictions(
@@ -33,30 +48,27 @@ def write_predictions(
     pictures: Path | None,
     notes: Console,
 ) -> None:
-    catalog, intensity = predictor._listed(paths, form)
-    for words in catalog.notes:
-        notes.print(words)
-    warn(problem.message for problem in catalog.problems)
-    answers, samples = predictor._answers(catalog, intensity, skip_bad), catalog.samples
-    skipped = np.setdiff1d(np.arange(len(samples)), answers.images.rows)
-    warn(f"Skipped {samples[row].name}: it cannot be read." for row in skipped)
+    catalog, intensity, answers = answered(predictor, paths, form, skip_bad, notes)
+    samples = catalog.samples
     seen: Counter[str] = Counter()
 
-    def counted() -> Iterator[Prediction]:
+    def counted() -> Iterator[Any]:
         for row, found in predictor._predictions(answers, [sample.name for sample in samples]):
             if (label := samples[row].label) >= 0:
                 seen.update(labelled=1, right=int(found.label == predictor.classes[label]))
             seen.update(unfamiliar=int(bool(found.unfamiliar)))
             yield found
 
-    lines = table.lines(counted(), predictor.classes)
+    lines = (table.finding_lines if predictor.task == MULTILABEL else table.lines)(
+        counted(), predictor.classes
+    )
     if output:
         table.write_table(
             output, lines, [samples[row].name for row in np.sort(answers.images.rows)]
         )
     else:
         sys.stdout.writelines(lines)
-    if threshold := predictor._threshold:
+    if isinstance(threshold := predictor._threshold, Threshold):
         notes.print(
             f"{predictor.classes[threshold.positive]} is named from a probability of "
             f"{threshold.value:.3g}. On validation that had a specificity of "
@@ -86,7 +98,9 @@ def _draw(
             site.frozen(answers.adaptation), len(predictor.classes), plain, site.learner.backbone
         )
     for part in answers:
-        labels = decided(part.probabilities, predictor._threshold)
+        labels = decided(
+            part.probabilities, None if predictor.task == MULTILABEL else predictor._threshold
+        )
         images = map_sources(
             [catalog.samples[row] for row in part.rows],
             lambda _, source: heatmaps.shrunk(open_image(source, intensity)),

@@ -9,10 +9,12 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
+from scope_flwr.algorithms.scores import NAMES, titled
 from scope_flwr.api.output import console
 from scope_flwr.errors import ScopeError
 from scope_flwr.runs.folder import RunFolder
 from scope_flwr.runs.metrics import describe
+from scope_flwr.tasks import TASKS
 
 
 class Watcher(Progress):
@@ -66,8 +68,16 @@ def watching(folder: RunFolder, rounds: int, out: Console) -> Iterator[Watcher]:
 def show_result(folder: RunFolder, result: dict[str, Any], out: Console) -> None:
     table = Table("Result", "")
     table.add_row("Selected round", str(result["selected_round"]))
-    if "accuracy" in result["validation"]:
-        table.add_row("Validation accuracy", f"{result['validation']['accuracy']:.1%}")
+    task = TASKS[result.get("task", "classification")]
+    if (value := result["validation"].get(task.validated_by)) is not None:
+        table.add_row(f"Validation {NAMES[task.validated_by]}", f"{value:.1%}")
+    for score in task.tested_by if result["test_accuracy"] is None else ():
+        by_domain = result.get(f"test_{score}_by_domain", {})
+        for domain, value in by_domain.items() if len(by_domain) > 1 else ():
+            table.add_row(f"{titled(score)} at {domain}", "–" if value is None else f"{value:.1%}")
+        if (value := result.get(f"test_{score}")) is not None:
+            where = f"on {result['test_domain']}" if result["test_domain"] else "over the sites"
+            table.add_row(f"{titled(score)} {where}", f"{value:.1%}", style="bold")
     if by_domain := result.get("test_accuracy_by_domain"):
         for domain, accuracy in by_domain.items() if len(by_domain) > 1 else ():
             table.add_row(f"Test accuracy at {domain}", f"{accuracy:.1%}")
@@ -79,6 +89,11 @@ def show_result(folder: RunFolder, result: dict[str, Any], out: Console) -> None
         table.add_row("Held-out domain", f"{result['test_domain']}, {result['test_images']} images")
         table.add_row("Held-out accuracy", f"{result['test_accuracy']:.1%}", style="bold")
         table.add_row("Held-out balanced accuracy", f"{result['test_balanced_accuracy']:.1%}")
+    if (estimate := result.get("new_site_estimate")) and not result["test_domain"]:
+        table.add_row(
+            "Cautious guide to a new site's balanced accuracy",
+            f"{estimate['balanced_accuracy']:.1%}",
+        )
     if result.get("epsilon") is not None:
         privacy = result["privacy"]
         spent = (

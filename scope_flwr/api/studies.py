@@ -98,10 +98,8 @@ class _Progress:
         if (result := job.folder.result()) is None:
             outcome = f"failed. {job.folder.error()}"
         else:
-            scored = result["test_accuracy"] is not None
-            outcome = "no labels"
-            if scored:
-                outcome = f"{accuracy(result, self._study.selection, self._study.score):.1%}"
+            value = accuracy(result, self._study.selection, self._study.score)
+            outcome = "no labels" if value is None else f"{value:.1%}"
             self._seconds.setdefault(job.row, []).append(self._since - started)
         number = self._total - len(self._waiting)
         self._out.print(

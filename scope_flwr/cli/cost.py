@@ -48,3 +48,8 @@ def cost(arguments: SettingArguments = None) -> None:
         add("Once, at the end", uploads.at_end)
     console().print(title)
     console().print(table)
+    if uploads.flops:
+        console().print(
+            f"Its work in one pass is {uploads.flops / 1e9:.3g} GFLOPs for each image of "
+            f"{settings.image_size} px, with a multiplication and an addition counted as two."
+        )

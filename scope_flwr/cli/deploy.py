@@ -63,7 +63,7 @@ def node(
     state: State = None,
 ) -> None:
     """Check this site's data, and start its node."""
-    from scope_flwr.deploy.site_data import site_catalog
+    from scope_flwr.deploy.site_data import catalog_for_some_task, site_catalog
 
     bundle = Bundle.open(folder, "site")
     config = _node_config(bundle, data=data, state=state)
@@ -74,7 +74,7 @@ def node(
     Path(config.state).mkdir(mode=0o700, parents=True, exist_ok=True)
     cache = cache_of(resolve({"cache_dir": f"{config.state}/cache"}))
     try:
-        catalog = site_catalog(config, cache, config.form)
+        catalog = catalog_for_some_task(config, cache)
     except ScopeError as error:
         catalog = site_catalog(config, cache, config.form, labelled=False)
         warn([f"{error}\nAs they are, these images can serve only as unlabelled ones."])

@@ -17,7 +17,9 @@ from scope_flwr.cli.common import (
     SiteOption,
     SkipBad,
 )
+from scope_flwr.config.groups.run import SEGMENTATION
 from scope_flwr.data.form import paths_and_form
+from scope_flwr.errors import ScopeError
 from scope_flwr.inference.picture_folder import check_picture_folder
 from scope_flwr.inference.table import check_replaceable
 
@@ -25,7 +27,9 @@ from scope_flwr.inference.table import check_replaceable
 def predict(
     run_folder: RunFolderArgument,
     images: ImageArguments,
-    output: Annotated[Path | None, typer.Option(help="Write the CSV here.")] = None,
+    output: Annotated[
+        Path | None, typer.Option(help="Write the CSV here. For masks, a new folder.")
+    ] = None,
     site: SiteOption = None,
     device: Device = "auto",
     model: MovedBackbone = None,
@@ -36,13 +40,17 @@ def predict(
     heatmaps: Annotated[
         Path | None, typer.Option(help="A new folder for pictures of where the model looked.")
     ] = None,
+    overlays: Annotated[
+        Path | None, typer.Option(help="A new folder for the images with their masks laid over.")
+    ] = None,
 ) -> None:
-    """Classify images. Folders named after the classes also give an accuracy."""
+    """Classify or outline images. Folders named after the classes also give an accuracy."""
     paths, form = paths_and_form(images)
-    if output:
+    if output and output.is_file():
         check_replaceable(output)
-    if heatmaps:
-        check_picture_folder(heatmaps)
+    for folder in filter(None, (heatmaps, overlays)):
+        check_picture_folder(folder)
+    from scope_flwr.api.masks import write_masks
     from scope_flwr.api.predictions import write_predictions
     from scope_flwr.prediction import Predictor
 
@@ -56,4 +64,16 @@ def predict(
         positive=positive,
     )
     notes = console(stderr=not output)  # standard output stays a clean CSV
-    write_predictions(predictor, paths, form, skip_bad_images, output, heatmaps, notes)
+    if predictor.task != SEGMENTATION:
+        if overlays:
+            raise ScopeError("--overlays is for masks. This model has --heatmaps.")
+        if output:
+            check_replaceable(output)
+        return write_predictions(predictor, paths, form, skip_bad_images, output, heatmaps, notes)
+    if heatmaps or not output or output == overlays:
+        raise ScopeError(
+            "This model draws masks. Name a new folder for them with --output, and another with "
+            "--overlays to see them on the images."
+        )
+    check_picture_folder(output)
+    write_masks(predictor, paths, form, skip_bad_images, output, overlays, notes)

@@ -9,12 +9,13 @@ from scope_flwr.config.arguments import read_arguments
 from scope_flwr.config.declaration import BY_RECIPE, UNSAID, Setting
 from scope_flwr.config.groups import SHARED, keys_of
 from scope_flwr.config.groups.data import NO_DATASET
-from scope_flwr.config.groups.run import VIT
+from scope_flwr.config.groups.run import CLASSIFICATION, SEGMENTATION, VIT
 from scope_flwr.config.library import dataset_key, named_dataset, network_entry, recipe_entry
 from scope_flwr.config.method import Method, Traits
 from scope_flwr.config.protection import check_protection, protected_values
 from scope_flwr.config.registry import find_method, is_method_file, our_settings
 from scope_flwr.config.settings import Settings
+from scope_flwr.config.tasks import check_task, for_task, task_values
 from scope_flwr.errors import ScopeError, suggest
 
 
@@ -40,8 +41,10 @@ def resolve(given: Mapping[str, Any]) -> Settings:
     from_dataset = named_dataset((values | user)["dataset"]).get("settings", {})
     other = {"unseen": {"source_domain"}, "unlabelled": {"test_domain"}}
     unfit = other.get(values["protocol"], {"source_domain", "test_domain"})
+    unfit |= set() if user.get("task", CLASSIFICATION) == CLASSIFICATION else {"num_classes"}
     unfit |= set() if values["network"] == VIT else {"image_size"}
     values |= {key: value for key, value in from_dataset.items() if key not in unfit} | user
+    values |= task_values(values["task"], user)
     values |= protected_values(values, user)
     for key, value in method.fixed.items():
         if user.get(key, fixed := declared[key].convert(value)) != fixed:
@@ -53,6 +56,7 @@ def resolve(given: Mapping[str, Any]) -> Settings:
         declared[key].check(value)
     settings = Settings.of(_with_absolute_paths(values), traits_of(method, lead, values["network"]))
     check_protection(settings, method.on(settings.network))
+    check_task(settings)
     settings.check_together()
     return settings
 
@@ -84,6 +88,7 @@ def traits_of(method: Method, lead: Method, network: str) -> Traits:
 
 def _methods(given: Mapping[str, Any]) -> tuple[Method, Method]:
     """The method, and the one whose recipe it follows."""
+    SHARED["task"].check(task := SHARED["task"].convert(given.get("task", CLASSIFICATION)))
 
     def named(key: str, otherwise: str) -> Method:
         reference = SHARED[key].convert(given.get(key, otherwise))
@@ -96,7 +101,7 @@ def _methods(given: Mapping[str, Any]) -> tuple[Method, Method]:
                 f"{key}={reference} is a file, and a deployed site runs only what it has "
                 "installed. Install the method as a package on every machine, and give its name."
             )
-        return find_method(reference)
+        return for_task(find_method(reference), task)
 
     method = named("method", SHARED["method"].default)
     lead = named("recipe_of", method.recipe_of)
@@ -114,18 +119,19 @@ def _recipe(
     values |= recipe_entry(recipe)
     leads = lead.recipes.get(recipe, {})
     its_network = leads.get("network", VIT)
-    network = user.get("network") or its_network
+    network = user.get("network") or (VIT if user.get("task") == SEGMENTATION else its_network)
     whole = network_entry(network).get("settings", {})
     if whole or its_network == VIT:  # so a whole network's recipe never reaches the ViT
         sizes = () if network == its_network else ("model", "network_width", "network_depth")
         values |= whole | {key: value for key, value in leads.items() if key not in sizes}
     usual = [protocol for protocol in lead.protocols if protocol in method.protocols]
     protocol = user.get("protocol") or (usual or method.protocols)[0]
+    for_it = f" with task={user['task']}" if "task" in user else ""
     chosen = {"network": network, "protocol": protocol}
     for key, value in chosen.items():
         if value not in (allowed := getattr(method, f"{key}s")):
             raise ScopeError(
-                f"method={method.name} takes {key}={' or '.join(allowed)}, not {value}."
+                f"method={method.name} takes {key}={' or '.join(allowed)}{for_it}, not {value}."
             )
     return values | chosen
 
@@ -136,7 +142,11 @@ def _with_absolute_paths(values: dict[str, Any]) -> dict[str, Any]:
         from scope_flwr.data.cache import default_cache_dir
 
         values["cache_dir"] = str(default_cache_dir())
-    paths = [key for key in ("data_dir", "output_dir", "cache_dir", "init_from") if values[key]]
+    paths = [
+        key
+        for key in ("data_dir", "output_dir", "cache_dir", "init_from", "mask_classes")
+        if values[key]
+    ]
     if named_dataset(values["dataset"]):
         values["dataset"] = dataset_key(values["dataset"])
     elif values["sites"] and values["dataset"] == NO_DATASET:

@@ -8,7 +8,7 @@ from scope_flwr.config import groups
 from scope_flwr.config.groups import SHARED
 from scope_flwr.config.groups.data import NO_DATASET
 from scope_flwr.config.groups.machine import SITE_NAMES
-from scope_flwr.config.groups.run import VIT
+from scope_flwr.config.groups.run import FROM_TIMM, VIT
 from scope_flwr.config.method import Traits
 from scope_flwr.errors import ScopeError
 
@@ -58,7 +58,7 @@ class Settings(
 
     @property
     def network_name(self) -> str:
-        return self.model if self.network in (VIT, "resnet") else self.network
+        return self.model if self.network in (VIT, *FROM_TIMM) else self.network
 
     @property
     def shares_moments(self) -> bool:
@@ -80,7 +80,12 @@ class Settings(
     def assesses(self) -> bool:
         """Whether the sites measure the chosen global model at the close."""
         wanted = self.centres or self.calibrate or self.flag_unfamiliar or self.estimates
-        return wanted and self.protocol == "unseen" and not self.dp_epsilon
+        return wanted and self.has_one_model and not self.dp_epsilon
+
+    @property
+    def has_one_model(self) -> bool:
+        """For all sites, a new one too."""
+        return self.protocol == "unseen" and self.traits.name != "local"
 
     @property
     def estimates(self) -> bool:
@@ -185,6 +190,7 @@ class Settings(
         if self.protocol != "unlabelled":  # whose server has images of its own
             simulated |= {"dataset": NO_DATASET, "data_dir": None, "layout": None}
             simulated |= {key: "auto" for key in SHARED if key.endswith("_column")}
+            simulated |= {"mask_classes": None, "ignore_value": "auto"}
         for key, unset in simulated.items():
             if getattr(self, key) != unset:
                 raise ScopeError(

@@ -5,12 +5,16 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
+from scope_flwr.config.groups.run import CLASSIFICATION
 from scope_flwr.data.cache import Hold
 from scope_flwr.data.form import Form
 from scope_flwr.data.names import Lookup, Names, fold, look_alikes, some, spelt
 from scope_flwr.errors import ScopeError, suggest
+
+if TYPE_CHECKING:
+    from scope_flwr.data.mask_classes import MaskClasses
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +27,9 @@ class Sample:
     path: str = ""  # the image file, or the shard
     row: int = -1  # the row in a shard
     column: str = ""  # the shard's column of images
+    # In the other tasks `label` only sorts images for splitting, and these say what they show.
+    present: bytes = b""  # for each class a signed byte: 1, 0, or −1 for unknown
+    masks: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -46,6 +53,8 @@ class Catalog:
     # Keeps unpacked or generated files in the cache for as long as the catalog is in use.
     holds: list[Hold] = field(default_factory=list, repr=False, compare=False)
     notes: list[str] = field(default_factory=list)  # how it was read
+    task: str = CLASSIFICATION
+    mask_classes: "MaskClasses | None" = None
 
     def add(self, found: Iterable[Problem]) -> None:
         found = list(found)
@@ -55,6 +64,12 @@ class Catalog:
     def counts(self) -> dict[str, dict[str, int]]:
         """Count labelled images by domain and class, zeros included."""
         found = Counter((sample.domain, sample.label) for sample in self.samples)
+        if self.task != CLASSIFICATION:
+            found = Counter()
+            for (domain, present), times in Counter(
+                (s.domain, s.present) for s in self.samples
+            ).items():
+                found.update({(domain, n): times for n, value in enumerate(present) if value == 1})
         return {
             domain: {name: found[domain, label] for label, name in enumerate(self.classes)}
             for domain in self.domains
@@ -98,10 +113,14 @@ class Entry:
     row: int = -1
     column: str = ""
     file_name: str = ""  # the original name of an image inside a shard
+    findings: tuple[tuple[str, int], ...] = ()  # from a column for each
+    present: bytes = b""
+    masks: tuple[str, ...] = ()
 
     def as_sample(self, domain: str, label: int) -> Sample:
         split = "" if self.split == "full" else self.split
-        return Sample(self.name, domain, label, split, self.group, self.path, self.row, self.column)
+        place = (self.path, self.row, self.column)
+        return Sample(self.name, domain, label, split, self.group, *place, self.present, self.masks)
 
 
 def build_catalog(entries: Sequence[Entry], problems: Sequence[Problem], form: Form) -> Catalog:
@@ -181,7 +200,12 @@ def _count_once(entries: Sequence[Entry], problems: list[Problem]) -> list[Entry
         first = kept.setdefault(place, entry)
         if first is entry:
             continue
-        if fold(first.label) != fold(entry.label):
+        if (first.present, first.masks) != (entry.present, entry.masks):
+            message = (
+                f"{entry.name} is listed twice, with other findings or masks. Give it one row."
+            )
+            problems.append(Problem("error", "conflicting-label", message))
+        elif fold(first.label) != fold(entry.label):
             message = f"{entry.name} is listed as both '{first.label}' and '{entry.label}'."
             problems.append(Problem("error", "conflicting-label", message))
         kept[place], dropped = sorted((first, entry), key=lambda e: rank[e.split])

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from scope_flwr.config.groups.run import CLASSIFICATION, MULTILABEL, SEGMENTATION
 from scope_flwr.data.catalog import Catalog, Problem, Sample
 from scope_flwr.data.decode import pixel_digest, read_images
 from scope_flwr.data.intensity import Intensity
@@ -20,7 +21,9 @@ def check_catalog(catalog: Catalog) -> list[Problem]:
         domain: [name for name, count in counts.items() if count]
         for domain, counts in catalog.counts().items()
     }
-    if message := unrelated_domains(present):
+    if catalog.task == MULTILABEL:
+        pass  # a finding that a domain has only denied is no gap
+    elif message := unrelated_domains(present):
         problems.append(Problem("error", "no-shared-class", message))
     else:
         for domain, names in present.items():
@@ -28,14 +31,14 @@ def check_catalog(catalog: Catalog) -> list[Problem]:
             if names and (missing := [name for name in catalog.classes if name not in held]):
                 message = f"{domain} has no images of: {some(missing, 20)}."
                 problems.append(Problem("warning", "missing-class", message))
-    if len(catalog.classes) == 1:
+    if len(catalog.classes) == 1 and catalog.task == CLASSIFICATION:
         message = (
             f"There is only one class, {catalog.classes[0]}. Unless these are one site's images "
             "among others, say where the labels are with layout= or label_column=."
         )
         problems.append(Problem("warning", "one-class", message))
     unlabelled = [sample.name for sample in catalog.samples if sample.label < 0]
-    if len(unlabelled) == len(catalog.samples) > 0:
+    if len(unlabelled) == len(catalog.samples) > 0 and catalog.task != SEGMENTATION:
         message = "No image has a label. Say where they are with layout= or label_column=."
         problems.append(Problem("error", "unlabelled", message))
     elif unlabelled:

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from scope_flwr.config.groups.reading import AUTO, NONE
+from scope_flwr.config.groups.run import MULTILABEL, SEGMENTATION
 from scope_flwr.data.catalog import Problem, note
 from scope_flwr.data.form import Form
 from scope_flwr.data.names import SPLITS, fold, some, split_of
@@ -13,6 +14,9 @@ from scope_flwr.data.tables import Table
 from scope_flwr.errors import ScopeError, suggest
 
 NO_VALUE = frozenset({"", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null"})
+_FINDING = dict.fromkeys(("1", "yes", "y", "true", "present", "positive"), 1)
+_FINDING |= dict.fromkeys(("0", "no", "n", "false", "absent", "negative"), 0)
+_FINDING |= dict.fromkeys(("-1", "u", "?", "uncertain", "unknown", *map(str.lower, NO_VALUE)), -1)
 _MOST_CLASSES = 200  # of a column that is only guessed to hold labels
 
 
@@ -28,6 +32,8 @@ class Said:
     domain: str | None
     split: str | None
     group: str | None
+    mask: str | None
+    findings: tuple[tuple[str, int], ...]  # by column: 1, 0, or −1 for unknown
 
 
 @dataclass
@@ -55,7 +61,21 @@ class Columns:
 
     def choose_rest(self, classes: Collection[str] = ()) -> None:
         """All but the path. `classes` are those that the folders give, folded."""
-        for role in ("label", "domain", "split", "group"):
+        task, listed = self.form.task, self.form.label_column.split("+")
+        if (
+            task == MULTILABEL
+            and len(listed) > 1
+            and self.form.label_column not in self.table.header
+        ):
+            for name in set(listed) - set(self.table.header):
+                raise self.unclear(f"has no column '{name}' for label_column")
+            self.used["findings"] = list(map(self.table.header.index, listed))
+        else:
+            self.choose("mask" if task == SEGMENTATION else "label")
+        if task == MULTILABEL and "label" in self.used:
+            if all(cell.lower() in _FINDING for cell in self._values(self.used["label"][0])):
+                self.used["findings"] = self.used.pop("label")
+        for role in ("domain", "split", "group"):
             self.choose(role)
         for index in self.used.get("split", []):
             if (values := self._values(index)) and not any(map(split_of, values)):
@@ -68,12 +88,26 @@ class Columns:
         if "split" not in self.used and self.form.split_column == AUTO:
             splits = [i for i in self.free() if self._values(i) and self._are_splits(i)]
             self.used |= {"split": splits} if len(splits) == 1 else {}
-        if "label" not in self.used and self.form.label_column == AUTO:
-            self.used |= {"label": found} if (found := self._unnamed_label(classes)) else {}
+        if self.has_targets or self.form.label_column != AUTO:
+            return
+        if task == MULTILABEL and (found := [i for i in self.free() if self._is_finding(i)]):
+            self.used["findings"] = found
+        elif task == SEGMENTATION and len(self.free()) == 1 and not self.table.has_header:
+            self.used["mask"] = self.free()
+        elif task != SEGMENTATION and (found := self._unnamed_label(classes)):
+            self.used["label"] = found
+
+    @property
+    def has_targets(self) -> bool:
+        return bool(self.used.keys() & {"label", "findings", "mask"})
 
     def require_label(self) -> None:
-        if "label" in self.used:
+        if self.has_targets:
             return
+        if self.form.task == SEGMENTATION:
+            raise self.unclear(
+                "has no column that is clearly the masks", "Name it with mask_column=NAME."
+            )
         advice = "Name it with label_column=NAME"
         if likely := self.categorical():
             names = (as_setting("label_column", self.table.header[index]) for index in likely[:4])
@@ -100,12 +134,19 @@ class Columns:
         label, group = (
             "" if cells.get(role) in NO_VALUE else cells.get(role) for role in ("label", "group")
         )
-        return Said(label, cells.get("domain"), cells.get("split"), group)
+        findings = [
+            (self.table.header[i], _FINDING.get(row[i].lower()))
+            for i in self.used.get("findings", [])
+        ]
+        known = tuple((name, value) for name, value in findings if value is not None)
+        if odd := [name for name, value in findings if value is None]:
+            raise ScopeError(f"{where(index)}: {odd[0]} must be 1, 0, or -1 or blank if unknown.")
+        return Said(label, cells.get("domain"), cells.get("split"), group, cells.get("mask"), known)
 
     def described(self, name: str) -> Problem:
         header = self.table.header
         roles = [
-            f"{role} from {some((repr(header[index]) for index in columns), 8)}"
+            f"{role} from {some((repr(header[index]) for index in columns), 20)}"
             for role, columns in self.used.items()
         ]
         unused = [header[index] for index in self.free() if header[index]]
@@ -150,6 +191,13 @@ class Columns:
 
     def _values(self, index: int) -> set[str]:
         return set(self.table.column(index)) - NO_VALUE
+
+    def _is_finding(self, index: int) -> bool:
+        """A few odd cells do not make it something else. They are named later."""
+        cells = [
+            _FINDING.get(cell.lower()) for cell in self.table.column(index) if cell not in NO_VALUE
+        ]
+        return bool(self.table.header[index]) and 10 * cells.count(None) <= len(cells) > 0
 
     def _are_splits(self, index: int) -> bool:
         return all(split_of(value) not in ("", "full") for value in self._values(index))

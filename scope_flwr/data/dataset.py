@@ -13,6 +13,7 @@ import numpy as np
 import PIL
 
 from scope_flwr.config.groups.reading import AUTO
+from scope_flwr.data import masks
 from scope_flwr.data.cache import Cache, Hold, entry_key, file_stamp
 from scope_flwr.data.catalog import Catalog, Problem, Sample, raise_errors
 from scope_flwr.data.checks import check_duplicates
@@ -40,6 +41,7 @@ class Dataset:
     digests: list[str]
     fingerprint: str
     window: str = AUTO  # the setting, with whatever ranges were fitted to the images
+    masks_path: Path | None = None  # it has the same rows
     holds: list[Hold] = field(default_factory=list, repr=False)
 
     def group_numbers(self, indices: np.ndarray) -> np.ndarray | None:
@@ -88,7 +90,8 @@ def load_dataset(
     catalog.add(fitted.problems)
     hold, digests, bad = _decoded(stored, size, fitted.applied, cache)
     try:
-        problems = list(catalog.problems)
+        problems = [own for own in catalog.problems if own.kind != masks.BAD_MASK]
+        bad += [own.message for own in catalog.problems if own.kind == masks.BAD_MASK]
         if bad and skip_bad_images:
             message = f"Skipped {len(bad)} bad images: {some(text.rstrip('.') for text in bad)}."
             problems.append(Problem("warning", "skipped", message))
@@ -99,6 +102,10 @@ def load_dataset(
             problems.append(Problem("error", "empty", "No image can be read."))
         advice = "Repair or remove the bad images, or leave them out with skip_bad_images=true."
         raise_errors(problems, advice if bad and not skip_bad_images else "")
+        holds, outlines = [hold], [""] * len(stored)
+        if catalog.mask_classes:
+            own, outlines = masks.cached_masks(stored, catalog.mask_classes, size, cache)
+            holds.append(own)
     except BaseException:
         hold.close()
         raise
@@ -112,9 +119,10 @@ def load_dataset(
         rows=np.array(rows, dtype=np.int64),
         labels=np.array([sample.label for sample in samples], dtype=np.int64),
         digests=digests,
-        fingerprint=_fingerprint(catalog, digests),
+        fingerprint=_fingerprint(catalog, digests, [outlines[row] for row in rows]),
         window=str(fitted.saved),
-        holds=[hold],
+        masks_path=holds[1].path / masks.FILE_NAME if catalog.mask_classes else None,
+        holds=holds,
     )
 
 
@@ -179,10 +187,10 @@ def _write(samples: Sequence[Sample], size: int, intensity: Intensity, folder: P
     write_json(folder / _DIGESTS, digests)
 
 
-def _fingerprint(catalog: Catalog, digests: Sequence[str]) -> str:
+def _fingerprint(catalog: Catalog, digests: Sequence[str], outlines: Sequence[str]) -> str:
     facts = sorted(
-        (fold(sample.domain), digest, sample.label, sample.split, sample.group)
-        for sample, digest in zip(catalog.samples, digests, strict=True)
+        (fold(s.domain), digest + s.present.hex() + outline, s.label, s.split, s.group)
+        for s, digest, outline in zip(catalog.samples, digests, outlines, strict=True)
     )
     classes = [fold(name) for name in catalog.classes]
     return hashlib.sha256(json.dumps([classes, facts]).encode()).hexdigest()

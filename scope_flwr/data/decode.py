@@ -32,6 +32,7 @@ DECODE_RULES: dict[str, str | int] = {
 }
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
 _PHOTOMETRIC, _WHITE_IS_ZERO = 262, 0  # a TIFF tag, and its value
+_ORIENTATION = 0x0112
 _OWN_DEPTH = Intensity()
 
 # Pillow's own limit is below real camera sizes.
@@ -105,6 +106,17 @@ def open_image(source: ImageLike, intensity: Intensity) -> Image.Image:
             white = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(white, image.convert("RGBA"))
         return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def size_of(source: ImageLike) -> tuple[int, int]:
+    """Its width and height when upright, where possible from the header alone."""
+    with _opened(source) as image:
+        if isinstance(image, Raw):
+            return image.values.shape[1], image.values.shape[0]
+        # A PNG would be decoded for this, and rarely has any.
+        has_exif = image.format != "PNG" or "exif" in image.info
+        is_turned = has_exif and image.getexif().get(_ORIENTATION, 1) > 4 and image.format != "TIFF"
+        return (image.height, image.width) if is_turned else image.size
 
 
 def resized(image: Image.Image, size: int) -> np.ndarray:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from scope_flwr.config.groups.reading import AUTO
+from scope_flwr.config.groups.run import CLASSIFICATION
 from scope_flwr.data import arrow_files
 from scope_flwr.data.catalog import Entry, Problem
 from scope_flwr.data.columns import Unclear
@@ -130,7 +131,9 @@ class FolderTables:
         return tables, lists, damaged
 
     def _is_list(self, path: Path) -> bool:
-        return is_list(path) and self._form.label_column == AUTO
+        return (
+            is_list(path) and self._form.label_column == AUTO and self._form.task == CLASSIFICATION
+        )
 
     def _names_images(self, path: Path) -> bool:
         lines = [line for line in peek(path).lower().split("\n") if line.strip()][:50]
@@ -150,6 +153,7 @@ class FolderTables:
 def _is_output(table: Table) -> bool:
     """Saved predictions, and a competition's example of them, have labels that are not true."""
     is_ours = list(map(fold, table.header[:3])) == ["path", "label", "confidence"]
+    is_ours |= table.header[:1] + table.header[-1:] == ["path", "unfamiliar"]
     return is_ours or not table.rows or "submission" in fold(table.name)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from scope_flwr.config import Settings
 from scope_flwr.config.groups import SHARED
 from scope_flwr.config.groups.reading import AUTO
+from scope_flwr.config.groups.run import CLASSIFICATION
 from scope_flwr.errors import ScopeError, suggest
 
 
@@ -16,6 +17,7 @@ from scope_flwr.errors import ScopeError, suggest
 class Form:
     """Each field is the setting of that name."""
 
+    task: str = CLASSIFICATION
     data_dir: str | None = None
     group_pattern: str | None = None
     path_column: str = AUTO
@@ -23,6 +25,9 @@ class Form:
     domain_column: str = AUTO
     group_column: str = AUTO
     split_column: str = AUTO
+    mask_column: str = AUTO
+    mask_classes: str | None = None
+    ignore_value: str = AUTO
     layout: str | None = None
     merge_spellings: bool = True
     dataset_config: str | None = None

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from scope_flwr.config.groups.reading import AUTO
+from scope_flwr.config.groups.run import CLASSIFICATION
 from scope_flwr.data.catalog import Entry, Problem
 from scope_flwr.data.columns import as_setting
 from scope_flwr.data.form import Form
@@ -15,7 +16,7 @@ _JOINERS = (JOINER, ";", ",", "+", " ")
 
 
 def check_joined(labels: Collection[str], table: Table, column: str, form: Form) -> list[Problem]:
-    joined = None if form.is_first_release else joined_labels(labels)
+    joined = None if form.is_first_release or form.task != CLASSIFICATION else joined_labels(labels)
     if joined is None:
         return []
     message = (

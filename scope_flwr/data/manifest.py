@@ -4,8 +4,10 @@ import re
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from scope_flwr.config.groups.reading import AUTO
+from scope_flwr.config.groups.run import CLASSIFICATION
 from scope_flwr.data.catalog import Entry, Problem
 from scope_flwr.data.columns import Columns, Unclear
 from scope_flwr.data.folders import place_images
@@ -44,6 +46,7 @@ class Manifest:
             message = f"{table}, row {number} has more cells than the header."
             advice = f" Quote names with '{table.delimiter}'." if table.delimiter else ""
             problems.append(Problem("error", "bad-row", message + advice))
+        masks = self._mask_locator()
         domain, split = (
             domain_of_table(table.path, table.name),
             split_of_table(table.path, table.name),
@@ -62,7 +65,12 @@ class Manifest:
                 message = f"{table.where(index)}: {locator.why_missing(text)}"
                 problems.append(Problem("error", "missing-file", message))
             facts = (said.domain or domain, said.label or "", said.split or split, said.group or "")
-            entries += [Entry(str(image), str(image), *facts) for image in images]
+            mask = masks and said.mask and (masks.find(said.mask) or masks.base / said.mask)
+            more: dict[str, Any] = {
+                "findings": said.findings,
+                "masks": (str(mask),) if mask else (),
+            }
+            entries += [Entry(str(image), str(image), *facts, **more) for image in images]
         if "label" in columns.used and labelled:
             labels = {entry.label for entry in entries}
             problems += check_joined(
@@ -101,6 +109,17 @@ class Manifest:
         except ScopeError as error:
             raise Unclear(f"{error} {self.table.listed_columns()}") from None
 
+    def _mask_locator(self) -> Locator | None:
+        """Never by a bare name, which the image has too."""
+        written = [
+            cell
+            for index in self.columns.used.get("mask", [])
+            for cell in self.table.column(index)
+            if cell
+        ]
+        data_dir = Path(self._form.data_dir).expanduser() if self._form.data_dir else None
+        return Locator(self.table.path, written, data_dir) if written else None
+
     def _check_quotes(self, index: int, locator: Locator) -> None:
         """A quote that is left open swallows the rows after it into one cell."""
         delimiter = self.table.delimiter
@@ -120,6 +139,7 @@ class Manifest:
         places = [(entry, by_path[Path(entry.path)]) for entry in entries]
         has_domains = "domain" not in self.columns.used and self._form.domain_column == AUTO
         has_domains &= all(fold(e.label) == fold(place.label) for e, place in places if e.label)
+        has_domains &= self._form.task == CLASSIFICATION
         has_splits = "split" not in self.columns.used and self._form.split_column == AUTO
         return [
             replace(

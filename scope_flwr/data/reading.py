@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from scope_flwr.config.groups.reading import AUTO
+from scope_flwr.config.groups.run import CLASSIFICATION, SEGMENTATION
 from scope_flwr.data.archives import open_archive
 from scope_flwr.data.cache import Cache, Hold
 from scope_flwr.data.catalog import Entry, Problem, note
@@ -15,6 +16,7 @@ from scope_flwr.data.form import Form
 from scope_flwr.data.labels import without_hidden_labels
 from scope_flwr.data.layout import apply_layout
 from scope_flwr.data.mask_files import pair_masks
+from scope_flwr.data.masks import class_table, masked_entries
 from scope_flwr.data.names import absolute, domain_from, domain_of_table, fold, some, split_in
 from scope_flwr.data.plausible import check_folders
 from scope_flwr.data.shards import holds_images, missing_shards, read_shards
@@ -45,6 +47,7 @@ class Reading:
     problems: list[Problem] = field(default_factory=list)
     holds: list[Hold] = field(default_factory=list)
     archives: dict[str, str] = field(default_factory=dict)  # unpacked folder -> archive
+    mask_classes: Path | None = None  # a table that was found among the files
 
     def entries(self, path: Path) -> list[Entry]:
         path, name = self._unpacked(path), path.name.lower()
@@ -79,6 +82,8 @@ class Reading:
             return [
                 e for archive in listing.archives for e in self._folder(self._unpacked(archive))
             ]
+        if form.task == SEGMENTATION and listing.images:
+            return self._with_masks(folder, listing)
         self._leave_masks_out(listing)
         shards = [path for path in listing.shards if holds_images(path)]
         listing.tables += [p for p in listing.shards if p not in shards and p.suffix != ".npz"]
@@ -132,10 +137,30 @@ class Reading:
         self.problems += check_folders(folder, by_folder, self.form)
         return by_folder
 
+    def _with_masks(self, folder: Path, listing: Listing) -> list[Entry]:
+        self.mask_classes, paired = class_table(listing.tables), pair_masks(listing.images)
+        stated = self.form.mask_classes and absolute(self.form.mask_classes)
+        listing.tables = [
+            p for p in listing.tables if p != self.mask_classes and absolute(p) != stated
+        ]
+        by_name: list[Problem] = []
+        entries = masked_entries(folder, paired, by_name)
+        listing.images = paired.images
+        tables = FolderTables(folder, listing, self.form, labelled=not paired.masks_of)
+        if (listed := tables.read(self.problems, entries)) or tables.has_failed:
+            masks = {absolute(mask) for entry in listed for mask in entry.masks}
+            listing.images = [path for path in paired.images if absolute(path) not in masks]
+            self._unlisted(folder, listing, listed)
+            return self._from_tables(folder, listed)
+        self.problems += by_name
+        if self.form.levels:  # it alone then says what the domains are
+            entries = [replace(entry, domain="") for entry in entries]
+        return self._from_tables(folder, entries)
+
     def _from_tables(self, root: Path, entries: list[Entry]) -> list[Entry]:
         if self.form.levels and entries:
             entries = apply_layout(root, entries, self.form.levels, self.problems)
-        if self.labelled and not self.form.is_first_release:
+        if self.labelled and self.form.task == CLASSIFICATION and not self.form.is_first_release:
             entries = without_hidden_labels(entries, self.problems)
         return self._with_patients(entries)
 
@@ -160,8 +185,9 @@ class Reading:
             listing.images = paired.images
             message = (
                 f"{len(paired.masks)} files are masks by their names, and are left out: "
-                f"{some(map(str, paired.masks), 3)}. To learn them, give task=segmentation."
+                f"{some(map(str, paired.masks), 3)}."
             )
+            message += " To learn them, give task=segmentation." * self.labelled
             self.problems.append(Problem("warning", "masks", message))
 
     def _unlisted(self, folder: Path, listing: Listing, entries: list[Entry]) -> list[Entry]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from scope_flwr.config.groups.reading import AUTO, NONE
+from scope_flwr.config.groups.run import SEGMENTATION
 from scope_flwr.data.form import Form
 from scope_flwr.data.names import fold
 
@@ -13,6 +14,16 @@ PLAIN_NAMES = {
     "domain": ("domain", "site"),
     "split": ("split",),
     "group": ("group", "groupid", "patient", "patientid"),
+    "mask": (
+        "mask",
+        "maskpath",
+        "maskfile",
+        "segmentation",
+        "annotation",
+        "gt",
+        "label",
+        "labelpath",
+    ),
 }
 # Failing those, these. Two of them for the label or the domain leave it unclear.
 OTHER_NAMES = {
@@ -23,6 +34,7 @@ OTHER_NAMES = {
     "label": ("dx", "diagnosis", "target", "finelabel", "finding", "findings", "findinglabels"),
     "domain": ("hospital", "center", "centre", "institution", "clinic", "siteid", "hospitalid"),
     "split": (),
+    "mask": (),
     "group": ("subject", "subjectid", "caseid", "lesionid", "studyid", "slideid"),
 }
 
@@ -30,7 +42,7 @@ OTHER_NAMES = {
 def candidates(role: str, header: Sequence[str], form: Form) -> list[int]:
     """The columns whose names fit the role, the likeliest first."""
     stated = form.column(role)
-    if stated.lower() == NONE:
+    if stated.lower() == NONE or role == ("label" if form.task == SEGMENTATION else "mask"):
         return []
     if stated != AUTO and stated in header:
         return [index for index, name in enumerate(header) if name == stated]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from scope_flwr.config.groups.run import SEGMENTATION
 from scope_flwr.data import arrow_files, npz_files
 from scope_flwr.data.catalog import Entry, Problem
 from scope_flwr.data.columns import Columns
@@ -33,6 +34,10 @@ def read_shards(
     labelled: bool = True,
 ) -> list[Entry]:
     """List the rows, reading no image. `name` is the domain where nothing else gives one."""
+    if form.task == SEGMENTATION:
+        raise ScopeError(
+            f"task=segmentation needs images and masks as files, and not in {shards[0]}."
+        )
     entries: list[Entry] = []
     alike: dict[tuple[str, ...], tuple[Columns, list[str]]] = {}
     unlabelled = []
@@ -47,7 +52,7 @@ def read_shards(
             columns = Columns(table, form)
             columns.choose_rest()
             alike.setdefault(tuple(table.header), (columns, []))[1].append(str(shard))
-            unlabelled += [columns] * ("label" not in columns.used)
+            unlabelled += [columns] * (not columns.has_targets)
             entries += _entries(table, columns, names, domain_from([name, *own]), split)
             if labelled and len(label := columns.used.get("label", [])) == 1:
                 cells = set(table.column(label[0]))
@@ -55,7 +60,7 @@ def read_shards(
         except ScopeError as error:
             problems.append(Problem("error", "bad-shard", str(error)))
     problems += [columns.described(some(files, 2)) for columns, files in alike.values()]
-    if labelled and unlabelled and not any(entry.label for entry in entries):
+    if labelled and unlabelled and not any(entry.label or entry.findings for entry in entries):
         unlabelled[0].require_label()
     return entries
 
@@ -119,6 +124,7 @@ def _entries(
             label=said.label or "",
             split=said.split or split,
             group=said.group or "",
+            findings=said.findings,
             row=row,
             column=images.column if images else "",
             file_name=images.file_names[row] if images else "",

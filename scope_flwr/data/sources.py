@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from scope_flwr.config.groups.run import CLASSIFICATION, MULTILABEL, SEGMENTATION
 from scope_flwr.data.cache import Cache, default_cache_dir
 from scope_flwr.data.catalog import (
     Catalog,
@@ -18,8 +19,10 @@ from scope_flwr.data.catalog import (
 )
 from scope_flwr.data.checks import check_catalog
 from scope_flwr.data.demo import open_demo
+from scope_flwr.data.findings import findings_catalog
 from scope_flwr.data.form import UNSTATED, Form
 from scope_flwr.data.hub import fetch_dataset, is_hub_id
+from scope_flwr.data.masks import masks_catalog
 from scope_flwr.data.names import Lookup, absolute, some
 from scope_flwr.data.reading import FORMS, Reading
 from scope_flwr.errors import ScopeError
@@ -27,13 +30,13 @@ from scope_flwr.errors import ScopeError
 
 def open_catalog(source: str, cache: Cache, form: Form = UNSTATED) -> Catalog:
     """List the images of "demo", a path or a hub id. Faults in the data go in `problems`."""
-    if form.data_dir:
-        _existing(form.data_dir)
+    for path in filter(None, (form.data_dir, form.mask_classes)):
+        _existing(path)
     reading = Reading(cache, form)
     if not is_hub_id(source) and (form.dataset_config or form.dataset_revision):
         raise ScopeError("dataset_config and dataset_revision belong to a hub data set's id.")
     if source == "demo":
-        reading.holds.append(open_demo(cache))
+        reading.holds.append(open_demo(cache, form.task))
         entries = reading.entries(reading.holds[0].path / "demo")
     elif is_hub_id(source):
         entries = reading.shards(*fetch_dataset(source, form), name=source.split("/")[1])
@@ -42,7 +45,13 @@ def open_catalog(source: str, cache: Cache, form: Form = UNSTATED) -> Catalog:
     problems = reading.final_problems()
     if not entries and not any(problem.level == "error" for problem in problems):
         raise ScopeError(f"Found no labelled images in {source}. Give {FORMS}.{_listed(problems)}")
-    catalog = build_catalog(reading.final_names(entries), problems, form)
+    entries = reading.final_names(entries)
+    if form.task == SEGMENTATION:
+        catalog = masks_catalog(entries, problems, form, cache, reading.mask_classes)
+    else:
+        catalog = (findings_catalog if form.task == MULTILABEL else build_catalog)(
+            entries, problems, form
+        )
     said = any(problem.kind == "unlikely-classes" for problem in problems)
     catalog.add(p for p in check_catalog(catalog) if not (said and p.kind == "no-shared-class"))
     catalog.holds = reading.holds
@@ -59,8 +68,10 @@ def list_images(
 
     Archives are unpacked into `cache`, or else the default one, from which they evict nothing.
     """
+    if form.task != CLASSIFICATION:  # findings and masks are not read to predict them
+        classes, form = [], replace(form, task=CLASSIFICATION)
     lookup = Lookup(classes)
-    reading = Reading(cache or Cache(default_cache_dir(), float("inf")), form, labelled=False)
+    reading = Reading(cache or unbounded_cache(), form, labelled=False)
     found: dict[tuple[str, int], Entry] = {}
     for path in paths:
         for entry in reading.entries(root := _existing(path)):
@@ -84,6 +95,11 @@ def list_images(
     catalog = Catalog(domains, list(classes), samples, holds=reading.holds)
     catalog.add(problems)
     return catalog
+
+
+def unbounded_cache() -> Cache:
+    """For a command that has no cache settings, and so must evict nothing."""
+    return Cache(default_cache_dir(), float("inf"))
 
 
 def _class_folder(entry: Entry, root: Path, lookup: Lookup) -> str:

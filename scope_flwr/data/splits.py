@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
+from scope_flwr.config.groups.run import CLASSIFICATION
 from scope_flwr.data.catalog import Catalog
 from scope_flwr.data.checks import unrelated_domains
 from scope_flwr.data.dataset import Dataset
@@ -23,6 +24,8 @@ from scope_flwr.seeding import derive_seed
 Unit = list[int]
 # Given each unit's label, gives each client's units.
 Partition = Callable[[np.ndarray], list[np.ndarray]]
+
+Caps = tuple[int | None, int | None]  # on each class, and on all together
 
 POOL = "client"  # the one domain of a partition by labels
 
@@ -62,6 +65,7 @@ def split_dataset(
     max_test_images: int | None,
     seed: int,
     test_fraction: float = 0,
+    max_train_images: int | None = None,
     partition: Partition | None = None,
 ) -> Split:
     """With a `test_fraction` each client keeps test images. A `partition` pools the sources."""
@@ -76,16 +80,17 @@ def split_dataset(
         if not labelled[domain]:
             raise ScopeError(f"The domain {domain} has no labelled image that can be read.")
 
+    caps = (max_per_class, max_train_images)
     clients: list[ClientSplit] = []
     used: dict[str, Any] = {}
     warnings: list[str] = []
     if partition:
         pool = _Source(dataset, POOL, [i for own in sources for i in labelled[own]], seed, warnings)
-        clients = pool.partition(partition, val_fraction, test_fraction, max_per_class)
+        clients = pool.partition(partition, val_fraction, test_fraction, caps)
     for domain in [] if partition else sources:
         source = _Source(dataset, domain, labelled[domain], seed, warnings)
         fractions = (val_fraction, test_fraction)
-        clients += source.divide(clients_per_domain, *fractions, max_per_class, max_test_images)
+        clients += source.divide(clients_per_domain, *fractions, caps, max_test_images)
         used[domain] = source.used
     if twice := [name for name, n in Counter(client.name for client in clients).items() if n > 1]:
         raise ScopeError(f"Two clients would be named {twice[0]}. Rename one of the domains.")
@@ -107,7 +112,8 @@ def split_dataset(
         )
         test = [distinct[digest] for digest in order[:max_test_images]]
         used[held_out] = {"test": _split_names(catalog, labelled[held_out])}
-    _check_classes(dataset, clients, held_out, labelled[held_out] if held_out else [])
+    if catalog.task == CLASSIFICATION:
+        _check_classes(dataset, clients, held_out, labelled[held_out] if held_out else [])
     clients.sort(key=lambda client: client.name)
     return Split(
         list(catalog.classes), held_out, clients, _array(test), used, warnings, len(shared)
@@ -165,11 +171,11 @@ class _Source:
         self.indices = sorted(indices, key=lambda i: (self.rank[i], self.samples[i].label))
 
     def partition(
-        self, partition: Partition, val_fraction: float, test_fraction: float, cap: int | None
+        self, partition: Partition, val_fraction: float, test_fraction: float, caps: Caps
     ) -> list[ClientSplit]:
         """Given splits are ignored, so that a client's test images have its own mix of classes."""
         units = self._units(self.indices)
-        units = units if cap is None else self._capped(units, [], cap)[0]
+        units = self._capped(units, [], caps)[0]
         parts = partition(np.array([self.samples[unit[0]].label for unit in units]))
         clients = []
         for number, part in enumerate(parts, start=1):
@@ -184,15 +190,14 @@ class _Source:
         count: int,
         val_fraction: float,
         test_fraction: float,
-        cap: int | None,
+        caps: Caps,
         most_test: int | None,
     ) -> list[ClientSplit]:
         train, val = self._given_splits()
         train, test = self._own_test(train, val, test_fraction)
         test = [[index] for index in self._in_seeded_order(test)[:most_test]]
         has_val = bool(val)
-        if cap is not None:
-            train, val = self._capped(train, val, cap)
+        train, val = self._capped(train, val, caps)
         if len(train) < count:
             raise ScopeError(
                 f"{self.domain} has {len(train)} training images or groups, too few for "
@@ -268,15 +273,18 @@ class _Source:
         return Counter(self.samples[index].label for unit in units for index in unit)
 
     def _capped(
-        self, train: list[Unit], val: list[Unit], cap: int
+        self, train: list[Unit], val: list[Unit], caps: Caps
     ) -> tuple[list[Unit], list[Unit]]:
-        """Keep `cap` images of each class, shared between train and val as the given splits are."""
+        """Each class's room is shared between train and val as the given splits are."""
+        if caps == (None, None):
+            return train, val
         in_train, in_val = self._labels(train), self._labels(val)
+        room = _room(in_train + in_val, *caps)
         val_room = {}
         for label, count in in_val.items():
-            share = round(cap * count / (count + in_train[label]))
-            val_room[label] = min(count, max(share, 1), cap - bool(in_train[label]))
-        train_room = {label: cap - val_room.get(label, 0) for label in in_train}
+            share = round(room[label] * count / (count + in_train[label]))
+            val_room[label] = min(count, max(share, 1), max(room[label] - bool(in_train[label]), 0))
+        train_room = {label: room[label] - val_room.get(label, 0) for label in in_train}
         return self._take(train, train_room), self._take(val, val_room)
 
     def _take(self, units: list[Unit], room: dict[int, int]) -> list[Unit]:
@@ -338,6 +346,16 @@ class _Source:
                     in_val.update(own)
         train = [unit for number, unit in enumerate(units) if number not in chosen]
         return train, [units[number] for number in sorted(chosen)]
+
+
+def _room(sizes: Counter[int], each: int | None, in_all: int | None) -> dict[int, int]:
+    """Each class's images under both caps. The second keeps the mix, and every class if it can."""
+    room = dict.fromkeys(sizes, each) if each else dict(sizes)
+    if in_all is None:
+        return room
+    held = {label: min(sizes[label], room[label]) for label in sorted(sizes)}
+    turns = sorted((turn / count, label) for label, count in held.items() for turn in range(count))
+    return dict.fromkeys(sizes, 0) | Counter(label for _, label in turns[:in_all])
 
 
 def _split_names(catalog: Catalog, indices: Iterable[int]) -> list[str]:

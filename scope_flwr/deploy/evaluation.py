@@ -1,25 +1,25 @@
 """The coordinator's side of `deploy evaluate`: send a run's model, and add the counts up."""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
 
+import numpy as np
 from flwr.common import Code, FitIns, FitRes, ndarrays_to_parameters, parameters_to_ndarrays
 
 import scope_flwr
 from scope_flwr import wire
-from scope_flwr.algorithms.predictions import Counts
 from scope_flwr.config import Settings, stored_settings
 from scope_flwr.deploy.roster import ABSENT, TWICE
 from scope_flwr.errors import ScopeError
 from scope_flwr.files import read_mapping
 from scope_flwr.flower.messages import Mailbox, addressed, result_of
-from scope_flwr.inference.thresholds import Threshold, positive_class
+from scope_flwr.inference.thresholds import positive_class, threshold_of
 from scope_flwr.protocol.checks import Refused, check_arrays, decoded
 from scope_flwr.protocol.evaluation import EvaluationRequest, SiteCounts
 from scope_flwr.protocol.message import Sender
 from scope_flwr.runs import model_file
 from scope_flwr.runs.evaluation_file import NEW, UNUSED, VALIDATION, Evaluation, Scored
 from scope_flwr.runs.folder import RunFolder
+from scope_flwr.tasks import TASKS
 from scope_flwr.wire import Packet, Step
 
 GREETING_SECONDS = 60
@@ -39,10 +39,11 @@ class SiteEvaluation:
         self._settings = _as_sent(folder, sites, description.run_settings().window)
         self._positive, self._sensitivity = positive_class(self._classes, positive), sensitivity
         self._threshold = None
-        if sensitivity is not None and self._settings.protocol == "unseen":
-            self._threshold = asdict(
-                Threshold.of(self._trained, self._classes, sensitivity, positive)
+        if self._settings.has_one_model:
+            found = threshold_of(
+                self._trained, self._settings.task, self._classes, sensitivity, positive
             )
+            self._threshold = found.described(self._classes) if found else None
 
     def do(self, mailbox: Mailbox) -> Evaluation:
         nodes, causes = self._greet(mailbox)
@@ -68,7 +69,7 @@ class SiteEvaluation:
         missing = [f"{site} was not scored. {cause}" for site, cause in sorted(causes.items())]
         if not scored:
             raise ScopeError("\n".join(missing))
-        rest = (self._positive, self._threshold, scored, missing + warnings)
+        rest = (self._positive, self._threshold, scored, missing + warnings, self._settings.task)
         return Evaluation(self._name, self._classes, Scored.pooled(list(scored.values())), *rest)
 
     def _greet(self, mailbox: Mailbox) -> tuple[dict[str, int], dict[str, str]]:
@@ -101,7 +102,7 @@ class SiteEvaluation:
             positive=self._positive,
         )
         request.fields["step"] = Step(wire.EVALUATE, 0, 1)
-        request.sections = self._trained.sections() if self._settings.protocol == "unseen" else {}
+        request.sections = self._trained.sections() if self._settings.has_one_model else {}
         return self._send(mailbox, node, site, request, self._settings.round_timeout)
 
     def _send(
@@ -122,15 +123,19 @@ class SiteEvaluation:
         packet = decoded(
             "it", lambda: wire.unpack(parameters_to_ndarrays(result.parameters), result.metrics)
         )
-        reply, shapes = SiteCounts.of(packet), Counts.shapes(len(self._classes))
+        reply, kind = SiteCounts.of(packet), TASKS[self._settings.task].counts_type
+        shapes = {name: np.zeros(shape) for name, shape in kind.shapes(len(self._classes)).items()}
         expected = {"by_image": shapes} | ({"by_group": shapes} if reply.by_group else {})
         check_arrays("array", wire.flatten(reply.sections), wire.flatten(expected))
         reply.check(Sender(len(self._classes), 0, None))
         if reply.on not in (NEW, UNUSED, VALIDATION):
             raise Refused("it does not say what it was scored on")
-        by_group = Counts.from_arrays(reply.by_group) if reply.by_group else None
+        counts = [kind.from_arrays(own) for own in (reply.by_image, reply.by_group) if own]
+        negative = any((array < 0).any() for array in wire.flatten(reply.sections).values())
+        if negative or not all(own.size and own.is_possible for own in counts):
+            raise Refused("its counts are impossible")
         flags = (reply.unfamiliar[0], reply.unfamiliar[1]) if reply.unfamiliar else None
-        return Scored(Counts.from_arrays(reply.by_image), by_group, flags, reply.on), reply.left_out
+        return Scored(counts[0], counts[1] if counts[1:] else None, flags, reply.on), reply.left_out
 
 
 def _as_sent(folder: RunFolder, sites: list[str], window: str) -> Settings:

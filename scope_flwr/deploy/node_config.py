@@ -42,6 +42,9 @@ class NodeConfig(
     domain_column: str = Field("", description=_TEXT)
     group_column: str = Field("", description=_TEXT)
     split_column: str = Field("", description=_TEXT)
+    mask_column: str = Field("", description=_TEXT)
+    mask_classes: str = Field("", description=_TEXT)
+    ignore_value: int | str = Field("", description="a number, or text in quotes")
     layout: str = Field("", description=_TEXT)
     merge_spellings: bool = Field(True, description=_SWITCH)
     data_dir: str = Field("", description=_TEXT)
@@ -73,7 +76,8 @@ class NodeConfig(
                 f"The node config's {key} must be {cls.model_fields[key].description}."
             ) from None
         places = {
-            key: getattr(config, key) for key in ("data", "data_dir", "test_data", "state", "model")
+            key: getattr(config, key)
+            for key in ("data", "data_dir", "test_data", "mask_classes", "state", "model")
         }
         absolute = {
             k: str((base / Path(v).expanduser()).absolute()) for k, v in places.items() if v

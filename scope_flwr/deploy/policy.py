@@ -2,6 +2,7 @@
 
 from scope_flwr import wire
 from scope_flwr.config import VIT, Settings
+from scope_flwr.config.groups.run import CLASSIFICATION, FROM_TIMM
 from scope_flwr.deploy.node_config import NodeConfig
 from scope_flwr.errors import SharedError
 from scope_flwr.federation.methods import client_class
@@ -11,12 +12,14 @@ from scope_flwr.wire import Step
 def check_model(config: NodeConfig, settings: Settings, model: str) -> None:
     """`model` is the backbone as the run names it."""
     backbone = (
-        model.removeprefix("hf-hub:") if settings.network in (VIT, "resnet") else settings.network
+        model.removeprefix("hf-hub:") if settings.network in (VIT, *FROM_TIMM) else settings.network
     )
     if config.allow_methods is not None and settings.method not in config.allow_methods:
         _refuse(f"allows only the methods {_listed(config.allow_methods)}, not {settings.method}")
     if config.allow_models is not None and backbone not in config.allow_models:
         _refuse(f"allows only the models {_listed(config.allow_models)}, not {backbone}")
+    if config.min_class_images > 1 and settings.task != CLASSIFICATION:
+        _refuse(f"has min_class_images, and with task={settings.task} an image has no one class")
 
 
 def check_evaluation(config: NodeConfig, settings: Settings) -> None:
@@ -31,8 +34,11 @@ def check_training(config: NodeConfig, settings: Settings) -> None:
         _refuse("requires secure_aggregation=true")
     if config.privacy_budget is not None and not settings.dp_epsilon:
         _refuse("has a privacy_budget, and so requires dp_epsilon")
-    if config.privacy_budget is not None and settings.max_per_class:
-        _refuse("has a privacy_budget, and with max_per_class one image could displace another")
+    if config.privacy_budget is not None and (settings.max_per_class or settings.max_train_images):
+        _refuse(
+            "has a privacy_budget, and with max_per_class or max_train_images one image could "
+            "displace another"
+        )
     _check_pattern(config, settings)
     if config.min_class_images > 1 and settings.protocol == "unlabelled":
         _refuse("has min_class_images, and with protocol=unlabelled it would not count classes")

@@ -6,9 +6,10 @@ from typing import Any
 from flwr.serverapp import Grid
 
 from scope_flwr.config import NO_DATASET, Settings
+from scope_flwr.config.groups.run import MULTILABEL
 from scope_flwr.data.checks import unrelated_domains
 from scope_flwr.data.intensity import Intensity, joined
-from scope_flwr.data.names import Names, some
+from scope_flwr.data.names import Names, fold, some
 from scope_flwr.deploy.roster import Member, Roster
 from scope_flwr.errors import ScopeError
 from scope_flwr.federation.coordinator import coordinate
@@ -100,6 +101,8 @@ def _sizes(members: dict[str, Member]) -> dict[str, dict[str, int]]:
 
 def _agree(members: dict[str, Member], settings: Settings) -> dict[str, Any]:
     said = [member.classes for member in members.values()]
+    if settings.is_dense:
+        _check_numbers(members)
     names = Names((name for own in said for name in own), beside=said)
     held = {site: list(map(names.of, own.classes)) for site, own in members.items()}
     classes = names.names
@@ -107,7 +110,8 @@ def _agree(members: dict[str, Member], settings: Settings) -> dict[str, Any]:
         raise ScopeError(message)
     check_classes(settings, classes)
     lacking = {site: [name for name in classes if name not in own] for site, own in held.items()}
-    warnings = [f"{s} has no images of: {some(own, 20)}." for s, own in lacking.items() if own]
+    gap = "says nothing of" if settings.task == MULTILABEL else "has no images of"
+    warnings = [f"{s} {gap}: {some(own, 20)}." for s, own in lacking.items() if own]
     warnings += [
         f"The policy of {site} leaves out any class of which it has fewer than {own.fewest} "
         "training images, and validates none with fewer."
@@ -115,3 +119,16 @@ def _agree(members: dict[str, Member], settings: Settings) -> dict[str, Any]:
         if own.fewest > 1
     ]
     return {"classes": classes, "warnings": warnings}
+
+
+def _check_numbers(members: dict[str, Member]) -> None:
+    """A mask's class is its number, so all sites must have one name for each."""
+    first: dict[str, tuple[str, str]] = {}
+    for site, name in ((site, name) for site, own in members.items() for name in own.classes):
+        if not (number := name.partition(" ")[0]).isdecimal():
+            raise ScopeError(f"{site} names a mask's class '{name}', without its number.")
+        if fold((other := first.setdefault(number, (site, name)))[1]) != fold(name):
+            raise ScopeError(
+                f"{other[0]} has the class '{other[1]}', and {site} '{name}'. Give all sites the "
+                "same mask_classes table."
+            )

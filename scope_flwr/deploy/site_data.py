@@ -3,24 +3,33 @@
 import dataclasses
 import functools
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
 
 from scope_flwr.config import Settings
+from scope_flwr.config.groups.run import CLASSIFICATION, MULTILABEL, SEGMENTATION
 from scope_flwr.data.cache import Cache
 from scope_flwr.data.catalog import Catalog, raise_errors
 from scope_flwr.data.dataset import Dataset
 from scope_flwr.data.form import Form
-from scope_flwr.data.names import Lookup, fold, some, split_of
+from scope_flwr.data.masks import BAD_MASK
+from scope_flwr.data.names import fold, some, split_of
+from scope_flwr.data.renumbering import Renumbering
 from scope_flwr.data.sources import list_images, open_catalog
 from scope_flwr.data.splits import ClientSplit, split_dataset
 from scope_flwr.data.unlabelled import split_unlabelled
 from scope_flwr.deploy.node_config import NodeConfig
 from scope_flwr.errors import ScopeError, SharedError, reported_as
-from scope_flwr.federation.plan import dataset_of
+from scope_flwr.federation.plan import dataset_of, images_of, unlabelled_cap
 from scope_flwr.training.batches import Images
+
+_EXPECTED = {
+    CLASSIFICATION: "is not laid out as <class>/<image>",
+    MULTILABEL: "has no table of findings that can be read",
+    SEGMENTATION: "has no masks that can be read",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,13 +52,10 @@ class SiteData:
 
     def images(self, indices: np.ndarray, agreed: list[str]) -> Images:
         """With labels that follow the classes that the sites have agreed on."""
-        number_of = Lookup(agreed)
-        if any(number_of(name) < 0 for name in self.classes):
+        own = dataclasses.replace(self.dataset.catalog, classes=self.classes)
+        if (Renumbering.of(own, agreed).places < 0).any():
             raise SharedError("It has a class that this run does not.")
-        own = self.dataset.catalog.classes
-        renumbered = np.array([*map(number_of, own), -1])  # −1 stays −1
-        labels = renumbered[self.dataset.labels[indices]]
-        return Images.cached(self.dataset.images_path, self.dataset.rows[indices], labels)
+        return images_of(self.dataset, indices, agreed)
 
 
 def site_catalog(config: NodeConfig, cache: Cache, form: Form, labelled: bool = True) -> Catalog:
@@ -61,10 +67,19 @@ def site_catalog(config: NodeConfig, cache: Cache, form: Form, labelled: bool = 
         )
     else:
         catalog = open_catalog(config.data, cache, form)
-        raise_errors(catalog.problems)
-        _check_layout(catalog, Path(config.data), form.levels)
+        raise_errors(own for own in catalog.problems if own.kind != BAD_MASK)
+        if form.task == CLASSIFICATION:
+            _check_layout(catalog, Path(config.data), form.levels)
     samples = [dataclasses.replace(sample, domain=config.name) for sample in catalog.samples]
     return dataclasses.replace(catalog, domains=[config.name], samples=samples)
+
+
+def catalog_for_some_task(config: NodeConfig, cache: Cache) -> Catalog:
+    """Before any run has said its task. If none fits, the error is classification's."""
+    for task in (SEGMENTATION, CLASSIFICATION, MULTILABEL):
+        with suppress(ScopeError):
+            return site_catalog(config, cache, dataclasses.replace(config.form, task=task))
+    return site_catalog(config, cache, config.form)
 
 
 def _check_layout(catalog: Catalog, root: Path, levels: list[str]) -> None:
@@ -92,17 +107,17 @@ def _check_layout(catalog: Catalog, root: Path, levels: list[str]) -> None:
 
 
 def form_at(config: NodeConfig, settings: Settings) -> Form:
-    of_the_run = {key: getattr(settings, key) for key in ("group_pattern", "data_reading")}
+    of_the_run = {key: getattr(settings, key) for key in ("task", "group_pattern", "data_reading")}
     return dataclasses.replace(config.form, **of_the_run)
 
 
 @contextmanager
 def open_site_data(config: NodeConfig, settings: Settings, classes: int) -> Iterator[SiteData]:
     """`classes` is the server's count, which sets an unlabelled site's max_per_class."""
-    cache, cap = Cache(Path(settings.cache_dir), settings.cache_gb), settings.max_per_class
+    cache = Cache(Path(settings.cache_dir), settings.cache_gb)
     labelled = settings.protocol != "unlabelled"
     with ExitStack() as held:
-        with reported_as("Its data is missing, or is not laid out as <class>/<image>"):
+        with reported_as(f"Its data is missing, or {_EXPECTED[settings.task]}"):
             catalog = site_catalog(config, cache, form_at(config, settings), labelled)
         with reported_as("Its images cannot all be read and cached; see skip_bad_images"):
             dataset = held.enter_context(dataset_of(settings, catalog))
@@ -115,7 +130,8 @@ def open_site_data(config: NodeConfig, settings: Settings, classes: int) -> Iter
                     source_domains=None,
                     clients_per_domain=1,
                     val_fraction=0 if settings.dp_epsilon else settings.val_fraction,
-                    max_per_class=cap,
+                    max_per_class=settings.max_per_class,
+                    max_train_images=settings.max_train_images,
                     max_test_images=None,
                     seed=settings.seed,
                 )
@@ -126,7 +142,7 @@ def open_site_data(config: NodeConfig, settings: Settings, classes: int) -> Iter
                     config.name,
                     clients=1,
                     test_fraction=0,
-                    most_train=cap and cap * classes,
+                    most_train=unlabelled_cap(settings, classes),
                     most_test=None,
                     seed=settings.seed,
                 )

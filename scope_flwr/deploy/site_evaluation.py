@@ -7,23 +7,21 @@ from pathlib import Path
 import numpy as np
 
 from scope_flwr.config import Settings
+from scope_flwr.config.groups.run import CLASSIFICATION
 from scope_flwr.data.cache import Cache
 from scope_flwr.data.dataset import Dataset
-from scope_flwr.data.names import Lookup
 from scope_flwr.deploy.node_config import NodeConfig
 from scope_flwr.deploy.site_data import form_at, open_site_data, site_catalog
 from scope_flwr.deploy.site_run import SiteRun
 from scope_flwr.errors import SharedError, reported_as
 from scope_flwr.federation.plan import dataset_of
-from scope_flwr.inference.answers import Answers
 from scope_flwr.inference.classifier import Classifier
-from scope_flwr.inference.scoring import scored
-from scope_flwr.inference.thresholds import Threshold
+from scope_flwr.inference.scoring import Scoring
+from scope_flwr.inference.thresholds import threshold_of
 from scope_flwr.protocol.evaluation import EvaluationRequest, SiteCounts
 from scope_flwr.runs import model_file
 from scope_flwr.runs.evaluation_file import NEW, UNUSED, VALIDATION
 from scope_flwr.runs.model_file import TrainedModel
-from scope_flwr.training.batches import Images
 from scope_flwr.training.runtime import backbone_of
 
 
@@ -40,37 +38,31 @@ def evaluate_here(
     if backbone.fingerprint != request.fingerprint:
         raise SharedError("Its backbone's weights are not the server's.")
     trained, used = TrainedModel.of(request.sections, []), settings
-    if settings.protocol != "unseen":
+    if not settings.has_one_model:
         if not (path := run.folder / model_file.FILE_NAME).is_file():
             raise SharedError("This method gives each site its own model, and it has none.")
         trained, used = model_file.load_model(path)[0], settings.without_adaptation()
-    threshold = None
-    if request.sensitivity is not None:
-        with reported_as("It has too few validation images for that sensitivity"):
-            threshold = Threshold.of(
-                trained, classes, request.sensitivity, classes[request.positive]
-            )
-        used = used.replace(tta_correction=False)
+    positive = (
+        classes[request.positive] if settings.task == CLASSIFICATION and len(classes) == 2 else None
+    )
+    with reported_as("It has too few validation images for that sensitivity"):
+        threshold = threshold_of(trained, settings.task, classes, request.sensitivity, positive)
+    used = used.replace(tta_correction=False) if threshold else used
     classifier = Classifier(trained, len(classes), used, backbone)
 
     with _test_images(config, settings, run, took_part) as (dataset, indices, on):
-        numbers = np.array([*map(Lookup(classes), dataset.catalog.classes), -1])
         # Copies count once, and the order must not follow the classes.
         distinct = {dataset.digests[index]: index for index in indices}
         indices = np.array([distinct[digest] for digest in sorted(distinct)], np.int64)
-        labels = numbers[dataset.labels[indices]]
-        sizes = np.bincount(labels + 1)[labels + 1]
-        labels[sizes < config.min_class_images] = -1
-        if not (labels >= 0).any():
-            raise SharedError("It has no labelled image of the model's classes to be scored on.")
-        images = Images.cached(dataset.images_path, dataset.rows[indices], labels)
-        by_row = np.full((2, len(images.pixels)), -1)
-        groups = dataset.group_numbers(indices)
-        by_row[:, images.rows] = labels, labels if groups is None else groups
-        answers = Answers(classifier, images)
-        found = scored(answers, by_row[0], None if groups is None else by_row[1], threshold, True)
-    assert found
-    reply = SiteCounts(by_image=found.by_image.arrays(), on=on, left_out=int((labels < 0).sum()))
+        labels = dataset.labels[indices] + 1
+        kept = indices[np.bincount(labels)[labels] >= config.min_class_images]
+        scoring = Scoring(dataset.catalog, classes, threshold, summable=True)
+        found = scoring.of_dataset(classifier, dataset, kept) if len(kept) else None
+    if found is None:
+        raise SharedError("It has no labelled image of the model's classes to be scored on.")
+    reply = SiteCounts(
+        by_image=found.by_image.arrays(), on=on, left_out=len(indices) - found.by_image.size
+    )
     reply.by_group = found.by_group.arrays() if found.by_group else {}
     reply.unfamiliar = list(found.unfamiliar) if found.unfamiliar else None
     return reply

@@ -13,15 +13,17 @@ import numpy as np
 from scope_flwr.config import Settings, find_method, read_arguments, resolve
 from scope_flwr.config.declaration import Setting
 from scope_flwr.config.groups import SHARED
+from scope_flwr.config.groups.run import CLASSIFICATION
 from scope_flwr.config.library import CONF
 from scope_flwr.config.registry import STUDY_KEYS, our_settings
+from scope_flwr.config.tasks import for_task
 from scope_flwr.config.unread import foreign_settings, unread_settings
 from scope_flwr.data.form import KEYS as FORM_KEYS
 from scope_flwr.errors import ScopeError, suggest
 from scope_flwr.experiments.identity import folder_digest
+from scope_flwr.tasks import TASKS
 
 SELECTIONS = ("validation", "last", "oracle")
-SCORES = ("accuracy", "balanced_accuracy")
 MOST_RUNS = 2000  # rows × seeds
 
 _FILES = ("model", "method", "recipe_of")  # a comma sweeps these, unless a file has that name
@@ -102,16 +104,23 @@ def expand_study(written_settings: Mapping[str, Any]) -> Study:
     selection = str(given.pop("selection", SELECTIONS[0]))
     if selection not in SELECTIONS:
         raise ScopeError(f"selection={selection} is not known. {suggest(selection, SELECTIONS)}")
-    score = str(given.pop("score", SCORES[0]))
-    if score not in SCORES:
-        raise ScopeError(f"score={score} is not known. {suggest(score, SCORES)}")
+    SHARED["task"].check(task := SHARED["task"].convert(given.get("task", CLASSIFICATION)))
+    scores = TASKS[task].tested_by
+    if (score := str(given.pop("score", scores[0]))) not in scores:
+        raise ScopeError(f"score={score} is not known. {suggest(score, scores)}")
+    if task != CLASSIFICATION and selection != "validation":
+        raise ScopeError(
+            f"task={task} needs selection=validation. select_by=last keeps the last round."
+        )
     choices = {key: _values(key, value) for key, value in given.items()}
-    if "recipe_of" not in choices and (lead := _lead(choices, variants)):
+    if "recipe_of" not in choices and (lead := _lead(choices, variants, task)):
         choices["recipe_of"] = [lead]
     rows = [row for name, changes in variants.items() for row in _rows(choices, name, changes)]
     _check_names(rows)
     _check_one_protocol(rows, domains, selection)
-    if score != SCORES[0] and (rows[0].settings.protocol != "unseen" or selection != "validation"):
+    if score == "balanced_accuracy" and (
+        rows[0].settings.protocol != "unseen" or selection != "validation"
+    ):
         raise ScopeError(f"score={score} needs protocol=unseen and selection=validation.")
     if selection != "validation":
         unseen = rows[0].settings.protocol == "unseen"
@@ -184,13 +193,15 @@ def _declared(layers: list[Mapping[str, Any]]) -> dict[str, Setting]:
     return our_settings() | {key: one for method in methods for key, one in method.settings.items()}
 
 
-def _lead(choices: Mapping[str, list[Any]], variants: Mapping[str, Mapping[str, Any]]) -> str:
+def _lead(
+    choices: Mapping[str, list[Any]], variants: Mapping[str, Mapping[str, Any]], task: str
+) -> str:
     """The method whose recipe the whole table follows: the first that has one of its own."""
     written = [
         _values("method", changes["method"]) for changes in variants.values() if "method" in changes
     ]
     named = [name for names in (choices.get("method", []), *written) for name in names]
-    methods = [find_method(str(name)) for name in named]
+    methods = [for_task(find_method(str(name)), task) for name in named]
     leads = [find_method(method.recipe_of).reference for method in methods]
     with_a_recipe = (method.reference for method in methods if method.reference in leads)
     return next(with_a_recipe, leads[0] if leads else "")

@@ -8,6 +8,7 @@ from typing import Any
 
 from scipy import special
 
+from scope_flwr.algorithms.scores import NAMES
 from scope_flwr.data.splits import POOL
 from scope_flwr.experiments.jobs import Job
 from scope_flwr.experiments.study import Study
@@ -45,7 +46,7 @@ def summarise(study: Study, jobs: list[Job]) -> dict[str, Any]:
     spread = (
         f"mean ± standard error over seeds {seeds}" if study.seeds[1:] else f"seed {seeds} only"
     )
-    scored = _SCORED[first.protocol].replace("accuracy", study.score.replace("_", " "))
+    scored = _SCORED[first.protocol].replace("accuracy", NAMES[study.score])
     by_row = [
         _scores(study, domains, [job for job in jobs if job.row == index])
         for index in range(len(study.rows))
@@ -68,9 +69,9 @@ def summarise(study: Study, jobs: list[Job]) -> dict[str, Any]:
     }
 
 
-def accuracy(result: dict[str, Any], selection: str, score: str = "accuracy") -> float:
+def accuracy(result: dict[str, Any], selection: str, score: str = "accuracy") -> float | None:
     if selection == "validation" or "test_accuracy_by_round" not in result:
-        return float(result[f"test_{score}"])
+        return result.get(f"test_{score}")
     curve = {int(number): value for number, value in result["test_accuracy_by_round"].items()}
     trained = [curve[number] for number in sorted(curve) if number] or [curve[0]]
     return float(trained[-1] if selection == "last" else max(trained))
@@ -81,7 +82,7 @@ def _cells(job: Job, study: Study) -> Mapping[str, float | None]:
     result = job.folder.result() if job.status == "finished" else None
     if domain := job.settings.test_domain:
         return {domain: None if result is None else accuracy(result, study.selection, study.score)}
-    by_domain = (result or {}).get("test_accuracy_by_domain", {})
+    by_domain = (result or {}).get(f"test_{study.score}_by_domain", {})
     return by_domain if job.settings.partition == "domain" else {"sites": by_domain.get(POOL)}
 
 

@@ -77,6 +77,7 @@ class Coordinator:
         self.folder.finish(
             {
                 "method": self.settings.traits.name,
+                "task": self.settings.task,
                 "protocol": self.settings.protocol,
                 "test_domain": None,
                 "test_accuracy": None,

@@ -12,6 +12,7 @@ import numpy as np
 from scope_flwr.algorithms.layout import Layout
 from scope_flwr.config import VIT, Settings, dataset_source, method_of
 from scope_flwr.config.descriptions import sentences
+from scope_flwr.config.groups.run import MULTILABEL
 from scope_flwr.config.protection import check_site_count
 from scope_flwr.data import partitions
 from scope_flwr.data.cache import Cache
@@ -19,6 +20,7 @@ from scope_flwr.data.catalog import Catalog, raise_errors
 from scope_flwr.data.dataset import Dataset, load_dataset
 from scope_flwr.data.form import Form
 from scope_flwr.data.names import some
+from scope_flwr.data.renumbering import Renumbering
 from scope_flwr.data.sources import open_catalog
 from scope_flwr.data.splits import ClientSplit, Partition, Split, split_dataset
 from scope_flwr.data.unlabelled import open_with_plain_sites, split_unlabelled
@@ -44,6 +46,7 @@ class Plan:
     split: Split
     server: ClientSplit | None = None  # the labelled images of protocol=unlabelled
     server_sees_sites: bool = False  # for an oracle
+    before_pooling: list[ClientSplit] | None = None
 
     @property
     def warnings(self) -> list[str]:
@@ -66,13 +69,8 @@ class Plan:
         ]
         return self.dataset.catalog.notes + splits
 
-    def rows_and_labels(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return self.dataset.rows[indices], self.dataset.labels[indices]
-
     def images(self, indices: np.ndarray) -> "Images":
-        from scope_flwr.training.batches import Images
-
-        return Images.cached(self.dataset.images_path, *self.rows_and_labels(indices))
+        return images_of(self.dataset, indices, self.split.classes)
 
     def source(self) -> "tuple[Images, ...]":
         """The server's training and validation images, if it has any. An oracle's has each site's
@@ -82,6 +80,26 @@ class Plan:
             return ()
         seen = [client.train for client in self.split.clients if self.server_sees_sites]
         return tuple(map(self.images, (self.server.train, self.server.val, *seen)))
+
+
+def images_of(dataset: Dataset, indices: np.ndarray, classes: list[str]) -> "Images":
+    """With labels, findings or masks that follow `classes`."""
+    from scope_flwr.training.batches import Images
+
+    numbers = Renumbering.of(dataset.catalog, classes)
+    labels = numbers.labels([dataset.catalog.samples[index] for index in indices])
+    return Images.cached(
+        dataset.images_path,
+        dataset.rows[indices],
+        labels,
+        dataset.masks_path,
+        numbers.of_masks if dataset.masks_path else None,
+    )
+
+
+def unlabelled_cap(settings: Settings, classes: int) -> int | None:
+    caps = (settings.max_per_class and settings.max_per_class * classes, settings.max_train_images)
+    return min(filter(None, caps), default=None)
 
 
 def cache_of(settings: Settings) -> Cache:
@@ -94,7 +112,7 @@ def catalog_as_read(settings: Settings) -> Catalog:
     form = dataclasses.replace(Form.of(settings), data_dir=data_dir)
     cache, catalog = cache_of(settings), None
     is_folder = Path(source).is_absolute() and Path(source).is_dir()
-    if settings.source_domain and is_folder and not form.layout:
+    if settings.source_domain and is_folder and not (form.layout or settings.is_dense):
         catalog = open_with_plain_sites(Path(source), settings.source_domain, cache, form)
     return catalog or open_catalog(source, cache, form)
 
@@ -146,6 +164,7 @@ def make_plan(settings: Settings, catalog: Catalog) -> Iterator[Plan]:
             clients_per_domain=settings.clients_per_domain,
             val_fraction=0 if settings.dp_epsilon else settings.val_fraction,
             max_per_class=settings.max_per_class,
+            max_train_images=settings.max_train_images,
             max_test_images=settings.max_test_images,
             seed=settings.seed,
             test_fraction=settings.test_fraction if settings.protocol == "per_site" else 0,
@@ -154,13 +173,14 @@ def make_plan(settings: Settings, catalog: Catalog) -> Iterator[Plan]:
         if settings.dp_epsilon:
             clients = [client.without_validation() for client in split.clients]
             split = dataclasses.replace(split, clients=clients)
-        split = _pooled(split) if method_of(settings).pooled else split
+        apart = split.clients if method_of(settings).pooled else None
+        split = _pooled(split) if apart else split
         check_site_count(settings, len(split.clients))
-        yield Plan(dataset, split)
+        yield Plan(dataset, split, before_pooling=apart)
 
 
 def check_classes(settings: Settings, classes: list[str]) -> None:
-    if len(classes) < 2:
+    if len(classes) < (1 if settings.task == MULTILABEL else 2):
         raise ScopeError(f"A classifier needs two classes or more; the data has {len(classes)}.")
     if settings.num_classes not in (None, len(classes)):
         raise ScopeError(
@@ -210,14 +230,15 @@ def _server_domain(settings: Settings, catalog: Catalog) -> str:
 
 def _plan_unlabelled(settings: Settings, dataset: Dataset) -> Plan:
     """In a deployment it has the server's images alone."""
-    catalog, cap = dataset.catalog, settings.max_per_class
+    catalog = dataset.catalog
     split = split_dataset(
         dataset,
         test_domain=None,
         source_domains=[_server_domain(settings, catalog)],
         clients_per_domain=1,
         val_fraction=settings.val_fraction,
-        max_per_class=cap,
+        max_per_class=settings.max_per_class,
+        max_train_images=settings.max_train_images,
         max_test_images=None,
         seed=settings.seed,
     )
@@ -229,7 +250,7 @@ def _plan_unlabelled(settings: Settings, dataset: Dataset) -> Plan:
             domain,
             clients=settings.clients_per_domain,
             test_fraction=settings.test_fraction,
-            most_train=cap and cap * len(catalog.classes),
+            most_train=unlabelled_cap(settings, len(catalog.classes)),
             most_test=settings.max_test_images,
             seed=settings.seed,
         )

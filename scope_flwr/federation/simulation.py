@@ -3,16 +3,19 @@
 from typing import Any
 
 from scope_flwr.config import Settings
+from scope_flwr.config.groups.run import CLASSIFICATION
 from scope_flwr.data.catalog import Catalog
 from scope_flwr.errors import ScopeError
 from scope_flwr.federation.coordinator import Coordinator, coordinate
 from scope_flwr.federation.held_out import HeldOutDomain
 from scope_flwr.federation.plan import Plan, catalog_of, count_clients, make_plan, site_domains
 from scope_flwr.federation.site_scores import score_sites
+from scope_flwr.federation.task_scores import score_task
 from scope_flwr.federation.virtual_link import VirtualLink, VirtualNodes
 from scope_flwr.federation.virtual_sites import write_sites
 from scope_flwr.runs.folder import RunFolder
 from scope_flwr.strategies.selection import Snapshot
+from scope_flwr.tasks import TASKS
 from scope_flwr.training.runtime import backbone_of
 
 
@@ -84,13 +87,16 @@ def _train_and_score(
     outcome = coordinator.train(strategy, link, federation)
 
     result: dict[str, Any] = {"test_domain": split.test_domain}
-    if len(split.test):
+    if settings.task != CLASSIFICATION:
+        result |= score_task(settings.on_server(), plan, backbone, folder)
+    elif len(split.test):
         result |= held_out.score_and_save(outcome.model, folder)
         curve = {e["round"]: e["accuracy"] for e in folder.events() if e["event"] == "test_curve"}
         result |= {"test_accuracy_by_round": curve} if curve else {}
     elif settings.protocol != "unseen":
         result |= score_sites(settings.on_server(), plan, backbone, folder)
-    if "test_accuracy" in result:
-        number = outcome.summary["selected_round"]
-        coordinator.record({"event": "test", "round": number, "accuracy": result["test_accuracy"]})
+    if (value := result.get(f"test_{(score := TASKS[settings.task].tested_by[0])}")) is not None:
+        coordinator.record(
+            {"event": "test", "round": outcome.summary["selected_round"], score: value}
+        )
     return result | outcome.summary | federation

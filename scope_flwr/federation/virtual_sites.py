@@ -24,16 +24,22 @@ def write_sites(folder: RunFolder, plan: Plan, run: str) -> None:
     """Store what the sites train and validate on: no test image, and no label they lack."""
     arrays = {}
     for index, client in enumerate(plan.split.clients):
-        rows, labels = plan.rows_and_labels(client.train)
-        arrays[f"{index}/train"] = np.stack(
-            [rows, np.full_like(rows, -1) if plan.server else labels]
-        )
-        arrays[f"{index}/val"] = np.stack(plan.rows_and_labels(client.val))
+        for part, own in {
+            "train": plan.images(client.train),
+            "val": plan.images(client.val),
+        }.items():
+            arrays[f"{index}/{part}"] = own.rows
+            arrays[f"{index}/{part}/labels"] = (
+                np.full_like(own.labels, -1) if plan.server else own.labels
+            )
         if (groups := plan.dataset.group_numbers(client.train)) is not None:
             arrays[f"{index}/groups"] = groups
     header = {
         "run": run,
         "images": str(plan.dataset.images_path),
+        "masks": None
+        if plan.server or not plan.dataset.masks_path
+        else str(plan.dataset.masks_path),
         "classes": plan.split.classes,
         "sites": [client.name for client in plan.split.clients],
     }
@@ -46,13 +52,17 @@ def open_site(folder: RunFolder, run: str, name: str, processes: int) -> Site:
     # A resumed run writes the file again, perhaps with the images in another place.
     arrays, header = _read_sites(folder.splits, run, folder.splits.stat().st_mtime_ns)
     index = header["sites"].index(name)
-    file = Path(header["images"])
-    everyone = sum(array.shape[1] for key, array in arrays.items() if key.endswith("/train"))
+    file, masks = Path(header["images"]), header["masks"] and Path(header["masks"])
+    train, val = (
+        Images.cached(file, arrays[f"{index}/{part}"], arrays[f"{index}/{part}/labels"], masks)
+        for part in ("train", "val")
+    )
+    everyone = sum(len(array) for key, array in arrays.items() if key.endswith("/train"))
     return Site(
         name=name,
         classes=header["classes"],
-        train=Images.cached(file, *arrays[f"{index}/train"]),
-        val=Images.cached(file, *arrays[f"{index}/val"]),
+        train=train,
+        val=val,
         state=SiteState(folder.site_path(index, name), run, name),
         process_images=everyone // processes,
         groups=arrays.get(f"{index}/groups"),

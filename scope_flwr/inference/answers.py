@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from scope_flwr.config import Settings
+from scope_flwr.data.row_file import RowFile
 from scope_flwr.errors import ScopeError
 from scope_flwr.inference.classifier import FITTED_IMAGES, Classifier
-from scope_flwr.inference.row_file import RowFile
 from scope_flwr.training.batches import Images
 
 Decoded = Iterable[np.ndarray | ScopeError]
@@ -28,15 +28,21 @@ class Answers:
     def __init__(self, classifier: Classifier, images: Images) -> None:
         self.classifier, self.images, self._features = classifier, images, RowFile()
         weights = classifier.encode(images, self._features.extend)
-        first = self._features[np.arange(min(len(images), FITTED_IMAGES))]
+        self._is_dense = classifier.settings.is_dense
+        first = self._features[np.arange(min(len(images), 1 if self._is_dense else FITTED_IMAGES))]
         self.adaptation = classifier.adapt(first, weights)
 
     def __iter__(self) -> Iterator[Part]:
-        order = np.argsort(self.images.rows)
-        for start in range(0, len(order), _AT_ONCE):
-            places = order[start : start + _AT_ONCE]
+        order, size = (
+            np.argsort(self.images.rows),
+            self.classifier.settings.test_batch_size if self._is_dense else _AT_ONCE,
+        )
+        for start in range(0, len(order), size):
+            places = order[start : start + size]
             features = self._features[places]
-            probabilities = self.classifier.answer(features, self.adaptation)
+            probabilities = self.classifier.answer(
+                features, self.adaptation, self.images.read(places) if self._is_dense else None
+            )
             yield Part(self.images.rows[places], probabilities, self.classifier.flag(features))
 
 

@@ -14,12 +14,13 @@ from torch import Tensor
 from scope_flwr.algorithms.correction import Correction, fit_correction
 from scope_flwr.algorithms.layout import HEAD_WEIGHT
 from scope_flwr.config import Settings
+from scope_flwr.config.groups.run import CLASSIFICATION
 from scope_flwr.errors import ScopeError
 from scope_flwr.inference.blending import Library
 from scope_flwr.protocol.checks import Refused, check_arrays
 from scope_flwr.runs.model_file import TrainedModel
 from scope_flwr.training.batches import Images, in_order
-from scope_flwr.training.learner import CHUNK, Learner
+from scope_flwr.training.learner import Learner, pooled
 from scope_flwr.training.runtime import explain_out_of_memory
 
 PROBE_IMAGES = 128  # enough for a mean; their lower blocks' tokens are kept meanwhile
@@ -56,7 +57,7 @@ class Classifier:
         try:
             check_arrays("array", trained.shared, expected)
         except Refused as reason:
-            if settings.protocol == "per_site" and trained.shared.keys() < expected.keys():
+            if not settings.has_one_model and trained.shared.keys() < expected.keys():
                 raise ScopeError(
                     f"method={settings.traits.name} gives each site its own model, and has none "
                     "for all. Name a site with --site, or site= in Python."
@@ -75,7 +76,8 @@ class Classifier:
         weights = self.encode(images, parts.append)
         features = np.concatenate(parts)
         adaptation = self.adapt(features[:FITTED_IMAGES], weights)
-        probabilities, unfamiliar = self.answer(features, adaptation), self.flag(features)
+        raw = images.read() if self.settings.is_dense else None
+        probabilities, unfamiliar = self.answer(features, adaptation, raw), self.flag(features)
         return Inference(
             **vars(adaptation),
             probabilities=probabilities,
@@ -89,8 +91,8 @@ class Classifier:
         with self._turn, explain_out_of_memory("test_batch_size"):
             if self.library:
                 return self._blended(self.library, images, lambda part: keep(part.cpu().numpy()))
-            for start in range(0, len(images), CHUNK):
-                keep(self._plain(images.some(slice(start, start + CHUNK))).cpu().numpy())
+            for chunk in images.chunks(self.learner.task.chunk):
+                keep(self._plain(chunk).cpu().numpy())
         return None
 
     def adapt(self, features: np.ndarray, weights: Tensor | None) -> Adaptation:
@@ -103,18 +105,23 @@ class Classifier:
             correction = fit_correction(features, logits, trained.calibration is not None)
         return Adaptation(weights, shift, correction)
 
-    def answer(self, features: np.ndarray, adaptation: Adaptation) -> np.ndarray:
+    def answer(
+        self, features: np.ndarray, adaptation: Adaptation, raw: np.ndarray | None = None
+    ) -> np.ndarray:
         """Each image's probabilities. They depend on no other of these images."""
-        logits = self._logits(pooled := self._shifted(features, adaptation.shift))
+        logits = self._logits(shifted := self._shifted(features, adaptation.shift))
         if adaptation.correction:
             answers = adaptation.correction.apply(features, logits).astype(np.float32)
         else:
-            answers = self.learner.probabilities(pooled)
-        return self.trained.calibration.apply(answers) if self.trained.calibration else answers
+            answers = self.learner.probabilities(shifted, raw)
+        calibration = self.trained.calibration if self.settings.task == CLASSIFICATION else None
+        return calibration.apply(answers) if calibration else answers
 
     def flag(self, features: np.ndarray) -> np.ndarray | None:
         """Before any shift, or a batch of guitars would be centred into place."""
-        return self.trained.familiarity.flags(features) if self.trained.familiarity else None
+        return (
+            self.trained.familiarity.flags(pooled(features)) if self.trained.familiarity else None
+        )
 
     def features(self, images: Images) -> np.ndarray:
         """With no adaptation."""

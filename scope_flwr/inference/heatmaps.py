@@ -9,6 +9,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from scope_flwr.config import VIT
+from scope_flwr.config.groups.run import CLASSIFICATION
 from scope_flwr.inference.classifier import Classifier
 from scope_flwr.training.batches import to_pixels
 
@@ -28,7 +29,8 @@ def relevance(classifier: Classifier, raw: np.ndarray, labels: np.ndarray) -> np
         if classifier.settings.network != VIT:
             seen = [one for one in seen if one.shape[-1] >= _SMALLEST_MAP][-1:] or seen[:1]
         # What speaks for all classes alike speaks for none.
-        margins = (logits - logits.mean(dim=1, keepdim=True))[np.arange(len(labels)), labels]
+        shared = logits.mean(dim=1, keepdim=True) * (classifier.settings.task == CLASSIFICATION)
+        margins = (logits - shared)[np.arange(len(labels)), labels]
         gradients = torch.autograd.grad(margins.sum(), seen)
     products = [(g * one.detach()).float() for g, one in zip(gradients, seen, strict=True)]
     if classifier.settings.network == VIT:

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from scope_flwr.algorithms import correction
+from scope_flwr.algorithms.calibration import TINY
+from scope_flwr.config.groups.run import CLASSIFICATION
 from scope_flwr.errors import ScopeError
 from scope_flwr.inference.classifier import Classifier
 from scope_flwr.training.batches import Images, to_pixels
@@ -65,18 +67,20 @@ class _Graph(nn.Module):
         super().__init__()
         network, trained = classifier.network, classifier.trained
         # The network hides the frozen weights among its parameters, so its parts are held.
-        self.encoder, self.head, self.local_head = network.encoder, network.head, network.local_head
+        self.parts = nn.ModuleDict(dict(network.named_children()))
+        self._probabilities, self._task = network.probabilities, classifier.settings.task
         self.correction = _Correction(trained.correction) if trained.correction else None
         self._power = float(trained.calibration.power[0]) if trained.calibration else None
 
     def forward(self, images: Tensor) -> Tensor:
-        features = self.encoder(to_pixels(images)).features
-        logits = self.head(features)
-        logs = logits.log_softmax(dim=1)
+        pixels = to_pixels(images)
+        features = self.parts["encoder"](pixels).features
+        if self._task != CLASSIFICATION:
+            return self._probabilities(features, pixels)
         if self.correction:
-            logs = self.correction(features, logits)
-        elif self.local_head:
-            logs = ((logs.exp() + self.local_head(features).softmax(dim=1)) / 2).log()
+            logs = self.correction(features, self.parts["head"](features))
+        else:
+            logs = self._probabilities(features).clamp(min=TINY).log()
         return (logs * (self._power or 1)).softmax(dim=1)
 
 

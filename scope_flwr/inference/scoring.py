@@ -1,38 +1,108 @@
-"""Count how a model's answers compare with labels, by image and by group."""
+"""Count how a model's answers compare with the truth, by image and by group."""
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from scope_flwr.algorithms.predictions import Counts
-from scope_flwr.inference.answers import Part
-from scope_flwr.inference.thresholds import Threshold, decided
+from scope_flwr.config.groups.run import MULTILABEL, SEGMENTATION
+from scope_flwr.data.catalog import Catalog, Sample
+from scope_flwr.data.dataset import Dataset, group_numbers
+from scope_flwr.data.masks import read_mask
+from scope_flwr.data.renumbering import Renumbering
+from scope_flwr.inference.answers import Answers, Part
+from scope_flwr.inference.classifier import Classifier
+from scope_flwr.inference.thresholds import Decision, decided
 from scope_flwr.runs.evaluation_file import Scored
+from scope_flwr.tasks.multilabel import FindingCounts
+from scope_flwr.tasks.segmentation import PixelCounts, mask_at
+from scope_flwr.training.batches import Images
 
 
-def scored(
-    parts: Iterable[Part],
-    labels: np.ndarray,
-    groups: np.ndarray | None,
-    threshold: Threshold | None,
-    summable: bool = False,
-) -> Scored | None:
-    """`labels` and `groups` are indexed by the parts' rows. None if no image has a label."""
-    rows, answers, flags = zip(*parts, strict=True)
-    has_label = labels[np.concatenate(rows)] >= 0
-    if not has_label.any():
-        return None
-    kept, probabilities = np.concatenate(rows)[has_label], np.concatenate(answers)[has_label]
-    truth, predicted = labels[kept], decided(probabilities, threshold)
-    by_group = unfamiliar = None
-    if groups is not None:
-        # A patient with images of two classes is a case of each.
-        cases, places = np.unique(np.stack([groups[kept], truth]), axis=1, return_inverse=True)
-        means = np.zeros((cases.shape[1], probabilities.shape[1]))
-        np.add.at(means, places.ravel(), probabilities)
-        means /= np.bincount(places.ravel())[:, None]
-        by_group = Counts.of(cases[1], means, decided(means, threshold), summable)
-    if flags[0] is not None:
-        flagged = np.concatenate(flags)[has_label]
-        unfamiliar = (int(flagged.sum()), int((predicted == truth)[flagged].sum()))
-    return Scored(Counts.of(truth, probabilities, predicted, summable), by_group, unfamiliar)
+@dataclass(frozen=True)
+class Scoring:
+    catalog: Catalog
+    classes: list[str]  # the model's
+    threshold: Decision | None
+    summable: bool = False  # with other sites' counts
+
+    def of_dataset(
+        self, classifier: Classifier, dataset: Dataset, indices: np.ndarray
+    ) -> Scored | None:
+        """`indices` must not be in the order of the classes."""
+        rows = dataset.rows[indices]
+        answers = Answers(
+            classifier, Images.cached(dataset.images_path, rows, np.full(len(rows), -1))
+        )
+        samples = (dataset.catalog.samples[index] for index in indices)
+        return self.of(answers, dict(zip(rows.tolist(), samples, strict=True)))
+
+    def of(
+        self, parts: Iterable[Part], by_row: Mapping[int, Sample] | Sequence[Sample]
+    ) -> Scored | None:
+        """None if no image has a label."""
+        numbers = Renumbering.of(self.catalog, self.classes)
+        if self.catalog.task == SEGMENTATION:
+            return self._masks(parts, by_row, numbers)
+        rows, answers, flags = zip(*parts, strict=True)
+        samples = [by_row[row] for row in np.concatenate(rows).tolist()]
+        truth = numbers.labels(samples)
+        known = (truth.reshape(len(truth), -1) >= 0).any(axis=1)
+        if not known.any():
+            return None
+        truth, probabilities = truth[known], np.concatenate(answers)[known]
+        groups, unfamiliar = group_numbers(samples), None
+        by_group = None if groups is None else self._by_group(groups[known], truth, probabilities)
+        if flags[0] is not None:
+            flagged = np.concatenate(flags)[known]
+            right = decided(probabilities, self.threshold) == truth if truth.ndim == 1 else 0
+            unfamiliar = (int(flagged.sum()), int((flagged * right).sum()))
+        return Scored(self._counts(truth, probabilities), by_group, unfamiliar)
+
+    def _counts(self, truth: np.ndarray, probabilities: np.ndarray) -> Counts | FindingCounts:
+        kind = FindingCounts if self.catalog.task == MULTILABEL else Counts
+        return kind.of(truth, probabilities, decided(probabilities, self.threshold), self.summable)
+
+    def _by_group(
+        self, groups: np.ndarray, truth: np.ndarray, probabilities: np.ndarray
+    ) -> Counts | FindingCounts:
+        """A patient with images of two classes is a case of each, and has any image's findings."""
+        keys = np.stack([groups, truth]) if truth.ndim == 1 else groups[None]
+        places = np.unique(keys, axis=1, return_inverse=True)[1].ravel()
+        sizes = np.bincount(places)
+        means = np.zeros((len(sizes), probabilities.shape[1]))
+        np.add.at(means, places, probabilities)
+        cases = np.full((len(sizes), *truth.shape[1:]), -1)
+        np.maximum.at(cases, places, truth)
+        return self._counts(cases, means / sizes[:, None])
+
+    def _masks(
+        self,
+        parts: Iterable[Part],
+        by_row: Mapping[int, Sample] | Sequence[Sample],
+        numbers: Renumbering,
+    ) -> Scored | None:
+        """At each mask's own size. A group's Dice is the mean of its images'."""
+        assert self.catalog.mask_classes
+        total, flagged = None, []
+        dices: dict[str | int, list[float]] = defaultdict(list)
+        for part in parts:
+            for n, row in enumerate(part.rows.tolist()):
+                if (sample := by_row[row]).label < 0:
+                    continue
+                truth = numbers.of_masks[read_mask(sample, self.catalog.mask_classes)]
+                predicted = mask_at(part.probabilities[n], (truth.shape[1], truth.shape[0]))
+                counts = PixelCounts.of(truth, predicted, len(self.classes))
+                total = counts if total is None else PixelCounts.total([total, counts])
+                dices[sample.group or row].append(float(counts.dice[1]))
+                flagged += [] if part.unfamiliar is None else [part.unfamiliar[n]]
+        if total is None:
+            return None
+        means, by_group = np.array([np.mean(own) for own in dices.values()]), None
+        if len(self.classes) == 2 and any(isinstance(key, str) for key in dices):
+            by_group = PixelCounts(
+                total.confusion, np.array([len(means), means.sum(), means @ means])
+            )
+        return Scored(total, by_group, (int(sum(flagged)), 0) if flagged else None)

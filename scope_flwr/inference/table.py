@@ -13,10 +13,10 @@ from scope_flwr.errors import ScopeError
 from scope_flwr.files import spreadsheet_text, write_atomically
 
 if TYPE_CHECKING:
-    from scope_flwr.prediction import Prediction
+    from scope_flwr.prediction import Findings, Prediction
 
 _FIRST_COLUMNS = ["path", "label", "confidence"]
-_FLAG, _FLAGS = "unfamiliar", {True: "true", False: "false", None: ""}
+_FLAG, FLAGS = "unfamiliar", {True: "true", False: "false", None: ""}
 
 
 def lines(predictions: Iterable["Prediction"], classes: list[str]) -> Iterator[str]:
@@ -24,7 +24,24 @@ def lines(predictions: Iterable["Prediction"], classes: list[str]) -> Iterator[s
     for found in predictions:
         numbers = [f"{value:.6f}" for value in (found.confidence, *found.probabilities.values())]
         names = map(spreadsheet_text, (found.path or "", found.label))
-        yield line([*names, *numbers, _FLAGS[found.unfamiliar]])
+        yield line([*names, *numbers, FLAGS[found.unfamiliar]])
+
+
+def finding_lines(predictions: Iterable["Findings"], classes: list[str]) -> Iterator[str]:
+    """As a manifest of findings has them."""
+    names = (
+        f"p({name})" if name == "labels" else _column(spreadsheet_text(name)) for name in classes
+    )
+    yield line(["path", "labels", *names, _FLAG])
+    for found in predictions:
+        said = map(spreadsheet_text, (found.path or "", "|".join(found.labels) or "none"))
+        yield line(
+            [
+                *said,
+                *(f"{value:.6f}" for value in found.probabilities.values()),
+                FLAGS[found.unfamiliar],
+            ]
+        )
 
 
 def line(cells: Iterable[str]) -> str:
@@ -41,7 +58,7 @@ def check_replaceable(path: Path, images: Sequence[str] | None = None) -> None:
     if path.is_file():
         with path.open("rb") as file:
             start = file.read(64)
-    if start and not re.search(rb"path\W+label\W+confidence", start):
+    if start and not re.search(rb"path\W+label(\W+confidence|s\W)", start):
         raise ScopeError(f"--output {path} exists and holds something else than predictions.")
     if start and not _is_untouched(path, images):
         raise ScopeError(
@@ -81,7 +98,7 @@ def _is_untouched(path: Path, images: Sequence[str] | None) -> bool:
         same_images = images is None or [row[0] for row in rows] == list(
             map(spreadsheet_text, images)
         )
-        if header[-1] == _FLAG and all(row[-1] in _FLAGS.values() for row in rows):
+        if header[-1] == _FLAG and all(row[-1] in FLAGS.values() for row in rows):
             header, rows = header[:-1], [row[:-1] for row in rows]
         return (
             same_images and header[:3] == _FIRST_COLUMNS and all(_follows(header, r) for r in rows)

@@ -1,9 +1,12 @@
 """Which class a model names: the likeliest, or one of two from a threshold on."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 import numpy as np
 
+from scope_flwr.algorithms import ranking
+from scope_flwr.config.groups.run import CLASSIFICATION, MULTILABEL, SEGMENTATION
 from scope_flwr.data.names import Lookup
 from scope_flwr.errors import ScopeError, suggest
 from scope_flwr.runs.model_file import TrainedModel
@@ -24,29 +27,74 @@ class Threshold:
     ) -> "Threshold":
         if len(classes) != 2:
             raise ScopeError(f"A sensitivity needs two classes, and this model has {len(classes)}.")
-        if not 0 < sensitivity < 1:
-            raise ScopeError(f"A sensitivity is between 0 and 1, as in 0.95, not {sensitivity:g}.")
-        if not trained.calibration:
-            raise ScopeError(
-                "A sensitivity needs validation scores, and this model has none: it is from "
-                "release 0.1.0, or was trained with dp_epsilon, calibrate=false or no validation "
-                "images."
-            )
+        _check(trained, sensitivity)
+        assert trained.calibration and trained.calibration.ranks is not None
         index = positive_class(classes, positive)
         if (found := trained.calibration.threshold(index, sensitivity)) is None:
-            assert trained.calibration.ranks is not None
-            have, need = trained.calibration.ranks[index].sum(), sensitivity / (1 - sensitivity)
-            raise ScopeError(
-                f"A sensitivity of {sensitivity:g} needs {np.ceil(need - 1e-9):.0f} validation "
-                f"images of {classes[index]}, and the sites had {have}. Ask for less, or train "
-                "with a larger val_fraction."
-            )
+            raise _too_few(sensitivity, classes[index], trained.calibration.ranks[index].sum())
         return cls(index, found[0], sensitivity, found[1])
+
+    def described(self, classes: list[str]) -> dict[str, Any]:
+        return asdict(self) | {"positive": classes[self.positive]}
 
     def labels(self, probabilities: np.ndarray) -> np.ndarray:
         return np.where(
             probabilities[:, self.positive] >= self.value, self.positive, 1 - self.positive
         )
+
+
+@dataclass(frozen=True)
+class FindingThresholds:
+    """Each finding is named from its own probability on."""
+
+    values: np.ndarray
+    sensitivity: float | None  # as asked for
+
+    @classmethod
+    def of(
+        cls, trained: TrainedModel, classes: list[str], sensitivity: float | None
+    ) -> "FindingThresholds":
+        ranks = trained.calibration.ranks if trained.calibration else None
+        if sensitivity is None:
+            values = (
+                [0.5] * len(classes) if ranks is None else list(map(ranking.best_threshold, ranks))
+            )
+            return cls(np.array(values), None)
+        _check(trained, sensitivity)
+        assert ranks is not None
+        found = [ranking.threshold_for(own, sensitivity) for own in ranks]
+        for name, own, value in zip(classes, ranks, found, strict=True):
+            if value is None:
+                raise _too_few(sensitivity, name, own[1].sum())
+        return cls(np.array(found), sensitivity)
+
+    def described(self, classes: list[str]) -> dict[str, Any]:
+        return {
+            "sensitivity": self.sensitivity,
+            "values": dict(zip(classes, self.values.tolist(), strict=True)),
+        }
+
+    def labels(self, probabilities: np.ndarray) -> np.ndarray:
+        return probabilities >= self.values
+
+
+Decision = Threshold | FindingThresholds
+
+
+def threshold_of(
+    trained: TrainedModel,
+    task: str,
+    classes: list[str],
+    sensitivity: float | None = None,
+    positive: str | None = None,
+) -> Decision | None:
+    if task != CLASSIFICATION and (positive or (task == SEGMENTATION and sensitivity)):
+        raise ScopeError(
+            f"A model of task={task} takes no {'positive class' if positive else 'sensitivity'}."
+        )
+    if task == MULTILABEL:
+        return FindingThresholds.of(trained, classes, sensitivity)
+    return None if sensitivity is None else Threshold.of(trained, classes, sensitivity, positive)
 
 
 def positive_class(classes: list[str], name: str | None) -> int:
@@ -58,5 +106,24 @@ def positive_class(classes: list[str], name: str | None) -> int:
     return index
 
 
-def decided(probabilities: np.ndarray, threshold: Threshold | None) -> np.ndarray:
+def decided(probabilities: np.ndarray, threshold: Decision | None) -> np.ndarray:
     return threshold.labels(probabilities) if threshold else probabilities.argmax(axis=1)
+
+
+def _check(trained: TrainedModel, sensitivity: float) -> None:
+    if not 0 < sensitivity < 1:
+        raise ScopeError(f"A sensitivity is between 0 and 1, as in 0.95, not {sensitivity:g}.")
+    if not trained.calibration:
+        raise ScopeError(
+            "A sensitivity needs validation scores, and this model has none: it is from "
+            "release 0.1.0, or was trained with dp_epsilon, calibrate=false or no validation "
+            "images."
+        )
+
+
+def _too_few(sensitivity: float, name: str, have: int) -> ScopeError:
+    need = np.ceil(sensitivity / (1 - sensitivity) - 1e-9)
+    return ScopeError(
+        f"A sensitivity of {sensitivity:g} needs {need:.0f} validation images of {name}, and the "
+        f"sites had {have}. Ask for less, or train with a larger val_fraction."
+    )

@@ -110,6 +110,8 @@ class AdaptedViT(nn.Module):
         return [load for load in loads if load is not None]
 
     def summary(self, tokens: Tensor) -> Tensor:
+        if self.layout.dense:
+            return tokens[:, self.vit.num_prefix_tokens :].mean(dim=1)
         return tokens.mean(dim=1) if self.layout.avg_tokens else self.family.summary(tokens)
 
     def embed(self, pixels: Tensor) -> Tensor:
@@ -120,7 +122,10 @@ class AdaptedViT(nn.Module):
         """Run the tokens through blocks `first` to `last`, counted from 1."""
         layout, summaries = self.layout, []
         # The last block's shortcut would hide most tokens from a mean, or from a router.
-        shortcut = not layout.avg_tokens and Slot(layout.depth, "proj") not in layout.slots
+        shortcut = (
+            not (layout.avg_tokens or layout.dense)
+            and Slot(layout.depth, "proj") not in layout.slots
+        )
         # All blocks share one compiled function, whose variants are few.
         call = compiled(_call) if self.compiles else _call
         with self.watching_loads():
@@ -133,6 +138,9 @@ class AdaptedViT(nn.Module):
             return Pass(tokens, summaries, self.take_loads())
 
     def pool(self, tokens: Tensor) -> Tensor:
+        if self.layout.dense:
+            patches = self.vit.norm(tokens[:, self.vit.num_prefix_tokens :]).float()
+            return patches.unflatten(1, self.vit.patch_embed.grid_size)
         return self.with_length(self.family.pool(self.vit, tokens).float())
 
     def with_length(self, features: Tensor) -> Tensor:

@@ -10,11 +10,13 @@ from timm.models.resnet import ResNet
 from torch import Tensor, nn
 
 from scope_flwr.config import VIT, Settings
+from scope_flwr.config.groups.run import FROM_TIMM
 from scope_flwr.errors import ScopeError
 from scope_flwr.models.backbone import NO_FACTS, fingerprint_of, load_backbone
 from scope_flwr.models.backbones import State
 from scope_flwr.models.backbones.checkpoints import read_weights
 from scope_flwr.models.backbones.facts import Facts
+from scope_flwr.models.deeplab import MobileFeatures
 from scope_flwr.models.encoding import Encoding, compiled
 from scope_flwr.models.focalnet import FocalNet
 from scope_flwr.models.weight_files import find_weights
@@ -27,7 +29,7 @@ class Start:
     fingerprint: str = "random"
     mean: tuple[float, ...] = (0.5, 0.5, 0.5)
     std: tuple[float, ...] = (0.5, 0.5, 0.5)
-    architecture: str = ""  # of a ResNet
+    architecture: str = ""  # timm's name
     weights: State | None = None
 
 
@@ -37,22 +39,30 @@ def open_backbone(
     """A `Backbone` or a `Start`. Both have a fingerprint, a mean and a deviation."""
     if network == VIT:
         return load_backbone(model, image_size, facts)
-    return _resnet_start(model, pretrained) if network == "resnet" else Start()
+    return _timm_start(network, model, pretrained) if network in FROM_TIMM else Start()
 
 
-def _resnet_start(model: str, pretrained: bool) -> Start:
+def _timm_start(network: str, model: str, pretrained: bool) -> Start:
     checkpoint = find_weights(model, weights=pretrained)
     name = checkpoint.config.get("architecture", "")
     with torch.device("meta"):
         resnet = timm.create_model(name, num_classes=0) if timm.is_model(name) else None
-    if not isinstance(resnet, ResNet):
-        raise ScopeError(f"network=resnet needs one of timm's ResNets, and model={model} is none.")
+    if not (isinstance(resnet, ResNet) if network == "resnet" else name.startswith("mobilenetv2_")):
+        kind = "ResNets" if network == "resnet" else "MobileNetV2s"
+        raise ScopeError(
+            f"network={network} needs one of timm's {kind}, and model={model} is none."
+        )
+    assert resnet is not None
     stated = checkpoint.config.get("pretrained_cfg", {})
     mean = tuple(stated.get("mean", timm_data.IMAGENET_DEFAULT_MEAN))
     std = tuple(stated.get("std", timm_data.IMAGENET_DEFAULT_STD))
     if not pretrained:
         return Start(f"random {name}", mean, std, name)
-    weights = {k: v for k, v in read_weights(checkpoint.weights).items() if k[:3] != "fc."}
+    weights = {
+        k: v
+        for k, v in read_weights(checkpoint.weights).items()
+        if not k.startswith(("fc.", "classifier."))
+    }
     try:
         resnet.load_state_dict(weights, assign=True)
     except RuntimeError as error:
@@ -89,6 +99,9 @@ def whole_encoder(settings: Settings, backbone: Start) -> WholeEncoder:
         return WholeEncoder(FocalNet(width, depth), width, backbone)
     if settings.network == "cnn":
         return WholeEncoder(_DigitNetwork(width, depth), 4 * width, backbone)
+    if settings.network == "deeplab":
+        body = MobileFeatures(backbone.architecture, backbone.weights)
+        return WholeEncoder(body, body.width, backbone)
     resnet: Any = timm.create_model(backbone.architecture, num_classes=0, zero_init_last=False)
     if backbone.weights:
         resnet.load_state_dict(backbone.weights)

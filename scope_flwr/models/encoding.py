@@ -9,9 +9,12 @@ from torch import Tensor
 
 
 class Encoding(NamedTuple):
-    features: Tensor  # batch × width: what the head reads
+    features: (
+        Tensor  # batch × width: what the head reads. To segment, batch × rows × columns × width
+    )
     blocks: Tensor | None = None  # of a ViT. Shared blocks × batch × width
     loads: Tensor | None = None  # of adapters. Adapters × 2 × experts, as `route` gives them
+    pixels: Tensor | None = None  # what was encoded, for a decoder
 
 
 @functools.cache

@@ -1,7 +1,7 @@
 """An encoder and a head, with named arrays: the model of every method."""
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -13,7 +13,10 @@ from scope_flwr.algorithms import Arrays
 from scope_flwr.algorithms.layout import RULE_U, RULE_V, Layout, Shapes, Slot
 from scope_flwr.algorithms.start import starting_values
 from scope_flwr.config import VIT, Settings
+from scope_flwr.config.groups.run import MULTILABEL, SEGMENTATION
 from scope_flwr.models.adapted_vit import AdaptedViT
+from scope_flwr.models.decoder import Decoder, resized
+from scope_flwr.models.deeplab import PyramidHead
 from scope_flwr.models.encoders import WholeEncoder, whole_encoder
 from scope_flwr.models.focalnet import PROJECTIONS
 from scope_flwr.seeding import derive_seed
@@ -126,12 +129,16 @@ class Network(Named):
             width = self.width = self.encoder.width
             if kind == "mlp":
                 self.head = Mlp(width, settings.head_width, classes)
+            elif settings.network == "deeplab":
+                self.head = PyramidHead(width, classes)
             elif settings.network == "cnn":
                 hidden = nn.Linear(width, CNN_HEAD_WIDTH)
                 self.head = nn.Sequential(hidden, nn.ReLU(), nn.Linear(CNN_HEAD_WIDTH, classes))
             else:
                 self.head = nn.Linear(width, classes)
-        self.local_head = None
+            has_decoder = settings.network == VIT and layout.decoder_width
+            self.decoder = Decoder(width, layout.decoder_width, classes) if has_decoder else None
+        self.local_head, self._task = None, settings.task
         if self._is_scopes:
             self.load(values)
         if kind == "paired":
@@ -175,10 +182,23 @@ class Network(Named):
         """Without its private adapters, it is the model that a site that took no part gets."""
         return nullcontext() if wanted or not self.trunk else self.vit.using(self.shared_slots)
 
-    def probabilities(self, features: Tensor) -> Tensor:
+    def logits(
+        self, features: Tensor, pixels: Tensor | None, heads: Sequence[nn.Module]
+    ) -> list[Tensor]:
+        """Of each of `heads`. A mask's need the `pixels`."""
+        found = [head(features) for head in heads]
+        if self._task != SEGMENTATION:
+            return found
+        assert pixels is not None
+        detail = self.decoder(features, pixels) if self.decoder else 0
+        return [resized(own.permute(0, 3, 1, 2), pixels) + detail for own in found]
+
+    def probabilities(self, features: Tensor, pixels: Tensor | None = None) -> Tensor:
         """With a site's own head beside the global one, the mean of the two."""
         heads = [self.head] if self.local_head is None else [self.head, self.local_head]
-        return torch.stack([head(features).softmax(dim=1) for head in heads]).mean(dim=0)
+        logits = self.logits(features, pixels, heads)
+        each = [own.sigmoid() if self._task == MULTILABEL else own.softmax(dim=1) for own in logits]
+        return torch.stack(each).mean(dim=0)
 
     def part(self, which: str | None) -> list[str]:
         """The arrays that a method's `private:` names."""
@@ -209,7 +229,7 @@ class Network(Named):
         return {self.stored_name(name): tensors[name] for name in kept}
 
     def _heads(self) -> dict[str, nn.Module]:
-        heads = {"head": self.head, "local_head": self.local_head}
+        heads = {"head": self.head, "local_head": self.local_head, "decoder": self.decoder}
         return {name: head for name, head in heads.items() if head is not None}
 
 

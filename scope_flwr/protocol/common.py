@@ -22,13 +22,14 @@ def check_tally(name: str, tally: Tally | None, sender: Sender) -> None:
     if list(map(len, tally)) != [sender.classes] * 2 or np.greater(tally[0], tally[1]).any():
         raise Refused(f"the field '{name}' holds impossible counts")
     # A site that claimed more validation images than it has would choose the round alone.
-    if (images := sender.validation_images) not in (None, sum(tally[1])):
+    if (images := sender.validation_images) not in (None, sum(tally[1])) and sender.counts_images:
         raise Refused(f"the field '{name}' does not count its {images} validation images")
 
 
 def check_class_counts(counts: np.ndarray, sender: Sender) -> None:
     images = sender.training_images
-    if (counts < 0).any() or (counts % 1).any() or counts.sum(dtype=np.float64) != images:
+    is_whole = not (counts % 1).any() and counts.sum(dtype=np.float64) == images
+    if (counts < 0).any() or counts.max() > images or (sender.counts_images and not is_whole):
         raise Refused(f"its class counts do not add up to its {images} images")
 
 

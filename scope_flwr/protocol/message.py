@@ -64,6 +64,7 @@ class Sender:
     classes: int
     training_images: int
     validation_images: int | None
+    counts_images: bool = True  # whether its counts by class add up to its images
 
 
 @dataclass_transform(kw_only_default=True, eq_default=False)

@@ -1,24 +1,18 @@
 """An evaluation's figures: a page of their own, or the first part of a deployment's report."""
 
+from dataclasses import replace
 from typing import Any
 
+from scope_flwr.algorithms.scores import NAMES, titled
+from scope_flwr.config.groups.run import CLASSIFICATION, MULTILABEL, SEGMENTATION
 from scope_flwr.report.page import Block, Headline, Page, Section, Table, Text
 from scope_flwr.report.prediction_sections import calibration_section, cautions, classes_section
 from scope_flwr.report.words import NOTHING, area, area_span, counted, percent, span, without_paths
 from scope_flwr.runs.evaluation_file import VALIDATION, Evaluation, Scored
 
-NAMES = {
-    "balanced_accuracy": "Balanced accuracy",
-    "sensitivity": "Sensitivity",
-    "specificity": "Specificity",
-    "auroc": "AUROC",
-    "accuracy": "Accuracy",
-    "calibration_error": "Calibration error",
-}
-
 
 def evaluation_page(evaluation: Evaluation) -> Page:
-    images = evaluation.scores(evaluation.overall.by_image).accuracy.total
+    images = evaluation.overall.by_image.size
     subtitle = f"{counted(images, 'labelled image')} · {len(evaluation.classes)} classes"
     title = f"Evaluation of {evaluation.model}"
     return Page(title, subtitle, headlines(evaluation), sections(evaluation))
@@ -26,23 +20,48 @@ def evaluation_page(evaluation: Evaluation) -> Page:
 
 def headlines(evaluation: Evaluation) -> list[Headline]:
     figures = evaluation.scores(evaluation.overall.by_image).figures()
-    shown = [key for key in NAMES if key in figures][:4]
+    shown = _shown(figures)[:4]
     texts = {key: _cells(key, figures[key]) for key in shown}
-    return [Headline(NAMES[key], value, f"95% interval {at}") for key, (value, at) in texts.items()]
+    return [
+        Headline(titled(key), value, "" if at == NOTHING else f"95% interval {at}")
+        for key, (value, at) in texts.items()
+    ]
 
 
 def sections(evaluation: Evaluation) -> list[Section]:
     scores = evaluation.scores(evaluation.overall.by_image)
     blocks: list[Block] = [Text(without_paths(words), alert=True) for words in evaluation.warnings]
-    blocks += [*cautions(scores), figures_table(evaluation, evaluation.overall)]
+    is_plain = evaluation.task == CLASSIFICATION
+    blocks += [
+        *(cautions(scores) if is_plain else []),
+        figures_table(evaluation, evaluation.overall),
+    ]
     blocks += map(Text, remarks(evaluation))
     by_site: list[Block] = [sites_table(evaluation)] if evaluation.sites else []
-    return [
-        Section("Evaluation", blocks),
-        Section("Site by site", by_site),
-        classes_section(scores),
-        calibration_section(scores),
+    found = [Section("Evaluation", blocks), Section("Site by site", by_site)]
+    if is_plain:
+        return [*found, classes_section(scores), calibration_section(scores)]
+    tables = [classes_table(evaluation, evaluation.overall)]
+    tables += [
+        replace(classes_table(evaluation, own), folded=f"At {site}")
+        for site, own in evaluation.sites.items()
     ]
+    return [*found, Section("Classes", tables)]
+
+
+def classes_table(evaluation: Evaluation, part: Scored) -> Table:
+    by_class = evaluation.scores(part.by_image).figures()["classes"]
+    shown, thresholds = (
+        _shown(next(iter(by_class.values()))),
+        (evaluation.threshold or {}).get("values"),
+    )
+    rows = [
+        [name, f"{own['count']:,}", *(_cell(key, own[key]) for key in shown)]
+        + ([f"{thresholds[name]:.3g}"] if thresholds else [])
+        for name, own in by_class.items()
+    ]
+    head = ["Class", "Pixels" if evaluation.task == SEGMENTATION else "Images", *map(titled, shown)]
+    return Table(head + ["Threshold"] * bool(thresholds), rows)
 
 
 def figures_table(evaluation: Evaluation, part: Scored) -> Table:
@@ -54,9 +73,8 @@ def figures_table(evaluation: Evaluation, part: Scored) -> Table:
         for cell in (f"By {unit} ({own['count']:,})", "95% interval")
     ]
     rows = [
-        [name, *(cell for own in found.values() for cell in _cells(key, own[key]))]
-        for key, name in NAMES.items()
-        if key in found["image"]
+        [titled(key), *(cell for own in found.values() for cell in _cells(key, own[key]))]
+        for key in _shown(found["image"])
     ]
     note = "The intervals take the images as independent."
     if part.by_group:
@@ -64,7 +82,17 @@ def figures_table(evaluation: Evaluation, part: Scored) -> Table:
             "A group's answer is the mean of its images' probabilities. Images of one group are "
             "not independent, so rely on the intervals by group."
         )
-    if len(evaluation.classes) > 2:
+    if evaluation.task == SEGMENTATION:
+        is_binary = len(evaluation.classes) == 2
+        note = (
+            "Dice is the second class's, averaged over the images."
+            if is_binary
+            else "Dice is the mean over the classes."
+        )
+        note += " IoU is over all pixels, at the masks' own size."
+    elif evaluation.task == MULTILABEL:
+        note += " Each figure is the mean over the findings."
+    elif len(evaluation.classes) > 2:
         note += " AUROC is the mean over the classes, each against the others."
     return Table(["", *head], rows, note)
 
@@ -73,14 +101,14 @@ def sites_table(evaluation: Evaluation) -> Table:
     figures = {
         site: evaluation.scores(own.by_image).figures() for site, own in evaluation.sites.items()
     }
-    shown = [key for key in NAMES if key in next(iter(figures.values()))][:4]
+    shown = _shown(next(iter(figures.values())))[:4]
     rows = []
     for site, own in figures.items():
         part = evaluation.sites[site]
         flagged = percent(part.unfamiliar and part.unfamiliar[0] / own["count"])
-        cells = ("\n".join(_cells(key, own[key])) for key in shown)
+        cells = (_cell(key, own[key]) for key in shown)
         rows.append([site, part.on, f"{own['count']:,}", *cells, flagged])
-    head = ["Site", "Scored on", "Images", *(NAMES[key] for key in shown), "Unfamiliar"]
+    head = ["Site", "Scored on", "Images", *map(titled, shown), "Unfamiliar"]
     note = (
         "Under each figure is its 95% interval. Only a new site shows how the model carries over."
     )
@@ -91,18 +119,18 @@ def sites_table(evaluation: Evaluation) -> Table:
 
 def remarks(evaluation: Evaluation) -> list[str]:
     found, part = [], evaluation.overall
-    if len(evaluation.classes) == 2:
+    if evaluation.has_positive:
         found.append(f"The positive class is {evaluation.classes[evaluation.positive]}.")
-    if threshold := evaluation.threshold:
+    if (threshold := evaluation.threshold) and evaluation.has_positive:
         found.append(
             f"It is named from a probability of {threshold['value']:.3g}, which was set on the "
             f"sites' validation images for a sensitivity of {percent(threshold['sensitivity'])}."
         )
     if part.unfamiliar:
-        (flagged, right), whole = part.unfamiliar, evaluation.scores(part.by_image).accuracy
-        words = f"The model finds {flagged:,} of the {whole.total:,} images unfamiliar."
-        if 0 < flagged < whole.total:
-            rest = (whole.hits - right) / (whole.total - flagged)
+        (flagged, right), images = part.unfamiliar, part.by_image.size
+        words = f"The model finds {flagged:,} of the {images:,} images unfamiliar."
+        if 0 < flagged < images and evaluation.task == CLASSIFICATION:
+            rest = (evaluation.scores(part.by_image).accuracy.hits - right) / (images - flagged)
             words += (
                 f" Its accuracy is {percent(right / flagged)} on those, and {percent(rest)} on "
                 "the rest."
@@ -111,8 +139,18 @@ def remarks(evaluation: Evaluation) -> list[str]:
     return found
 
 
+def _shown(figures: dict[str, Any]) -> list[str]:
+    """The scores that a task has, the most telling first."""
+    order = ["auroc", "average_precision"] * ("average_precision" in figures)
+    return list(dict.fromkeys([*order, *(key for key in NAMES if key in figures)]))
+
+
+def _cell(key: str, figure: dict[str, Any]) -> str:
+    return "\n".join(_cells(key, figure)) if figure["interval"] else _cells(key, figure)[0]
+
+
 def _cells(key: str, figure: dict[str, Any]) -> tuple[str, str]:
     value, interval = figure["value"], figure["interval"]
-    if key == "auroc":
+    if key in ("auroc", "average_precision"):
         return area(value), area_span(interval)
     return percent(value), span(interval) if interval else NOTHING

@@ -34,7 +34,7 @@ class Card:
     evaluation: Evaluation | None
     names_sites: bool
     adapted_to: int  # images
-    threshold: dict[str, float] | None
+    threshold: dict[str, Any] | None
     has_onnx: bool
 
     def markdown(self) -> str:
@@ -60,9 +60,15 @@ class Card:
     def _classes(self) -> list[str]:
         classes = self.description.classes
         found = [_table(["Output", "Class"], [[str(n), name] for n, name in enumerate(classes)])]
-        if self.threshold and self.description.decision:
+        if self.threshold and "values" in self.threshold:
+            rows = [
+                [str(n), name, f"{self.threshold['values'][name]:.6g}"]
+                for n, name in enumerate(classes)
+            ]
+            return [_table(["Output", "Finding", "Named from"], rows)]
+        if self.threshold:
             found.append(
-                f"Name {_text(self.description.decision['positive'])} if its probability is at "
+                f"Name {_text(self.threshold['positive'])} if its probability is at "
                 f"least {self.threshold['value']:.6g}. That was set for a sensitivity of "
                 f"{percent(self.threshold['sensitivity'])} on the sites' validation images, where "
                 f"the specificity was {percent(self.threshold['specificity'])}."
@@ -84,6 +90,8 @@ class Card:
         ]
         if self.has_onnx:
             same = "`scope-flwr predict` on this folder"
+            if self.description.run_settings().is_dense:
+                same = f"each class at each pixel, batch × classes × {size} × {size}, as in {same}"
             same += " with `--no-adapt`" * self.description.run_settings().adapts
             found += [
                 f"`model.onnx` takes those bytes as `images`, batch × {size} × {size} × 3, and "
@@ -175,13 +183,13 @@ class Card:
         limits = [
             "It is no medical device, and nobody has approved it for decisions about people.",
             "It can do much worse at a new site. Evaluate it there on labelled images first.",
-            "It always names one of its classes, whatever the image shows.",
+            "It knows only its own classes, whatever the image shows.",
             "`scope-flwr predict` flags images that are unlike the training images, but not all."
             if self.model.familiarity
             else "It cannot tell an image that is unlike the training images.",
             "Its confidence was fitted to the sites' validation images, and is too high where its "
             "accuracy is lower."
-            if self.model.calibration
+            if self.model.calibration and self.description.run_settings().task == "classification"
             else "Its confidence is not calibrated, so it is not the chance of being right.",
         ]
         return ["\n".join(f"- {limit}" for limit in limits)]

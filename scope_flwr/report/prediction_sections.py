@@ -59,7 +59,7 @@ def classes_section(predictions: Scores, lead: Sequence[Block] = ()) -> Section:
         "Each row shows where the images of one class went. A dark cell off the diagonal is a "
         f"habitual mistake, and a dark column is a class that the model falls back on.{limit}",
     )
-    return Section("Classes", [*blocks, class_table(predictions)])
+    return Section("Classes", [*blocks, _class_table(predictions)])
 
 
 def calibration_section(predictions: Scores, lead: Sequence[Block] = ()) -> Section:
@@ -121,7 +121,7 @@ def _two_classes(predictions: Scores) -> list[Block]:
     return [table, *chart("roc", figures.roc(predictions), reading)]
 
 
-def class_table(predictions: Scores) -> Table:
+def _class_table(predictions: Scores) -> Table:
     rows = []
     for index, share in enumerate(predictions.recalls):
         mistakes = predictions.confusion[index].copy()

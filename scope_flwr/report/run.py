@@ -15,6 +15,7 @@ from scope_flwr.errors import ScopeError
 from scope_flwr.files import read_mapping
 from scope_flwr.runs.folder import RunFolder
 from scope_flwr.runs.held_out_file import HeldOut, load_held_out
+from scope_flwr.tasks import TASKS
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,12 @@ class Run:
         selected = [e for e in self.rounds if e["round"] == self.result.get("selected_round")]
         return (selected or self.rounds or [{}])[-1]
 
-    def curve(self, kind: str, field: str = "accuracy") -> dict[int, float]:
+    @property
+    def validated_by(self) -> str:
+        return TASKS[self.fact("task") or "classification"].validated_by
+
+    def curve(self, kind: str, field: str = "") -> dict[int, float]:
+        field = field or self.validated_by
         return {e["round"]: e[field] for e in self.events if e["event"] == kind and field in e}
 
     @cached_property

@@ -1,6 +1,7 @@
 """The report of one run."""
 
 from scope_flwr.algorithms.predictions import Predictions, Share
+from scope_flwr.algorithms.scores import NAMES, titled
 from scope_flwr.report import evaluation_sections, figures
 from scope_flwr.report.method_sections import (
     method_section,
@@ -52,15 +53,17 @@ def run_page(run: Run) -> Page:
         traffic_section(run),
         record_section([run]),
     ]
+    first = (
+        evaluation_sections.headlines(evaluation) if evaluation else _headlines(run, predictions)
+    )
     if run.settings.get("sites"):  # it has no data set to be named after
-        first = evaluation_sections.headlines(evaluation) if evaluation else _headlines(run, None)
         return Page(
             run.folder.path.absolute().name, f"{run.method} · {_subtitle(run)}", first, sections
         )
     title = f"Run of {run.method}"
     if dataset := run.settings.get("dataset"):
         title += f" on {dataset_name(dataset)}"
-    return Page(title, _subtitle(run), _headlines(run, predictions), sections)
+    return Page(title, _subtitle(run), first, sections)
 
 
 def _subtitle(run: Run) -> str:
@@ -102,6 +105,14 @@ def _summary(run: Run, predictions: Predictions | None, is_evaluated: bool) -> l
     if not run.result:
         state = f"failed: {without_paths(run.error)}" if run.error else "has not finished."
         return [Text(f"This run {state}", alert=True), Text("Below is what it recorded so far.")]
+    if run.validated_by != "accuracy":
+        value = percent(run.result["validation"].get(run.validated_by))
+        words = (
+            f"Round {run.result['selected_round']} was kept. Its {NAMES[run.validated_by]} on "
+            f"validation is {value}."
+        )
+        words += " No labelled test images were scored." * (not is_evaluated)
+        return [Text(words, alert=not is_evaluated), *_sites_table(run)]
     validation = _validation(run)
     rows = [["Source validation", *share_cells(validation)]]
     scored = "The sites' own test images" if run.at_home else f"Held out: {run.fact('test_domain')}"
@@ -175,12 +186,12 @@ def _sites_table(run: Run) -> list[Block]:
             name,
             f"{own['train']:,}",
             f"{own['val']:,}",
-            percent(scored.get(name, {}).get("accuracy")),
+            percent(scored.get(name, {}).get(run.validated_by)),
             *([percent(tested.get(name))] if tested else []),
         ]
         for name, own in run.result.get("clients", {}).items()
     ]
-    head = ["Site", "Training images", "Validation images", "Validation accuracy"]
+    head = ["Site", "Training images", "Validation images", f"Validation {NAMES[run.validated_by]}"]
     head += ["Test accuracy"] if tested else []
     return [Table(head, rows, folded="Every site, as a table")] if rows else []
 
@@ -196,4 +207,4 @@ def _rounds_section(run: Run) -> Section:
         reading += " If the held-out curve falls while validation rises, the model overfits."
     otherwise = "No round was scored." if run.rounds else "This run has no round of training."
     drawn = chart("accuracy-by-round", figures.accuracy_by_round(run), reading, otherwise)
-    return Section("Accuracy by round", drawn)
+    return Section(f"{titled(run.validated_by)} by round", drawn)

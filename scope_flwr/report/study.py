@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from scope_flwr.algorithms.scores import NAMES
 from scope_flwr.errors import ScopeError
 from scope_flwr.files import check_version, read_mapping
 from scope_flwr.report.run import Run, read_run
@@ -45,7 +46,7 @@ class Study:
     @property
     def score(self) -> str:
         """What the table's cells hold, in words."""
-        return str(self.summary.get("score", "accuracy")).replace("_", " ")
+        return NAMES[self.summary.get("score", "accuracy")]
 
     @property
     def at_home(self) -> bool:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from scope_flwr.algorithms.predictions import Predictions, pool
+from scope_flwr.algorithms.scores import titled
 from scope_flwr.experiments.tables import with_differences, without_lone_totals
 from scope_flwr.report import figures
 from scope_flwr.report.figures.accuracy import MOST_DOMAINS
@@ -105,7 +106,12 @@ def _table_section(study: Study) -> Section:
     if study.summary["selection"] == "oracle":
         words = "Oracle: each run's round was chosen on the held-out domain. A new site has no "
         blocks.append(Text(f"{words}labels to choose by, and should expect less.", alert=True))
-    header = [f"{study.score.capitalize()} (%)", *study.domains, "Mean", "Worst domain"]
+    header = [
+        f"{study.score[0].upper()}{study.score[1:]} (%)",
+        *study.domains,
+        "Mean",
+        "Worst domain",
+    ]
     table = [header, *(_table_row(row, study.domains) for row in study.rows)]
     header, *rows = with_differences(without_lone_totals(table), study.summary)
     caption = without_paths(study.summary["caption"])
@@ -164,6 +170,7 @@ def _detail_sections(study: Study) -> list[Section]:
             classes_section(predictions, [lead, *cautions(predictions)]),
             calibration_section(predictions, [lead]),
         ]
+    sections.append(Section("By class", _by_class(study, featured)))
     pair = study.side_by_side()
     run = pair[-1]
     domain, seed = next(key for key, own in featured.runs.items() if own is run)
@@ -179,6 +186,20 @@ def _detail_sections(study: Study) -> list[Section]:
         method_section(run, [one]),
         Section("Traffic", [Text("The first finished run of each row."), *traffic]),
     ]
+
+
+def _by_class(study: Study, row: Row) -> list[Block]:
+    """Of findings and masks, whose runs keep no predictions."""
+    runs = [run for run in row.one_per_domain() if "test_by_class" in run.result]
+    if not runs:
+        return []
+    score = "dice" if runs[0].fact("task") == "segmentation" else study.summary["score"]
+    rows = [
+        [name, *(percent(run.result["test_by_class"][name][score]) for run in runs)]
+        for name in runs[0].classes
+    ]
+    head = [titled(score), *(run.fact("test_domain") or "All sites" for run in runs)]
+    return [Table(head, rows, f"{row.label}, with the first finished seed of each.")]
 
 
 def _pooled(row: Row) -> Predictions | None:

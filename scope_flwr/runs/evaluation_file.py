@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from scope_flwr.algorithms.averaging import summed
-from scope_flwr.algorithms.predictions import Counts, Scores
+from scope_flwr.config.groups.run import CLASSIFICATION
 from scope_flwr.errors import ScopeError
 from scope_flwr.files import check_version, read_mapping
 from scope_flwr.runs.folder import RunFolder
+from scope_flwr.tasks import TASKS
 
 FORMAT_VERSION = 1
 FILE_NAME = "evaluation.json"
@@ -27,18 +27,15 @@ NEW, UNUSED, VALIDATION = (
 class Scored:
     """One set of images."""
 
-    by_image: Counts
-    by_group: Counts | None = None  # if the images have groups
+    by_image: Any  # the task's counts
+    by_group: Any = None  # if the images have groups
     unfamiliar: tuple[int, int] | None = None  # the flagged images, and the right ones among them
     on: str = ""
 
     @classmethod
     def pooled(cls, parts: Sequence["Scored"]) -> "Scored":
         """At a site without groups, each image is its own."""
-
-        def total(counts: list[Counts]) -> Counts:
-            return Counts.from_arrays(summed([own.arrays() for own in counts]))
-
+        total = type(parts[0].by_image).total
         by_group = [part.by_group or part.by_image for part in parts]
         flagged = [part.unfamiliar for part in parts if part.unfamiliar]
         return cls(
@@ -54,12 +51,17 @@ class Evaluation:
     classes: list[str]
     overall: Scored
     positive: int = 1
-    threshold: dict[str, float] | None = None
+    threshold: dict[str, Any] | None = None
     sites: dict[str, Scored] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    task: str = CLASSIFICATION
 
-    def scores(self, counts: Counts) -> Scores:
-        return Scores(self.classes, counts, self.positive)
+    def scores(self, counts: Any) -> Any:
+        return TASKS[self.task].scores_type(self.classes, counts, self.positive)
+
+    @property
+    def has_positive(self) -> bool:
+        return self.task == CLASSIFICATION and len(self.classes) == 2
 
     @property
     def new_sites(self) -> Scored | None:
@@ -68,8 +70,8 @@ class Evaluation:
 
     def as_json(self) -> dict[str, Any]:
         found: dict[str, Any] = {"format_version": FORMAT_VERSION, "model": self.model}
-        found["classes"] = self.classes
-        found["positive_class"] = self.classes[self.positive] if len(self.classes) == 2 else None
+        found |= {"task": self.task, "classes": self.classes}
+        found["positive_class"] = self.classes[self.positive] if self.has_positive else None
         found |= {"threshold": self.threshold, "warnings": self.warnings}
         found |= self._figures(self.overall)
         if self.sites:
@@ -83,10 +85,12 @@ class Evaluation:
     def read(cls, path: Path) -> "Evaluation":
         check_version(path, stored := read_mapping(path), FORMAT_VERSION)
         try:
-            classes, name = stored["classes"], stored["positive_class"]
-            sites = {site: _scored(own) for site, own in stored.get("sites", {}).items()}
+            classes, name, task = stored["classes"], stored["positive_class"], stored["task"]
+            sites = {site: _scored(own, task) for site, own in stored.get("sites", {}).items()}
             rest = (classes.index(name) if name else 1, stored["threshold"], sites)
-            return cls(stored["model"], classes, _scored(stored), *rest, stored["warnings"])
+            return cls(
+                stored["model"], classes, _scored(stored, task), *rest, stored["warnings"], task
+            )
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise ScopeError(f"{path} is damaged: {error!r}. Evaluate again.") from None
 
@@ -95,10 +99,14 @@ class Evaluation:
         found = {name: own and self.scores(own).figures() for name, own in levels.items()}
         flags: dict[str, Any] | None = None
         if part.unfamiliar:
-            (flagged, right), whole = part.unfamiliar, self.scores(part.by_image).accuracy
-            rest = whole.total - flagged
-            flags = {"count": flagged, "right": right, "share": flagged / whole.total}
-            flags["accuracy_of_the_rest"] = (whole.hits - right) / rest if rest else None
+            flagged, right = part.unfamiliar
+            flags = {"count": flagged, "share": flagged / part.by_image.size}
+            if self.task == CLASSIFICATION:
+                rest, hits = part.by_image.size - flagged, self.scores(part.by_image).accuracy.hits
+                flags |= {
+                    "right": right,
+                    "accuracy_of_the_rest": (hits - right) / rest if rest else None,
+                }
         counts = {name: own and own.lists() for name, own in levels.items()}
         return found | {"unfamiliar": flags, "counts": counts}
 
@@ -108,11 +116,11 @@ def evaluation_in(folder: RunFolder) -> Evaluation | None:
     return Evaluation.read(path) if path.is_file() else None
 
 
-def _scored(stored: dict[str, Any]) -> Scored:
+def _scored(stored: dict[str, Any], task: str) -> Scored:
     counts, flags = stored["counts"], stored["unfamiliar"]
     return Scored(
-        Counts.from_arrays(counts["by_image"]),
-        counts["by_group"] and Counts.from_arrays(counts["by_group"]),
-        flags and (flags["count"], flags["right"]),
+        TASKS[task].counts_type.from_arrays(counts["by_image"]),
+        counts["by_group"] and TASKS[task].counts_type.from_arrays(counts["by_group"]),
+        flags and (flags["count"], flags.get("right", 0)),
         stored.get("scored_on", ""),
     )

@@ -6,6 +6,7 @@ import shutil
 import time
 from typing import Any
 
+from scope_flwr.algorithms.scores import NAMES
 from scope_flwr.runs.folder import RunFolder
 
 
@@ -75,6 +76,7 @@ def describe(event: dict[str, Any]) -> str:
         return f"round {number}: trained" + (f"; ε spent so far {spent:.2f}" if spent else "")
     if kind == "train":
         return f"round {number}: training loss {event['loss']:.3f}"
-    accuracy = f"{event['accuracy']:.1%}" if "accuracy" in event else "unknown (no images)"
+    score = next((key for key in ("accuracy", *NAMES) if key in event), None)
+    said = f"{NAMES[score]} {event[score]:.1%}" if score else "score unknown (no images)"
     where = "validation" if kind == "validation" else "held-out"
-    return f"round {number}: {where} accuracy {accuracy}"
+    return f"round {number}: {where} {said}"

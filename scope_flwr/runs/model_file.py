@@ -15,6 +15,7 @@ from scope_flwr.algorithms.correction import Correction
 from scope_flwr.algorithms.familiarity import Familiarity
 from scope_flwr.algorithms.layout import HEAD_BIAS, HEAD_WEIGHT
 from scope_flwr.config import PLACES, Settings, stored_settings
+from scope_flwr.config.groups.run import FROM_TIMM
 from scope_flwr.config.method import Traits
 from scope_flwr.runs import tensor_file
 
@@ -97,7 +98,7 @@ def describe_model(settings: Settings, classes: list[str], backbone: Any) -> Des
     from scope_flwr.data.form import KEYS as FORM_KEYS
 
     # A model is handed on, so it leaves out where its data and its run were kept.
-    places = (*PLACES, *FORM_KEYS, "sites", "late_sites")
+    places = (*PLACES, *(key for key in FORM_KEYS if key != "task"), "sites", "late_sites")
     names = {key: Path(getattr(settings, key)).name for key in ("method", "recipe_of")}
     return Description(
         classes=classes,
@@ -109,7 +110,7 @@ def describe_model(settings: Settings, classes: list[str], backbone: Any) -> Des
             "decoding": DECODE_RULES | {"window": settings.window},
         },
         backbone={"model": settings.model, "fingerprint": backbone.fingerprint}
-        | ({"architecture": backbone.architecture} if settings.network == "resnet" else {}),
+        | ({"architecture": backbone.architecture} if settings.network in FROM_TIMM else {}),
         method=settings.traits.as_dict(),
     )
 

@@ -57,14 +57,24 @@ class Augmentation:
         return np.column_stack([size, centre, matrix.reshape(count, 9), lift]).astype(np.float32)
 
 
+def moved(masks: Tensor, draws: Tensor) -> Tensor:
+    """Crop and flip batch × size × size class indices as `augment` does their images."""
+    grid = _grid(masks, draws)
+    return F.grid_sample(masks[:, None].float(), grid, "nearest", "border", False)[:, 0].long()
+
+
 def augment(raw: Tensor, draws: Tensor) -> Tensor:
     """Turn batch × size × size × 3 bytes into batch × 3 × size × size pixels in [0, 1]."""
-    side = raw.shape[1]
-    steps = (2 * torch.arange(side, device=raw.device) + 1) / side - 1
-    x, y = (draws[:, 0:2, None] * steps + draws[:, 2:4, None]).unbind(1)
-    grid = torch.stack(torch.broadcast_tensors(x[:, None, :], y[:, :, None]), dim=3)
+    grid = _grid(raw, draws)
     pixels = F.grid_sample(to_pixels(raw), grid, padding_mode="border", align_corners=False)
     red, green, blue = pixels.mean(dim=(2, 3)).unbind(1)
     lift = draws[:, 13] * (LUMA[0] * red + LUMA[1] * green + LUMA[2] * blue)
     matrix = draws[:, 4:13].reshape(-1, 3, 3)
     return torch.baddbmm(lift[:, None, None], matrix, pixels.flatten(2)).clamp(0, 1).view_as(pixels)
+
+
+def _grid(batch: Tensor, draws: Tensor) -> Tensor:
+    side = batch.shape[1]
+    steps = (2 * torch.arange(side, device=batch.device) + 1) / side - 1
+    x, y = (draws[:, 0:2, None] * steps + draws[:, 2:4, None]).unbind(1)
+    return torch.stack(torch.broadcast_tensors(x[:, None, :], y[:, :, None]), dim=3)

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 AHEAD = 3
+_ALL = slice(None)
 
 
 @dataclass(frozen=True)
@@ -20,19 +21,40 @@ class Images:
 
     pixels: Any  # an array, or anything else that gives the rows that it is indexed with
     rows: np.ndarray
-    labels: np.ndarray
+    labels: np.ndarray  # each image's class, or its findings
     file: Path | None = None  # of the pixels, if they lie in the cache
+    masks: np.ndarray | None = None  # with the same rows as the pixels
+    mask_table: np.ndarray | None = None  # each stored value's class, if those differ
 
     @classmethod
-    def cached(cls, file: Path, rows: np.ndarray, labels: np.ndarray) -> "Images":
-        return cls(np.load(file, mmap_mode="r"), rows, labels, file)
+    def cached(
+        cls,
+        file: Path,
+        rows: np.ndarray,
+        labels: np.ndarray,
+        masks: Path | None = None,
+        mask_table: np.ndarray | None = None,
+    ) -> "Images":
+        outlines = np.load(masks, mmap_mode="r") if masks else None
+        return cls(np.load(file, mmap_mode="r"), rows, labels, file, outlines, mask_table)
 
     def some(self, indices: np.ndarray | slice) -> "Images":
-        return Images(self.pixels, self.rows[indices], self.labels[indices], self.file)
+        return replace(self, rows=self.rows[indices], labels=self.labels[indices])
+
+    def chunks(self, size: int) -> Iterator["Images"]:
+        return (self.some(slice(start, start + size)) for start in range(0, len(self), size))
+
+    def targets(self, indices: np.ndarray | slice = _ALL) -> np.ndarray:
+        if self.masks is None:
+            return self.labels[indices]
+        masks = np.asarray(self.masks[self.rows[indices]])
+        return masks if self.mask_table is None else self.mask_table[masks]
 
     def evenly(self, count: int) -> "Images":
         """Each class's first image, then each class's second, and so on."""
         shuffled = np.random.default_rng(0).permutation(len(self))
+        if self.labels.ndim > 1:
+            return self.some(shuffled[: max(count, 0)])
         order = shuffled[np.argsort(self.labels[shuffled], kind="stable")]
         place = np.arange(len(order)) - np.searchsorted(self.labels[order], self.labels[order])
         return self.some(order[np.argsort(place, kind="stable")[: max(count, 0)]])
@@ -40,7 +62,7 @@ class Images:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def read(self, indices: np.ndarray) -> np.ndarray:
+    def read(self, indices: np.ndarray | slice = _ALL) -> np.ndarray:
         return np.asarray(self.pixels[self.rows[indices]])
 
 

@@ -8,30 +8,30 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from scope_flwr import activity
-from scope_flwr.algorithms import Arrays, centring, ridge
-from scope_flwr.algorithms.scores import tally
+from scope_flwr.algorithms import Arrays, centring
+from scope_flwr.algorithms.layout import HEAD_BIAS, HEAD_WEIGHT
 from scope_flwr.config import VIT, Settings
 from scope_flwr.models.adapter import balance_loss
 from scope_flwr.models.encoding import Encoding
 from scope_flwr.models.network import Network
-from scope_flwr.training.batches import Images, in_order
+from scope_flwr.tasks import TASKS
+from scope_flwr.training.batches import Images, in_order, to_pixels
 from scope_flwr.training.frozen import FrozenFeatures
+from scope_flwr.training.losses import TASK_LOSSES
 from scope_flwr.training.moments import Moments
 from scope_flwr.training.runtime import choose_runtime, explain_out_of_memory
 
 Losses = dict[str, Tensor]
 
-CHUNK = 4096  # images a product: enough to be quick, and memory stays bounded
 MEASURED_IMAGES = 256  # of a trained model's features, or else this many of each class:
 MEASURED_A_CLASS = 8
 
 
 class Learner:
     def __init__(self, settings: Settings, classes: int, backbone: Any) -> None:
-        self.settings, self.classes = settings, classes
+        self.settings, self.classes, self.task = settings, classes, TASKS[settings.task]
         self.runtime = choose_runtime(settings.device, settings.precision)
         self.device = self.runtime.device
         self.network = Network(settings, classes, backbone).to(self.device).eval()
@@ -39,21 +39,21 @@ class Learner:
 
     def encode(self, pixels: Tensor) -> Encoding:
         with self.runtime.autocast():
-            return self.network.encoder(pixels)
+            return self.network.encoder(pixels)._replace(pixels=pixels)
 
     def log_prior(self, images: Images) -> Tensor:
         """What the balanced loss adds to the logits."""
-        counts = np.bincount(images.labels, minlength=self.classes) * self.settings.balanced_loss
+        counts = self.count(images) if self.settings.balanced_loss else np.zeros(self.classes)
         return torch.tensor(np.log1p(counts), dtype=torch.float32, device=self.device)
 
     def supervised(self, encoding: Encoding, labels: Tensor, log_prior: Tensor) -> Losses:
-        """CE + λ_aux L_aux, where L_aux balances the experts' load."""
+        """The task's loss + λ_aux L_aux, where L_aux balances the experts' load."""
         features, loads = encoding.features, encoding.loads
         balance = features.new_zeros(()) if loads is None else balance_loss(loads)
-        return {
-            "cross_entropy": F.cross_entropy(self.network.head(features) + log_prior, labels),
-            "balance": self.settings.aux_loss_weight * balance,
-        }
+        (logits,) = self.network.logits(features, encoding.pixels, [self.network.head])
+        logits = logits + log_prior if self.settings.balanced_loss else logits
+        losses = TASK_LOSSES[self.settings.task](logits, labels)
+        return losses | {"balance": self.settings.aux_loss_weight * balance}
 
     def encodings(self, images: Images) -> Iterator[Encoding]:
         """Of the unaugmented images, batch by batch."""
@@ -74,7 +74,7 @@ class Learner:
         return FrozenFeatures(self.settings, self.backbone, self.network.vit.layout, self.runtime)
 
     def features(self, images: Images) -> Tensor:
-        if len(images) and images.file and self.is_bare:
+        if len(images) and images.file and self.is_bare and not self.settings.is_dense:
             return self._frozen.of(images)
         parts = [encoding.features for encoding in self.encodings(images)]
         return torch.cat(parts) if parts else torch.zeros(0, self.network.width, device=self.device)
@@ -88,21 +88,37 @@ class Learner:
         return moments.arrays()
 
     @torch.no_grad()
-    def probabilities(self, features: Tensor) -> np.ndarray:
-        return self.network.probabilities(features).cpu().numpy()
+    def probabilities(self, features: Tensor, raw: np.ndarray | None = None) -> np.ndarray:
+        """A mask's need the images' bytes too."""
+        pixels = None if raw is None else to_pixels(torch.from_numpy(raw).to(self.device))
+        return self.network.probabilities(features, pixels).cpu().numpy()
 
     def answers(self, images: Images) -> np.ndarray:
-        return self.probabilities(self.features(images))
+        return self.probabilities(
+            self.features(images), images.read() if self.settings.is_dense else None
+        )
+
+    def count(self, images: Images) -> np.ndarray:
+        """Of each class, as the task counts them."""
+        parts = (
+            self.task.count(own.targets(), self.classes) for own in images.chunks(self.task.chunk)
+        )
+        return sum(parts, np.zeros(self.task.count_shape(self.classes)))
 
     def sample(self, images: Images, fewest_a_class: int = 1) -> tuple[np.ndarray, np.ndarray]:
         """The features and labels of enough training images to describe the loaded model."""
         a_class = max(MEASURED_A_CLASS, fewest_a_class)
         some = images.evenly(max(MEASURED_IMAGES, a_class * self.classes))
-        return self.features(some).cpu().numpy(), some.labels
+        parts = (pooled(self.features(own).cpu().numpy()) for own in some.chunks(self.task.chunk))
+        return np.concatenate(list(parts)), some.labels
 
     def score(self, images: Images) -> np.ndarray:
-        """The right answers for each class, and its images."""
-        return tally(images.labels, self.answers(images).argmax(axis=1), self.classes)
+        """The task's tally."""
+        parts = (
+            self.task.tally(own.targets(), self.answers(own))
+            for own in images.chunks(self.task.chunk)
+        )
+        return sum(parts, np.zeros((2, self.classes), np.int64))
 
     def class_sums(self, images: Images) -> Arrays:
         return self._summed(images, lambda z, y: centring.class_sums(z, y, self.classes))
@@ -111,8 +127,17 @@ class Learner:
         self, images: Images, class_weights: np.ndarray, shift: np.ndarray | float = 0
     ) -> Arrays:
         """The sums for the closed-form head, of the features less `shift`."""
+        some = images.evenly(self.task.setup_images) if self.task.setup_images else images
         with self.as_at_setup():
-            return self._summed(images, lambda z, y: ridge.statistics(z - shift, y, class_weights))
+            sums = self._summed(some, lambda z, y: self.task.head_sums(z - shift, y, class_weights))
+        return {name: len(images) / len(some) * array for name, array in sums.items()}
+
+    def solved_head(self, images: Images) -> Arrays:
+        """The closed-form head of these images alone."""
+        counts = self.count(images)
+        sums = self.head_statistics(images, self.task.head_weights(counts))
+        head = self.task.solve([sums], counts, self.settings.head_penalty)
+        return dict(zip((HEAD_WEIGHT, HEAD_BIAS), head, strict=True))
 
     def as_at_setup(self) -> AbstractContextManager[None]:
         """SCOPE's model sets its head up without its adapters."""
@@ -121,11 +146,15 @@ class Learner:
 
     def _summed(self, images: Images, sums: Callable[[np.ndarray, np.ndarray], Arrays]) -> Arrays:
         total: Arrays = {}
-        for start in range(0, len(images), CHUNK):
-            chunk = images.some(slice(start, start + CHUNK))
-            part = sums(self.features(chunk).cpu().numpy(), chunk.labels)
+        for chunk in images.chunks(self.task.chunk):
+            part = sums(self.features(chunk).cpu().numpy(), chunk.targets())
             total = {name: total.get(name, 0) + array for name, array in part.items()}
         return total
+
+
+def pooled(features: np.ndarray) -> np.ndarray:
+    """One row for each image, also of a map of features."""
+    return features.mean(axis=(1, 2)) if features.ndim > 2 else features
 
 
 def shared_learner(settings: Settings, classes: int, backbone: Any) -> Learner:

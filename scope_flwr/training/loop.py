@@ -69,7 +69,7 @@ def _train_span(
     augmentation = Augmentation.of(learner.settings)
 
     def read(batch: np.ndarray) -> list[np.ndarray]:
-        return [images.read(batch), augmentation.draw(len(batch), span.rng), images.labels[batch]]
+        return [images.read(batch), augmentation.draw(len(batch), span.rng), images.targets(batch)]
 
     seen = Seen()
     totals: Losses = {}

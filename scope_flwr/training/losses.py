@@ -1,9 +1,41 @@
-"""FedPall's and DualAdapt's losses. Each is a mean over the batch unless it says otherwise."""
+"""The tasks' losses, FedPall's and DualAdapt's. Each is a mean over the batch unless it says
+otherwise.
+"""
 
 import math
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
+
+from scope_flwr.config.groups.run import CLASSIFICATION, MULTILABEL, SEGMENTATION
+
+
+def class_losses(logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
+    return {"cross_entropy": F.cross_entropy(logits, labels)}
+
+
+def finding_losses(logits: Tensor, targets: Tensor) -> dict[str, Tensor]:
+    """An unknown finding, −1, adds nothing."""
+    known = (targets >= 0).to(logits.dtype)
+    total = F.binary_cross_entropy_with_logits(logits, targets * known, known, reduction="sum")
+    return {"cross_entropy": total / known.sum().clamp(min=1)}
+
+
+def mask_losses(logits: Tensor, masks: Tensor) -> dict[str, Tensor]:
+    """Cross-entropy by pixel, and 1 − soft Dice over the classes that each image has."""
+    classes = torch.arange(logits.shape[1], device=logits.device)[:, None, None]
+    truth = (masks[:, None] == classes).to(logits.dtype)  # all 0 at an ignored pixel
+    logs, known = logits.log_softmax(dim=1), truth.sum(dim=1, keepdim=True)
+    shares, sizes = logs.exp() * known, truth.sum(dim=(2, 3))
+    dice = 2 * (shares * truth).sum(dim=(2, 3)) / (shares.sum(dim=(2, 3)) + sizes + 1)
+    return {
+        "cross_entropy": -(logs * truth).sum() / known.sum().clamp(min=1),
+        "dice": ((1 - dice) * (sizes > 0)).sum() / (sizes > 0).sum().clamp(min=1),
+    }
+
+
+TASK_LOSSES = {CLASSIFICATION: class_losses, MULTILABEL: finding_losses, SEGMENTATION: mask_losses}
 
 
 def uniformity_loss(site_logits: Tensor) -> Tensor:
@@ -23,13 +55,16 @@ def contrastive_loss(
 
 
 def discrepancy(first_logits: Tensor, second_logits: Tensor) -> Tensor:
-    """For each image, the mean over classes of |p − q|."""
-    return (first_logits.softmax(dim=1) - second_logits.softmax(dim=1)).abs().mean(dim=1)
+    """For each image, or each cell of a map, the mean over classes of |p − q|. It is flat."""
+    return (
+        (first_logits.softmax(dim=-1) - second_logits.softmax(dim=-1)).abs().mean(dim=-1).flatten()
+    )
 
 
 def local_head_loss(
     global_logits: Tensor, local_logits: Tensor, weights: Tensor, self_training: float
 ) -> Tensor:
     """Disagree with the global head, but follow its answers where the source is dense."""
-    follow = F.cross_entropy(local_logits, global_logits.argmax(dim=1), reduction="none")
+    answers = global_logits.argmax(dim=-1).flatten()
+    follow = F.cross_entropy(local_logits.flatten(0, -2), answers, reduction="none")
     return (self_training * weights * follow - discrepancy(global_logits, local_logits)).mean()

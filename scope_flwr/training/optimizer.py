@@ -41,7 +41,11 @@ class Optimizer:
     @classmethod
     def of(cls, network: Network, settings: TrainingSettings) -> "Optimizer":
         parameters = dict(network.named_parameters())
-        scales = {name: settings.head_lr_scale for name in parameters if name.startswith("head.")}
+        scales = {
+            name: settings.head_lr_scale
+            for name in parameters
+            if name.startswith(("head.", "decoder."))
+        }
         if settings.relative_lr and isinstance(network.encoder, AdaptedViT):
             scales |= {network.stored_name(k): v for k, v in expert_scales(network.vit).items()}
         return cls(parameters, settings, scales)

@@ -12,7 +12,7 @@ from scope_flwr.privacy import head, randomness
 from scope_flwr.privacy.accounting import Release
 from scope_flwr.training.augment import Augmentation, augment
 from scope_flwr.training.batches import Images
-from scope_flwr.training.learner import CHUNK, Learner
+from scope_flwr.training.learner import Learner
 from scope_flwr.training.loop import check_finite
 from scope_flwr.training.optimizer import Optimizer
 from scope_flwr.training.runtime import explain_out_of_memory
@@ -25,7 +25,8 @@ def head_chunks(
     weights = np.zeros(len(images))
     for unit in units:
         weights[unit] = 1 / len(unit)
-    for part in (slice(start, start + CHUNK) for start in range(0, len(images), CHUNK)):
+    size = learner.task.chunk
+    for part in (slice(start, start + size) for start in range(0, len(images), size)):
         with learner.as_at_setup():
             features = learner.features(images.some(part)).cpu().numpy()
         yield head.Chunk(features, images.labels[part], weights[part])

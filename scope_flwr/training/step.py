@@ -13,7 +13,7 @@ from torch._functorch import config as functorch_config
 from scope_flwr.config import method_of
 from scope_flwr.errors import SharedError
 from scope_flwr.models.encoding import Encoding
-from scope_flwr.training.augment import augment
+from scope_flwr.training.augment import augment, moved
 from scope_flwr.training.graphs import Graphed
 from scope_flwr.training.learner import Learner, Losses
 from scope_flwr.training.runtime import say_once, should_compile
@@ -24,7 +24,7 @@ GRAPH_REPAID_AT = 16
 
 class Batch(NamedTuple):
     pixels: Tensor  # batch × 3 × size × size, augmented, in [0, 1]
-    labels: Tensor
+    labels: Tensor  # or findings, or masks
 
 
 class Scored(NamedTuple):
@@ -119,6 +119,7 @@ class TrainStep:
 
     def _compute(self, private: bool, *inputs: Tensor) -> StepResult:
         (raw, draws, labels), network = inputs, self._learner.network
+        labels = moved(labels, draws) if labels.ndim == 3 else labels
         with network.with_trunk(private):
             losses, encoding = self._objective(Batch(augment(raw, draws), labels))
         _check_terms(losses)

@@ -98,6 +98,9 @@ class DataSettings(Group):
     max_per_class: int | None = setting(
         None, "A seeded cap on each class of each training domain", at_least=1
     )
+    max_train_images: int | None = setting(
+        None, "A seeded cap on each training domain, validation included", at_least=1, absent=None
+    )
     max_test_images: int | None = setting(
         None,
         "A seeded sample of each scored domain, drawn without labels",

@@ -109,6 +109,13 @@ class ModelSettings(Group):
         at_least=1,
         read_if=lambda s: s.traits.head == "mlp",
     )
-    pretrained: bool = setting(True, "Whether a ResNet starts from `model`'s weights")
+    decoder_width: int = setting(
+        16,
+        "The channels of a segmentation's decoder on the ViT. 0 leaves it out",
+        at_least=0,
+        read_if=lambda s: s.is_dense and s.network == "vit_adapters",
+        absent=16,
+    )
+    pretrained: bool = setting(True, "Whether a ResNet or MobileNet starts from `model`'s weights")
     network_width: int = setting(64, "The channels of `cnn` and `focalnet`", at_least=1)
     network_depth: int = setting(4, "The blocks of `cnn` and `focalnet`", at_least=1)

@@ -18,6 +18,10 @@ def _column(what: str) -> Any:
     return setting(AUTO, f"The column of {what}", free_text=True, absent=AUTO, read_if=has_data)
 
 
+def _has_masks(s: Any) -> bool:
+    return has_data(s) and bool(s.is_dense)
+
+
 @dataclass(frozen=True)
 class ReadingSettings(Group):
     """[Saying what the files mean](data.md#saying-what-the-files-mean). A column that is `auto` is
@@ -27,10 +31,29 @@ class ReadingSettings(Group):
     title = "Reading the files"
 
     path_column: str = _column("the images' paths or ids, or a pattern such as `{patient}/{view}`")
-    label_column: str = _column("the labels")
+    label_column: str = _column("the labels. For findings, it may be several, as in `a+b`")
     domain_column: str = _column("the domains")
     group_column: str = _column("the patients or objects. `none` also ignores DICOM's patient ids")
     split_column: str = _column("the splits")
+    mask_column: str = setting(
+        AUTO, "The column of the masks' paths", free_text=True, absent=AUTO, read_if=_has_masks
+    )
+    mask_classes: str | None = setting(
+        None,
+        "A table of [names with their values or colours](segmentation.md#masks)",
+        free_text=True,
+        absent=None,
+        read_if=_has_masks,
+    )
+    ignore_value: str = setting(
+        AUTO,
+        "The mask value or colour that neither trains nor counts. `auto` is 255, unless that is "
+        "the object",
+        choices=(AUTO, NONE),
+        pattern=(r"\d{1,5}|#[0-9a-fA-F]{6}", "a number or #RRGGBB"),
+        absent=AUTO,
+        read_if=_has_masks,
+    )
     layout: str | None = setting(
         None,
         "What each level of folders means, as in `class/group` or `split/class/*`",

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from scope_flwr.config.declaration import BY_RECIPE, Group, setting
 
 VIT = "vit_adapters"
+FROM_TIMM = ("resnet", "deeplab")  # the networks that are trained whole, and start from `model`
+CLASSIFICATION, MULTILABEL, SEGMENTATION = "classification", "multilabel", "segmentation"
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,12 @@ class RunSettings(Group):
         "scope",
         "[One of ours](methods.md), or [your own](adding-a-method.md) as `FILE.yaml`",
         free_text=True,
+    )
+    task: str = setting(
+        CLASSIFICATION,
+        "One class for each image, [several findings](multilabel.md), or [a mask](segmentation.md)",
+        choices=(CLASSIFICATION, MULTILABEL, SEGMENTATION),
+        absent=CLASSIFICATION,
     )
     recipe: str = setting(
         "tuned", "`tuned` is short. `paper` has the published settings", choices=("tuned", "paper")
@@ -62,7 +70,8 @@ class RunSettings(Group):
     )
     select_by: str = setting(
         "accuracy",
-        "The validation score that chooses the round. `last` keeps the last round",
+        "The validation score that chooses the round. `last` keeps the last round. The other tasks "
+        "go by their own score",
         choices=("accuracy", "balanced_accuracy", "last"),
         read_if=lambda s: s.comm and s.protocol != "unlabelled",
     )
@@ -115,6 +124,10 @@ class RunSettings(Group):
         read_if=lambda s: s.protocol == "unseen" and s.solves_head and not s.is_protected,
         absent=False,
     )
+
+    @property
+    def is_dense(self) -> bool:
+        return self.task == SEGMENTATION
 
     @property
     def keeps_last_round(self) -> bool:

@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from scope_flwr.algorithms.scores import titled
 from scope_flwr.report.figures import style
 from scope_flwr.report.run import Run
 from scope_flwr.report.study import Study
@@ -35,7 +36,7 @@ def accuracy_by_round(run: Run) -> Figure | None:
         entries.append((mark, f"selected: round {selected}"))
         numbers.append(selected)
     style.round_axis(axes, numbers)
-    axes.set_ylabel("Accuracy (%)")
+    axes.set_ylabel(f"{titled(run.validated_by)} (%)")
     style.legend(figure, entries, loc="outside upper center", ncols=3)
     return figure
 
@@ -61,7 +62,7 @@ def study_rounds(study: Study) -> Figure | None:
             _line(axes, rings, colour, "o").set(markersize=9, markerfacecolor="none")
         style.round_axis(axes, numbers)
         title = domain if study.at_home else f"{style.literal(domain, 22)} held out"
-        axes.set(title=title, ylabel="Accuracy (%)")
+        axes.set(title=title, ylabel=f"{titled(study.runs[0].validated_by)} (%)")
     entries = [
         (Line2D([], [], color=colour, linewidth=4), style.literal(row.label, 50))
         for row, colour in zip(rows, style.COLOURS, strict=False)

@@ -1,0 +1,51 @@
+"""Which methods and settings go with each task."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from scope_flwr.config.groups.run import CLASSIFICATION, VIT
+from scope_flwr.config.library import conf
+from scope_flwr.config.method import Method
+from scope_flwr.config.registry import is_ours
+from scope_flwr.config.settings import Settings
+from scope_flwr.errors import ScopeError
+
+
+def for_task(method: Method, task: str) -> Method:
+    """Refuse a method that the task does not have. One's own counts as what it extends."""
+    if task == CLASSIFICATION:
+        return method
+    allowed = conf("tasks")[task]["methods"]
+    if next((path.stem for path in method.files if is_ours(path)), "") not in allowed:
+        raise ScopeError(f"task={task} takes method={', '.join(allowed)}, not {method.name}.")
+    networks = [*method.networks, *["deeplab"] * ("resnet" in method.networks)]
+    changes: dict[str, Any] = {
+        "networks": [n for n in networks if n in conf("tasks")[task]["networks"]]
+    }
+    if "unlabelled" not in method.protocols:
+        changes["protocols"] = ["unseen", "per_site"]
+        changes["recipe_of"] = "scope" if method.recipe_of == "fedpall" else method.recipe_of
+    return dataclasses.replace(method, **changes)
+
+
+def task_values(task: str, user: Mapping[str, Any]) -> dict[str, Any]:
+    """What to lay over a run's values."""
+    entry = conf("tasks").get(task, {"defaults": {}, "needs": {}})
+    changes = {key: value for key, value in entry["defaults"].items() if key not in user}
+    for key, (needed, reason) in entry["needs"].items():
+        if user.get(key, needed) != needed:
+            raise ScopeError(
+                f"task={task} does not go with {key}={user[key]}: {reason}. Leave {key} out."
+            )
+        changes[key] = needed
+    return changes
+
+
+def check_task(settings: Settings) -> None:
+    if settings.task == CLASSIFICATION:
+        return
+    if settings.head_init == "text":
+        raise ScopeError(f"task={settings.task} does not go with head_init=text.")
+    if settings.traits.head == "mlp" and settings.network == VIT:
+        raise ScopeError(f"task={settings.task} needs a linear head on the ViT, and not an mlp.")

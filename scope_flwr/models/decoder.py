@@ -1,0 +1,43 @@
+"""A light decoder that adds detail finer than a patch to a segmentation's coarse logits."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from scope_flwr.algorithms.layout import SUBCELLS, decoder_shapes
+
+
+class Decoder(nn.ModuleDict):
+    """Each token is unfolded into a small grid, and meets the image's own edges at two scales.
+
+    Its last layer starts at zero, so that training starts from the closed-form head.
+    """
+
+    def __init__(self, width: int, channels: int, classes: int) -> None:
+        super().__init__()
+        for name, shape in decoder_shapes(width, channels, classes).items():
+            _, layer, field = name.split(".")
+            if field == "weight":
+                stride = 2 if layer == "down" else 1
+                self[layer] = nn.Conv2d(shape[1], shape[0], shape[2], stride, shape[2] // 2)
+        for tensor in self["out"].parameters():
+            nn.init.zeros_(tensor)
+
+    def forward(self, features: Tensor, pixels: Tensor) -> Tensor:
+        """Batch × rows × columns × width, and batch × 3 × y × x, to batch × classes × y × x."""
+        pixels = (pixels - 0.5).contiguous(memory_format=torch.channels_last)
+        fine = _activated(self["stem"](pixels))
+        half = _activated(self["down"](fine))
+        cells = _activated(F.pixel_shuffle(self["cells"](features.permute(0, 3, 1, 2)), SUBCELLS))
+        mixed = _activated(self["mix"](torch.cat([half, resized(cells, half)], dim=1)))
+        mixed = resized(_activated(self["narrow"](mixed)), fine)
+        return self["out"](F.gelu(self["join"](torch.cat([fine, mixed], dim=1))))
+
+
+def resized(maps: Tensor, like: Tensor) -> Tensor:
+    return F.interpolate(maps, like.shape[2:], mode="bilinear", align_corners=False)
+
+
+def _activated(maps: Tensor) -> Tensor:
+    """Normalised within each image, so that there are no statistics for the sites to differ in."""
+    return F.gelu(F.group_norm(maps, 1))

@@ -24,6 +24,7 @@ ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "scope_flwr"]
 # With these, a run trains as one of release 0.1.0 did. docs/scope.md says so.
 FIRST_DEFAULTS = {"site_centring": False, "head_penalty": 0.3, "select_start": False}
+FIRST_DEFAULTS |= {"calibrate": False, "flag_unfamiliar": False, "estimate_new_site": False}
 TINTS = {"blue": (0, 0, 90), "green": (0, 90, 0), "grey": (30, 30, 30), "red": (90, 0, 0)}
 
 

@@ -24,7 +24,7 @@ def sums(features: np.ndarray) -> Arrays:
 @dataclass(frozen=True)
 class Familiarity:
     mean: np.ndarray  # width
-    axes: np.ndarray  # width × width, scaled so that a new image of the sites is at distance 1
+    whitening: np.ndarray  # width × width, scaled so that a new image of the sites is at distance 1
 
     @classmethod
     def of(cls, total: Arrays) -> "Familiarity | None":
@@ -38,10 +38,12 @@ class Familiarity:
         # An image that was counted lies nearer than a new one, by its leverage.
         seen = (variances / widened).sum()
         expected = max(seen, 1) / max(1 - (seen + 1) / images, 1e-4)
-        return cls(mean.astype(np.float32), (axes / np.sqrt(widened * expected)).astype(np.float32))
+        # Turned back, since the axes themselves can flip and turn with the last bit of a sum.
+        whitening = axes / np.sqrt(widened * expected) @ axes.T
+        return cls(mean.astype(np.float32), whitening.astype(np.float32))
 
     def distances(self, features: np.ndarray) -> np.ndarray:
-        return np.square((_unit(features) - self.mean) @ self.axes).sum(axis=1)
+        return np.square((_unit(features) - self.mean) @ self.whitening).sum(axis=1)
 
     def flags(self, features: np.ndarray) -> np.ndarray:
         return self.distances(features) > TOO_FAR

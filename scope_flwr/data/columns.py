@@ -73,7 +73,8 @@ class Columns:
         else:
             self.choose("mask" if task == SEGMENTATION else "label")
         if task == MULTILABEL and "label" in self.used:
-            if all(cell.lower() in _FINDING for cell in self._values(self.used["label"][0])):
+            cells = self._values(self.used["label"][0])
+            if all(cell.lower() in _FINDING for cell in cells):
                 self.used["findings"] = self.used.pop("label")
         for role in ("domain", "split", "group"):
             self.choose(role)

@@ -58,7 +58,7 @@ def test_after_fetch_no_hub_is_needed_and_before_it_the_gap_is_named(tmp_path):
 def test_predict_writes_a_row_an_image_and_the_accuracy(tiny, finished):
     done = invoke("predict", finished.path, Path(tiny["dataset"], "grey"))
     rows = list(csv.DictReader(io.StringIO(done.stdout)))
-    assert list(rows[0]) == ["path", "label", "confidence", "across", "down", "plain"]
+    assert list(rows[0]) == ["path", "label", "confidence", "across", "down", "plain", "unfamiliar"]
     assert len(rows) == 26 and all(row["confidence"] == row[row["label"]] for row in rows)
     right = np.mean([Path(row["path"]).parent.name == row["label"] for row in rows])
     assert f"Accuracy: {right:.4f}" in done.stderr and right > 0.9
@@ -80,7 +80,7 @@ def test_names_stay_text_in_a_spreadsheet(run, tmp_path, monkeypatch):
     monkeypatch.chdir(data / "grey")
     invoke("predict", folder.path, "=1+1", "--output", tmp_path / "out.csv")
     header, *rows = csv.reader((tmp_path / "out.csv").read_text().splitlines())
-    assert sorted(header[3:]) == ["'=1+1", "p(label)"]
+    assert sorted(header[3:5]) == ["'=1+1", "p(label)"]
     assert rows and not any(cell.startswith("=") for row in rows for cell in row)
 
 

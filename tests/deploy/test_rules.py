@@ -11,7 +11,6 @@ from scope_flwr.client_app import _is_virtual
 from scope_flwr.deploy.bundles import Bundle, write_bundles
 from scope_flwr.deploy.node_config import NodeConfig
 from scope_flwr.errors import ScopeError
-from scope_flwr.exporting import export_model
 from scope_flwr.flower import messages
 from scope_flwr.runs.folder import RunFolder
 from tests.deploy.helpers import deployed, rewritten, simulated, step_of
@@ -31,8 +30,7 @@ def test_classes_are_agreed_by_name_and_each_site_keeps_its_own_model(sites, tmp
     expected = simulated(deployed(sites.tiny), sites.images, tmp_path / "simulated")
     assert same(tensors(sites.folder), tensors(expected))
 
-    own = scope_flwr.load(tmp_path / "state/c/latest")
-    export_model(own, tmp_path / "export", library=True, adapt_to=None)
+    scope_flwr.export(tmp_path / "state/c/latest", tmp_path / "export")
     assert "shared/block1_qkv.a" in tensors(RunFolder(tmp_path / "export"))
     found = scope_flwr.load(tmp_path / "export").predict(sites.images / "c/down")
     assert {prediction.label for prediction in found} == {"down"}

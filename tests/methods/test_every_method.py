@@ -10,7 +10,6 @@ from scope_flwr.config.unread import unread_warnings
 from scope_flwr.errors import ScopeError
 from scope_flwr.experiments.study import load_study
 from scope_flwr.experiments.traffic import count_uploads
-from scope_flwr.exporting import export_model
 from scope_flwr.federation.exchanges import Exchanges
 from scope_flwr.federation.plan import catalog_of, make_plan
 from scope_flwr.federation.simulation import simulate
@@ -68,8 +67,7 @@ def test_run_resume_predict_export_and_cost(tiny, tmp_path, monkeypatch, method,
         site = None if settings.protocol == "unseen" else first.name
         images = plan.images(first.test if site else plan.split.test)
         pixels = images.read(np.arange(len(images)))
-    model = scope_flwr.load(unbroken.path, site=site)
-    export_model(model, tmp_path / "export", library=True, adapt_to=None)
+    scope_flwr.export(unbroken.path, tmp_path / "export", site=site)
     found = scope_flwr.load(tmp_path / "export").predict(pixels)
     expected = load_held_out(unbroken.held_out).probabilities[: len(images)]
     np.testing.assert_allclose([list(p.probabilities.values()) for p in found], expected, atol=1e-4)

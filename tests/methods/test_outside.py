@@ -17,7 +17,7 @@ from scope_flwr.report import write_report
 from scope_flwr.runs.folder import RunFolder
 from scope_flwr.runs.model_file import load_model
 from tests.deploy.conftest import sites  # noqa: F401
-from tests.deploy.test_rules import rewritten
+from tests.deploy.helpers import rewritten
 from tests.experiments.test_study import planned
 from tests.helpers import ROOT, resume, same, tensors
 from tests.methods.helpers import train

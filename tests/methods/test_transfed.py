@@ -148,7 +148,8 @@ def test_a_late_site_fits_only_its_embedding(tiny, tmp_path):
 def test_what_a_baseline_keeps_private(tiny, tmp_path, method, changes, private):
     folder = train(tiny, tmp_path, method, **changes)
     first, second, *_ = (tensors(RunFolder(own)) for own in sorted(tmp_path.glob("sites/*")))
-    differing = {name for name, own in first.items() if (own != second[name]).any()}
+    weights = (name for name in first if name.startswith("shared/"))
+    differing = {name for name in weights if (first[name] != second[name]).any()}
     assert {".".join(name.removeprefix("shared/").split(".")[-2:]) for name in differing} == private
     assert not differing & tensors(folder).keys()
 

@@ -13,7 +13,6 @@ from timm.layers import SwiGLU, SwiGLUPacked
 import scope_flwr
 from scope_flwr.config import resolve
 from scope_flwr.errors import ScopeError
-from scope_flwr.exporting import export_model
 from scope_flwr.models.backbone import load_backbone
 from scope_flwr.models.backbones.facts import Facts
 from tests.models.helpers import assert_close, features, pixels, save_timm, timm_model
@@ -180,7 +179,7 @@ def test_stated_facts_reach_a_run_and_its_export(tiny, run, tmp_path, caplog):
     facts = {"backbone_heads": 4, "backbone_normalisation": "0.1+0.2+0.3/1+1+2"}
     done = run(model=str(file), private_blocks_count=1, comm=1, **facts)
     model, images = scope_flwr.load(done.path), f"{tiny['dataset']}/grey/plain"
-    export_model(model, tmp_path / "export", library=True, adapt_to=None)
+    scope_flwr.export(done.path, tmp_path / "export")
     file.unlink()
     exported = scope_flwr.load(tmp_path / "export")
     assert exported.predict(images) == model.predict(images)

@@ -9,7 +9,6 @@ import scope_flwr
 from scope_flwr.config import resolve
 from scope_flwr.errors import ScopeError
 from scope_flwr.experiments.traffic import count_uploads
-from scope_flwr.exporting import export_model
 from scope_flwr.models.backbone import fingerprint_of, load_backbone
 from scope_flwr.models.backbones.facts import Facts
 from scope_flwr.runs import model_file
@@ -107,7 +106,7 @@ def test_it_trains_is_counted_and_exported(tiny, run, tmp_path, kind, method):
     assert sum(counted.values()) == done.result()["upload_values"]
 
     model, images = scope_flwr.load(done.path), f"{tiny['dataset']}/grey/plain"
-    export_model(model, tmp_path / "export", library=True, adapt_to=None)
+    scope_flwr.export(done.path, tmp_path / "export")
     folder.rename(tmp_path / "gone")
     assert scope_flwr.load(tmp_path / "export").predict(images) == model.predict(images)
     bundled = load_file(tmp_path / "export/backbone/model.safetensors")

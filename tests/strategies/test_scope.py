@@ -29,6 +29,7 @@ COUNTS = {"a": 10, "b": 30, "c": 7}
 def strategy(**changes):
     settings = resolve(
         {"head_init": "random", "comm": 3, "private_blocks_count": 2}
+        | {"calibrate": False, "flag_unfamiliar": False}
         | changes
         | {"adapter_blocks": "odd"}
     )

@@ -19,7 +19,7 @@ from scope_flwr.wire import Packet, Step
 
 
 class Assessing(Stage):
-    exchange = common.ASSESS
+    exchange, is_a_sum = common.ASSESS, True
 
     def participants(self, step: Step) -> list[str]:
         sites = self.server.members

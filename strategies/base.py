@@ -52,7 +52,7 @@ class Reply(Generic[Content]):
     site: str
     count: int
     packet: Content
-    # Of a secure sum, which stands in for its sites as one: what each of them said in the clear.
+    # Of a sum, which stands in for its sites as one: what each of them said in the clear.
     summed: dict[str, Packet] = field(default_factory=dict)
 
     @property
@@ -128,6 +128,14 @@ class SiteStrategy(Strategy):
         """Whether the exchange goes as a secure sum."""
         return False
 
+    def groups(self, step: Step) -> int:
+        """The groups in which the exchange's replies are added up, or 0 if each stays whole."""
+        return 0
+
+    def addable(self, sections: dict[str, Arrays]) -> dict[str, Arrays]:
+        """A reply's arrays, in a form that can be added to its group's."""
+        return sections
+
     def initialize_parameters(self, client_manager: ClientManager) -> Parameters:
         return self._parameters()
 
@@ -165,9 +173,9 @@ class SiteStrategy(Strategy):
             causes[failure[0].cid] = failure[1].status.message
         for proxy, result in sorted(results, key=lambda pair: pair[0].cid):
             try:
-                replies.append(self._checked(step, proxy.cid, result))
+                replies.append(self.checked(step, proxy.cid, result))
             except Refused as reason:
-                causes[proxy.cid] = f"Its reply was refused: {reason}."
+                causes[proxy.cid] = reason.as_cause()
         if len(replies) < self.needed(step):
             raise BelowQuorum(step, causes, self.needed(step))
         self.record_left_out(step, causes)
@@ -233,7 +241,7 @@ class SiteStrategy(Strategy):
         if packet.fields.get("fingerprint") != self.task.backbone.fingerprint:
             raise Refused("its backbone's weights are not the server's")
 
-    def _checked(self, step: Step, site: str, result: FitRes) -> Reply[Message]:
+    def checked(self, step: Step, site: str, result: FitRes) -> Reply[Message]:
         packet = self.signed_packet(step, site, result)
         self.check_fingerprint(packet)
         if (count := result.num_examples) != (images := self.task.sites[site]):

@@ -12,6 +12,8 @@ from scope_flwr.wire import Packet, Step
 
 
 class FedAvgStrategy(RoundStrategy):
+    averages = True
+
     def __init__(self, task: Task, record: Record) -> None:
         super().__init__(task, record)
         self.learner = Learner(self.settings, len(task.classes), task.backbone)

@@ -46,6 +46,7 @@ class RoundStrategy(SiteStrategy):
         self.selection = Selection(task.settings, lambda event: self.record(event))
         self._log = RoundLog(TASKS[task.settings.task])
         self._metrics: dict[str, Scalar] = {}
+        self._groups: dict[str, int] = {}
         self._stages: dict[str, stages.Stage] = {}
         for stage in (stages.CountingClasses, stages.SolvingHead, stages.Scoring):
             self.add_stage(stage(self))
@@ -139,7 +140,7 @@ class RoundStrategy(SiteStrategy):
         """End round `number` with the snapshot of `sections`. The rest goes to metrics.jsonl."""
         heard = list(self._log.sites)
         trained = self.latest.trained | dict.fromkeys(heard, number)
-        self.selection.advance(Snapshot(number, sections, heard, trained))
+        self.selection.advance(Snapshot(number, sections, heard, trained, groups=self._groups))
         line = self._log.close(number, event or {}, by_site or {})
         self._metrics |= {key: found for key, found in line.items() if isinstance(found, float)}
         self.record(line)
@@ -185,6 +186,14 @@ class RoundStrategy(SiteStrategy):
         trains = self.exchange(step).phase is Phase.ROUND
         return trains or self.scores_now(step) or any(self.expected(step, sites[0]).values())
 
+    def groups(self, step: Step) -> int:
+        most, stage = self.settings.reply_groups, self._stage(step)
+        if not most or self.settings.is_protected or len(self.participants(step)) <= most:
+            return 0
+        # A subclass may look at each site's upload, so it does not inherit `averages`.
+        averages = vars(type(self)).get("averages") and self.settings.averages_uploads
+        return most if stage.is_a_sum or (averages and isinstance(stage, stages.Training)) else 0
+
     def participants(self, step: Step) -> list[str]:
         return self._stage(step).participants(step)
 
@@ -211,12 +220,15 @@ class RoundStrategy(SiteStrategy):
         stage, self._metrics = self._stage(step), {"round": step.round}
         if self.scores_now(step):
             for reply in replies:
-                if reply.summed:
+                if self.settings.secure_aggregation:
                     self.latest.pooled = reply.packet.fields.get("scores", {})
                 else:
-                    self.latest.tallies[reply.site] = reply.packet.incoming
+                    self.latest.tallies |= {
+                        s: p.fields["incoming"] for s, p in reply.by_site.items()
+                    }
             self._metrics["validated_round"] = self.latest.round
             self._metrics |= self.selection.named(self.latest.validation())
+        self._groups = {one.site: one.count for one in replies} if self.groups(step) else {}
         if stage.exchange.phase is Phase.SETUP:
             self._log.note_setup(replies)
         elif stage.exchange.phase is Phase.ROUND:

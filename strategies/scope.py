@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from scope_flwr.algorithms import Arrays, aggregation, drift
+from scope_flwr.algorithms import Arrays, aggregation, drift, elma
 from scope_flwr.algorithms.layout import Layout, Shapes, expert_layers
 from scope_flwr.algorithms.scores import scores
 from scope_flwr.algorithms.start import starting_values
@@ -25,7 +25,7 @@ from scope_flwr.wire import Packet, Step
 
 
 class ScopeStrategy(RoundStrategy):
-    training = scope.TRAIN
+    training, averages = scope.TRAIN, True
 
     def __init__(self, task: Task, record: Record) -> None:
         super().__init__(task, record)
@@ -72,6 +72,14 @@ class ScopeStrategy(RoundStrategy):
                 sections[f"moments/{index}"] = upload.moments
         self.advance(step.round, sections, *_figures(replies, uploads, merged))
 
+    def addable(self, sections: dict[str, Arrays]) -> dict[str, Arrays]:
+        """Within a group, experts are matched to the model that the round began with."""
+        if "model" not in sections or self.settings.agg_strategy != "elma":
+            return sections
+        model, layers = sections["model"], expert_layers(self.layout.shared_slots)
+        orders = elma.match(self.global_model(), model, layers)
+        return sections | {"model": elma.permute(model, layers, orders)}
+
     def aggregate(self, round: Round) -> Arrays:
         if self.settings.has_own_rule:
             return apply_rule(self.settings.agg_strategy, round.models, round.counts)
@@ -85,9 +93,10 @@ class ScopeStrategy(RoundStrategy):
         # The start supplies what was never sent: a fixed rule, and all adapters if comm=0.
         arrays = {name: array for name, array in self._start.items() if name not in private}
         sections = snapshot.sections
+        sources = snapshot.groups or {site: self.task.sites[site] for site in snapshot.sites}
         library = [
-            Source(site, self.task.sites[site], sections.get(f"library/{index}", {}), moments)
-            for index, site in enumerate(snapshot.sites)
+            Source(name, count, sections.get(f"library/{index}", {}), moments)
+            for index, (name, count) in enumerate(sources.items())
             if (moments := sections.get(f"moments/{index}"))
         ]
         return TrainedModel(arrays | snapshot.model, library)
@@ -107,7 +116,7 @@ def _shifted(models: list[Arrays], mean: Arrays, wanted: Arrays) -> list[Arrays]
 
 
 def _upload(reply: Reply) -> aggregation.Upload:
-    """A secure sum and a private reply have no score."""
+    """A sum and a private reply have no score."""
     update = scope.ScopeUpdate.of(reply.packet)
     accuracy = scores(np.array(update.local)).get("accuracy", 0.0) if update.local else 0.0
     return aggregation.Upload(update.model, reply.count, accuracy, update.moments)

@@ -25,6 +25,7 @@ class Snapshot:
     tallies: dict[str, list[list[int]]] = field(default_factory=dict)  # validation, by site
     judged: bool = False
     pooled: dict[str, float] = field(default_factory=dict)  # validation, from a secure sum
+    groups: dict[str, int] = field(default_factory=dict)  # their images, if replies were added up
 
     @property
     def model(self) -> Arrays:

@@ -28,6 +28,7 @@ class Stage:
     """One kind of exchange. By default every member is sent nothing, and uploads no array."""
 
     exchange: Exchange
+    is_a_sum = False  # whether only the sum of the uploads matters
 
     def __init__(self, server: "RoundStrategy") -> None:
         self.server = server
@@ -56,7 +57,7 @@ class Stage:
 
 
 class CountingClasses(Stage):
-    exchange = common.COUNT
+    exchange, is_a_sum = common.COUNT, True
 
     def uploads(self, step: Step, site: str) -> dict[str, Shapes]:
         task = self.server.task
@@ -79,7 +80,7 @@ class CountingClasses(Stage):
 class SolvingHead(Stage):
     """The closed-form head, which is round 0's model."""
 
-    exchange = common.HEAD
+    exchange, is_a_sum = common.HEAD, True
     _text: np.ndarray | None = None
 
     def prepare(self, step: Step) -> None:
@@ -100,7 +101,8 @@ class SolvingHead(Stage):
         self.server.start_from(self._solved(parts))
         if self.server.settings.centres:
             self.server.memory.sections["first_centre"] = centring.from_head_sums(parts)
-        if self.server.settings.estimates and FEWEST_SITES <= len(replies) <= MOST_SITES:
+        are_few = FEWEST_SITES <= len(replies) <= MOST_SITES and not replies[0].summed
+        if self.server.settings.estimates and are_few:
             for number, reply in enumerate(replies):
                 others = parts[:number] + parts[number + 1 :]
                 self.server.memory.sections[without(reply.site)] = self._for_a_new_site(others)

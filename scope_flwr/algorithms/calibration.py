@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import log_softmax, softmax
+import scipy
 
 from scope_flwr.algorithms import Arrays, ranking
 from scope_flwr.algorithms.layout import Shapes
@@ -21,7 +21,7 @@ def sums(probabilities: np.ndarray, labels: np.ndarray) -> Arrays:
     """At each power, the summed loss of the true class and the summed mean loss of all classes."""
     logs, losses = _logs(probabilities), np.zeros((2, len(POWERS)))
     for place, power in enumerate(POWERS):
-        own = -log_softmax(power * logs, axis=1)
+        own = -scipy.special.log_softmax(power * logs, axis=1)
         losses[:, place] = own[np.arange(len(labels)), labels].sum(), own.mean(axis=1).sum()
     found = {"losses": losses, "images": np.array([len(labels)])}
     if probabilities.shape[1] == 2:
@@ -48,7 +48,9 @@ class Calibration:
         return cls(np.array([best], np.float32), ranks)
 
     def apply(self, probabilities: np.ndarray) -> np.ndarray:
-        return softmax(self.power[0] * _logs(probabilities), axis=1).astype(np.float32)
+        return scipy.special.softmax(self.power[0] * _logs(probabilities), axis=1).astype(
+            np.float32
+        )
 
     def threshold(self, positive: int, sensitivity: float) -> tuple[float, float] | None:
         """On the positive class's calibrated probability, and the specificity that it had."""

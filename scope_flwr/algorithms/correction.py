@@ -9,9 +9,7 @@ away, so an answer never moves to a class that is much commoner at the site.
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-from scipy import sparse
-from scipy.optimize import brentq
-from scipy.special import softmax
+import scipy
 
 FEWEST_IMAGES = 40  # with fewer, an image's neighbours are mostly of other classes
 MOST_NEIGHBOURS = 10
@@ -49,12 +47,14 @@ class Correction:
         """Return class probabilities."""
         parts = [slice(start, start + _CHUNK) for start in range(0, len(features), _CHUNK)]
         proposed = np.concatenate([self._proposed(features[part], logits[part]) for part in parts])
-        return _raised(accepted(softmax(logits, axis=1), proposed, self.counts), self.power)
+        return _raised(
+            accepted(scipy.special.softmax(logits, axis=1), proposed, self.counts), self.power
+        )
 
     def _proposed(self, features: np.ndarray, logits: np.ndarray) -> np.ndarray:
         similarity = _unit(features - self.centre) @ self.bank.T
         around = self.answers[_nearest(similarity, neighbour_count(*self.answers.shape))]
-        own = softmax(logits - self.offset, axis=1)
+        own = scipy.special.softmax(logits - self.offset, axis=1)
         mixed = (1 - self.share) * own + self.share * around.mean(axis=1)
         # An image of the bank has been mixed with its neighbours already.
         known = similarity.max(axis=1, keepdims=True) > SAME_IMAGE
@@ -78,7 +78,7 @@ def fit_correction(
     centre = features.mean(axis=0)
     bank = _unit(features - centre)
     graph = _neighbour_graph(bank, neighbour_count(images, classes))
-    plain, kappa = softmax(logits, axis=1), agreement(graph, logits)
+    plain, kappa = scipy.special.softmax(logits, axis=1), agreement(graph, logits)
     # Where a few classes make up the site, an offset cannot be told from the class mix, and a
     # rare class's neighbours are mostly of other classes.
     mix = np.bincount(propagate(graph, plain, NEIGHBOURS_SHARE).argmax(axis=1), minlength=classes)
@@ -88,7 +88,9 @@ def fit_correction(
     share = (
         NEIGHBOURS_SHARE * _ramp(kappa, AGREEMENT_RANGE) * _ramp(evenness(mix), NEIGHBOURS_EVENNESS)
     )
-    answers = propagate(graph, softmax(logits - offset, axis=1), share).astype(np.float32)
+    answers = propagate(graph, scipy.special.softmax(logits - offset, axis=1), share).astype(
+        np.float32
+    )
     correction = Correction(offset, centre, bank, answers, np.full(1, share, np.float32))
     if calibrated:
         return correction
@@ -116,7 +118,7 @@ def accepted(plain: np.ndarray, proposed: np.ndarray, counts: np.ndarray) -> np.
     return swapped
 
 
-def agreement(graph: sparse.csr_array, logits: np.ndarray) -> float:
+def agreement(graph: scipy.sparse.csr_array, logits: np.ndarray) -> float:
     """Cohen's κ between the answers at the two ends of the graph's links."""
     answers, links = logits.argmax(axis=1), graph.tocoo()
     observed = links.data[answers[links.row] == answers[links.col]].sum() / graph.sum()
@@ -133,22 +135,24 @@ def balanced_mean(logits: np.ndarray) -> np.ndarray:
     """The mean logits, with each predicted class given the same weight however common it is."""
     mean = np.zeros(logits.shape[1])
     for _ in range(5):
-        members = softmax(3 * (logits - mean), axis=1)
+        members = scipy.special.softmax(3 * (logits - mean), axis=1)
         weights = (members / (members.sum(axis=0) + 1)).sum(axis=1)
         mean = weights @ logits / weights.sum()
     return mean
 
 
 def prior_offset(logits: np.ndarray) -> np.ndarray:
-    """Solve b = log(C · mean softmax(logits − b)), which evens the answers out part of the way."""
+    """Solve b = log(C · mean scipy.special.softmax(logits − b)), which evens the answers out part
+    of the way.
+    """
     offset = np.zeros(logits.shape[1])
     for _ in range(30):
-        mix = softmax(logits - offset, axis=1).mean(axis=0)
+        mix = scipy.special.softmax(logits - offset, axis=1).mean(axis=0)
         offset += 0.3 * (np.log(len(offset) * mix + 1e-6) - offset)
     return offset
 
 
-def propagate(graph: sparse.csr_array, own: np.ndarray, share: float) -> np.ndarray:
+def propagate(graph: scipy.sparse.csr_array, own: np.ndarray, share: float) -> np.ndarray:
     """Label spreading (Zhou et al., 2004): iterate p = (1 − share) own + share graph p."""
     spread = own
     for _ in range(15):
@@ -174,10 +178,10 @@ def _power_for(probabilities: np.ndarray, confidence: float) -> float:
     low, high = _POWER_RANGE
     if excess(low) > 0 or excess(high) < 0:
         return low if excess(low) > 0 else high
-    return float(brentq(excess, low, high, xtol=1e-4))
+    return float(scipy.optimize.brentq(excess, low, high, xtol=1e-4))
 
 
-def _neighbour_graph(units: np.ndarray, count: int) -> sparse.csr_array:
+def _neighbour_graph(units: np.ndarray, count: int) -> scipy.sparse.csr_array:
     parts = []
     for start in range(0, len(units), _CHUNK):
         similarity = units[start : start + _CHUNK] @ units.T
@@ -185,11 +189,11 @@ def _neighbour_graph(units: np.ndarray, count: int) -> sparse.csr_array:
         parts.append(_nearest(similarity, count).copy())
     nearest, shape = np.concatenate(parts), (len(units), len(units))
     starts = np.arange(0, nearest.size + 1, count)
-    links = sparse.csr_array((np.ones(nearest.size), nearest.ravel(), starts), shape)
+    links = scipy.sparse.csr_array((np.ones(nearest.size), nearest.ravel(), starts), shape)
     # One-sided links are weak, or a common class would swallow the rare ones beside it.
     links = links * links.T + 0.1 * (links + links.T)
-    scale = sparse.diags_array(links.sum(axis=1) ** -0.5)
-    return sparse.csr_array(scale @ links @ scale)
+    scale = scipy.sparse.diags_array(links.sum(axis=1) ** -0.5)
+    return scipy.sparse.csr_array(scale @ links @ scale)
 
 
 def neighbour_count(images: int, classes: int) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.optimize import linear_sum_assignment
+import scipy
 
 from scope_flwr.algorithms import Arrays
 from scope_flwr.algorithms.averaging import weighted_mean
@@ -45,7 +45,7 @@ def match(anchor: Arrays, model: Arrays, layers: Sequence[ExpertLayer]) -> Order
     orders = {}
     for layer in layers:
         cosines = _unit_signatures(anchor, layer) @ _unit_signatures(model, layer).T
-        orders[layer.name] = linear_sum_assignment(cosines, maximize=True)[1]
+        orders[layer.name] = scipy.optimize.linear_sum_assignment(cosines, maximize=True)[1]
     return orders
 
 

@@ -4,11 +4,11 @@
 """
 
 import numpy as np
-from scipy.special import expit, logit
+import scipy
 
 BINS = 512
 _WIDEST = 16  # log-odds: a float32 probability ends about there
-EDGES = expit(np.linspace(-_WIDEST, _WIDEST, BINS + 1)[1:-1])
+EDGES = scipy.special.expit(np.linspace(-_WIDEST, _WIDEST, BINS + 1)[1:-1])
 Z = 1.959964  # of a 95% interval
 
 
@@ -42,7 +42,9 @@ def auroc_interval(ranks: np.ndarray) -> tuple[float, float] | None:
         margin = 1 - 0.025 ** (1 / min(negatives.sum(), positives.sum()))
         return max(0.0, float(area - margin)), min(1.0, float(area + margin))
     margin = Z * np.sqrt(variance) / (area * (1 - area))
-    return float(expit(logit(area) - margin)), float(expit(logit(area) + margin))
+    return float(scipy.special.expit(scipy.special.logit(area) - margin)), float(
+        scipy.special.expit(scipy.special.logit(area) + margin)
+    )
 
 
 def average_precision(ranks: np.ndarray) -> float | None:

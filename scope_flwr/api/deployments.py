@@ -60,9 +60,7 @@ def run_deployed(coordinator: Path, settings: Settings, out: Console, resumed: b
 
         config = {"resume": str(folder.path), "launched_in": str(Path.cwd())}
         with _stopping(cli, port):
-            cli.run(
-                App("scope_flwr.server_app:app", config), [], folder.log, is_over, link.is_alive
-            )
+            cli.run(App("scope_flwr.server_app:app", config), folder.log, is_over, link.is_alive)
 
 
 def evaluate_deployed(
@@ -89,7 +87,7 @@ def evaluate_deployed(
         order = json.dumps([str(folder.path), str(outcome), sites, sensitivity, positive])
         app = App("scope_flwr.server_app:evaluation_app", {"order": order})
         with _stopping(cli, port):
-            cli.run(app, [], folder.log, outcome.exists, _LinkWatch(port, sites).is_alive)
+            cli.run(app, folder.log, outcome.exists, _LinkWatch(port, sites).is_alive)
         if cause := read_mapping(outcome).get("error"):
             raise ScopeError(cause)
         if (target := folder.path / evaluation_file.FILE_NAME).exists():

@@ -8,19 +8,18 @@ from typing import Any
 
 from rich.console import Console
 
-from scope_flwr.api.deployments import run_deployed
 from scope_flwr.api.output import console, warn
 from scope_flwr.api.progress import show_result, watching
-from scope_flwr.config import Settings, resolve
+from scope_flwr.config import VIT, Settings, resolve
 from scope_flwr.config.arguments import with_files
 from scope_flwr.config.unread import unread_warnings
-from scope_flwr.deploy.bundles import coordinator_of
 from scope_flwr.errors import ScopeError
 from scope_flwr.federation.methods import check_method, check_start
-from scope_flwr.federation.plan import catalog_of, check_backbone, make_plan
+from scope_flwr.federation.plan import catalog_of, check_backbone, count_clients, make_plan
 from scope_flwr.flower.resources import find_machines, require_ray, share
+from scope_flwr.flower.runner import Runner
 from scope_flwr.flower.simulations import Simulations
-from scope_flwr.flower.superlink import superlink
+from scope_flwr.models.weight_files import find_weights
 from scope_flwr.runs.folder import RunFolder
 from scope_flwr.runs.resume import is_complete, last_checkpoint, reopen, resumed_settings
 
@@ -85,6 +84,9 @@ def resume_run(
     if is_complete(folder, settings):
         out.print("This run is finished. Raise comm to train on.")
     elif settings.sites:
+        from scope_flwr.api.deployments import run_deployed
+        from scope_flwr.deploy.bundles import coordinator_of
+
         run_deployed(Path(coordinator or coordinator_of(folder)), settings, out, resumed=True)
     else:
         _simulate(settings, out, resumed=True)
@@ -102,28 +104,31 @@ def _simulate(settings: Settings, out: Console, resumed: bool) -> None:
     folder = RunFolder.of(settings)
     out.print(f"Checking the data ({settings.dataset}) and the network ({settings.network_name})")
     catalog = catalog_of(settings)
-    with superlink([settings]) as link:  # it starts up while the rest is checked
-        require_ray()
-        check_method(settings)
-        fingerprint = check_backbone(settings)
+    require_ray()
+    if settings.network == VIT:
+        find_weights(settings.model)
+    nodes = max(count_clients(settings, catalog), 1)
+    shares = share(settings, nodes, find_machines(settings.device))
+    with Runner([settings], shares) as runner, make_plan(settings, catalog) as plan:
+        if (fingerprint := runner.fingerprint()) is None:
+            check_method(settings)
+            fingerprint = check_backbone(settings)
         if not resumed:
             check_start(settings, fingerprint)
-        with make_plan(settings, catalog) as plan:
-            out.print(*plan.notes, sep="\n")
-            warn(plan.warnings)
-            clients = plan.split.clients
-            shares = share(settings, len(clients), find_machines())
-            images = sum(len(client.train) for client in clients)
-            out.print(f"{len(clients)} clients with {images:,} images; {shares.describe()}")
-            if resumed:
-                with folder.locked():
-                    if checkpoint := last_checkpoint(folder):
-                        checkpoint.check(fingerprint, plan.dataset.fingerprint)
-                reopen(folder, settings)
-            else:
-                folder.begin(settings)
-            with watching(folder, settings.comm, out) as watcher:
-                simulations = Simulations([settings], len(clients), shares, folder.log)
-                simulations.on_poll = watcher.show_news
-                simulations.on_restart = watcher.console.print
-                simulations.run(link)
+        out.print(*plan.notes, sep="\n")
+        warn(plan.warnings)
+        clients = plan.split.clients
+        images = sum(len(client.train) for client in clients)
+        out.print(f"{len(clients)} clients with {images:,} images; {shares.describe()}")
+        if resumed:
+            with folder.locked():
+                if checkpoint := last_checkpoint(folder):
+                    checkpoint.check(fingerprint, plan.dataset.fingerprint)
+            reopen(folder, settings)
+        else:
+            folder.begin(settings)
+        with watching(folder, settings.comm, out) as watcher:
+            simulations = Simulations([settings], shares, folder.log)
+            simulations.on_poll = watcher.show_news
+            simulations.on_restart = watcher.console.print
+            simulations.run(runner)

@@ -5,10 +5,9 @@ from typing import Annotated
 import typer
 
 from scope_flwr.api.output import console
-from scope_flwr.api.studies import run_study
 from scope_flwr.cli.common import SettingArguments
 from scope_flwr.errors import ScopeError
-from scope_flwr.experiments.study import read_study_arguments
+from scope_flwr.experiments.study import expand_study, read_study_arguments
 
 
 def benchmark(
@@ -16,7 +15,10 @@ def benchmark(
     shard: Annotated[str, typer.Option(help="Do part i of n, as in 2/4.")] = "1/1",
 ) -> None:
     """Run every held-out domain, seed and combination of the settings given as a,b,c."""
-    table = run_study(read_study_arguments(arguments or []), shard, console())
+    expand_study(given := read_study_arguments(arguments or []))  # before the slow imports
+    from scope_flwr.api.studies import run_study
+
+    table = run_study(given, shard, console())
     if table.failed:
         raise ScopeError(
             f"{table.failed} of {table.runs} runs failed. The same command tries them again."

@@ -1,52 +1,60 @@
-"""The entry point. Commands import torch only once they run, so that --help is quick."""
+"""The entry point. A command is imported only when it is asked for, and torch only once it runs."""
 
 import io
 import logging
 import os
 import signal
 import sys
-from typing import Annotated
+from collections.abc import Iterator, Mapping
+from importlib import import_module
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 import scope_flwr
-from scope_flwr.cli import (
-    benchmark,
-    cache,
-    cost,
-    data,
-    deploy,
-    evaluate,
-    export,
-    fetch,
-    predict,
-    report,
-    run,
-)
 from scope_flwr.errors import ScopeError
 from scope_flwr.flower.environment import switches
 
+COMMANDS = (
+    *("run", "resume", "predict", "evaluate", "benchmark", "report"),
+    *("export", "data", "cost", "fetch", "cache", "deploy"),
+)
+
+
+class _Commands(Mapping[str, Any]):
+    def __getitem__(self, name: str) -> Any:
+        if name not in COMMANDS:
+            raise KeyError(name)
+        module = import_module(f"scope_flwr.cli.{'run' if name == 'resume' else name}")
+        holder = typer.Typer(rich_markup_mode="markdown")
+        if name == "deploy":
+            holder.add_typer(module.app, name=name)
+        else:
+            holder.command()(getattr(module, name))
+        return typer.main.get_group(holder).commands[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(COMMANDS)
+
+    def __len__(self) -> int:
+        return len(COMMANDS)
+
+
+class _Group(TyperGroup):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.commands = _Commands()  # type: ignore[assignment]
+
+
 app = typer.Typer(
+    cls=_Group,
     no_args_is_help=True,
     add_completion=False,
+    suggest_commands=False,  # Click does that
     pretty_exceptions_enable=False,
     rich_markup_mode="markdown",
 )
-for command in (
-    run.run,
-    run.resume,
-    predict.predict,
-    evaluate.evaluate,
-    benchmark.benchmark,
-    report.report,
-    export.export,
-    data.data,
-    cost.cost,
-    fetch.fetch,
-    cache.cache,
-):
-    app.command()(command)
-app.add_typer(deploy.app, name="deploy")
 
 
 def _show_version(wanted: bool) -> None:
@@ -65,6 +73,8 @@ def _options(
 
 
 def main() -> None:
+    if sys.platform == "win32":
+        sys.exit("scope-flwr runs on Linux and macOS. On Windows, run it under WSL 2.")
     os.environ.update(switches())
     if isinstance(sys.stdout, io.TextIOWrapper):  # a file's name need not be in its encoding
         sys.stdout.reconfigure(errors="surrogateescape")

@@ -6,14 +6,16 @@ from typing import Annotated
 import typer
 
 from scope_flwr.api.output import console
-from scope_flwr.api.runs import resume_run, start_run
 from scope_flwr.cli.common import SettingArguments
-from scope_flwr.config import read_arguments
+from scope_flwr.config import read_arguments, resolve
 
 
 def run(arguments: SettingArguments = None) -> None:
     """Simulate one federation on Flower and Ray, and score it."""
-    start_run(read_arguments(arguments or []), console())
+    resolve(given := read_arguments(arguments or []))  # a typo need not wait for the imports
+    from scope_flwr.api.runs import start_run
+
+    start_run(given, console())
 
 
 def resume(
@@ -24,4 +26,6 @@ def resume(
     ] = None,
 ) -> None:
     """Go on with a run from its last checkpoint. comm=N trains a finished run further."""
+    from scope_flwr.api.runs import resume_run
+
     resume_run(run_folder, read_arguments(arguments or []), coordinator, console())

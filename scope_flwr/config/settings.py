@@ -110,9 +110,15 @@ class Settings(
     def adapts(self) -> bool:
         return self.blends or self.corrects or self.centres
 
+    @property
+    def averages_uploads(self) -> bool:
+        """Whether nothing needs each site's own upload of a round."""
+        return not self.has_own_rule and self.ttablend_target != "both"
+
     def on_server(self) -> "Settings":
         """device=cuda is for the clients: a cluster's login node may have no GPU."""
-        return self.replace(device="auto") if self.device == "cuda" else self
+        device = self.server_device or ("auto" if self.device == "cuda" else self.device)
+        return self if device == self.device else self.replace(device=device)
 
     def without_adaptation(self) -> "Settings":
         return self.replace(ttablend_target="none", tta_correction=False, site_centring=False)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-from scipy.cluster.hierarchy import DisjointSet
+import scipy
 
 from scope_flwr.config.groups.run import CLASSIFICATION
 from scope_flwr.data.catalog import Catalog
@@ -257,7 +257,7 @@ class _Source:
 
     def _units(self, indices: list[int]) -> list[Unit]:
         """Join samples that share a group or pixels, keeping the seeded order."""
-        joined = DisjointSet(indices)
+        joined = scipy.cluster.hierarchy.DisjointSet(indices)
         first: dict[tuple[str, str], int] = {}
         for index in indices:
             for tie in (("pixels", self.digests[index]), ("group", self.samples[index].group)):

@@ -59,7 +59,7 @@ class SiteEvaluation:
             try:
                 scored[site], left_out = self._checked(result)
             except Refused as reason:
-                causes[site] = f"Its reply was refused: {reason}."
+                causes[site] = reason.as_cause()
                 continue
             if left_out:
                 warnings.append(

@@ -27,7 +27,7 @@ async def serve(bundle: Bundle, state: Path, bind: str) -> None:
         log_line(state / LOG_NAME, text)
         print(text, flush=True)
 
-    app = hosting.superlink_app(port := free_port(), simulation=False)
+    app = hosting.superlink_app(port := free_port())
     flower = app.state.linkstate_factory.state()
 
     def register(key: bytes) -> None:

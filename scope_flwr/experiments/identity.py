@@ -71,7 +71,11 @@ def runs_of_the_first_release(study_folder: Path) -> dict[str, Path]:
 
 def folder_digest(rows: list[Settings]) -> str:
     """Names a study's default folder, so that the same command finds its earlier runs."""
-    described = [_said(row) | dict.fromkeys(("test_every_round", *PACE)) for row in rows]
+    unsaid = dict.fromkeys(key for key in ("test_every_round", *PACE) if key in FIRST_KEYS)
+    described = [
+        {k: v for k, v in _said(row).items() if k in FIRST_KEYS or k not in PACE} | unsaid
+        for row in rows
+    ]
     for values in described:  # a method's file may move
         values |= {key: Path(str(values[key])).name for key in ("method", "recipe_of")}
     return hashlib.sha256(json.dumps(described).encode()).hexdigest()[:8]

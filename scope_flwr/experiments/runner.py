@@ -14,7 +14,6 @@ from scope_flwr.experiments.jobs import Job
 from scope_flwr.federation.plan import count_clients
 from scope_flwr.flower.resources import find_machines, require_ray, share
 from scope_flwr.flower.simulations import Simulations
-from scope_flwr.flower.superlink import superlink
 from scope_flwr.runs.resume import reopen
 
 Done = Callable[[Job], None]
@@ -56,7 +55,6 @@ def run_jobs(folder: Path, jobs: list[Job], catalog: Catalog, done: Done) -> Non
     (folder / "logs").mkdir(exist_ok=True)
     log = folder / "logs" / f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}.log"
     runs = [job.settings for job in jobs]
-    with superlink(runs) as link:
-        simulations = Simulations(runs, nodes, share(runs[0], nodes, find_machines()), log)
-        simulations.on_end = lambda ended: done(by_folder[ended])
-        simulations.run(link)
+    simulations = Simulations(runs, share(runs[0], nodes, find_machines(runs[0].device)), log)
+    simulations.on_end = lambda ended: done(by_folder[ended])
+    simulations.run()

@@ -7,6 +7,7 @@ from flwr.common import FitIns, FitRes, Parameters
 from flwr.server import Server, SimpleClientManager
 from flwr.server.client_proxy import ClientProxy
 
+from scope_flwr.federation.grouped_exchange import grouped_replies
 from scope_flwr.federation.secure_exchange import SecureExchange
 from scope_flwr.protocol.quorum import BelowQuorum
 from scope_flwr.strategies.base import SiteStrategy
@@ -64,12 +65,16 @@ class Exchanges:
         strategy, flower_log = self._strategy, logging.getLogger("flwr")
         step, level = strategy.steps[index], flower_log.level
         self._link.gather(strategy.participants(step), strategy.needed(step))
-        if strategy.is_summed(step):
-            # Flower's round is one request and its reply, and a secure sum takes four.
+        if strategy.is_summed(step) or strategy.groups(step):
+            # Flower's round is one request and its reply, and it holds all the replies.
             nothing = self._server.parameters = Parameters([], "")
             asked = strategy.configure_fit(index + 1, nothing, self._server.client_manager())
-            exchange = SecureExchange(strategy, self._link, self._run, step)
-            strategy.absorb(step, [exchange.do({proxy.cid: ins for proxy, ins in asked})])
+            requests = {proxy.cid: ins for proxy, ins in asked}
+            if groups := strategy.groups(step):
+                replies = grouped_replies(strategy, self._link, step, requests, groups)
+            else:
+                replies = [SecureExchange(strategy, self._link, self._run, step).do(requests)]
+            strategy.absorb(step, replies)
             return
         flower_log.setLevel(logging.WARNING)  # its lines count exchanges, and ours count rounds
         try:

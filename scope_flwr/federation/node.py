@@ -26,6 +26,8 @@ def answer(ins: FitIns) -> FitRes:
     address = json.loads(str(ins.config["address"]))
     try:
         settings = stored_settings(address["settings"], None)
+        if not address["site"]:
+            return _warm_up(settings)
         folder, processes = RunFolder.of(settings), settings.parallel_clients or 1
         site = open_site(folder, address["run"], address["site"], processes)
         if not settings.secure_aggregation:
@@ -43,3 +45,11 @@ def fit(settings: Settings, site: "Site", ins: FitIns) -> FitRes:
     from scope_flwr.training.runtime import backbone_of
 
     return client_class(settings)(settings, site, backbone_of(settings)).to_client().fit(ins)
+
+
+def _warm_up(settings: Settings) -> FitRes:
+    from scope_flwr.training.runtime import backbone_of
+
+    client_class(settings)
+    backbone_of(settings)
+    return failure("No site was asked.")

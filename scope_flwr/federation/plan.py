@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -198,13 +198,13 @@ def count_clients(settings: Settings, catalog: Catalog) -> int:
     return len(site_domains(settings, catalog)) * settings.clients_per_domain
 
 
-def check_backbone(settings: Settings) -> str:
+def check_backbone(settings: Settings, loaded: Any = None) -> str:
     """Fetch the weights, see that they load and suit the settings, and give their fingerprint."""
     from scope_flwr.config.text_use import used_tower
     from scope_flwr.models.backbones.facts import Facts
     from scope_flwr.models.encoders import open_backbone
 
-    backbone = open_backbone(
+    backbone = loaded or open_backbone(
         settings.network,
         settings.model,
         settings.image_size,

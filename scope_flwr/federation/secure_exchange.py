@@ -166,7 +166,7 @@ class SecureExchange:
             except pydantic.ValidationError:
                 self._causes[site] = "Its reply was refused: its part of the sum is malformed."
             except Refused as reason:
-                self._causes[site] = f"Its reply was refused: {reason}."
+                self._causes[site] = reason.as_cause()
         self._check_quorum(len(answers))
         return answers
 

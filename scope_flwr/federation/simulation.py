@@ -11,7 +11,7 @@ from scope_flwr.federation.held_out import HeldOutDomain
 from scope_flwr.federation.plan import Plan, catalog_of, count_clients, make_plan, site_domains
 from scope_flwr.federation.site_scores import score_sites
 from scope_flwr.federation.task_scores import score_task
-from scope_flwr.federation.virtual_link import VirtualLink, VirtualNodes
+from scope_flwr.federation.virtual_link import Nodes, VirtualLink
 from scope_flwr.federation.virtual_sites import write_sites
 from scope_flwr.runs.folder import RunFolder
 from scope_flwr.strategies.selection import Snapshot
@@ -38,7 +38,7 @@ def fit_to_nodes(settings: Settings, catalog: Catalog, nodes: int) -> Settings:
 
 def simulate(
     settings: Settings,
-    nodes: VirtualNodes | None = None,
+    nodes: Nodes | None = None,
     catalog: Catalog | None = None,
     *,
     begun: bool = False,
@@ -56,7 +56,7 @@ def simulate(
 
 
 def _train_and_score(
-    coordinator: Coordinator, plan: Plan, backbone: Any, nodes: VirtualNodes | None
+    coordinator: Coordinator, plan: Plan, backbone: Any, nodes: Nodes | None
 ) -> dict[str, Any]:
     settings = coordinator.settings = coordinator.settings.replace(window=plan.dataset.window)
     folder, split = coordinator.folder, plan.split

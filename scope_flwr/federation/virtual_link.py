@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass
+from typing import Protocol
 
 from flwr.common import FitIns, FitRes
 from flwr.serverapp import Grid
@@ -15,8 +16,15 @@ from scope_flwr.flower.messages import Mailbox, addressed, result_of
 NODE_WAIT_SECONDS = 60
 
 
+class Nodes(Protocol):
+    def send(self, number: int, ins: FitIns, timeout: float) -> FitRes:
+        """Ask the client with this number."""
+
+
 @dataclass(frozen=True)
 class VirtualNodes:
+    """Those of `flwr run`."""
+
     mailbox: Mailbox
     ids: list[int]
 
@@ -35,15 +43,20 @@ class VirtualNodes:
             time.sleep(0.3)
         return cls(mailbox, nodes)
 
+    def send(self, number: int, ins: FitIns, timeout: float) -> FitRes:
+        reply = self.mailbox.send(self.ids[number], ins, timeout)
+        # Flower never replaces a dead worker, so whatever the quorum this federation is spent.
+        if reply and reply.has_error() and wording.worker_died(reply.error.reason):
+            raise ScopeError(WORKER_DIED)
+        return result_of(reply, timeout)
+
 
 class VirtualLink:
-    def __init__(
-        self, settings: Settings, run: str, sites: list[str], nodes: VirtualNodes | None
-    ) -> None:
+    def __init__(self, settings: Settings, run: str, sites: list[str], nodes: Nodes | None) -> None:
         self._settings, self._run, self._nodes = settings, run, nodes
         self._number = {site: number for number, site in enumerate(sites)}
         # A few requests wait beside each running one, so that no worker idles between clients.
-        self.at_once = 8 * (settings.parallel_clients or 4) if nodes else 1
+        self.at_once = 3 * (settings.parallel_clients or 10) if nodes else 1
 
     def gather(self, sites: list[str], needed: int) -> None:
         """Virtual nodes are always there."""
@@ -55,8 +68,4 @@ class VirtualLink:
         ins, timeout = addressed(ins, self._settings, self._run, site), self._settings.round_timeout
         if self._nodes is None:
             return node.answer(ins)
-        reply = self._nodes.mailbox.send(self._nodes.ids[self._number[site]], ins, timeout)
-        # Flower never replaces a dead worker, so whatever the quorum this federation is spent.
-        if reply and reply.has_error() and wording.worker_died(reply.error.reason):
-            raise ScopeError(WORKER_DIED)
-        return result_of(reply, timeout)
+        return self._nodes.send(self._number[site], ins, timeout)

@@ -1,9 +1,9 @@
-"""`flwr run` against a SuperLink, simulated or real, with the run's true outcome."""
+"""`flwr run` against a deployment's SuperLink, with the run's true outcome."""
 
 import json
 import subprocess
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -61,7 +61,6 @@ class FlowerCli:
     def run(
         self,
         app: App,
-        options: Sequence[str],
         log: Path,
         finished: Callable[[], bool],
         alive: Callable[[], bool],
@@ -71,7 +70,7 @@ class FlowerCli:
         with log.open("ab") as output:
             start = output.tell()
             stream = subprocess.Popen(
-                ["flwr", "run", "app", "--stream", *options],
+                ["flwr", "run", "app", "--stream"],
                 stdout=output,
                 stderr=output,
                 cwd=self._scratch,

@@ -1,11 +1,6 @@
-"""Flower's SuperLink, with its control and task APIs open to this user alone.
+"""Flower's SuperLink, with its control and task APIs open to this user alone."""
 
-`python -m scope_flwr.flower.hosting PORT` serves a simulation.
-"""
-
-import asyncio
 import logging
-import sys
 from typing import Any
 
 import uvicorn
@@ -33,12 +28,12 @@ class _OwnUserOnly(HttpToolsProtocol):
             transport.close()
 
 
-def superlink_app(port: int, simulation: bool) -> FastAPI:
+def superlink_app(port: int) -> FastAPI:
     """It keeps its state in memory, so no upload is left on the disk."""
     config = SuperLinkLifespanConfig(
         host="127.0.0.1",
         port=port,
-        simulation=simulation,
+        simulation=False,
         enable_supernode_auth=True,  # so no node can register itself
         database=FLWR_IN_MEMORY_DB_NAME,
         isolation=ISOLATION_MODE_SUBPROCESS,
@@ -70,8 +65,3 @@ def server(app: Any, host: str, port: int, **options: Any) -> uvicorn.Server:
 
 def operators_server(app: FastAPI, port: int) -> uvicorn.Server:
     return server(app, "127.0.0.1", port, http=_OwnUserOnly)
-
-
-if __name__ == "__main__":
-    own = operators_server(superlink_app(int(sys.argv[1]), simulation=True), int(sys.argv[1]))
-    asyncio.run(own.serve())

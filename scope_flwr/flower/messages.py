@@ -38,17 +38,8 @@ class Mailbox:
         Flower can lose a message without a word. With `remind`, which is told the seconds waited,
         the request is sent again at growing intervals.
         """
-        outcome: Future[Message | None] = Future()
-
-        def wait() -> None:
-            try:
-                outcome.set_result(self._wait(node, ins, timeout, remind))
-            except Exception as error:
-                outcome.set_exception(error)
-
         # Once an upload has begun, Flower's pull waits for all of it, for up to 80 minutes.
-        threading.Thread(target=wait, daemon=True).start()
-        return outcome.result() if futures.wait([outcome], timeout).done else None
+        return within(timeout, lambda: self._wait(node, ins, timeout, remind))
 
     def _wait(
         self, node: int, ins: FitIns, timeout: float, remind: Callable[[float], None] | None
@@ -65,10 +56,25 @@ class Mailbox:
         return None
 
     def _push(self, node: int, ins: FitIns, seconds: float) -> list[str]:
-        message = Message(
-            _content(ins.parameters, ins.config), node, MessageType.TRAIN, ttl=seconds + 10
-        )
-        return list(self._grid.push_messages([message]))
+        return list(self._grid.push_messages([request(ins, node, seconds)]))
+
+
+def request(ins: FitIns, node: int, seconds: float) -> Message:
+    return Message(_content(ins.parameters, ins.config), node, MessageType.TRAIN, ttl=seconds + 10)
+
+
+def within(seconds: float, wait: Callable[[], Message | None]) -> Message | None:
+    """What `wait` gives, or None if it takes longer. It is then left to itself."""
+    outcome: Future[Message | None] = Future()
+
+    def call() -> None:
+        try:
+            outcome.set_result(wait())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=call, daemon=True).start()
+    return outcome.result() if futures.wait([outcome], seconds).done else None
 
 
 def replied(request: Message, answer: Callable[[FitIns], FitRes]) -> Message:

@@ -5,6 +5,8 @@ import math
 import os
 import socket
 from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
 
 import joblib
 import psutil
@@ -14,6 +16,7 @@ from scope_flwr.errors import ScopeError
 from scope_flwr.flower.environment import cluster_address, switches
 
 WORKER_MEMORY = 4 * 2**30  # a worker on the CPU, with room for a ViT-B's activations
+_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")  # NVIDIA's, WSL's and AMD's
 THREAD_SCALING = 0.9  # t threads train about t ** 0.9 times as fast as one
 
 
@@ -32,6 +35,11 @@ class Shares:
     cpus: int
     gpus: float
 
+    @property
+    def devices(self) -> int:
+        """The GPUs that all the workers fill."""
+        return math.ceil(self.workers / math.floor(1 / self.gpus)) if self.gpus else 0
+
     def describe(self) -> str:
         each = f"{self.cpus} CPU" + (f" and {self.gpus:g} GPU" if self.gpus else "")
         return f"{self.workers} at a time, with {each} each"
@@ -45,24 +53,23 @@ def usable_cpus() -> int:
 
 
 def require_ray() -> None:
-    """Without this, Flower would end with "unknown error"."""
     os.environ.update(switches())
-    try:
-        import ray  # noqa: F401
-    except Exception as error:  # a broken installation can raise anything
+    if not find_spec("ray"):
         raise ScopeError(
-            f"A simulation needs Ray, which cannot be imported here ({error}). "
+            "A simulation needs Ray, which cannot be imported here. "
             'Install it with `pip install "flwr[simulation]"`.'
-        ) from None
+        )
 
 
-def find_machines() -> list[Machine]:
+def find_machines(device: str = "auto") -> list[Machine]:
     """This machine, or the nodes of the Ray cluster at RAY_ADDRESS."""
     if address := cluster_address():
         return _cluster_machines(address)
-    import torch
+    gpus = 0
+    if device != "cpu" and any(Path(file).exists() for file in _GPU_DRIVERS):
+        from scope_flwr.training.gpus import usable_gpus  # torch takes seconds to import
 
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        gpus = usable_gpus()
     return [Machine(usable_cpus(), gpus, psutil.virtual_memory().total)]
 
 

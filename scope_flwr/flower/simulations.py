@@ -1,16 +1,13 @@
 """Do simulated runs on Flower, going on past one that fails and past a Ray worker that dies."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from pathlib import Path
 
 from scope_flwr.config import Settings
 from scope_flwr.errors import WORKER_DIED, ScopeError
-from scope_flwr.files import write_json
 from scope_flwr.flower import wording
-from scope_flwr.flower.flower_run import App
 from scope_flwr.flower.resources import Shares
-from scope_flwr.flower.superlink import SuperLink, superlink
+from scope_flwr.flower.runner import Runner
 from scope_flwr.runs.folder import RunFolder
 
 DEATHS_A_ROUND = 2  # a worker that dies again in the same round would only go on dying
@@ -18,21 +15,20 @@ SLOW_STARTS = 2  # Ray gives its own start 30 s, and no setting changes that
 
 
 class Simulations:
-    def __init__(self, runs: Sequence[Settings], nodes: int, shares: Shares, log: Path) -> None:
+    def __init__(self, runs: Sequence[Settings], shares: Shares, log: Path) -> None:
         self._waiting = [run.replace(parallel_clients=shares.workers) for run in runs]
-        self._nodes, self._shares, self._log = nodes, shares, log
+        self._shares, self._log = shares, log
         self._deaths: list[tuple[Path, int]] = []
         self._slow_starts = SLOW_STARTS
         self.on_poll: Callable[[], None] = lambda: None
         self.on_end: Callable[[RunFolder], None] = lambda folder: None
         self.on_restart: Callable[[str], None] = lambda message: None
 
-    def run(self, started: SuperLink | None = None) -> None:
-        """`started` is a SuperLink that is already on its way up."""
+    def run(self, started: Runner | None = None) -> None:
+        """`started` is a runner that is already on its way up."""
         while self._waiting:
-            with nullcontext(started) if started else superlink(self._waiting) as link:
-                self._run_until_one_fails(link)
-                link.close()
+            with started or Runner(self._waiting, self._shares) as runner:
+                self._run_until_one_fails(runner)
             started = None
             if self._waiting and self._first.error() is not None:
                 self._after_failure(self._first)
@@ -41,15 +37,12 @@ class Simulations:
     def _first(self) -> RunFolder:
         return RunFolder.of(self._waiting[0])
 
-    def _run_until_one_fails(self, link: SuperLink) -> None:
-        write_json(link.scratch / "runs.json", [run.as_dict() for run in self._waiting])
-        config = {"runs": str(link.scratch / "runs.json")}
-        app = App("scope_flwr.flower.queue_app:app", config)
+    def _run_until_one_fails(self, runner: Runner) -> None:
         logged = self._log.stat().st_size if self._log.exists() else 0
         try:
-            link.run(app, self._nodes, self._shares, self._log, self._is_over)
+            runner.run(list(self._waiting), self._log, self._is_over)
         except ScopeError as error:
-            link.close()
+            runner.close()
             said = self._log.read_bytes()[logged:] if self._log.exists() else b""
             if wording.ray_started_too_slowly(said.decode(errors="replace")) and self._slow_starts:
                 self._slow_starts -= 1

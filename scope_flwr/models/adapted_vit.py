@@ -17,6 +17,8 @@ from scope_flwr.models.backbone import Backbone
 from scope_flwr.models.encoding import Encoding, compiled
 from scope_flwr.models.lora import LoraLinear
 
+FEWEST_THINNED = 64  # patches. With fewer, each holds too much of the image
+
 
 class Pass(NamedTuple):
     """What a run through some blocks gives."""
@@ -36,6 +38,7 @@ class AdaptedViT(nn.Module):
         super().__init__()
         self.vit, self.family, self.layout = backbone.vit, backbone.family, layout
         self.width, self.compiles = layout.head_inputs, False
+        self._kept: int | None = None  # patches
         device = next(self.vit.parameters()).device
         for name in ("mean", "std"):
             moment = torch.tensor(getattr(backbone, name), device=device).view(3, 1, 1)
@@ -97,6 +100,17 @@ class AdaptedViT(nn.Module):
             yield
 
     @contextmanager
+    def thinned(self, share: float) -> Iterator[None]:
+        """Have each pass see only a random share of each image's patches."""
+        patches = self.vit.patch_embed.num_patches
+        if self.family.can_drop_tokens and patches >= FEWEST_THINNED:
+            self._kept = max(round(share * patches), 1)
+        try:
+            yield
+        finally:
+            self._kept = None
+
+    @contextmanager
     def watching_loads(self) -> Iterator[None]:
         """Have each adapter keep its load for `take_loads`. Nothing stays attached afterwards."""
         try:
@@ -116,7 +130,12 @@ class AdaptedViT(nn.Module):
 
     def embed(self, pixels: Tensor) -> Tensor:
         """Turn batch × 3 × size × size pixels in [0, 1] into tokens."""
-        return self.family.embed(self.vit, (pixels - self.mean) / self.std)
+        tokens = self.family.embed(self.vit, (pixels - self.mean) / self.std)
+        if self._kept is None:
+            return tokens
+        prefix, patches = tokens.tensor_split([self.vit.num_prefix_tokens], dim=1)
+        kept = torch.rand(patches.shape[:2], device=tokens.device).topk(self._kept).indices
+        return torch.cat([prefix, patches.take_along_dim(kept[:, :, None], dim=1)], dim=1)
 
     def through(self, tokens: Tensor, first: int = 1, last: int | None = None) -> Pass:
         """Run the tokens through blocks `first` to `last`, counted from 1."""

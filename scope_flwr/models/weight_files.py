@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import timm
 from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import RemoteEntryNotFoundError
 
@@ -56,6 +55,8 @@ def find_weights(model: str, *, weights: bool = True) -> WeightFiles:
         return _from_hub(name, weights)
     if "/" in name:
         raise ScopeError(f"model={model}: there is no such file or folder.")
+    import timm
+
     hint = suggest(name, [*ALIASES, *timm.list_models("vit_*")])
     raise ScopeError(
         f"model={model} is not a timm name, a hub id, a file or a folder."
@@ -64,7 +65,11 @@ def find_weights(model: str, *, weights: bool = True) -> WeightFiles:
 
 
 def is_timm_name(name: str) -> bool:
-    return "/" not in name and ":" not in name and timm.is_model(name)
+    if "/" in name or ":" in name:
+        return False
+    import timm  # only here, so that a folder or a hub id is found without torch
+
+    return timm.is_model(name)
 
 
 class _Folder:
@@ -145,6 +150,8 @@ def _from_timm(name: str, weights: bool) -> WeightFiles:
 
 
 def timm_config(name: str) -> dict[str, Any]:
+    import timm
+
     try:
         source = timm.get_pretrained_cfg(name)
     except RuntimeError:

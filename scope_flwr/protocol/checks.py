@@ -18,6 +18,9 @@ _VARIANCES = ("/var", ".running_var")
 class Refused(Exception):
     """Why one reply is left out."""
 
+    def as_cause(self) -> str:
+        return f"Its reply was refused: {self}."
+
 
 def decoded(what: str, decode: Callable[[], Result]) -> Result:
     try:

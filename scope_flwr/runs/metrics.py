@@ -9,6 +9,8 @@ from typing import Any
 from scope_flwr.algorithms.scores import NAMES
 from scope_flwr.runs.folder import RunFolder
 
+MOST_SITES_DRAWN = 64
+
 
 class Metrics:
     """Goes on after the first `kept_bytes` of the file. Later lines are of work that was lost."""
@@ -52,7 +54,8 @@ class Metrics:
 
     def _draw(self, event: dict[str, Any]) -> None:
         groups = {event["event"]: event}
-        groups |= {f"{event['event']}/{site}": own for site, own in event.get("sites", {}).items()}
+        if len(sites := event.get("sites", {})) <= MOST_SITES_DRAWN:
+            groups |= {f"{event['event']}/{site}": own for site, own in sites.items()}
         for group, values in groups.items():
             for name, value in values.items():
                 if isinstance(value, float) and name not in ("elapsed", "time"):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
-from scipy.special import logit
+import scipy
 
 from scope_flwr.algorithms import Arrays, ranking, ridge
 from scope_flwr.algorithms.layout import Shapes
@@ -108,7 +108,7 @@ class Multilabel(Classification):
         self, parts: Sequence[Arrays], counts: np.ndarray, penalty: float | None
     ) -> tuple[np.ndarray, np.ndarray]:
         weight, bias = ridge.solve(parts, penalty)
-        prior = logit(self.head_weights(counts))
+        prior = scipy.special.logit(self.head_weights(counts))
         return weight, (bias + prior).astype(np.float32)
 
     def tally(self, targets: np.ndarray, probabilities: np.ndarray) -> np.ndarray:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
+import scipy
 from PIL import Image
-from scipy.special import stdtrit
 
 from scope_flwr.algorithms import Arrays, ridge
 from scope_flwr.algorithms.layout import Shapes
@@ -91,7 +91,7 @@ class PixelScores:
         if images < 2:
             return figure(mean, None)
         error = (max(squares / images - mean * mean, 0) / (images - 1)) ** 0.5
-        reach = float(stdtrit(images - 1, 0.975)) * error
+        reach = float(scipy.special.stdtrit(images - 1, 0.975)) * error
         return figure(mean, (max(0.0, mean - reach), min(1.0, mean + reach)))
 
 

@@ -10,6 +10,9 @@ from scope_flwr.training.batches import round_batches
 
 Name = tuple[int | str, ...]
 
+EARLY_ROUNDS = 2 / 3  # the share of a run that trains on `token_keep` of the patches
+MOST_FILLING = 1.1
+
 
 @dataclass(frozen=True)
 class Span:
@@ -25,6 +28,7 @@ class Span:
 class Course:
     spans: list[Span]
     name: Name  # it seeds torch's generators
+    token_keep: float = 1
 
     @property
     def steps(self) -> int:
@@ -51,11 +55,19 @@ def epoch_by_epoch(images: int, settings: Settings, number: int, site: str) -> C
     first, spans = (number - 1) * settings.local_epochs, []
     # With local_steps, one longer or shorter span takes the place of all the epochs.
     length = settings.local_epochs if settings.local_steps else 1
+    size = _batch_size(images, settings)
     for epoch in range(first, first + settings.local_epochs, length):
         rng = derive_rng(settings.seed, "epoch", epoch, site)
-        batches = round_batches(images, settings.batch_size, 1, settings.local_steps, rng)
+        batches = round_batches(images, size, 1, settings.local_steps, rng)
         epochs_done = epoch + length * np.arange(len(batches)) / len(batches)
         progress = epochs_done / (settings.comm * settings.local_epochs)
         with_private = rng.random(len(batches)) >= settings.private_dropout
         spans.append(Span(batches, progress, with_private, rng))
-    return Course(spans, ("router", number, site))
+    is_early = number <= EARLY_ROUNDS * settings.comm and not settings.is_dense
+    return Course(spans, ("router", number, site), settings.token_keep if is_early else 1)
+
+
+def _batch_size(images: int, settings: Settings) -> int:
+    steps = -(-images // settings.batch_size)
+    is_wasteful = steps * settings.batch_size > MOST_FILLING * images
+    return -(-images // steps) if settings.even_batches and is_wasteful else settings.batch_size

@@ -25,7 +25,8 @@ from scope_flwr.training.runtime import choose_runtime, explain_out_of_memory
 
 Losses = dict[str, Tensor]
 
-MEASURED_IMAGES = 256  # of a trained model's features, or else this many of each class:
+# A trained model is described by a quarter of a site's images, within these bounds.
+FEWEST_MEASURED, MOST_MEASURED = 128, 1024
 MEASURED_A_CLASS = 8
 
 
@@ -107,8 +108,9 @@ class Learner:
 
     def sample(self, images: Images, fewest_a_class: int = 1) -> tuple[np.ndarray, np.ndarray]:
         """The features and labels of enough training images to describe the loaded model."""
+        quarter = min(len(images) // 4, MOST_MEASURED)
         a_class = max(MEASURED_A_CLASS, fewest_a_class)
-        some = images.evenly(max(MEASURED_IMAGES, a_class * self.classes))
+        some = images.evenly(max(quarter, FEWEST_MEASURED, a_class * self.classes))
         parts = (pooled(self.features(own).cpu().numpy()) for own in some.chunks(self.task.chunk))
         return np.concatenate(list(parts)), some.labels
 

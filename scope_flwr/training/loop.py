@@ -1,6 +1,7 @@
 """The local training loop of every method."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -48,6 +49,7 @@ def train(
         with (
             seeded(settings.seed, *course.name),
             explain_out_of_memory("batch_size"),
+            network.vit.thinned(course.token_keep) if course.token_keep < 1 else nullcontext(),
             activity.doing("training", course.steps) as progress,
         ):
             for span in course.spans:

@@ -18,6 +18,7 @@ from scope_flwr.errors import ScopeError, SharedError
 from scope_flwr.models.backbone import Backbone
 from scope_flwr.models.backbones.facts import Facts
 from scope_flwr.models.encoders import open_backbone
+from scope_flwr.training.gpus import obstacle, usable_gpus
 
 log = logging.getLogger(__name__)
 
@@ -45,9 +46,10 @@ class Runtime:
 def choose_runtime(device: str = "auto", precision: str = "auto") -> Runtime:
     if device not in ("auto", "cpu", "cuda"):
         raise ScopeError(f"device must be auto, cpu or cuda, not '{device}'.")
-    if device == "cuda" and not torch.cuda.is_available():
-        raise SharedError("device=cuda, but torch sees no CUDA GPU here. Use device=cpu or auto.")
-    if device == "cpu" or not torch.cuda.is_available():
+    if device == "cuda" and not usable_gpus():
+        cause = obstacle() or "Use device=cpu or auto."
+        raise SharedError(f"device=cuda, but torch sees no CUDA GPU here that it can use. {cause}")
+    if device == "cpu" or not usable_gpus():
         dtype = torch.bfloat16 if precision == "bfloat16" else torch.float32
         return Runtime(torch.device("cpu"), dtype)
     if precision != "float32" and torch.cuda.get_device_capability()[0] < 8:
@@ -76,10 +78,18 @@ def should_compile(choice: str, runtime: Runtime, work: int) -> bool:
 
 def place(backbone: Backbone, runtime: Runtime) -> Backbone:
     """Move the backbone to the device. Its products are cast once, rather than at every step."""
-    backbone.vit.to(runtime.device)
     for module in backbone.vit.modules():
         if isinstance(module, nn.Linear | nn.Conv2d):
             module.to(runtime.dtype)
+    try:
+        backbone.vit.to(runtime.device)
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        raise SharedError(
+            "The backbone does not fit in the GPU's free memory. Lower parallel_clients, set "
+            "server_device=cpu, or stop what else uses that GPU."
+        ) from None
     return backbone
 
 
@@ -103,14 +113,20 @@ def say_once(message: str) -> None:
     log.warning(message)
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    """Only torch's own allocator raises a type for it."""
+    signs = ("can't allocate memory", "out of memory", "_ALLOC_FAILED")
+    typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    return typed or any(sign in str(error) for sign in signs)
+
+
 @contextmanager
 def explain_out_of_memory(setting: str) -> Iterator[None]:
     """Turn running out of memory into advice that names `setting`."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        out = isinstance(error, MemoryError | torch.OutOfMemoryError)
-        if not out and "can't allocate memory" not in str(error):
+        if not is_out_of_memory(error):
             raise
         raise SharedError(
             f"Out of memory. Lower {setting} or image_size, or parallel_clients if several "

@@ -15,6 +15,8 @@ CHANGES = {
     "test_batch_size": 3,
     "local_epochs": 1,
     "comm": 1,
+    "even_batches": True,
+    "reply_groups": 2,
     "lr": 0.01,
     "lr_policy": "cosine",
     "private_blocks_count": 3,

@@ -45,13 +45,13 @@ def test_a_slow_start_of_ray_is_tried_again_but_not_for_ever(tiny, tmp_path, mon
     assert phrase in (Path(inspect.getfile(ray)).parent / "_private/node.py").read_text()
     tries = []
 
-    def run(app, nodes, shares, log, finished):
+    def run(runs, log, finished):
         tries.append(log.write_text(phrase * (len(tries) + 1)))
         raise ScopeError("Flower ended early")
 
-    link = SimpleNamespace(scratch=tmp_path, run=run, close=lambda: None)
-    monkeypatch.setattr(simulations, "superlink", lambda runs: nullcontext(link))
+    runner = SimpleNamespace(run=run, close=lambda: None)
+    monkeypatch.setattr(simulations, "Runner", lambda runs, shares: nullcontext(runner))
     settings = resolve(tiny | {"output_dir": tmp_path / "out"})
     with pytest.raises(ScopeError, match="ended early"):
-        simulations.Simulations([settings], 3, Shares(1, 1, 0), tmp_path / "log").run()
+        simulations.Simulations([settings], Shares(1, 1, 0), tmp_path / "log").run()
     assert len(tries) == 3

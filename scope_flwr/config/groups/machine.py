@@ -13,7 +13,7 @@ SITE_NAMES = "distinct names of letters, digits, - and _, joined as in a+b+c"
 
 @dataclass(frozen=True)
 class MachineSettings(Group):
-    """All of these may change when a run is resumed."""
+    """All of these but `reply_groups` may change when a run is resumed."""
 
     title = "Machines"
 
@@ -22,6 +22,14 @@ class MachineSettings(Group):
         "`auto` takes a GPU if there is one",
         choices=("auto", "cpu", "cuda"),
         may_change=True,
+    )
+    server_device: str | None = setting(
+        None,
+        "The server's own, for scoring and for methods that train there. `cpu` leaves the GPUs to "
+        "the clients. Without it, a GPU if there is one and `device` is not `cpu`",
+        choices=("cpu", "cuda"),
+        role="pace",
+        absent=None,
     )
     precision: str = setting(
         "auto",
@@ -67,6 +75,14 @@ class MachineSettings(Group):
         above=0,
         at_most=1,
         may_change=True,
+    )
+    reply_groups: int | None = setting(
+        64,
+        "With more sites than this, their replies are [added up](speed.md#many-clients) in this "
+        "many groups as they arrive",
+        at_least=1,
+        read_if=lambda s: not s.secure_aggregation,
+        absent=None,
     )
     round_timeout: float = setting(21600, "Seconds to wait for a reply", above=0, role="pace")
     join_timeout: float = setting(

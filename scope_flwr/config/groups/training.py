@@ -24,6 +24,22 @@ class TrainingSettings(Group):
     batch_size: int = setting(
         32, "An epoch's last batch is filled up from its first", at_least=1, read_if=trains
     )
+    even_batches: bool = setting(
+        BY_RECIPE,
+        "Use smaller batches where filling up would add more than a tenth to an epoch",
+        read_if=lambda s: s.comm and s.traits.model == "adapters" and not s.dp_epsilon,
+        absent=False,
+    )
+    token_keep: float = setting(
+        BY_RECIPE,
+        "The share of an image's patches that [the early rounds](speed.md#less-work) train on",
+        above=0,
+        at_most=1,
+        read_if=lambda s: (
+            s.comm > 1 and s.traits.model == "adapters" and not (s.is_dense or s.dp_epsilon)
+        ),
+        absent=1.0,
+    )
     test_batch_size: int = setting(32, "For scoring and prediction", at_least=1)
     optimizer: str = setting(
         BY_RECIPE, "It starts afresh each round", choices=("adamw", "sgd"), read_if=trains

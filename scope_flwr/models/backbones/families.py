@@ -10,6 +10,8 @@ from torch.nn import functional as F
 class PooledViT:
     """timm's VisionTransformer, whose feature is pooled from all its tokens, as in SigLIP."""
 
+    can_drop_tokens = True
+
     def embed(self, vit: Any, pixels: Tensor) -> Tensor:
         return vit.norm_pre(vit._pos_embed(vit.patch_embed(pixels)))
 
@@ -53,6 +55,8 @@ class ClassTokenViT(PooledViT):
 
 class RotaryViT(PooledViT):
     """timm's Eva after `rotary.prepare`: EVA-02, DINOv3, RoPE-ViT and the Perception Encoder."""
+
+    can_drop_tokens = False  # its rotations are of the whole grid
 
     def embed(self, vit: Any, pixels: Tensor) -> Tensor:
         return vit.norm_pre(vit._pos_embed(vit.patch_embed(pixels))[0])

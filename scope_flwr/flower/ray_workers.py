@@ -1,0 +1,71 @@
+"""Flower's pool of Ray actors, driven directly.
+
+`flwr run` reaches the same pool through a SuperLink, a SuperExec and a task. On one machine those
+only add their start-up, and a copy of every message.
+"""
+
+import logging
+import threading
+
+import ray
+from flwr.app import Context, Message, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.common import FitIns, FitRes, Parameters
+from flwr.server.superlink.fleet.vce.backend.raybackend import RayBackend
+from flwr.supercore.task_identity import TaskIdentity
+
+from scope_flwr.config import Settings
+from scope_flwr.errors import WORKER_DIED, ScopeError
+from scope_flwr.flower import wording
+from scope_flwr.flower.environment import cluster_address
+from scope_flwr.flower.messages import addressed, failure, request, result_of, within
+from scope_flwr.flower.resources import Shares
+
+WARM_UP_SECONDS = 3600
+
+
+class RayWorkers:
+    def __init__(self, shares: Shares) -> None:
+        TaskIdentity.run_id = TaskIdentity.node_id = TaskIdentity.task_id = 1
+        if not cluster_address():
+            # Flower fills Ray's resources with workers. Ray would count GPUs by other means.
+            ray.init(
+                "local",
+                num_cpus=shares.workers * shares.cpus,
+                num_gpus=shares.devices,
+                include_dashboard=False,
+                logging_level=logging.WARNING,
+            )
+        each = {"num_cpus": shares.cpus, "num_gpus": shares.gpus}
+        self._backend = RayBackend({"client_resources": {**each}})
+        self._backend.build(_client_app)
+        self._idle = threading.Semaphore(self._backend.num_workers)
+
+    def warm_up(self, settings: Settings) -> None:
+        """Have the workers load the backbone, without waiting for them."""
+        ins = addressed(FitIns(Parameters([], ""), {}), settings, run="", site="")
+        for _ in range(self._backend.num_workers):
+            arguments = (0, request(ins, 1, WARM_UP_SECONDS))
+            threading.Thread(target=self._process, args=arguments, daemon=True).start()
+
+    def send(self, number: int, ins: FitIns, timeout: float) -> FitRes:
+        try:
+            reply = within(timeout, lambda: self._process(number, request(ins, number, timeout)))
+        except ray.exceptions.RayError as error:
+            # Flower never replaces a dead worker, so whatever the quorum this federation is spent.
+            if wording.worker_died(f"{type(error)} {error}"):
+                raise ScopeError(WORKER_DIED) from error
+            return failure(wording.client_error(str(error)))
+        return result_of(reply, timeout)
+
+    def _process(self, number: int, message: Message) -> Message:
+        node = {"partition-id": number, "num-partitions": 0}
+        context = Context(1, number, {**node}, RecordDict(), {})
+        with self._idle:
+            return self._backend.process_message(message, context)[0]
+
+
+def _client_app() -> ClientApp:
+    from scope_flwr.client_app import app
+
+    return app

@@ -1,0 +1,49 @@
+import numpy as np
+import pytest
+import torch
+
+from scope_flwr.config import resolve
+from scope_flwr.models.network import seeded
+from scope_flwr.training.course import epoch_by_epoch
+from tests.helpers import random_network, same, tensors
+
+
+@pytest.mark.parametrize(
+    ("images", "shape"), [(54, (2, 27)), (33, (2, 17)), (189, (6, 32)), (5, (1, 5))]
+)
+def test_a_small_site_trains_on_each_image_about_once(images, shape):
+    (span,) = epoch_by_epoch(images, resolve({}), 1, "a").spans
+    assert span.batches.shape == shape and len(np.unique(span.batches)) == images
+
+
+@pytest.mark.parametrize(
+    ("given", "shares"),
+    [
+        ({"comm": 3}, [0.5, 0.5, 1]),
+        ({"comm": 1}, [1]),
+        ({"comm": 3, "task": "segmentation"}, [1, 1, 1]),
+        ({"comm": 3, "recipe": "paper"}, [1, 1, 1]),
+    ],
+)
+def test_the_last_rounds_see_whole_images(given, shares):
+    settings = resolve({"token_keep": 0.5} | given if "recipe" not in given else given)
+    assert [
+        epoch_by_epoch(9, settings, n + 1, "a").token_keep for n in range(len(shares))
+    ] == shares
+
+
+def test_thinning_keeps_the_class_token_and_distinct_patches_with_their_positions(tiny):
+    vit, pixels = random_network(resolve(tiny | {"image_size": 64})).vit, torch.rand(2, 3, 64, 64)
+    whole = vit.embed(pixels)
+    with seeded(0), vit.thinned(0.25):
+        thin = vit.embed(pixels)
+    matches = (thin[:, :, None] == whole[:, None]).all(dim=3).nonzero()[:, 2].view(2, 17)
+    assert matches[:, 0].tolist() == [0, 0] and all(len(set(row.tolist())) == 17 for row in matches)
+    assert matches[0].tolist() != matches[1].tolist()
+    assert torch.equal(vit.embed(pixels), whole)
+
+
+@pytest.mark.parametrize(("image_size", "acts"), [(64, True), (16, False)])
+def test_it_changes_a_run_only_where_there_are_enough_patches(run, image_size, acts):
+    given = {"image_size": image_size, "comm": 2, "max_per_class": 4, "select_by": "last"}
+    assert same(tensors(run(**given)), tensors(run(**given, token_keep=1))) != acts

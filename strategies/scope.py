@@ -49,7 +49,8 @@ class ScopeStrategy(RoundStrategy):
     def learn(self, step: Step, replies: list[Reply[scope.ScopeUpdate]]) -> None:
         """4. Match the experts and average them, form new targets, and keep the library."""
         settings, uploads = self.settings, list(map(_upload, replies))
-        matches = settings.agg_strategy == "elma" and not settings.matches_at_sites
+        are_matched = settings.matches_at_sites or self.groups(step)
+        matches = settings.agg_strategy == "elma" and not are_matched
         merged = aggregation.aggregate(
             uploads,
             expert_layers(self.layout.shared_slots) if matches else None,
@@ -73,7 +74,7 @@ class ScopeStrategy(RoundStrategy):
         self.advance(step.round, sections, *_figures(replies, uploads, merged))
 
     def addable(self, sections: dict[str, Arrays]) -> dict[str, Arrays]:
-        """Within a group, experts are matched to the model that the round began with."""
+        """Experts are matched to the model that the round began with."""
         if "model" not in sections or self.settings.agg_strategy != "elma":
             return sections
         model, layers = sections["model"], expert_layers(self.layout.shared_slots)

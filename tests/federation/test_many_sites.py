@@ -21,19 +21,14 @@ from tests.privacy.test_secure_sum import assert_close
 SIX = {"clients_per_domain": 2, "comm": 1, "select_by": "last", "estimate_new_site": False}
 
 
-def shared(folder):
-    return {k: v for k, v in tensors(folder).items() if not k.startswith(("library", "moments"))}
-
-
 @pytest.mark.parametrize("method", ["scope", "fedavg"])
 def test_the_model_is_that_of_whole_replies(tiny, tmp_path, method):
     given = {k: v for k, v in tiny.items() if k not in find_method(method).fixed}
     given |= SIX | {"method": method}
-    whole, grouped = (
-        simulate(resolve(given | {"reply_groups": n, "output_dir": tmp_path / str(n)}))
-        for n in (None, 4)
-    )
-    assert_close(shared(grouped), shared(whole))
+    given |= {"ttablend_target": "none"}
+    whole = simulate(resolve(given | {"elma_at": "sites", "output_dir": tmp_path / "whole"}))
+    grouped = simulate(resolve(given | {"reply_groups": 4, "output_dir": tmp_path / "grouped"}))
+    assert_close(tensors(grouped), tensors(whole))
     assert grouped.result()["validation"] == whole.result()["validation"]
     for key in ("upload_values", "test_accuracy"):
         assert grouped.result()[key] == whole.result()[key]

@@ -2,7 +2,7 @@ PYTHON ?= $(shell command -v python3.11 || command -v python3)
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 
-.PHONY: install run test test-slow lint settings bench
+.PHONY: install run test test-slow lint settings bench gpu-check
 
 install: .venv/installed
 
@@ -31,3 +31,7 @@ settings: install
 
 bench: install
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# In .venv if there is one, and else in the Python that is there: it installs nothing.
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check $(ARGS)

@@ -12,7 +12,7 @@ import torch
 
 from scope_flwr.files import write_json
 
-# Imported only when asked for: the first three run without Flower.
+# Imported only when asked for.
 PARTS = {
     "training": "benchmarks.training:measure",
     "agreement": "benchmarks.agreement:measure",
@@ -37,10 +37,9 @@ def main() -> None:
     if unknown := set(parts) - set(PARTS):
         parser.error(f"no such part: {', '.join(unknown)}")
 
-    machine = _machine()
     results = json.loads(arguments.output.read_text()) if arguments.output.exists() else {}
-    if results.get("machine") != machine:  # one file never mixes two machines' figures
-        results = {"machine": machine}
+    if results.get("machine") != machine():  # one file never mixes two machines' figures
+        results = {"machine": machine()}
     for part in parts:
         found = pkgutil.resolve_name(PARTS[part])(given)
         print(part, json.dumps(found, indent=2), flush=True)
@@ -48,7 +47,7 @@ def main() -> None:
         write_json(arguments.output, results)
 
 
-def _machine() -> dict[str, Any]:
+def machine() -> dict[str, Any]:
     info = Path("/proc/cpuinfo")
     name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     return {
@@ -56,6 +55,7 @@ def _machine() -> dict[str, Any]:
         "threads": torch.get_num_threads(),
         "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
         "torch": torch.__version__,
+        "cuda": torch.version.cuda,
     }
 
 

@@ -9,6 +9,7 @@ from PIL import Image
 from torchvision import transforms
 
 from benchmarks.workload import CLASSES, Workload, images_per_second
+from scope_flwr.models.encoding import compiled
 from scope_flwr.protocol.common import TrainRequest, Update
 from scope_flwr.wire import TRAIN, Step
 from tests.oracle import dense_loss
@@ -39,19 +40,26 @@ def _product(work: Workload) -> Callable[[], int]:
 
 
 def _backbone(work: Workload) -> Callable[[], int]:
-    """timm's frozen model, forward and then backward to its tokens, in the product's precision."""
+    """timm's frozen model, forward and then backward to its tokens, as the product runs it."""
     vit, size, side = work.backbone.vit, work.settings.batch_size, work.settings.image_size
+    call = compiled(_call) if work.settings.compile == "always" else _call
     pixels = torch.randn(size, 3, side, side, device=work.runtime.device)
 
     def task() -> int:
         for _ in range(len(work.images) // size):
             with work.runtime.autocast():
                 tokens = vit.norm_pre(vit._pos_embed(vit.patch_embed(pixels))).requires_grad_()
-                features = vit.norm(vit.blocks(tokens))[:, 0]
+                for block in vit.blocks:
+                    tokens = call(block, tokens)
+                features = vit.norm(tokens)[:, 0]
             features.float().square().mean().backward()
         return len(work.images)
 
     return task
+
+
+def _call(block: Any, tokens: torch.Tensor) -> torch.Tensor:
+    return block(tokens)
 
 
 def _baseline(work: Workload) -> Callable[[], int]:

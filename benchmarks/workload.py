@@ -19,7 +19,8 @@ from scope_flwr.algorithms.start import starting_values
 from scope_flwr.clients.base import Site
 from scope_flwr.clients.scope import ScopeClient
 from scope_flwr.config import Settings, resolve
-from scope_flwr.models.backbone import Backbone, load_backbone
+from scope_flwr.models.backbone import Backbone, load_backbone, random_backbone
+from scope_flwr.models.network import seeded
 from scope_flwr.runs.site_state import SiteState
 from scope_flwr.training.batches import Images
 from scope_flwr.training.learner import Learner
@@ -28,7 +29,7 @@ from scope_flwr.training.runtime import Runtime, choose_runtime, place
 CLASSES = 7
 
 
-_ON_GPU = {"model": "google/vit-base-patch16-224", "image_size": 224, "compile": "always"}
+_ON_GPU = {"model": "google/vit-base-patch16-224", "image_size": 224}
 _ON_CPU = {"image_size": 112}
 
 
@@ -40,14 +41,19 @@ class Workload:
     values: Arrays
     images: Images
     targets: Arrays
+    is_random: bool
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "Workload":
+        given = dict(given)
+        is_random = given.pop("weights", None) == "random"
         on_gpu = choose_runtime(given.get("device", "auto")).device.type == "cuda"
-        # Without private dropout every step is the dearest kind.
-        settings = resolve({"private_dropout": 0, **(_ON_GPU if on_gpu else _ON_CPU), **given})
+        # With the private adapters and all patches, every step is the dearest kind.
+        settings = resolve(
+            {"private_dropout": 0, "token_keep": 1, **(_ON_GPU if on_gpu else _ON_CPU), **given}
+        )
         runtime = choose_runtime(settings.device, settings.precision)
-        backbone = place(load_backbone(settings.model, settings.image_size), runtime)
+        backbone = place(_backbone(settings, is_random), runtime)
         layout = Layout.of(
             settings, backbone.width, backbone.depth, CLASSES, backbone.feature_width
         )
@@ -63,7 +69,7 @@ class Workload:
         images = Images(pixels, np.arange(count) % len(pixels), rng.integers(0, CLASSES, count))
         sample = Images(pixels, images.rows[:8], images.labels[:8])
         targets = learner.moments(sample)
-        return cls(settings, runtime, backbone, values, images, targets)
+        return cls(settings, runtime, backbone, values, images, targets, is_random)
 
     def client(self) -> ScopeClient:
         """SCOPE's client, as in the middle of a round. It never writes its state."""
@@ -77,7 +83,7 @@ class Workload:
 
     def dense_inputs(self) -> tuple[Backbone, dict[str, Tensor], list[Tensor]]:
         """For the dense oracle: a float32 backbone, every tensor by name, and those that train."""
-        backbone = load_backbone(self.settings.model, self.settings.image_size)
+        backbone = _backbone(self.settings, self.is_random)
         exact = place(backbone, Runtime(self.runtime.device, torch.float32))
         values = {k: torch.tensor(v, device=self.runtime.device) for k, v in self.values.items()}
         trained = [values[k].requires_grad_() for k, _ in self.client().network.named_parameters()]
@@ -102,6 +108,17 @@ def images_per_second(tasks: Mapping[str, Callable[[], int]], repeats: int = 5) 
                 torch.cuda.synchronize()
             rates[name].append(count / (time.perf_counter() - started))
     return {name: round(statistics.median(own[1:]), 2) for name, own in rates.items()}
+
+
+def _backbone(settings: Settings, is_random: bool) -> Backbone:
+    if not is_random:
+        return load_backbone(settings.model, settings.image_size)
+    with seeded(0):
+        backbone = random_backbone(settings.model, settings.image_size)
+    for module in backbone.vit.modules():
+        if isinstance(module, torch.nn.LayerNorm):  # or every image would look the same
+            torch.nn.init.ones_(module.weight)
+    return backbone
 
 
 def _photo_crops(count: int, size: int, rng: np.random.Generator) -> np.ndarray:

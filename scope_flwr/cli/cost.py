@@ -14,9 +14,12 @@ def cost(arguments: SettingArguments = None) -> None:
     settings = load_settings(arguments or [])
     if settings.num_classes is None:
         raise ScopeError("The head's size depends on the classes: add num_classes=N.")
-    from scope_flwr.experiments.traffic import count_uploads
+    from scope_flwr.experiments.scope_traffic import worked_out
 
-    uploads = count_uploads(settings, settings.num_classes)
+    if (uploads := worked_out(settings, settings.num_classes)) is None:
+        from scope_flwr.experiments.traffic import count_uploads
+
+        uploads = count_uploads(settings, settings.num_classes)
     title = f"One client's upload: {settings.network_name}, {settings.num_classes} classes"
     table = Table(
         "Part", Column("Values", justify="right"), Column("MB", justify="right"), "Server needs"

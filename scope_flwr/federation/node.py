@@ -1,6 +1,7 @@
 """A virtual node's side of an exchange: build the site's client, and let it answer."""
 
 import json
+import os
 import traceback
 from typing import TYPE_CHECKING
 
@@ -28,6 +29,8 @@ def answer(ins: FitIns) -> FitRes:
         settings = stored_settings(address["settings"], None)
         if not address["site"]:
             return _warm_up(settings)
+        if settings.device == "auto" and not settings.parallel_clients:  # under `flwr run`
+            _warn_of_a_hidden_gpu()
         folder, processes = RunFolder.of(settings), settings.parallel_clients or 1
         site = open_site(folder, address["run"], address["site"], processes)
         if not settings.secure_aggregation:
@@ -53,3 +56,14 @@ def _warm_up(settings: Settings) -> FitRes:
     client_class(settings)
     backbone_of(settings)
     return failure("No site was asked.")
+
+
+def _warn_of_a_hidden_gpu() -> None:
+    from scope_flwr.training.gpus import NVIDIA_DRIVER
+    from scope_flwr.training.runtime import say_once
+
+    if os.environ.get("CUDA_VISIBLE_DEVICES") == "" and NVIDIA_DRIVER.exists():
+        say_once(
+            "Warning: this client was given no GPU, so it trains on the CPU. "
+            "Add --federation-config 'client-resources-num-gpus=1' to `flwr run`."
+        )

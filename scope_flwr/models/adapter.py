@@ -83,7 +83,8 @@ def adapted_linear(
     x is … × d, and `noise` is tokens × M or None. The load is 2 × M: each expert's summed
     probability without noise, and the number of tokens that it served.
     """
-    tokens = x.flatten(0, -2)
+    # Autocast would cast them anew for each of the three products that read them.
+    tokens = x.flatten(0, -2).to(frozen.weight.dtype)
     gates, load = route(tokens, weights, noise)
     bias = weights.bias if frozen.bias is None else weights.bias + frozen.bias
     out = F.linear(tokens, frozen.weight, bias)

@@ -1,7 +1,7 @@
 """Replay a function of tensors as one CUDA graph, in place of hundreds of kernel launches."""
 
 from collections.abc import Callable, Sequence
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,10 +14,13 @@ WARM_UP_CALLS = 2  # the first calls compile and allocate, which a capture must 
 class Graphed(Generic[Result]):
     """`function` must not change its arguments, nor wait for the GPU. A warm-up calls it too.
 
-    Each call overwrites the tensors that the last call returned.
+    Each call overwrites the tensors that the last call returned. So does a call of another graph
+    with the same `pool`, since they then share their memory.
     """
 
-    def __init__(self, function: Callable[..., Result], inputs: Sequence[Tensor]) -> None:
+    def __init__(
+        self, function: Callable[..., Result], inputs: Sequence[Tensor], pool: Any = None
+    ) -> None:
         self._inputs = [tensor.clone() for tensor in inputs]
         self._graph = torch.cuda.CUDAGraph()
         # Whether this client or an earlier one paid for the warm-up must not change its noise.
@@ -30,9 +33,19 @@ class Graphed(Generic[Result]):
             torch.cuda.current_stream().wait_stream(side)
         # "thread_local" lets the prefetching thread pin memory during the capture.
         # The outer block restores the stream, which a capture that fails would leave switched.
-        capture = torch.cuda.graph(self._graph, stream=side, capture_error_mode="thread_local")
-        with torch.cuda.stream(side), capture:
-            self._result = function(*self._inputs)
+        capture = torch.cuda.graph(self._graph, pool, side, capture_error_mode="thread_local")
+        generator = torch.cuda.default_generators[torch.cuda.current_device()]
+        before = generator.clone_state()
+        try:
+            with torch.cuda.stream(side), capture:
+                self._result = function(*self._inputs)
+        except RuntimeError:
+            generator.graphsafe_set_state(before)  # torch 2.11 leaves it in capture mode
+            raise
+
+    @property
+    def pool(self) -> Any:
+        return self._graph.pool()
 
     def __call__(self, *inputs: Tensor) -> Result:
         for static, tensor in zip(self._inputs, inputs, strict=True):

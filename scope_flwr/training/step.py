@@ -16,7 +16,7 @@ from scope_flwr.models.encoding import Encoding
 from scope_flwr.training.augment import augment, moved
 from scope_flwr.training.graphs import Graphed
 from scope_flwr.training.learner import Learner, Losses
-from scope_flwr.training.runtime import say_once, should_compile
+from scope_flwr.training.runtime import is_out_of_memory, say_once, should_compile
 
 # A capture costs about four ordinary steps, and lasts for one client's round.
 GRAPH_REPAID_AT = 16
@@ -84,10 +84,11 @@ class TrainStep:
         if self._captures and private not in self._graphs:
             try:
                 with self._learner.network.restoring_statistics():
-                    self._graphs[private] = Graphed(compute, inputs)
-            except torch.OutOfMemoryError:
-                raise
+                    pools = [graph.pool for graph in self._graphs.values()]
+                    self._graphs[private] = Graphed(compute, inputs, *pools)
             except RuntimeError as error:
+                if is_out_of_memory(error):
+                    raise
                 advice = "If this fails too, set cuda_graphs=false."
                 say_once(f"Training without CUDA graphs: {_first_line(error)}. {advice}")
                 self._captures = False

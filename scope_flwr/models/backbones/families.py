@@ -39,9 +39,11 @@ class ClassTokenViT(PooledViT):
         attention = block.attn
         qkv = attention.qkv(block.norm1(tokens)).unflatten(2, (3, attention.num_heads, -1))
         q, k, v = (part.transpose(1, 2) for part in qkv.unbind(2))
-        mixed = F.scaled_dot_product_attention(
-            attention.q_norm(q[:, :, :1]), attention.k_norm(k), v
-        )
+        q, k = attention.q_norm(q[:, :, :1]), attention.k_norm(k)
+        if tokens.device.type != "cpu":  # cuDNN's fused backward pass has failed on a single query
+            mixed = (q * q.shape[3] ** -0.5 @ k.mT).softmax(dim=3) @ v
+        else:
+            mixed = F.scaled_dot_product_attention(q, k, v)
         attended = attention.proj(attention.norm(mixed.transpose(1, 2).flatten(2)))
         tokens = tokens[:, :1] + block.ls1(attended)
         return tokens + block.ls2(block.mlp(block.norm2(tokens)))

@@ -1,0 +1,58 @@
+"""What the commands do without torch."""
+
+import subprocess
+import sys
+
+import pytest
+
+from scope_flwr.config import resolve
+from scope_flwr.experiments.scope_traffic import worked_out
+from scope_flwr.experiments.traffic import count_uploads
+
+
+def main(words, before='import atexit; atexit.register(lambda: print("torch" in sys.modules))'):
+    code = f"import sys; from scope_flwr.cli.main import main; {before}; main()"
+    return subprocess.run(
+        [sys.executable, "-c", code, *words.split()], capture_output=True, text=True
+    )
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        ("--help", "benchmark"),
+        ("cost num_classes=7", "GFLOPs"),
+        ("run lrr=1", "Did you mean 'lr'"),
+        ("benchmark lr=1,-1", "must be above 0"),
+        ("run model=./nowhere.safetensors", "no such file"),
+    ],
+)
+def test_it_needs_no_torch(words, said):
+    done = main(words)
+    assert said in done.stdout + done.stderr and done.stdout.endswith("False\n")
+
+
+def test_windows_gets_a_sentence():
+    done = main("deploy ping x", 'sys.platform = "win32"')
+    assert done.returncode == 1 and "WSL 2" in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"image_size": 112},
+        {
+            "image_size": 112,
+            "task": "multilabel",
+            "secure_aggregation": True,
+            "adapter_blocks": "4+12",
+            "where": "every",
+        },
+        {"recipe": "paper", "image_size": 96},
+    ],
+    ids=str,
+)
+def test_the_worked_out_cost_is_the_counted_one(given):
+    settings = resolve(given)
+    found, counted = worked_out(settings, 7), count_uploads(settings, 7)
+    assert vars(found) == vars(counted) | {"flops": pytest.approx(counted.flops, rel=0.03)}

@@ -1,0 +1,136 @@
+"""What can be checked of the GPU path without a GPU."""
+
+import json
+import os
+import subprocess
+import sys
+import warnings
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from scope_flwr.config import resolve
+from scope_flwr.errors import SharedError
+from scope_flwr.flower.resources import Machine, share
+from scope_flwr.models.backbone import load_backbone
+from scope_flwr.models.network import Network
+from scope_flwr.training import gpus, runtime
+from scope_flwr.training.augment import augment, moved
+from scope_flwr.training.losses import TASK_LOSSES
+from scope_flwr.training.moments import drift_loss
+from tests.helpers import ROOT
+
+
+@pytest.mark.skipif(not torch.version.cuda, reason="needs a build of torch with CUDA")
+@pytest.mark.parametrize(
+    "given",
+    [
+        {},
+        {"where": "every"},
+        {"adapter": "lora", "method": "fedavg", "private_blocks_count": 0},
+        {"task": "segmentation"},
+    ],
+    ids=str,
+)
+def test_every_tensor_of_a_forward_pass_is_on_the_gpu(tiny, given, monkeypatch):
+    """Fake tensors have a device and a type, but no values. Mixing devices raises."""
+    monkeypatch.setattr(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda *_, **__: True)
+    settings = resolve(tiny | given | {"image_size": 64})
+    backbone = load_backbone(settings.model, 64)
+    on_gpu = runtime.Runtime(torch.device("cuda"), torch.bfloat16)
+    runtime.place(backbone, runtime.Runtime(torch.device("cpu"), torch.bfloat16))
+    network = Network(settings, 3, backbone).train()
+    with FakeTensorMode(), torch.no_grad():
+        for module in network.modules():
+            for held in (module._parameters, module._buffers):
+                for name, own in held.items():
+                    if own is not None and own.device.type == "cpu":
+                        held[name] = torch.empty(own.shape, dtype=own.dtype, device="cuda")
+        raw, draws = (
+            torch.empty(4, 64, 64, 3, dtype=torch.uint8, device="cuda"),
+            torch.empty(4, 14, device="cuda"),
+        )
+        labels = torch.empty(
+            (4, 64, 64) if settings.is_dense else 4, dtype=torch.long, device="cuda"
+        )
+        pixels = augment(raw, draws)
+        with on_gpu.autocast(), network.vit.thinned(1 if settings.is_dense else 0.5):
+            encoding = network.encoder(pixels)
+        (logits,) = network.logits(encoding.features, pixels, [network.head])
+        losses = TASK_LOSSES[settings.task](
+            logits, moved(labels, draws) if settings.is_dense else labels
+        )
+        targets = encoding.blocks.mean(dim=1)
+        losses["drift"] = drift_loss(encoding.blocks, targets, targets, 1, 1, scale_free=True)
+    assert {(loss.device.type, loss.dtype) for loss in losses.values()} == {("cuda", torch.float32)}
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    def pretend(**answers):
+        for name, answer in answers.items():
+            monkeypatch.setattr(
+                torch.cuda, name, answer if callable(answer) else lambda *_, a=answer: a
+            )
+
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    for function in (gpus.obstacle, gpus.usable_gpus, runtime.choose_runtime):
+        function.cache_clear()
+    yield pretend
+    for function in (gpus.obstacle, gpus.usable_gpus, runtime.choose_runtime):
+        function.cache_clear()
+
+
+def test_a_gpu_that_torch_has_no_kernels_for_is_named(cuda, caplog):
+    cuda(is_available=True, device_count=1, get_device_capability=(7, 0), get_device_name="V100")
+    cuda(get_arch_list=["sm_75", "sm_90a", "sm_100", "compute_120"])
+    assert runtime.choose_runtime().device.type == "cpu"
+    assert "no kernels for V100 (sm_70; its oldest are for sm_75)" in caplog.text
+    with pytest.raises(SharedError, match="no kernels for V100"):
+        runtime.choose_runtime("cuda")
+
+
+def test_an_old_driver_is_named(cuda, caplog):
+    cuda(is_available=lambda: warnings.warn("The driver is too old (Triggered at x)", stacklevel=1))
+    assert runtime.choose_runtime().device.type == "cpu"
+    assert caplog.messages == ["Warning: the GPU cannot be used. The driver is too old"]
+
+
+@pytest.mark.parametrize("text", ["CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED"])
+def test_each_way_of_running_out_of_memory_gets_advice(text):
+    with (
+        pytest.raises(SharedError, match="Lower batch_size"),
+        runtime.explain_out_of_memory("batch_size"),
+    ):
+        raise RuntimeError(text)
+
+
+def test_the_server_can_be_kept_off_the_gpu_and_ray_is_told_how_many_to_use():
+    settings = resolve({"device": "cuda", "server_device": "cpu"})
+    assert settings.on_server().device == "cpu"
+    for workers, cards, devices in ((None, 8, 3), (3, 1, 1), (3, 2, 2)):
+        shares = share(settings.replace(parallel_clients=workers), 3, [Machine(16, cards, 2**40)])
+        assert shares.devices == devices
+
+
+@pytest.mark.slow
+def test_the_gpu_check_needs_no_network_flower_or_ray(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys; sys.modules['flwr'] = sys.modules['ray'] = None"
+    )
+    words = [
+        "device=cpu",
+        "image_size=28",
+        "batch_size=4",
+        "--paths=default",
+        f"--output={tmp_path}/out.json",
+    ]
+    bare = {"PYTHONPATH": str(tmp_path), "HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}
+    command = [sys.executable, "-m", "benchmarks.gpu_check", *words]
+    subprocess.run(command, cwd=ROOT, env=os.environ | bare, check=True)
+    found = json.loads((tmp_path / "out.json").read_text())
+    assert found["default"]["agreement"]["relative_gradient_error"] < 1e-3
+    assert found["default"]["training"]["training"]["images_per_second"]["product"] > 0
+    assert "flwr and ray" in found["tests"]["skipped"]

@@ -39,10 +39,8 @@ def overhead(given: Mapping[str, Any]) -> dict[str, Any]:
 def scaling(given: Mapping[str, Any]) -> dict[str, Any]:
     """Small images keep this short, and make the costs around training stand out."""
     cases = {  # images a domain, clients a domain, rounds
-        "base": (72, 1, 20),
-        "ten_times_the_images": (720, 1, 3),
-        "100_clients": (900, 25, 3),
-        "100_clients_for_longer": (100, 25, 8),
+        "100_clients": (100, 25, 2),
+        "1000_clients": (1000, 250, 2),
     }
     given = dict(given)
     if only := given.pop("case", None):
@@ -71,11 +69,10 @@ def _launch(settings: Mapping[str, Any], watch_memory: bool) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch:
         folder, started = RunFolder(Path(scratch)), time.monotonic()
         words = [f"{key}={value}" for key, value in {**settings, "output_dir": scratch}.items()]
-        memory: dict[int, int] = {}
+        memory = {"server": 0, "all": 0}
         with psutil.Popen([sys.executable, "-m", "scope_flwr", "run", *words]) as launcher:
             while watch_memory and launcher.poll() is None:
-                number = len(_training_events(folder)) + 1
-                memory[number] = max(memory.get(number, 0), _megabytes(launcher))
+                memory = {key: max(now, memory[key]) for key, now in _megabytes(launcher).items()}
                 time.sleep(1)
             if launcher.wait():
                 raise subprocess.CalledProcessError(launcher.returncode, words)
@@ -87,7 +84,7 @@ def _launch(settings: Mapping[str, Any], watch_memory: bool) -> dict[str, Any]:
             "total_seconds": round(time.monotonic() - started, 1),
             "test_accuracy": result["test_accuracy"],
         }
-    return found | ({"peak_megabytes_by_round": memory} if memory else {})
+    return found | ({"peak_megabytes": memory} if watch_memory else {})
 
 
 def _training_events(folder: RunFolder) -> list[dict[str, Any]]:
@@ -100,14 +97,17 @@ def _round_seconds(folder: RunFolder) -> float:
     return round(statistics.fmean(b - a for a, b in itertools.pairwise(ends)), 3)
 
 
-def _megabytes(launcher: psutil.Process) -> int:
-    """All the run's processes together, with shared pages counted once."""
-    total = 0
+def _megabytes(launcher: psutil.Process) -> dict[str, int]:
+    """The server's peak so far, and all the run's processes with shared pages counted once."""
+    server = total = 0
     with contextlib.suppress(psutil.NoSuchProcess):
         for process in [launcher, *launcher.children(recursive=True)]:
-            with contextlib.suppress(psutil.Error):
+            with contextlib.suppress(psutil.Error, OSError, IndexError):
                 total += process.memory_full_info().pss
-    return total // 10**6
+                if process.cmdline()[2:] == ["scope_flwr.flower.run_queue"]:
+                    status = Path(f"/proc/{process.pid}/status").read_text()
+                    server = 1024 * int(status.partition("VmHWM:")[2].split()[0])
+    return {"server": server // 10**6, "all": total // 10**6}
 
 
 def _write_noise(folder: Path, images: int) -> None:

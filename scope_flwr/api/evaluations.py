@@ -5,8 +5,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 
 from scope_flwr.api.output import warn
 from scope_flwr.data.catalog import raise_errors
@@ -132,7 +133,9 @@ def show_evaluation(evaluation: Evaluation, out: Console) -> None:
     tables = [parts.figures_table(evaluation, evaluation.overall)]
     tables += [parts.classes_table(evaluation, evaluation.overall)]
     for shown in tables + ([parts.sites_table(evaluation)] if evaluation.sites else []):
-        table = Table(*shown.head)
+        table = Table(
+            *(Column(name, overflow="fold") for name in shown.head), box=box.SIMPLE_HEAD, padding=0
+        )
         for row in shown.rows:
             table.add_row(*row)
         out.print(table)

@@ -76,8 +76,8 @@ def main() -> None:
     if sys.platform == "win32":
         sys.exit("scope-flwr runs on Linux and macOS. On Windows, run it under WSL 2.")
     os.environ.update(switches())
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a file's name need not be in its encoding
-        sys.stdout.reconfigure(errors="surrogateescape")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name need not fit the locale, nor be UTF-8
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     # Leave by an exception, so that whatever was started is stopped on the way out.
     for number in (signal.SIGTERM, signal.SIGHUP):

@@ -8,6 +8,7 @@ import pytest
 from scope_flwr.config import resolve
 from scope_flwr.experiments.scope_traffic import worked_out
 from scope_flwr.experiments.traffic import count_uploads
+from tests.helpers import write_domains
 
 
 def main(words, before='import atexit; atexit.register(lambda: print("torch" in sys.modules))'):
@@ -30,6 +31,12 @@ def main(words, before='import atexit; atexit.register(lambda: print("torch" in 
 def test_it_needs_no_torch(words, said):
     done = main(words)
     assert said in done.stdout + done.stderr and done.stdout.endswith("False\n")
+
+
+def test_a_name_is_shown_in_any_locale(tmp_path, monkeypatch):
+    data = write_domains(tmp_path / "data", {"café": 2, "tea": 2})
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    assert "café" in main(f"data {data}").stdout
 
 
 def test_windows_gets_a_sentence():

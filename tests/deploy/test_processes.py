@@ -79,7 +79,16 @@ def test_the_compose_file_is_valid(monkeypatch):
         pytest.skip("needs Docker Compose's client")
     monkeypatch.setenv("FEDERATION", "/federation")
     monkeypatch.setenv("IMAGES", "/images")
-    words = [*client, "-f", COMPOSE, "-f", COMPOSE.with_name("compose.gpu.yaml"), "--profile", "train", "config"]
+    words = [
+        *client,
+        "-f",
+        COMPOSE,
+        "-f",
+        COMPOSE.with_name("compose.gpu.yaml"),
+        "--profile",
+        "train",
+        "config",
+    ]
     services = yaml.safe_load(subprocess.check_output(words))["services"]
     assert len(services) == 5 and not any("ports" in own for own in services.values())
 

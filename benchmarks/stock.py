@@ -1,0 +1,101 @@
+"""The time to a stock Flower app's accuracy, on the same images. It needs `pip install
+".[bench]"`.
+"""
+
+import json
+import shutil
+import statistics
+import tempfile
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from benchmarks.release import spread, timed_run
+from scope_flwr.config import Settings, resolve
+from scope_flwr.errors import ScopeError
+from scope_flwr.federation.plan import catalog_of, make_plan
+from scope_flwr.flower.environment import private_environment
+from scope_flwr.flower.processes import Supervised, free_port, new_scratch
+from scope_flwr.flower.resources import usable_cpus
+
+# Each is a whole run, so none is cut short by a look at the held-out domain.
+OURS: dict[str, dict[str, Any]] = {
+    "frozen": {"method": "frozen", "site_centring": True},
+    "one_round": {"comm": 1},
+}
+
+
+def measure(given: Mapping[str, Any]) -> dict[str, Any]:
+    """`rates=a+b+c` are tried, and the sources' validation images choose among them."""
+    given = dict(given)
+    rates = list(map(float, given.pop("rates", "0.0003+0.001+0.003").split("+")))
+    rounds, repeats = int(given.pop("rounds", 6)), int(given.pop("repeats", 2))
+    settings = resolve(given)
+    with tempfile.TemporaryDirectory() as data:
+        sites = _write_split(settings, Path(data))
+        config = {"data": data, "model": settings.model, "image_size": settings.image_size}
+        config |= {"rounds": rounds, "seed": 0}
+        tried = {rate: _stock_run(config | {"lr": rate}, sites) for rate in rates}
+        best = max(rates, key=lambda rate: tried[rate]["val"])
+        stock = [tried[best]]
+        stock += [_stock_run(config | {"lr": best, "seed": n}, sites) for n in range(1, repeats)]
+    found: dict[str, Any] = {"tried": tried, "rate": best, "stock": stock}
+    for name, changes in OURS.items():
+        runs = [timed_run(given | changes) for _ in range(repeats)]
+        ratios = [
+            theirs["seconds"] / ours["seconds"] for theirs, ours in zip(stock, runs, strict=True)
+        ]
+        reached = runs[0]["accuracy"] >= statistics.fmean(one["test"] for one in stock)
+        found[name] = {
+            "runs": runs,
+            "reaches_its_accuracy": reached,
+            "times_sooner": spread(ratios),
+        }
+    return found
+
+
+def _write_split(settings: Settings, folder: Path) -> int:
+    with make_plan(settings, catalog_of(settings)) as plan:
+        split, samples = plan.split, plan.dataset.catalog.samples
+        parts = [("test", split.test), *(("val", client.val) for client in split.clients)]
+        parts += [(f"train/{client.name}", client.train) for client in split.clients]
+        for part, index in ((part, index) for part, indices in parts for index in indices):
+            source = Path(samples[index].path)
+            (target := folder / part / str(samples[index].label)).mkdir(parents=True, exist_ok=True)
+            (target / f"{index}{source.suffix}").symlink_to(source)
+    return len(split.clients)
+
+
+def _stock_run(config: dict[str, Any], sites: int) -> dict[str, float]:
+    scratch = new_scratch()
+    output = Path(config["data"], "result.json")
+    output.unlink(missing_ok=True)
+    (scratch / "app").mkdir()
+    shutil.copy(Path(__file__).parent / "stock_app/app.py", scratch / "app/stock.py")
+    app = {
+        "publisher": "stock",
+        "components": {"serverapp": "stock:server", "clientapp": "stock:client"},
+    }
+    project = {"project": {"name": "stock", "version": "1.0.0"}}
+    tool = {"tool": {"flwr": {"app": app | {"config": config | {"output": str(output)}}}}}
+    (scratch / "app/pyproject.toml").write_text(tomli_w.dumps(project | tool))
+    ports = {
+        f"FLWR_LOCAL_{name}_API_PORT": str(free_port()) for name in ("SUPERLINK_HTTP", "CONTROL")
+    }
+    environment = private_environment(scratch) | ports | {"HF_HUB_OFFLINE": "1"}
+    nodes = f"num-supernodes={sites} client-resources-num-cpus={usable_cpus()}"
+    started = time.time()
+    command = ["flwr", "run", "app", "--stream", "--federation-config", nodes]
+    (process := Supervised(command, scratch, environment)).wait()
+    process.close()
+    if not output.exists():
+        raise ScopeError("The stock app gave no result. Its output is above.")
+    found = json.loads(output.read_text())
+    return {
+        "val": found["val"],
+        "test": found["test"],
+        "seconds": round(found["ended"] - started, 1),
+    }

@@ -36,7 +36,7 @@ def measure(given: Mapping[str, Any]) -> dict[str, Any]:
         path for path in Path(given["other"]).rglob("*") if path.suffix in (".jpg", ".png")
     )
     shape = (IMAGES // 10, *own_pixels.shape[1:])
-    kinds = {
+    kinds: dict[str, Any] = {
         "own_sites": own_pixels,
         "other": [other[n] for n in rng.permutation(len(other))[:IMAGES]],
         "noise": rng.integers(0, 256, shape, np.uint8),

@@ -35,7 +35,8 @@ class Site(ClientProxy):
     get_properties = get_parameters = evaluate = reconnect = None
     def fit(self, ins, timeout, group_id):
         gate = np.eye(2, dtype=np.float32)[:: 1 if self.cid == "a" else -1]
-        return FitRes(Status(Code.OK, ""), ndarrays_to_parameters([gate]), 1, reply_fields(self.cid))
+        fields = reply_fields(self.cid)
+        return FitRes(Status(Code.OK, ""), ndarrays_to_parameters([gate]), 1, fields)
 
 strategy = LegacyElmaDrift(
     initial_parameters=ndarrays_to_parameters([np.eye(2, dtype=np.float32)]),
@@ -89,7 +90,7 @@ def test_the_wheel_collides_with_none_of_a_projects_packages(tmp_path):
 def test_the_strategy_installs_without_torch_as_the_docs_say(tmp_path):
     subprocess.run([sys.executable, "-m", "venv", tmp_path], check=True)
     pip = [tmp_path / "bin/python", "-m", "pip", "install", "--quiet", "--no-compile"]
-    subprocess.run([*pip, "flwr>=1.42,<1.43", "scipy"], check=True)
+    subprocess.run([*pip, "flwr>=1.42,<1.43", "scipy", "safetensors"], check=True)
     subprocess.run([*pip, "--no-deps", f"git+file://{ROOT}"], check=True)
     environment = os.environ | {"PYTHONPATH": ""}
     subprocess.run([pip[0], "-c", ALONE], cwd=tmp_path, env=environment, check=True, timeout=300)

@@ -32,9 +32,8 @@ def measure(given: Mapping[str, Any]) -> dict[str, Any]:
             plan.images(rng.permutation(rows)[:IMAGES]) for rows in (unused, split.test)
         )
         own_pixels, answers = own.read(), model.predict(held_out.read())
-    other = sorted(
-        path for path in Path(given["other"]).rglob("*") if path.suffix in (".jpg", ".png")
-    )
+    endings = (".jpg", ".png", ".webp")
+    other = sorted(path for path in Path(given["other"]).rglob("*") if path.suffix in endings)
     shape = (IMAGES // 10, *own_pixels.shape[1:])
     kinds: dict[str, Any] = {
         "own_sites": own_pixels,

@@ -83,8 +83,8 @@ class Workload:
 
     def dense_inputs(self) -> tuple[Backbone, dict[str, Tensor], list[Tensor]]:
         """For the dense oracle: a float32 backbone, every tensor by name, and those that train."""
-        backbone = _backbone(self.settings, self.is_random)
-        exact = place(backbone, Runtime(self.runtime.device, torch.float32))
+        exact = _backbone(self.settings, self.is_random)
+        exact.vit.to(self.runtime.device)
         values = {k: torch.tensor(v, device=self.runtime.device) for k, v in self.values.items()}
         trained = [values[k].requires_grad_() for k, _ in self.client().network.named_parameters()]
         return exact, values, trained

@@ -3,3 +3,7 @@
 extends: frozen
 fixed:
   head_init: text
+# So that a site sends nothing but counts.
+defaults:
+  calibrate: false
+  flag_unfamiliar: false

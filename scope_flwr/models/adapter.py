@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from scope_flwr.models.products import product
+
 MAX_LOG_TEMPERATURE = math.log(100)
 
 
@@ -87,7 +89,7 @@ def adapted_linear(
     tokens = x.flatten(0, -2).to(frozen.weight.dtype)
     gates, load = route(tokens, weights, noise)
     bias = weights.bias if frozen.bias is None else weights.bias + frozen.bias
-    out = F.linear(tokens, frozen.weight, bias)
+    out = product(frozen, tokens, bias)
     if tokens.device.type == "cpu" and not torch.compiler.is_compiling():
         out = add_sorted_experts(out, tokens, gates, weights, rule)
     else:

@@ -15,6 +15,7 @@ from torch import nn
 
 from scope_flwr.config import Settings
 from scope_flwr.errors import ScopeError, SharedError
+from scope_flwr.models import products
 from scope_flwr.models.backbone import Backbone
 from scope_flwr.models.backbones.facts import Facts
 from scope_flwr.models.encoders import open_backbone
@@ -31,6 +32,7 @@ COMPILE_REPAID_AT = 200_000 * 197 * 768 * 12
 class Runtime:
     device: torch.device
     dtype: torch.dtype
+    halves_training: bool = False  # on a CPU, bfloat16 for training's frozen products alone
 
     def autocast(self) -> AbstractContextManager[Any]:
         # The cast cache would hand a CUDA graph tensors that are freed after the capture.
@@ -51,7 +53,7 @@ def choose_runtime(device: str = "auto", precision: str = "auto") -> Runtime:
         raise SharedError(f"device=cuda, but torch sees no CUDA GPU here that it can use. {cause}")
     if device == "cpu" or not usable_gpus():
         dtype = torch.bfloat16 if precision == "bfloat16" else torch.float32
-        return Runtime(torch.device("cpu"), dtype)
+        return Runtime(torch.device("cpu"), dtype, precision == "auto" and products.has_bfloat16())
     if precision != "float32" and torch.cuda.get_device_capability()[0] < 8:
         say_once(f"{torch.cuda.get_device_name()} has no bfloat16: computing in float32.")
         precision = "float32"
@@ -81,6 +83,8 @@ def place(backbone: Backbone, runtime: Runtime) -> Backbone:
     for module in backbone.vit.modules():
         if isinstance(module, nn.Linear | nn.Conv2d):
             module.to(runtime.dtype)
+    if runtime.device.type == "cpu" and runtime.dtype == torch.float32 and products.has_onednn():
+        products.speed_up(backbone.vit.blocks, runtime.halves_training)
     try:
         backbone.vit.to(runtime.device)
     except RuntimeError as error:

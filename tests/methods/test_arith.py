@@ -65,6 +65,7 @@ def test_each_site_gets_what_the_last_returned_and_scores_the_rounds_start(
 
 def test_one_site_with_rate_one_is_plain_training(tiny, tmp_path):
     alone = {"source_domains": "red", "recipe_of": "arith", "select_by": "last"}
+    alone["flag_unfamiliar"] = False  # its whitening magnifies rounding
     chain, plain = (tensors(train(tiny, tmp_path / m, m, **alone)) for m in ("arith", "fedavg"))
     for name, own in chain.items():
         np.testing.assert_allclose(own, plain[name], atol=1e-5)

@@ -193,12 +193,12 @@ def test_compiling_needs_a_long_run_and_a_compiler(monkeypatch, caplog):
 
 
 def test_a_gpu_without_bfloat16_computes_in_float32(monkeypatch, caplog):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(runtimes, "usable_gpus", lambda: 1)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "V100")
     choose = runtimes.choose_runtime.__wrapped__
     for capability, dtype in [((9, 0), torch.bfloat16), ((7, 0), torch.float32)]:
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda own=capability: own)
-        assert dataclasses.astuple(choose()) == (torch.device("cuda"), dtype)
+        assert choose() == runtimes.Runtime(torch.device("cuda"), dtype)
     assert caplog.messages == ["V100 has no bfloat16: computing in float32."]
 
 

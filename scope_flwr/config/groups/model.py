@@ -52,7 +52,7 @@ class ModelSettings(Group):
         absent="experts",
     )
     lora_alpha: float = setting(
-        2,
+        8,
         "LoRA's output is multiplied by this over `expert_rank`",
         above=0,
         read_if=lambda s: has_adapters(s) and s.adapter == "lora",

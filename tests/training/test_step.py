@@ -1,4 +1,3 @@
-import dataclasses
 from unittest import mock
 
 import numpy as np

@@ -35,7 +35,7 @@ class Site(ClientProxy):
     get_properties = get_parameters = evaluate = reconnect = None
     def fit(self, ins, timeout, group_id):
         gate = np.eye(2, dtype=np.float32)[:: 1 if self.cid == "a" else -1]
-        fields = reply_fields(self.cid)
+        fields = reply_fields(self.cid, accuracy=0.5)
         return FitRes(Status(Code.OK, ""), ndarrays_to_parameters([gate]), 1, fields)
 
 strategy = LegacyElmaDrift(

@@ -1,6 +1,7 @@
 """Both tasks through the one pipeline: runs, studies, deployments, prediction and export."""
 
 import csv
+import json
 import shutil
 
 import numpy as np
@@ -244,5 +245,8 @@ def test_a_study_of_the_demo_on_flower(tiny, tmp_path, task):
         output_dir=tmp_path,
         **given,
     )
-    assert not table.failed and all(0 < row["mean_accuracy"] <= 1 for row in table)
+    results = [json.loads(path.read_text()) for path in tmp_path.glob("runs/*/result.json")]
+    scores = sorted(result[SCORES[task]] for result in results)
+    assert not table.failed and len(scores) == 2
+    assert sorted(row["mean_accuracy"] for row in table) == pytest.approx(scores)
     assert "By class" in scope_flwr.report(table).read_text()

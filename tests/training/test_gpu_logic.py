@@ -124,6 +124,7 @@ def test_the_gpu_check_needs_no_network_flower_or_ray(tmp_path):
         "device=cpu",
         "image_size=28",
         "batch_size=4",
+        "precision=float32",
         "--paths=default",
         f"--output={tmp_path}/out.json",
     ]

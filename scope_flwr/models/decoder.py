@@ -25,13 +25,19 @@ class Decoder(nn.ModuleDict):
 
     def forward(self, features: Tensor, pixels: Tensor) -> Tensor:
         """Batch × rows × columns × width, and batch × 3 × y × x, to batch × classes × y × x."""
-        pixels = (pixels - 0.5).contiguous(memory_format=torch.channels_last)
-        fine = _activated(self["stem"](pixels))
+        fine = _activated(self._contrasts(pixels))
         half = _activated(self["down"](fine))
         cells = _activated(F.pixel_shuffle(self["cells"](features.permute(0, 3, 1, 2)), SUBCELLS))
         mixed = _activated(self["mix"](torch.cat([half, resized(cells, half)], dim=1)))
         mixed = resized(_activated(self["narrow"](mixed)), fine)
         return self["out"](F.gelu(self["join"](torch.cat([fine, mixed], dim=1))))
+
+    def _contrasts(self, pixels: Tensor) -> Tensor:
+        """Without their sign, or it learns "bright is foreground" and fails where it is dark."""
+        pixels = pixels - pixels.mean(dim=(2, 3), keepdim=True)
+        pixels = pixels.contiguous(memory_format=torch.channels_last)
+        weight, bias = self["stem"].parameters()
+        return F.conv2d(pixels, weight, padding=1).abs() + bias[:, None, None]
 
 
 def resized(maps: Tensor, like: Tensor) -> Tensor:

@@ -1,6 +1,4 @@
-"""The time to a stock Flower app's accuracy, on the same images. It needs `pip install
-".[bench]"`.
-"""
+"""The time to a stock Flower app's accuracy, on the same images. It needs the `bench` extra."""
 
 import json
 import shutil

@@ -1,5 +1,6 @@
-"""It uses nothing of scope-flwr. `data` holds train/<site>, val and test, each as
-<class>/<image>.
+"""A stock app to compare with: Flower's FedAvg, PEFT's LoRA and a torchvision loader.
+
+It uses nothing of scope-flwr. `data` holds train/<site>, val and test, each as <class>/<image>.
 """
 
 import json

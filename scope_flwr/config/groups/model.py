@@ -56,7 +56,7 @@ class ModelSettings(Group):
         "LoRA's output is multiplied by this over `expert_rank`",
         above=0,
         read_if=lambda s: has_adapters(s) and s.adapter == "lora",
-        absent=2,
+        absent=8,
     )
     where: str = setting(
         "every_qkv",

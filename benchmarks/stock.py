@@ -60,10 +60,13 @@ def _write_split(settings: Settings, folder: Path) -> int:
         split, samples = plan.split, plan.dataset.catalog.samples
         parts = [("test", split.test), *(("val", client.val) for client in split.clients)]
         parts += [(f"train/{client.name}", client.train) for client in split.clients]
-        for part, index in ((part, index) for part, indices in parts for index in indices):
-            source = Path(samples[index].path)
-            (target := folder / part / str(samples[index].label)).mkdir(parents=True, exist_ok=True)
-            (target / f"{index}{source.suffix}").symlink_to(source)
+        for part, indices in parts:
+            # ImageFolder numbers the classes by their folders, so every part needs them all.
+            for label in range(len(split.classes)):
+                (folder / part / str(label)).mkdir(parents=True, exist_ok=True)
+            for index in indices:
+                source, label = Path(samples[index].path), samples[index].label
+                (folder / part / str(label) / f"{index}{source.suffix}").symlink_to(source)
     return len(split.clients)
 
 

@@ -48,7 +48,8 @@ def loader(config: Any, folder: Path, trains: bool) -> DataLoader[Any]:
         transforms.ToTensor(),
         transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
     ]
-    return DataLoader(ImageFolder(folder, transforms.Compose(steps)), 32, shuffle=trains)
+    images = ImageFolder(folder, transforms.Compose(steps), allow_empty=True)
+    return DataLoader(images, 32, shuffle=trains)
 
 
 @client.train()

@@ -24,7 +24,8 @@ from scope_flwr.training.runtime import Runtime, explain_out_of_memory, say_once
 
 RULES = 1  # raise it with any change to what a backbone computes
 _CPU_TOKENS = 1024  # in a batch
-_FEWEST_IMAGES = 4  # in a batch: BLAS rounds the products of fewer rows in another way
+_FEWEST_IMAGES = 4  # in a batch
+_STEADY_ROWS = 16  # MKL rounds a product of fewer rows in a way that depends on their number
 
 
 class FrozenFeatures:
@@ -72,14 +73,14 @@ class FrozenFeatures:
 
     def _on_cpu(self, pixels: np.ndarray, rows: np.ndarray) -> Iterator[np.ndarray]:
         """Each batch gets one thread, so an image's bytes do not depend on which run came first."""
-        size = max(_FEWEST_IMAGES, min(self._settings.test_batch_size, _CPU_TOKENS // self._tokens))
+        size = max(_FEWEST_IMAGES, _CPU_TOKENS // self._tokens)
         threads = torch.get_num_threads()
 
         def encode(start: int) -> np.ndarray:
             torch.get_num_threads()  # torch sets a new thread's count at its first use
             torch.set_num_threads(1)
             part = rows[start : start + size]
-            raw = np.asarray(pixels[np.resize(part, max(len(part), _FEWEST_IMAGES))])
+            raw = np.asarray(pixels[np.resize(part, max(len(part), min(size, _STEADY_ROWS)))])
             return self._encode(to_pixels(torch.from_numpy(raw)))[: len(part)]
 
         pool = ThreadPoolExecutor(threads)

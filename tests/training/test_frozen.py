@@ -73,7 +73,7 @@ def test_a_damaged_record_is_computed_again(opened, tmp_path, computed):
     stored[10] ^= 1
     file.write_bytes(stored[:-5])
     computed.clear()
-    assert torch.equal(features(settings, images), whole) and computed == [4]
+    assert torch.equal(features(settings, images), whole) and computed == [16]
 
 
 def test_other_weights_pixels_or_adapters_get_their_own(opened, tmp_path):

@@ -94,7 +94,7 @@ class Workload:
         return {key: getattr(self.settings, key) for key in keys} | {
             "device": self.runtime.device.type,
             "precision": str(self.runtime.dtype).removeprefix("torch."),
-            "trains_in_bfloat16_on_a_cpu": self.runtime.halves_training,
+            "trains_in_bfloat16_on_a_cpu": self.runtime.halving != "never",
         }
 
 

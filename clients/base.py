@@ -17,6 +17,7 @@ from scope_flwr.algorithms.layout import HEAD_BIAS, HEAD_WEIGHT, expert_layers
 from scope_flwr.algorithms.scores import tally
 from scope_flwr.config import Settings, method_of
 from scope_flwr.errors import SharedError
+from scope_flwr.models.products import roughly
 from scope_flwr.privacy.ledger import Ledger
 from scope_flwr.protocol import common
 from scope_flwr.protocol.message import Exchange
@@ -88,7 +89,8 @@ class SiteClient(NumPyClient):
         reply = exchange.reply.of(Packet(fields=stamp))
         if told := common.Request.of(request).centring:
             self.centring = SiteCentring(self.learner, self.site.train, told["means"])
-        handle(step, exchange.request.of(request), reply)
+        with roughly():
+            handle(step, exchange.request.of(request), reply)
         return reply
 
     def in_round(self, work: Handler) -> Handler:

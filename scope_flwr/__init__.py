@@ -63,12 +63,14 @@ def load(
     site: str | None = None,
     sensitivity: float | None = None,
     positive: str | None = None,
+    fast: bool = False,
 ) -> "Predictor":
     """Open a run's model for prediction.
 
     `model` says where its backbone is, if that has moved. `adapt=False` turns test-time
     adaptation off. `site` names a simulated site, for its own model. With two classes,
-    `sensitivity` sets a threshold for naming `positive`, which is otherwise the second.
+    `sensitivity` sets a threshold for naming `positive`, which is otherwise the second. `fast`
+    multiplies in bfloat16 on a CPU that has it, which can change an answer that was a close call.
     """
     from scope_flwr.prediction import Predictor
 
@@ -80,4 +82,5 @@ def load(
         site=site,
         sensitivity=sensitivity,
         positive=positive,
+        fast=fast,
     )

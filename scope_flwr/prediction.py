@@ -81,12 +81,14 @@ class Predictor:
         site: str | None = None,
         sensitivity: float | None = None,
         positive: str | None = None,
+        fast: bool = False,
     ) -> None:
         folder = RunFolder(Path(run_folder).expanduser())
         path = _model_path((folder.site(site) if site else folder).path)
         trained, self._description = model_file.load_model(path)
         self.classes = self._description.classes
         settings = self._description.run_settings().replace(device=device)
+        settings = settings.replace(precision="fast") if fast else settings
         settings = settings if adapt else settings.without_adaptation()
 
         decision = self._description.decision or {}

@@ -37,6 +37,10 @@ def predict(
     skip_bad_images: SkipBad = False,
     sensitivity: Sensitivity = None,
     positive: Positive = None,
+    fast: Annotated[
+        bool,
+        typer.Option("--fast", help="Use bfloat16 on a CPU that has it. Close calls can flip."),
+    ] = False,
     heatmaps: Annotated[
         Path | None, typer.Option(help="A new folder for pictures of where the model looked.")
     ] = None,
@@ -62,6 +66,7 @@ def predict(
         adapt=adapt,
         sensitivity=sensitivity,
         positive=positive,
+        fast=fast,
     )
     notes = console(stderr=not output)  # standard output stays a clean CSV
     if predictor.task != SEGMENTATION:

@@ -9,6 +9,7 @@ from scope_flwr.algorithms.scores import scores, tally
 from scope_flwr.config import Settings
 from scope_flwr.federation.plan import Plan
 from scope_flwr.inference.classifier import Classifier, Inference
+from scope_flwr.models.products import roughly
 from scope_flwr.runs.folder import RunFolder
 from scope_flwr.runs.held_out_file import SCORING_VERSION, HeldOut, save_held_out
 from scope_flwr.runs.model_file import TrainedModel
@@ -49,7 +50,8 @@ class HeldOutDomain:
         samples = {}
         for domain, indices in self._source_samples().items():
             own = self.plan.images(indices)
-            samples[domain] = (site.features(own), own.labels)
+            with roughly():  # they are only drawn
+                samples[domain] = (site.features(own), own.labels)
         shown = slice(FEATURES_PER_DOMAIN)
         samples[str(split.test_domain)] = (inference.features[shown], images.labels[shown])
         features, labels = zip(*samples.values(), strict=True)

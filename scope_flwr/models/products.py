@@ -1,12 +1,23 @@
 """A frozen layer's product on a CPU, where it is most of the time."""
 
-from typing import Any
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any, Literal, Self
 
 import torch
+from timm.layers import Mlp
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 FEWEST_WEIGHTS = 100_000  # oneDNN costs more than it saves on a small layer
+_USUAL_ROWS = 1024  # oneDNN lays a weight out for this many
+
+Halving = Literal["never", "in training", "always"]  # when products are in bfloat16
+
+_is_rough = ContextVar("is_rough", default=False)
 
 
 def has_onednn() -> bool:
@@ -19,29 +30,69 @@ def has_bfloat16() -> bool:
     return has_onednn() and torch.cpu._is_avx512_bf16_supported()
 
 
+@functools.cache
+def mkl_is_slow() -> bool:
+    """Torch's own choice for float32 leaves AVX-512 unused on AMD's CPUs. Elsewhere it wins."""
+    cpus = Path("/proc/cpuinfo")
+    is_wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return is_wide and cpus.exists() and "AuthenticAMD" in cpus.read_text()
+
+
+@contextmanager
+def roughly() -> Iterator[None]:
+    """Give passes that train nothing the precision of training. It is not for answers."""
+    before = _is_rough.set(True)
+    try:
+        yield
+    finally:
+        _is_rough.reset(before)
+
+
+class _Halves:
+    """A layer's bfloat16 weights in oneDNN's layout, made when they are first needed."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self._weight = weight
+
+    @functools.cached_property
+    def forward(self) -> Tensor:
+        return _packed(self._weight)
+
+    @functools.cached_property
+    def backward(self) -> Tensor:
+        return _packed(self._weight.t())
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # the weight is frozen, so copies of a backbone share them
+
+
 class FrozenLinear(nn.Linear):
-    """Multiplies with oneDNN, since torch's own choice, MKL, has half its speed on AMD's CPUs.
+    """With `stays_half` a bfloat16 output is not cast back, for the next layer to undo."""
 
-    With `halved`, a pass that will be differentiated multiplies in bfloat16.
-    """
-
-    half_weight: Tensor | None
-
-    def __init__(self, layer: nn.Linear, halved: bool) -> None:
+    def __init__(self, layer: nn.Linear, halving: Halving, stays_half: bool = False) -> None:
         super().__init__(layer.in_features, layer.out_features, device="meta")
         self.weight, self.bias = layer.weight, layer.bias
-        half_weight = layer.weight.detach().bfloat16() if halved else None
-        self.register_buffer("half_weight", half_weight, persistent=False)
+        self.halving, self.stays_half = halving, stays_half
+        self.halves = _Halves(layer.weight.detach())
+
+    @property
+    def is_halved(self) -> bool:
+        is_training = torch.is_grad_enabled() or _is_rough.get()
+        return self.halving == "always" or (self.halving == "in training" and is_training)
 
     def forward(self, x: Tensor) -> Tensor:
         return product(self, x, self.bias)
 
 
-def speed_up(module: nn.Module, halved: bool) -> None:
+def speed_up(module: nn.Module, halving: Halving) -> None:
     """Replace the large linear layers of a frozen module."""
     for name, layer in list(module.named_modules()):
         if type(layer) is nn.Linear and layer.weight.numel() >= FEWEST_WEIGHTS:
-            module.set_submodule(name, FrozenLinear(layer, halved))
+            owner = module.get_submodule(name.rpartition(".")[0])
+            # Between a plain MLP's layers, which are of one size, is only its activation.
+            is_plain = type(owner) is Mlp and isinstance(owner.norm, nn.Identity)
+            stays_half = is_plain and layer is owner.fc1
+            module.set_submodule(name, FrozenLinear(layer, halving, stays_half))
 
 
 def product(layer: nn.Linear, x: Tensor, bias: Tensor | None) -> Tensor:
@@ -49,25 +100,37 @@ def product(layer: nn.Linear, x: Tensor, bias: Tensor | None) -> Tensor:
     # The compiler and the ONNX exporter need torch's own product.
     if torch.compiler.is_compiling() or not isinstance(layer, FrozenLinear):
         return F.linear(x, layer.weight, bias)
-    if not torch.is_grad_enabled():
-        return _onednn(x, layer.weight, bias)
-    if layer.half_weight is None:
-        out = _Product.apply(x, layer.weight)
-    else:
-        out = F.linear(x.bfloat16(), layer.half_weight).float()
-    return out if bias is None else out + bias
+    if not (layer.is_halved or mkl_is_slow()):
+        return F.linear(x, layer.weight, bias)
+    return _Product.apply(x, bias, layer, layer.is_halved)
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any, x: Tensor, bias: Tensor | None, layer: FrozenLinear, halved: bool
+    ) -> Tensor:
+        context.layer, context.halved = layer, halved
+        if not halved:
+            return _onednn(x, layer.weight, bias)
+        out = _onednn(x.bfloat16(), layer.halves.forward, None if bias is None else bias.bfloat16())
+        return out if layer.stays_half else out.float()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        layer, of_x, of_bias = context.layer, None, None
+        if context.needs_input_grad[0] and context.halved:
+            of_x = _onednn(gradient.bfloat16(), layer.halves.backward)  # autograd casts it to x's
+        elif context.needs_input_grad[0]:
+            of_x = _onednn(gradient, layer.weight.t())
+        if context.needs_input_grad[1]:
+            of_bias = gradient.flatten(0, -2).sum(dim=0)
+        return of_x, of_bias, None, None
 
 
 def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
-class _Product(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, x: Tensor, weight: Tensor) -> Tensor:
-        context.save_for_backward(weight)
-        return _onednn(x, weight)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _onednn(gradient, context.saved_tensors[0].t()), None
+def _packed(weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(weight.bfloat16().contiguous(), _USUAL_ROWS)

@@ -40,6 +40,7 @@ class FrozenFeatures:
             *(settings.model, backbone.fingerprint, backbone.mean, backbone.std),
             # What a config says and the weights do not, such as the activation.
             *(repr(backbone.vit), backbone.vit.blocks[0].attn.num_heads),
+            *(["halved"] if runtime.halving == "always" else []),
         ]
 
     def of(self, images: Images) -> torch.Tensor:
@@ -48,7 +49,7 @@ class FrozenFeatures:
         def compute(rows: np.ndarray) -> Iterator[np.ndarray]:
             on_cpu = self._runtime.device.type == "cpu"
             with (
-                explain_out_of_memory("test_batch_size"),
+                explain_out_of_memory("" if on_cpu else "test_batch_size"),
                 activity.doing("computing features", len(rows)) as progress,
             ):
                 for part in (self._on_cpu if on_cpu else self._on_gpu)(images.pixels, rows):

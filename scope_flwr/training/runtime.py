@@ -26,13 +26,14 @@ log = logging.getLogger(__name__)
 # Compiling saves memory traffic, which grows with images × tokens × width × depth. This is
 # 200,000 images of ViT-B/16 at 224 px: about a minute's training on a current GPU.
 COMPILE_REPAID_AT = 200_000 * 197 * 768 * 12
+_HALVING: dict[str, products.Halving] = {"auto": "in training", "fast": "always"}
 
 
 @dataclass(frozen=True)
 class Runtime:
     device: torch.device
     dtype: torch.dtype
-    halves_training: bool = False  # on a CPU, bfloat16 for training's frozen products alone
+    halving: products.Halving = "never"  # of the frozen products alone, on a CPU
 
     def autocast(self) -> AbstractContextManager[Any]:
         # The cast cache would hand a CUDA graph tensors that are freed after the capture.
@@ -53,7 +54,8 @@ def choose_runtime(device: str = "auto", precision: str = "auto") -> Runtime:
         raise SharedError(f"device=cuda, but torch sees no CUDA GPU here that it can use. {cause}")
     if device == "cpu" or not usable_gpus():
         dtype = torch.bfloat16 if precision == "bfloat16" else torch.float32
-        return Runtime(torch.device("cpu"), dtype, precision == "auto" and products.has_bfloat16())
+        halving = _HALVING.get(precision, "never") if products.has_bfloat16() else "never"
+        return Runtime(torch.device("cpu"), dtype, halving)
     if precision != "float32" and torch.cuda.get_device_capability()[0] < 8:
         say_once(f"{torch.cuda.get_device_name()} has no bfloat16: computing in float32.")
         precision = "float32"
@@ -84,7 +86,7 @@ def place(backbone: Backbone, runtime: Runtime) -> Backbone:
         if isinstance(module, nn.Linear | nn.Conv2d):
             module.to(runtime.dtype)
     if runtime.device.type == "cpu" and runtime.dtype == torch.float32 and products.has_onednn():
-        products.speed_up(backbone.vit.blocks, runtime.halves_training)
+        products.speed_up(backbone.vit.blocks, runtime.halving)
     try:
         backbone.vit.to(runtime.device)
     except RuntimeError as error:
@@ -126,13 +128,14 @@ def is_out_of_memory(error: Exception) -> bool:
 
 @contextmanager
 def explain_out_of_memory(setting: str) -> Iterator[None]:
-    """Turn running out of memory into advice that names `setting`."""
+    """Turn running out of memory into advice that names `setting`, if one is given."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
+        lowered = f"{setting} or image_size" if setting else "image_size"
         raise SharedError(
-            f"Out of memory. Lower {setting} or image_size, or parallel_clients if several "
-            "clients share the device."
+            f"Out of memory. Lower {lowered}, or parallel_clients if several clients share the "
+            "device."
         ) from None

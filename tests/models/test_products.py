@@ -1,7 +1,10 @@
+import copy
+
 import numpy as np
 import onnxruntime
 import pytest
 import torch
+from timm.layers import Mlp
 from torch import nn
 
 import scope_flwr
@@ -18,28 +21,79 @@ def output_and_gradient(layer, x, pull):
     return out.detach(), torch.autograd.grad(out, x, pull)[0]
 
 
+needs_bfloat16 = pytest.mark.skipif(not products.has_bfloat16(), reason="needs bfloat16")
+
+
 @pytest.mark.parametrize("bias", [True, False])
-@pytest.mark.parametrize(("halved", "error"), [(False, 1e-5), (True, 0.03)])
-def test_a_frozen_product_is_torchs_own(bias, halved, error):
+@pytest.mark.parametrize(
+    ("halving", "on_amd", "error"),
+    [
+        ("never", False, 1e-5),
+        ("never", True, 1e-5),
+        pytest.param("in training", True, 0.03, marks=needs_bfloat16),
+    ],
+)
+def test_a_frozen_product_is_torchs_own(bias, halving, on_amd, error, monkeypatch):
+    monkeypatch.setattr(products, "mkl_is_slow", lambda: on_amd)
     torch.manual_seed(0)
     plain = nn.Linear(384, 512, bias).requires_grad_(False)
     layers = nn.Sequential(plain, nn.Linear(8, 8))
-    products.speed_up(layers, halved)
+    products.speed_up(layers, halving)
     assert [type(layer) for layer in layers] == [products.FrozenLinear, nn.Linear]
     assert layers[0].state_dict().keys() == plain.state_dict().keys()
     x, pull = torch.randn(3, 17, 384), torch.randn(3, 17, 512)
     found, right = (output_and_gradient(layer, x, pull) for layer in (layers[0], plain))
     torch.testing.assert_close(found, right, atol=error, rtol=0)
-    with torch.no_grad():  # an answer is never in bfloat16
+    with torch.no_grad():  # an answer is not in bfloat16
         torch.testing.assert_close(layers[0](x), plain(x), atol=1e-5, rtol=0)
 
 
-def test_only_auto_trains_in_bfloat16_and_only_where_the_cpu_has_it(monkeypatch):
+@pytest.mark.parametrize(
+    ("halving", "error"), [("never", 1e-5), pytest.param("always", 0.01, marks=needs_bfloat16)]
+)
+def test_an_adapters_bias_learns_through_the_product(halving, error, monkeypatch):
+    monkeypatch.setattr(products, "mkl_is_slow", lambda: True)
+    layer = products.FrozenLinear(nn.Linear(16, 8).requires_grad_(False), halving)
+    bias, pull = torch.zeros(8, requires_grad=True), torch.randn(5, 8)
+    (found,) = torch.autograd.grad(products.product(layer, torch.randn(5, 16), bias), bias, pull)
+    torch.testing.assert_close(found, pull.sum(dim=0), atol=error, rtol=0)
+
+
+@needs_bfloat16
+def test_an_mlp_in_bfloat16_takes_and_gives_float32():
+    torch.manual_seed(0)
+    plain = Mlp(192, 768).requires_grad_(False)
+    products.speed_up(halved := copy.deepcopy(plain), "in training")
+    assert halved.fc1.stays_half and not halved.fc2.stays_half
+    x, pull = torch.randn(3, 17, 192), torch.randn(3, 17, 192)
+    found, right = (output_and_gradient(mlp, x, pull) for mlp in (halved, plain))
+    torch.testing.assert_close(found, right, atol=0.02, rtol=0)
+    with torch.no_grad(), products.roughly():
+        assert torch.equal(copy.deepcopy(halved)(x), found[0])
+
+
+@needs_bfloat16
+def test_only_a_fast_prediction_is_in_bfloat16(finished, monkeypatch):
+    monkeypatch.setattr(products, "FEWEST_WEIGHTS", 0)
+    rng = np.random.default_rng(0)
+    images = np.stack([picture("grey", label % 3, rng) for label in range(6)])
+
+    def answers(**options):
+        found = scope_flwr.load(finished.path, adapt=False, **options).predict(images)
+        return np.array([list(one.probabilities.values()) for one in found])
+
+    usual, fast = answers(), answers(fast=True)
+    assert 0 < np.abs(fast - usual).max() < 0.05
+    monkeypatch.setattr(products, "FEWEST_WEIGHTS", np.inf)
+    np.testing.assert_allclose(usual, answers(), atol=1e-5)
+
+
+def test_bfloat16_is_used_only_where_the_cpu_has_it(monkeypatch):
     choose = runtime.choose_runtime.__wrapped__
     for has in (True, False):
         monkeypatch.setattr(products, "has_bfloat16", lambda own=has: own)
-        assert choose("cpu", "auto").halves_training == has
-        assert not choose("cpu", "float32").halves_training
+        found = [choose("cpu", precision).halving for precision in ("auto", "fast", "float32")]
+        assert found == (["in training", "always", "never"] if has else ["never"] * 3)
 
 
 def test_a_model_trained_on_these_products_is_stored_and_exported_as_any_other(

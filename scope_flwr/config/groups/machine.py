@@ -34,8 +34,8 @@ class MachineSettings(Group):
     precision: str = setting(
         "auto",
         "`auto` is `bfloat16` on a GPU that has it. On a CPU that has it, only the backbone's "
-        "products in training are",
-        choices=("auto", "float32", "bfloat16"),
+        "products in training and validation are. With `fast` they are in answers too",
+        choices=("auto", "fast", "float32", "bfloat16"),
         may_change=True,
     )
     compile: str = setting(

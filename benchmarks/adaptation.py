@@ -20,7 +20,7 @@ from scope_flwr.training.runtime import backbone_of
 DRAWS = 10
 SITE_IMAGES = 400
 POOL_IMAGES = 1000
-SINGLE_IMAGES = 100
+SINGLE_IMAGES = 400
 TAIL = 20  # the commonest class over the rarest
 
 
@@ -36,7 +36,7 @@ def measure(given: Mapping[str, Any]) -> dict[str, Any]:
     for path in (run for own in named for run in sorted(own.glob("runs/*")) or [own]):
         for kind, change in _changes(RunFolder(path)):
             changes[kind].append(change)
-    names = ("balanced_accuracy", "rare_recall", "calibration_error")
+    names = ("balanced_accuracy", "rare_recall", "calibration_error", "brier_score")
     return {
         kind: dict(zip(names, (100 * np.mean(found, axis=0)).round(2).tolist(), strict=True))
         | {"sites": len(found)}
@@ -95,4 +95,6 @@ def _mixes(classes: int, rng: np.random.Generator) -> Iterator[tuple[str, np.nda
 def _scores(labels: np.ndarray, probabilities: np.ndarray, rare: list[int]) -> np.ndarray:
     found = Predictions([""] * probabilities.shape[1], labels, probabilities)
     recall = np.mean([found.recalls[label].value for label in rare])
-    return np.array([found.balanced_accuracy, recall, found.ece])
+    # The calibration error jumps as answers cross its bins' edges. The Brier score does not.
+    brier = ((probabilities - np.eye(probabilities.shape[1])[labels]) ** 2).sum(axis=1).mean()
+    return np.array([found.balanced_accuracy, recall, found.ece, brier])

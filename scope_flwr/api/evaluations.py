@@ -133,11 +133,13 @@ def show_evaluation(evaluation: Evaluation, out: Console) -> None:
     tables = [parts.figures_table(evaluation, evaluation.overall)]
     tables += [parts.classes_table(evaluation, evaluation.overall)]
     for shown in tables + ([parts.sites_table(evaluation)] if evaluation.sites else []):
-        table = Table(
-            *(Column(name, overflow="fold") for name in shown.head), box=box.SIMPLE_HEAD, padding=0
-        )
+        table = Table(Column(shown.head[0], overflow="fold"), box=box.SIMPLE_HEAD, padding=0)
+        for number, name in enumerate(shown.head[1:], 1):
+            words = [word for row in shown.rows for word in row[number].split()]
+            # A heading may break on a narrow screen, but never a number.
+            table.add_column(name, overflow="fold", min_width=max(map(len, words), default=0))
         for row in shown.rows:
             table.add_row(*row)
-        out.print(table)
+        out.print(table, crop=False)
     for words in parts.remarks(evaluation):
         out.print(words)

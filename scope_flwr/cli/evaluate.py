@@ -18,6 +18,7 @@ from scope_flwr.cli.common import (
     SkipBad,
 )
 from scope_flwr.files import as_json
+from scope_flwr.imports import load_torch
 
 
 def evaluate(
@@ -41,6 +42,7 @@ def evaluate(
 
     evaluations.check_output(output)
     paths, form = paths_and_form(images)
+    load_torch()
     from scope_flwr.prediction import Predictor
 
     predictor = Predictor(

@@ -20,6 +20,7 @@ from scope_flwr.cli.common import (
 from scope_flwr.config.groups.run import SEGMENTATION
 from scope_flwr.data.form import paths_and_form
 from scope_flwr.errors import ScopeError
+from scope_flwr.imports import load_torch
 from scope_flwr.inference.picture_folder import check_picture_folder
 from scope_flwr.inference.table import check_replaceable
 
@@ -54,6 +55,7 @@ def predict(
         check_replaceable(output)
     for folder in filter(None, (heatmaps, overlays)):
         check_picture_folder(folder)
+    load_torch()
     from scope_flwr.api.masks import write_masks
     from scope_flwr.api.predictions import write_predictions
     from scope_flwr.prediction import Predictor

@@ -12,6 +12,7 @@ from scope_flwr.errors import ScopeError, explain
 from scope_flwr.federation import secure_node
 from scope_flwr.federation.methods import client_class
 from scope_flwr.flower.messages import failure
+from scope_flwr.imports import load_torch
 from scope_flwr.privacy.identity import Identity
 from scope_flwr.privacy.site_sum import SiteSum
 from scope_flwr.runs.folder import RunFolder
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 
 
 def answer(ins: FitIns) -> FitRes:
-    # Imported here: Flower also loads the client app in the server's process, before Ray starts.
+    load_torch()  # only here: the server's process loads the client app too, before Ray starts
     from scope_flwr.federation.virtual_sites import open_site
 
     address = json.loads(str(ins.config["address"]))

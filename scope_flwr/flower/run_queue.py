@@ -15,6 +15,7 @@ from scope_flwr.files import write_json
 from scope_flwr.flower.ray_workers import RayWorkers
 from scope_flwr.flower.resources import Shares
 from scope_flwr.flower.runner import CHECKED, POLL_SECONDS, RUNS, START
+from scope_flwr.imports import load_torch
 
 
 def main() -> None:
@@ -22,7 +23,7 @@ def main() -> None:
     first = stored_settings(start["settings"], None)
     workers = RayWorkers(Shares(**start["shares"]))
     workers.warm_up(first)
-    # Imported only now, so that the workers load torch at the same time.
+    load_torch()  # only now, so that the workers load it at the same time
     from scope_flwr.federation.plan import catalog_of
     from scope_flwr.federation.simulation import simulate
     from scope_flwr.runs.folder import RunFolder, RunIsBusy

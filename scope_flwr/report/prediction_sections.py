@@ -23,7 +23,7 @@ def cautions(predictions: Scores) -> list[Block]:
             f"scores {percent(predictions.commonest_share)}."
         )
     if accuracy.total < FEW_IMAGES:
-        found.append(f"The accuracy rests on only {counted(accuracy.total, 'test image')}.")
+        found.append(f"The accuracy rests on only {counted(accuracy.total, 'image')}.")
     recalls = predictions.recalls
     weak = [i for i in weakest_classes(predictions) if 2 * recalls[i].hits < recalls[i].total]
     if weak:

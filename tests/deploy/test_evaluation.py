@@ -1,14 +1,18 @@
 """`deploy evaluate`, and how sites say what their files mean."""
 
+import io
 import json
 import shutil
 
 import numpy as np
 import pytest
+from rich.console import Console
 
 import scope_flwr
+from scope_flwr.api.evaluations import show_evaluation
 from scope_flwr.errors import ScopeError
 from scope_flwr.files import write_json
+from scope_flwr.report.evaluation_sections import sites_table
 from scope_flwr.runs.evaluation_file import NEW, UNUSED, VALIDATION
 from scope_flwr.runs.model_file import load_model
 from tests.data.helpers import encode, write, write_dicom
@@ -162,3 +166,11 @@ def test_the_command_with_real_processes(tiny, tmp_path):
     assert json.loads((out / "evaluation.json").read_text())["sites"]["d"]["scored_on"] == NEW
     assert "<h1>study one</h1>" in (out / "report.html").read_text()
     assert len(list(out.glob("earlier/evaluation-*.json"))) == 1
+
+
+def test_a_narrow_screen_breaks_no_number(sites):
+    sites.train()
+    evaluation, out = sites.evaluate(), Console(file=io.StringIO(), width=60)
+    show_evaluation(evaluation, out)
+    cells = [cell for row in sites_table(evaluation).rows for cell in row]
+    assert {word for cell in cells for word in cell.split()} <= set(out.file.getvalue().split())

@@ -1,5 +1,6 @@
 """Whole commands, beside those of an earlier checkout: `release=FOLDER`, and a run's settings."""
 
+import csv
 import json
 import os
 import statistics
@@ -23,6 +24,9 @@ def measure(given: Mapping[str, Any]) -> dict[str, Any]:
     found: dict[str, Any] = {"settings": given, "release_and_now": pairs}
     for key in pairs[0][0].keys() - {"accuracy"}:
         found[f"{key}_over_the_releases"] = spread([now[key] / then[key] for then, now in pairs])
+    if images:
+        ratios = [now["fast_seconds"] / then["predict_seconds"] for then, now in pairs]
+        found["fast_seconds_over_the_releases"] = spread(ratios)
     return found
 
 
@@ -36,14 +40,23 @@ def timed_run(
         result = json.loads(Path(scratch, "out/result.json").read_text())
         found = {"seconds": seconds, "accuracy": result["test_accuracy"]}
         if images:
-            words = ["predict", "out", str(Path(images).absolute()), "--output", "out.csv"]
-            found["predict_seconds"] = _seconds(words, code, scratch)
+            words = ["predict", "out", str(Path(images).absolute()), "--output"]
+            found["predict_seconds"] = _seconds([*words, "usual.csv"], code, scratch)
+        if images and code == ROOT:
+            found["fast_seconds"] = _seconds([*words, "fast.csv", "--fast"], code, scratch)
+            usual, fast = (_labels(Path(scratch, name)) for name in ("usual.csv", "fast.csv"))
+            found["labels_that_fast_changes"] = sum(usual[path] != fast[path] for path in usual)
     return found
 
 
 def spread(ratios: Sequence[float]) -> dict[str, float]:
     found = {"median": statistics.median(ratios), "least": min(ratios), "most": max(ratios)}
     return {name: round(ratio, 2) for name, ratio in found.items()}
+
+
+def _labels(table: Path) -> dict[str, str]:
+    with table.open(encoding="utf-8-sig", newline="") as lines:
+        return {row["path"]: row["label"] for row in csv.DictReader(lines)}
 
 
 def _seconds(words: list[str], code: Path, scratch: str) -> float:

@@ -135,9 +135,9 @@ def show_evaluation(evaluation: Evaluation, out: Console) -> None:
     for shown in tables + ([parts.sites_table(evaluation)] if evaluation.sites else []):
         table = Table(Column(shown.head[0], overflow="fold"), box=box.SIMPLE_HEAD, padding=0)
         for number, name in enumerate(shown.head[1:], 1):
-            words = [word for row in shown.rows for word in row[number].split()]
+            pieces = [piece for row in shown.rows for piece in row[number].split()]
             # A heading may break on a narrow screen, but never a number.
-            table.add_column(name, overflow="fold", min_width=max(map(len, words), default=0))
+            table.add_column(name, overflow="fold", min_width=max(map(len, pieces), default=0))
         for row in shown.rows:
             table.add_row(*row)
         out.print(table, crop=False)

@@ -63,3 +63,16 @@ def test_the_worked_out_cost_is_the_counted_one(given):
     settings = resolve(given)
     found, counted = worked_out(settings, 7), count_uploads(settings, 7)
     assert vars(found) == vars(counted) | {"flops": pytest.approx(counted.flops, rel=0.03)}
+
+
+@pytest.mark.parametrize("collecting", [True, False])
+def test_importing_torch_leaves_the_collector_as_it_was(collecting):
+    code = f"""
+import gc, sys
+from scope_flwr.imports import load_torch
+{"" if collecting else "gc.disable()"}
+load_torch()
+print(gc.isenabled(), gc.get_freeze_count() > 100_000)
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.stdout == f"{collecting} {collecting}\n"

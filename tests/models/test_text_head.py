@@ -165,6 +165,9 @@ def test_what_is_missing_is_named_before_a_run(tiny, siglip, tmp_path, monkeypat
     with pytest.raises(ScopeError, match=r"needs a tokenizer\.json"):
         check(bare, method="zero_shot")
     assert check(bare) and "does without the class names" in caplog.text
+    half = shutil.copytree(siglip, tmp_path / "half", ignore=shutil.ignore_patterns("tokenizer_c*"))
+    with pytest.raises(ScopeError, match=r"needs a tokenizer_config\.json"):
+        check(half)
     monkeypatch.setattr(text_tower, "find_spec", lambda name: None)
     with pytest.raises(ScopeError, match=r"pip install .tokenizers"):
         check(siglip)

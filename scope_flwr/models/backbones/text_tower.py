@@ -35,8 +35,10 @@ class TextTower:
         return self._files.beside("tokenizer.json") is not None
 
     def check(self) -> None:
-        """Fetch the tokenizer, and see that it opens."""
+        """Fetch and open every file that it needs, since the run itself cannot reach the hub."""
         self._tokenizer.get_vocab_size()
+        if not self._is_clip:
+            self._pad_token()
 
     def class_weights(self, sentences: Sequence[Sequence[str]]) -> np.ndarray:
         """Classes × width, for a feature of length 1. Each class's sentences are averaged."""

@@ -84,7 +84,7 @@ class FrozenFeatures:
             raw = np.asarray(pixels[np.resize(part, max(len(part), min(size, _STEADY_ROWS)))])
             return self._encode(to_pixels(torch.from_numpy(raw)))[: len(part)]
 
-        pool = ThreadPoolExecutor(threads)
+        pool = ThreadPoolExecutor(threads)  # outside a caller's `roughly`, as the cache needs
         try:
             yield from pool.map(encode, range(0, len(rows), size))
         finally:

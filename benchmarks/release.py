@@ -16,11 +16,14 @@ ROOT = Path(__file__).parent.parent
 
 
 def measure(given: Mapping[str, Any]) -> dict[str, Any]:
-    """The two take turns. `predict=IMAGES` also times each run's model on those images."""
+    """The two take turns, seed by seed. `predict=IMAGES` also times each model on those images."""
     given = dict(given)
-    release, repeats = Path(given.pop("release")).absolute(), int(given.pop("repeats", 2))
+    release, repeats = Path(given.pop("release")).absolute(), int(given.pop("repeats", 3))
     images = given.pop("predict", None)
-    pairs = [[timed_run(given, code, images) for code in (release, ROOT)] for _ in range(repeats)]
+    pairs = [
+        [timed_run(given | {"seed": seed}, code, images) for code in (release, ROOT)]
+        for seed in range(repeats)
+    ]
     found: dict[str, Any] = {"settings": given, "release_and_now": pairs}
     for key in pairs[0][0].keys() - {"accuracy"}:
         found[f"{key}_over_the_releases"] = spread([now[key] / then[key] for then, now in pairs])

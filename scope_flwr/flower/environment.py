@@ -64,4 +64,5 @@ def private_environment(scratch: Path) -> dict[str, str]:
         # Without a token, any user of the machine could run code through Ray's ports.
         ours |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
         ours["RAY_TMPDIR"] = str(scratch)
+        ours["RAY_enable_worker_prestart"] = "0"  # or Ray starts a Python for every CPU
     return still_at_home | given | switches() | ours

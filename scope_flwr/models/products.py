@@ -48,19 +48,23 @@ def roughly() -> Iterator[None]:
         _is_rough.reset(before)
 
 
-class _Halves:
-    """A layer's bfloat16 weights in oneDNN's layout, made when they are first needed."""
+class _Packed:
+    """A layer's weights in oneDNN's layout, each form made when it is first needed."""
 
     def __init__(self, weight: Tensor) -> None:
         self._weight = weight
 
     @functools.cached_property
-    def forward(self) -> Tensor:
+    def whole(self) -> Tensor:
         return _packed(self._weight)
 
     @functools.cached_property
-    def backward(self) -> Tensor:
-        return _packed(self._weight.t())
+    def half(self) -> Tensor:
+        return _packed(self._weight.bfloat16())
+
+    @functools.cached_property
+    def half_transposed(self) -> Tensor:
+        return _packed(self._weight.t().bfloat16())
 
     def __deepcopy__(self, memo: object) -> Self:
         return self  # the weight is frozen, so copies of a backbone share them
@@ -73,7 +77,7 @@ class FrozenLinear(nn.Linear):
         super().__init__(layer.in_features, layer.out_features, device="meta")
         self.weight, self.bias = layer.weight, layer.bias
         self.halving, self.stays_half = halving, stays_half
-        self.halves = _Halves(layer.weight.detach())
+        self.packed = _Packed(layer.weight.detach())
 
     @property
     def is_halved(self) -> bool:
@@ -112,15 +116,16 @@ class _Product(torch.autograd.Function):
     ) -> Tensor:
         context.layer, context.halved = layer, halved
         if not halved:
-            return _onednn(x, layer.weight, bias)
-        out = _onednn(x.bfloat16(), layer.halves.forward, None if bias is None else bias.bfloat16())
+            return _onednn(x, layer.packed.whole, bias)
+        out = _onednn(x.bfloat16(), layer.packed.half, None if bias is None else bias.bfloat16())
         return out if layer.stays_half else out.float()
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         layer, of_x, of_bias = context.layer, None, None
         if context.needs_input_grad[0] and context.halved:
-            of_x = _onednn(gradient.bfloat16(), layer.halves.backward)  # autograd casts it to x's
+            # Autograd casts it to x's type.
+            of_x = _onednn(gradient.bfloat16(), layer.packed.half_transposed)
         elif context.needs_input_grad[0]:
             of_x = _onednn(gradient, layer.weight.t())
         if context.needs_input_grad[1]:
@@ -133,4 +138,4 @@ def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def _packed(weight: Tensor) -> Tensor:
-    return torch.ops.mkldnn._reorder_linear_weight(weight.bfloat16().contiguous(), _USUAL_ROWS)
+    return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _USUAL_ROWS)

@@ -18,6 +18,8 @@ from scope_flwr.strategies.selection import Snapshot
 from scope_flwr.tasks import TASKS
 from scope_flwr.training.runtime import backbone_of
 
+LONG_TEST = 1000  # images, whose scoring can keep a CPU silent for minutes
+
 
 def fit_to_nodes(settings: Settings, catalog: Catalog, nodes: int) -> Settings:
     """Refuse a wrong number of nodes. The demo instead trains on as many domains as fit."""
@@ -86,6 +88,9 @@ def _train_and_score(
     link = VirtualLink(settings, coordinator.run, list(strategy.task.sites), nodes)
     outcome = coordinator.train(strategy, link, federation)
 
+    if len(split.test) >= LONG_TEST:
+        text = f"scoring the {len(split.test):,} held-out images"
+        coordinator.record({"event": "note", "round": 0, "text": text})
     result: dict[str, Any] = {"test_domain": split.test_domain}
     if settings.task != CLASSIFICATION:
         result |= score_task(settings.on_server(), plan, backbone, folder)

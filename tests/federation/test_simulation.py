@@ -38,6 +38,13 @@ def test_the_run_folder(finished):
     assert {path.name for path in finished.checkpoints.iterdir()} == {*needed, "server.safetensors"}
 
 
+def test_a_long_scoring_is_announced(run, finished, monkeypatch):
+    monkeypatch.setattr("scope_flwr.federation.simulation.LONG_TEST", 2)
+    note, score = run(comm=1).events()[-2:]
+    assert note["text"].endswith("held-out images") and score["event"] == "test"
+    assert not events(finished, "note")
+
+
 def test_the_seed_fixes_every_byte(run, finished):
     assert run().model.read_bytes() == finished.model.read_bytes()
     assert not same(tensors(run(seed=1)), tensors(finished))

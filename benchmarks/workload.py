@@ -49,9 +49,7 @@ class Workload:
         is_random = given.pop("weights", None) == "random"
         on_gpu = choose_runtime(given.get("device", "auto")).device.type == "cuda"
         # With the private adapters and all patches, every step is the dearest kind.
-        settings = resolve(
-            {"private_dropout": 0, "token_keep": 1, **(_ON_GPU if on_gpu else _ON_CPU), **given}
-        )
+        settings = resolve({"private_dropout": 0, **(_ON_GPU if on_gpu else _ON_CPU), **given})
         runtime = choose_runtime(settings.device, settings.precision)
         backbone = place(_backbone(settings, is_random), runtime)
         layout = Layout.of(

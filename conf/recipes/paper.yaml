@@ -21,7 +21,6 @@ weight_decay: 0.0005
 balanced_loss: false
 private_dropout: 0
 even_batches: false
-token_keep: 1
 
 drift_lambda_mean: 5
 drift_lambda_var: 5

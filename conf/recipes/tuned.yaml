@@ -21,7 +21,6 @@ weight_decay: 0.01
 balanced_loss: true
 private_dropout: 0.5
 even_batches: true
-token_keep: 0.5
 
 drift_lambda_mean: 0.1
 drift_lambda_var: 0.1

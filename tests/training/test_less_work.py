@@ -22,11 +22,11 @@ def test_a_small_site_trains_on_each_image_about_once(images, shape):
         ({"comm": 3}, [0.5, 0.5, 1]),
         ({"comm": 1}, [1]),
         ({"comm": 3, "task": "segmentation"}, [1, 1, 1]),
-        ({"comm": 3, "recipe": "paper"}, [1, 1, 1]),
+        ({"comm": 3, "token_keep": 1}, [1, 1, 1]),
     ],
 )
 def test_the_last_rounds_see_whole_images(given, shares):
-    settings = resolve({"token_keep": 0.5} | given if "recipe" not in given else given)
+    settings = resolve({"token_keep": 0.5} | given)
     assert [
         epoch_by_epoch(9, settings, n + 1, "a").token_keep for n in range(len(shares))
     ] == shares
@@ -46,4 +46,4 @@ def test_thinning_keeps_the_class_token_and_distinct_patches_with_their_position
 @pytest.mark.parametrize(("image_size", "acts"), [(64, True), (16, False)])
 def test_it_changes_a_run_only_where_there_are_enough_patches(run, image_size, acts):
     given = {"image_size": image_size, "comm": 2, "max_per_class": 4, "select_by": "last"}
-    assert same(tensors(run(**given)), tensors(run(**given, token_keep=1))) != acts
+    assert same(tensors(run(**given)), tensors(run(**given, token_keep=0.5))) != acts

@@ -31,7 +31,7 @@ class TrainingSettings(Group):
         absent=False,
     )
     token_keep: float = setting(
-        BY_RECIPE,
+        1.0,
         "The share of an image's patches that [the early rounds](speed.md#less-work) train on",
         above=0,
         at_most=1,

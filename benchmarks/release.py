@@ -16,12 +16,18 @@ ROOT = Path(__file__).parent.parent
 
 
 def measure(given: Mapping[str, Any]) -> dict[str, Any]:
-    """The two take turns, seed by seed. `predict=IMAGES` also times each model on those images."""
+    """The two take turns, seed by seed. `predict=IMAGES` also times each model on those images.
+
+    `today.KEY=VALUE` is a setting for this checkout alone, such as one that the release lacks.
+    """
     given = dict(given)
     release, repeats = Path(given.pop("release")).absolute(), int(given.pop("repeats", 3))
     images = given.pop("predict", None)
+    shared = {key: value for key, value in given.items() if not key.startswith("today.")}
+    today = shared | {key.removeprefix("today."): given[key] for key in given.keys() - shared}
+    sides = ((shared, release), (today, ROOT))
     pairs = [
-        [timed_run(given | {"seed": seed}, code, images) for code in (release, ROOT)]
+        [timed_run(settings | {"seed": seed}, code, images) for settings, code in sides]
         for seed in range(repeats)
     ]
     found: dict[str, Any] = {"settings": given, "release_and_now": pairs}

@@ -21,7 +21,7 @@ from scope_flwr.flower.resources import usable_cpus
 
 # Each is a whole run, so none is cut short by a look at the held-out domain.
 OURS: dict[str, dict[str, Any]] = {
-    "frozen": {"method": "frozen", "site_centring": True},
+    "frozen": {"method": "frozen", "site_centring": True, "comm": 0},
     "one_round": {"comm": 1},
 }
 
@@ -32,6 +32,10 @@ def measure(given: Mapping[str, Any]) -> dict[str, Any]:
     rates = list(map(float, given.pop("rates", "0.0003+0.001+0.003").split("+")))
     rounds, repeats = int(given.pop("rounds", 6)), int(given.pop("repeats", 2))
     settings = resolve(given)
+    # Ours go first, so that a refused setting wastes none of the stock app's long runs.
+    ours = {
+        name: [timed_run(given | changes) for _ in range(repeats)] for name, changes in OURS.items()
+    }
     with tempfile.TemporaryDirectory() as data:
         sites = _write_split(settings, Path(data))
         config = {"data": data, "model": settings.model, "image_size": settings.image_size}
@@ -41,10 +45,9 @@ def measure(given: Mapping[str, Any]) -> dict[str, Any]:
         stock = [tried[best]]
         stock += [_stock_run(config | {"lr": best, "seed": n}, sites) for n in range(1, repeats)]
     found: dict[str, Any] = {"tried": tried, "rate": best, "stock": stock}
-    for name, changes in OURS.items():
-        runs = [timed_run(given | changes) for _ in range(repeats)]
+    for name, runs in ours.items():
         ratios = [
-            theirs["seconds"] / ours["seconds"] for theirs, ours in zip(stock, runs, strict=True)
+            theirs["seconds"] / own["seconds"] for theirs, own in zip(stock, runs, strict=True)
         ]
         reached = runs[0]["accuracy"] >= statistics.fmean(one["test"] for one in stock)
         found[name] = {

@@ -32,6 +32,11 @@ def test_the_last_rounds_see_whole_images(given, shares):
     ] == shares
 
 
+@pytest.mark.parametrize("recipe", ["tuned", "paper"])
+def test_no_recipe_thins_unasked(recipe):
+    assert epoch_by_epoch(9, resolve({"comm": 3, "recipe": recipe}), 1, "a").token_keep == 1
+
+
 def test_thinning_keeps_the_class_token_and_distinct_patches_with_their_positions(tiny):
     vit, pixels = random_network(resolve(tiny | {"image_size": 64})).vit, torch.rand(2, 3, 64, 64)
     whole = vit.embed(pixels)

@@ -9,7 +9,7 @@ from scope_flwr.algorithms.scores import scores
 from scope_flwr.strategies.base import Reply
 from scope_flwr.tasks.classification import Classification
 
-_KEPT = ("losses", "expert_use", "seconds", "epsilon")
+_KEPT = ("losses", "expert_use", "epsilon")
 
 
 class RoundLog:
@@ -32,6 +32,9 @@ class RoundLog:
                 found = self._task.named(scores(np.array(local)))
                 site[f"local_{self._task.validated_by}"] = found.get(self._task.validated_by)
             site |= {key: said.fields[key] for key in _KEPT if key in said.fields}
+            for what, taken in said.fields.get("seconds", {}).items():  # over all the exchanges
+                seconds = site.setdefault("seconds", {})
+                seconds[what] = round(seconds.get(what, 0) + taken, 3)
 
     def close(
         self, number: int, event: Mapping[str, Any], by_site: Mapping[str, Mapping[str, Any]]

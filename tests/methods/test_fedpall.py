@@ -1,3 +1,4 @@
+import json
 import math
 
 import numpy as np
@@ -86,3 +87,19 @@ def test_with_every_loss_off_no_feature_leaves_a_site(tiny, tmp_path, monkeypatc
         "cross_entropy",
         "balance",
     }
+
+
+def test_a_sites_time_in_a_round_covers_both_exchanges(tiny, tmp_path, monkeypatch):
+    heard = listen(monkeypatch)
+    train(tiny, tmp_path, "fedpall", comm=1)
+    events = map(json.loads, (tmp_path / "metrics.jsonl").read_text().splitlines())
+    (logged,) = (event["sites"] for event in events if event["event"] == "train")
+    said = {
+        kind: {site: reply.fields["seconds"] for site, _, reply in of_kind(heard, kind)}
+        for kind in ("train", "mix")
+    }
+    assert len(logged) == 4
+    for site, figures in logged.items():
+        training, mixing = said["train"][site], said["mix"][site]
+        total = training["total"] + mixing["total"]
+        assert figures["seconds"] == pytest.approx(training | {"total": total})

@@ -32,7 +32,7 @@ class RoundLog:
                 found = self._task.named(scores(np.array(local)))
                 site[f"local_{self._task.validated_by}"] = found.get(self._task.validated_by)
             site |= {key: said.fields[key] for key in _KEPT if key in said.fields}
-            for what, taken in said.fields.get("seconds", {}).items():  # over all the exchanges
+            for what, taken in (said.fields.get("seconds") or {}).items():  # over all exchanges
                 seconds = site.setdefault("seconds", {})
                 seconds[what] = round(seconds.get(what, 0) + taken, 3)
 

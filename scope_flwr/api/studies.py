@@ -73,7 +73,8 @@ def run_study(given: Mapping[str, Any], shard: str, out: Console) -> StudyTable:
         mine = shard_of(jobs, shard)
         waiting = [job for job in mine if job.status != "finished"]
         hold_shard(plan.folder, waiting, held)
-        out.print(f"{len(mine)} runs, {len(mine) - len(waiting)} of them done, in {plan.folder}")
+        runs = "1 run" if len(mine) == 1 else f"{len(mine)} runs"
+        out.print(f"{runs}, {len(mine) - len(waiting)} of them done, in {plan.folder}")
         try:
             with out.status("Training"):
                 run_jobs(plan.folder, waiting, catalog, _Progress(plan, waiting, out).done)

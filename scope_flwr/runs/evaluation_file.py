@@ -13,7 +13,7 @@ from scope_flwr.files import check_version, read_mapping
 from scope_flwr.runs.folder import RunFolder
 from scope_flwr.tasks import TASKS
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FILE_NAME = "evaluation.json"
 # What a site was scored on.
 NEW, UNUSED, VALIDATION = (
@@ -21,6 +21,7 @@ NEW, UNUSED, VALIDATION = (
     "images that it did not use",
     "its validation images",
 )
+UNUSED_AND_VALIDATION = "unused and validation images"  # of sites whose counts are added up
 
 
 @dataclass(frozen=True)
@@ -31,17 +32,20 @@ class Scored:
     by_group: Any = None  # if the images have groups
     unfamiliar: tuple[int, int] | None = None  # the flagged images, and the right ones among them
     on: str = ""
+    unadapted: Any = None  # the counts by image with no adapting, if the others are adapted
 
     @classmethod
     def pooled(cls, parts: Sequence["Scored"]) -> "Scored":
         """At a site without groups, each image is its own."""
         total = type(parts[0].by_image).total
         by_group = [part.by_group or part.by_image for part in parts]
+        unadapted = [part.unadapted or part.by_image for part in parts]
         flagged = [part.unfamiliar for part in parts if part.unfamiliar]
         return cls(
             total([part.by_image for part in parts]),
             total(by_group) if any(part.by_group for part in parts) else None,
             tuple(np.sum(flagged, axis=0).tolist()) if flagged else None,
+            unadapted=total(unadapted) if any(part.unadapted for part in parts) else None,
         )
 
 
@@ -52,9 +56,16 @@ class Evaluation:
     overall: Scored
     positive: int = 1
     threshold: dict[str, Any] | None = None
+    # Sites whose counts came as one secure sum have one entry, under a name such as "a+b+c".
     sites: dict[str, Scored] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     task: str = CLASSIFICATION
+    adaptation: dict[str, Any] | None = None  # "adapted", "parts" and "reason"
+
+    @property
+    def site_names(self) -> list[str]:
+        """Every site that was scored, alone or in a sum."""
+        return [site for entry in self.sites for site in entry.split("+")]
 
     def scores(self, counts: Any) -> Any:
         return TASKS[self.task].scores_type(self.classes, counts, self.positive)
@@ -73,7 +84,7 @@ class Evaluation:
         found |= {"task": self.task, "classes": self.classes}
         found["positive_class"] = self.classes[self.positive] if self.has_positive else None
         found |= {"threshold": self.threshold, "warnings": self.warnings}
-        found |= self._figures(self.overall)
+        found |= {"adaptation": self.adaptation} | self._figures(self.overall)
         if self.sites:
             found["new_sites"] = self._figures(new) if (new := self.new_sites) else None
             found["sites"] = {
@@ -88,14 +99,13 @@ class Evaluation:
             classes, name, task = stored["classes"], stored["positive_class"], stored["task"]
             sites = {site: _scored(own, task) for site, own in stored.get("sites", {}).items()}
             rest = (classes.index(name) if name else 1, stored["threshold"], sites)
-            return cls(
-                stored["model"], classes, _scored(stored, task), *rest, stored["warnings"], task
-            )
+            last = (stored["warnings"], task, stored.get("adaptation"))
+            return cls(stored["model"], classes, _scored(stored, task), *rest, *last)
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise ScopeError(f"{path} is damaged: {error!r}. Evaluate again.") from None
 
     def _figures(self, part: Scored) -> dict[str, Any]:
-        levels = {"by_image": part.by_image, "by_group": part.by_group}
+        levels = {"by_image": part.by_image, "by_group": part.by_group, "unadapted": part.unadapted}
         found = {name: own and self.scores(own).figures() for name, own in levels.items()}
         flags: dict[str, Any] | None = None
         if part.unfamiliar:
@@ -123,4 +133,5 @@ def _scored(stored: dict[str, Any], task: str) -> Scored:
         counts["by_group"] and TASKS[task].counts_type.from_arrays(counts["by_group"]),
         flags and (flags["count"], flags.get("right", 0)),
         stored.get("scored_on", ""),
+        counts.get("unadapted") and TASKS[task].counts_type.from_arrays(counts["unadapted"]),
     )

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from scope_flwr import wire
 from scope_flwr.clients.base import SiteClient
-from scope_flwr.config.groups.run import CLASSIFICATION, VIT
+from scope_flwr.config.groups.model import solves_own_head
 from scope_flwr.errors import SharedError
 from scope_flwr.models.encoding import Encoding
 from scope_flwr.protocol.common import TrainRequest, Update
@@ -25,8 +25,8 @@ class FedAvgClient(SiteClient):
     seen: loop.Seen  # in the last epoch of `train`
 
     def work(self, step: Step, request: Any, reply: Any) -> None:
-        if self.private == "all" and not request.trained and self.settings.task != CLASSIFICATION:
-            self._start_alone()
+        if self.private == "all" and not request.trained and solves_own_head(self.settings):
+            self.network.load(self.learner.solved_head(self.site.train))
         self.train(step, request, reply)
         reply.model = self.shared_arrays(request.model)
         self.keep_private(step.round)
@@ -48,15 +48,17 @@ class FedAvgClient(SiteClient):
 
     def objective(self, batch: Batch) -> Scored:
         encoding = self.learner.encode(batch.pixels)
-        if self.centring:
-            centred = self.centring.in_batch(encoding.features, batch.labels)
-            encoding = encoding._replace(features=centred)
+        encoding = encoding._replace(features=self.centred(encoding.features, batch.labels))
         losses = self.losses(encoding, batch.labels)
         further = self.further_losses(encoding.features, batch.labels)
         if not isinstance(further, dict):
             raise SharedError('further_losses must return named terms, as in {"mine": loss}.')
         added = {name: losses[name] + further[name] for name in losses.keys() & further}
         return Scored(losses | further | added, encoding)
+
+    def centred(self, features: Tensor, labels: Tensor) -> Tensor:
+        """A training batch's features, less this site's shift if the run has site centring."""
+        return self.centring.in_batch(features, labels) if self.centring else features
 
     def losses(self, encoding: Encoding, labels: Tensor) -> Losses:
         """Cross-entropy and, where there are experts, the balance of their load."""
@@ -69,11 +71,6 @@ class FedAvgClient(SiteClient):
     @functools.cached_property
     def log_prior(self) -> Tensor:
         return self.learner.log_prior(self.site.train)
-
-    def _start_alone(self) -> None:
-        """A site that shares nothing still gets the closed-form head, of its own images."""
-        if self.settings.network == VIT:
-            self.network.load(self.learner.solved_head(self.site.train))
 
     def _course(self, step: Step, request: TrainRequest) -> Course:
         settings, images = self.settings, len(self.site.train)

@@ -18,6 +18,6 @@ class FedGaClient(FedAvgClient):
 
     def _validation_loss(self) -> float:
         val = self.site.val
-        answers = self.learner.probabilities(self.learner.features(val))
+        answers = (self.centring or self.learner).answers(val)
         right = answers[np.arange(len(val)), val.labels]
         return float(-np.log(np.maximum(right, 1e-30)).sum() / max(len(val), 1))

@@ -25,7 +25,7 @@ COMMAND = [sys.executable, "-m", "scope_flwr"]
 # With these, a run trains as one of release 0.1.0 did. docs/scope.md says so.
 FIRST_DEFAULTS = {"site_centring": False, "head_penalty": 0.3, "select_start": False}
 FIRST_DEFAULTS |= {"calibrate": False, "flag_unfamiliar": False, "estimate_new_site": False}
-FIRST_DEFAULTS |= {"even_batches": False, "reply_groups": None}
+FIRST_DEFAULTS |= {"even_batches": False, "reply_groups": None, "select_by": "accuracy"}
 TINTS = {"blue": (0, 0, 90), "green": (0, 90, 0), "grey": (30, 30, 30), "red": (90, 0, 0)}
 
 

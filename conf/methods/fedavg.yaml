@@ -12,9 +12,8 @@ fixed:
   do_drift: false
   agg_strategy: fedavg
   ttablend_target: none
-defaults:
-  site_centring: false
+reads: [site_centring]
 # On the ViT it has SCOPE's model, start and batches, so that only the method differs.
 on_vit:
   model: adapters
-  reads: [common_start, site_centring]
+  reads: [common_start]

@@ -5,5 +5,6 @@ on_vit: null
 protocols: [per_site]
 recipe_of: fedpall
 private: all
+reads: [own_head]
 fixed:
   head_init: random

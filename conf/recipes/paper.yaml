@@ -7,10 +7,12 @@ adapter_blocks: 1+3+6+8+10+11
 train_rule: true
 common_start: false
 head_init: random
+own_head: false
 
 flip_prob: 0.5
 
 comm: 20
+select_by: accuracy
 local_epochs: 10
 optimizer: sgd
 lr: 0.001

@@ -7,10 +7,12 @@ adapter_blocks: early
 train_rule: false
 common_start: true
 head_init: ridge
+own_head: true
 
 flip_prob: 0
 
 comm: 6
+select_by: balanced_accuracy
 local_epochs: 1
 optimizer: adamw
 lr: 0.01

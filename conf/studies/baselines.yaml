@@ -4,9 +4,9 @@
 seeds: [0, 1, 2]
 variants:
   SCOPE: {}
-  FedAvg: {method: fedavg, site_centring: true}
-  LoRA: {method: lora, site_centring: true}
-  frozen: {method: frozen, site_centring: true}
-  centralized: {method: centralized, site_centring: true}
-  FedAvg without centring: {method: fedavg}
-  LoRA without centring: {method: lora}
+  FedAvg: {method: fedavg}
+  LoRA: {method: lora}
+  frozen: {method: frozen}
+  centralized: {method: centralized}
+  FedAvg without centring: {method: fedavg, site_centring: false}
+  LoRA without centring: {method: lora, site_centring: false}

@@ -83,6 +83,8 @@ def traits_of(method: Method, lead: Method, network: str) -> Traits:
     # A baseline takes its lead's kind of head, or a table would compare heads and not methods.
     borrowed = lead.head if network != VIT and lead.head == "mlp" else None
     reads = method.reads | keys_of(network_entry(network)["reads"])
+    if method.head or method.private in ("all", "last_layer"):
+        reads -= {"site_centring"}  # it ends in the bias of one linear head that all sites share
     return Traits(method.name, method.model, method.head or borrowed, reads)
 
 

@@ -8,6 +8,8 @@ from typing import Any
 
 from scope_flwr.config import PACE, Settings, method_of, stored_settings
 from scope_flwr.config.components import user_code_digest
+from scope_flwr.config.groups.model import can_solve_own_head
+from scope_flwr.config.groups.run import CLASSIFICATION
 from scope_flwr.config.registry import is_ours, our_settings
 from scope_flwr.config.user_code import code_digest, source_of
 from scope_flwr.errors import ScopeError
@@ -96,6 +98,14 @@ def _said(settings: Settings) -> dict[str, Any]:
         del values[key]
     if values["window"] == "auto":
         del values["window"]
+    # A default that has changed is no reason to repeat a run on which it has no effect.
+    if not can_solve_own_head(settings):
+        del values["own_head"]
+    if not settings.centres and "elma_temp" not in settings.traits.reads:
+        values["site_centring"] = False
+    goes_by_classes = settings.task == CLASSIFICATION and settings.protocol != "unlabelled"
+    if not goes_by_classes and values["select_by"] != "last":
+        values["select_by"] = "accuracy"
     later = {
         key: value
         for key, value in sorted(values.items())

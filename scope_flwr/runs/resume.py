@@ -90,6 +90,10 @@ def _whole_settings(folder: RunFolder) -> dict[str, Any]:
     if missing or not folder.settings.read_bytes().endswith(b"\n"):
         cause = f"it lacks {min(missing)}" if missing else "its last line is cut short"
         raise ScopeError(f"{folder.settings} is damaged: {cause}. Restore it to go on.")
+    could_centre = stored["protocol"] == "unseen" and stored["head_init"] == "ridge"
+    if could_centre and traits and "site_centring" not in traits.reads:
+        # A method that ignored the setting when the run began must not take it up midway.
+        stored["site_centring"] = False
     return stored
 
 

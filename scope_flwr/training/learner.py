@@ -142,9 +142,9 @@ class Learner:
         return dict(zip((HEAD_WEIGHT, HEAD_BIAS), head, strict=True))
 
     def as_at_setup(self) -> AbstractContextManager[None]:
-        """SCOPE's model sets its head up without its adapters."""
-        vit = self.network.vit
-        return vit.using([] if self.settings.traits.model == "adapters" else vit.layout.slots)
+        """SCOPE's model, and any that centres, sets its head up without its adapters."""
+        vit, is_bare = self.network.vit, self.settings.traits.model == "adapters"
+        return vit.using([] if is_bare or self.settings.centres else vit.layout.slots)
 
     def _summed(self, images: Images, sums: Callable[[np.ndarray, np.ndarray], Arrays]) -> Arrays:
         total: Arrays = {}

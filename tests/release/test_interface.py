@@ -84,7 +84,10 @@ def test_every_method_and_recipe_has_the_settings_that_it_had(name):
     method, recipe = name.split()
     then = THEN["settings"] | THEN["recipes"][name]
     del then["cache_dir"]  # this user's
-    assert resolve({"method": method, "recipe": recipe}).as_dict().items() >= then.items()
+    changed = {"select_by": "balanced_accuracy"} if recipe == "tuned" else {}
+    assert (
+        resolve({"method": method, "recipe": recipe}).as_dict().items() >= (then | changed).items()
+    )
     assert resolve(then).as_dict().items() >= then.items()
 
 

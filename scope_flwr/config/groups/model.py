@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from scope_flwr.config.declaration import BY_RECIPE, Group, setting
+from scope_flwr.config.groups.run import CLASSIFICATION, VIT
 
 
 def has_adapters(s: Any) -> bool:
@@ -17,6 +18,19 @@ def has_experts(s: Any) -> bool:
 def solves_head(s: Any) -> bool:
     """From the sites' sums. With protocol=unlabelled the server has only its own images."""
     return bool(s.head_init == "ridge" and s.protocol != "unlabelled")
+
+
+def can_solve_own_head(s: Any) -> bool:
+    """Whether `own_head` has a say. With findings or masks, a lone site always solves its head."""
+    is_linear = s.network == VIT and not s.traits.head
+    return bool("own_head" in s.traits.reads and is_linear and s.task == CLASSIFICATION)
+
+
+def solves_own_head(s: Any) -> bool:
+    """Whether a site that shares nothing starts from the closed-form head of its own images."""
+    if s.task == CLASSIFICATION:
+        return bool(s.own_head and can_solve_own_head(s))
+    return bool(s.network == VIT)
 
 
 def reads_text(s: Any) -> bool:
@@ -82,12 +96,18 @@ class ModelSettings(Group):
         "[class names](backbones.md#a-head-from-the-class-names) alone",
         choices=("ridge", "random", "text"),
     )
+    own_head: bool = setting(
+        BY_RECIPE,
+        "With `method=local` on the ViT, a site starts from the closed-form head of its own images",
+        read_if=can_solve_own_head,
+        absent=False,
+    )
     head_penalty: float | None = setting(
         None,
         "The closed-form head's ridge penalty. Without it, 20 over the images of an average "
         "class, kept between 0.1 and 2",
         above=0,
-        read_if=lambda s: s.head_init == "ridge",
+        read_if=lambda s: s.head_init == "ridge" or (s.own_head and can_solve_own_head(s)),
         absent=0.3,
     )
     text_prior: bool = setting(

@@ -69,7 +69,7 @@ class RunSettings(Group):
         read_if=lambda s: s.comm,
     )
     select_by: str = setting(
-        "accuracy",
+        BY_RECIPE,
         "The validation score that chooses the round. `last` keeps the last round. The other tasks "
         "go by their own score",
         choices=("accuracy", "balanced_accuracy", "last"),
@@ -100,8 +100,8 @@ class RunSettings(Group):
     )
     site_centring: bool = setting(
         BY_RECIPE,
-        "Each site, a new one too, [removes its style](scope.md#site-centring) from its features. "
-        "SCOPE's baselines on the ViT do so only if told",
+        "With any method that has the closed-form head, each site, a new one too, "
+        "[removes its style](scope.md#site-centring) from its features",
         read_if=lambda s: s.protocol == "unseen" and s.head_init == "ridge",
         absent=False,
     )

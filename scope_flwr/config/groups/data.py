@@ -6,6 +6,7 @@ from typing import Any
 from scope_flwr.config.declaration import BY_RECIPE, Group, setting
 
 NO_DATASET = "sites"  # a deployment's `dataset`
+PIXEL_RULE = 3  # raise it, and keep the earlier rule, when the same file would give other pixels
 
 
 def has_data(s: Any) -> bool:
@@ -113,6 +114,26 @@ class DataSettings(Group):
     skip_bad_images: bool = setting(False, "Leave unreadable images out")
     image_size: int = setting(
         224, "In pixels. For a ViT, a multiple of its patch size", at_least=8, at_most=2048
+    )
+    channels: str = setting(
+        "auto",
+        "The [channels or pages](data.md#channels-and-pages) that the model sees, as in `1+2+4`",
+        choices=("auto", "all"),
+        pattern=(r"[1-9]\d{0,2}(\+[1-9]\d{0,2})*", "numbers from 1, joined by +"),
+        absent="auto",
+    )
+    check_contrast: bool = setting(
+        True,
+        "Refuse a domain whose images are [nearly blank](data.md#the-check-on-contrast)",
+        absent=False,
+        may_change=True,
+    )
+    pixel_rule: int = setting(
+        PIXEL_RULE,
+        "The version of the rules that turn files into pixels. A stored run or model keeps its own",
+        at_least=2,
+        at_most=PIXEL_RULE,
+        absent=2,
     )
 
 

@@ -23,7 +23,7 @@ def measure(given: Mapping[str, Any]) -> dict[str, Any]:
 
     def task(**changes: Any) -> Callable[[], int]:
         settings = work.settings.replace(**changes)
-        site = Classifier(trained, CLASSES, settings, work.backbone)
+        site = Classifier(trained, CLASSES, settings, work.backbone, whole_site=True)
         return lambda: len(site.classify(images).probabilities)
 
     tasks = {

@@ -26,7 +26,7 @@ __all__ = [
     "run",
     "study",
 ]
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _HOMES = {
     "evaluate": "evaluations",
@@ -59,7 +59,7 @@ def load(
     *,
     device: str = "auto",
     model: str | os.PathLike[str] | None = None,
-    adapt: bool = True,
+    adapt: bool = False,
     site: str | None = None,
     sensitivity: float | None = None,
     positive: str | None = None,
@@ -67,10 +67,11 @@ def load(
 ) -> "Predictor":
     """Open a run's model for prediction.
 
-    `model` says where its backbone is, if that has moved. `adapt=False` turns test-time
-    adaptation off. `site` names a simulated site, for its own model. With two classes,
-    `sensitivity` sets a threshold for naming `positive`, which is otherwise the second. `fast`
-    multiplies in bfloat16 on a CPU that has it, which can change an answer that was a close call.
+    `model` says where its backbone is, if that has moved. Each image is answered alone, unless
+    `adapt=True` says that the images of a call are a whole site's, in its usual mix of classes:
+    the model then adapts to them. `site` names a simulated site, for its own model. With two
+    classes, `sensitivity` sets a threshold for naming `positive`, which is otherwise the second.
+    `fast` multiplies in bfloat16 on a CPU that has it, which can change a close call.
     """
     from scope_flwr.prediction import Predictor
 

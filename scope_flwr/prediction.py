@@ -47,6 +47,8 @@ class Prediction:
     confidence: float
     probabilities: dict[str, float]
     unfamiliar: bool | None = None  # None if the model cannot tell
+    adapted: bool = False  # to the other images of its call
+    adaptation: str = ""  # why, or why not
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +59,8 @@ class Findings:
     labels: list[str]  # those that reach their thresholds
     probabilities: dict[str, float]
     unfamiliar: bool | None
+    adapted: bool = False
+    adaptation: str = ""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -66,6 +70,8 @@ class Outline:
     path: str | None
     mask: np.ndarray  # the classes' numbers, at the image's own size
     unfamiliar: bool | None
+    adapted: bool = False
+    adaptation: str = ""
 
 
 class Predictor:
@@ -77,7 +83,7 @@ class Predictor:
         *,
         device: str = "auto",
         model: PathLike | None = None,
-        adapt: bool = True,
+        adapt: bool = False,
         site: str | None = None,
         sensitivity: float | None = None,
         positive: str | None = None,
@@ -89,7 +95,6 @@ class Predictor:
         self.classes = self._description.classes
         settings = self._description.run_settings().replace(device=device)
         settings = settings.replace(precision="fast") if fast else settings
-        settings = settings if adapt else settings.without_adaptation()
 
         decision = self._description.decision or {}
         sensitivity = decision.get("sensitivity") if sensitivity is None else sensitivity
@@ -107,7 +112,8 @@ class Predictor:
         stated = self._description.backbone
         name = str(path.parent / stated["model"]) if "bundled" in stated else stated["model"]
         self._backbone_name = name if model is None else os.fspath(model)
-        self._site = Classifier(trained, len(self.classes), settings, self._backbone(settings))
+        backbone = self._backbone(settings)
+        self._site = Classifier(trained, len(self.classes), settings, backbone, whole_site=adapt)
 
     def _backbone(self, settings: Settings) -> Backbone | Start:
         stated = self._description.backbone
@@ -127,7 +133,8 @@ class Predictor:
     def predict(self, images: ImageLike | Iterable[ImageLike], **reading: Any) -> list[Any]:
         """Classify files, folders, Pillow images or arrays, in the order given.
 
-        Test-time adaptation looks at the images together, so pass one site's images in one call.
+        Each image is answered alone, unless the model was loaded with `adapt=True`: then each call
+        must be a whole site's images. An answer's `adapted` and `adaptation` say which, and why.
         `reading` takes the settings that say what files mean, such as `path_column`. An answer is
         a `Prediction`, or for the other tasks `Findings` or an `Outline`.
         """
@@ -200,26 +207,24 @@ class Predictor:
         self, answers: Answers, names: Sequence[str | None], sizes: Sequence[tuple[int, int]] = ()
     ) -> Iterator[tuple[int, Any]]:
         """Each with its place among `names`. An unreadable image has none."""
+        account = answers.account
         for part in answers:
             for n, row in enumerate(part.rows.tolist()):
                 flag = None if part.unfamiliar is None else bool(part.unfamiliar[n])
+                remarks = (flag, account.adapted, account.reason)
                 if self.task == SEGMENTATION:
                     numbers = np.array(list(map(number_of, self.classes)), np.uint8)
-                    yield (
-                        row,
-                        Outline(
-                            names[row], numbers[mask_at(part.probabilities[n], sizes[row])], flag
-                        ),
-                    )
+                    mask = numbers[mask_at(part.probabilities[n], sizes[row])]
+                    yield row, Outline(names[row], mask, *remarks)
                     continue
                 by_class = dict(zip(self.classes, part.probabilities[n].tolist(), strict=True))
                 said = decided(part.probabilities[n : n + 1], self._threshold)[0]
                 if self.task == CLASSIFICATION:
                     label = self.classes[said]
-                    yield row, Prediction(names[row], label, by_class[label], by_class, flag)
+                    yield row, Prediction(names[row], label, by_class[label], by_class, *remarks)
                 else:
                     labels = list(itertools.compress(self.classes, said))
-                    yield row, Findings(names[row], labels, by_class, flag)
+                    yield row, Findings(names[row], labels, by_class, *remarks)
 
 
 def unfamiliar_warning(flagged: int, images: int) -> list[str]:

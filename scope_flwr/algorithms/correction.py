@@ -43,6 +43,11 @@ class Correction:
         """The site's images of each class, as far as can be told."""
         return np.bincount(self.answers.argmax(axis=1), minlength=self.answers.shape[1])
 
+    @property
+    def acts(self) -> bool:
+        """Whether it can change an answer."""
+        return bool(self.offset.any() or self.share.any())
+
     def apply(self, features: np.ndarray, logits: np.ndarray) -> np.ndarray:
         """Return class probabilities."""
         parts = [slice(start, start + _CHUNK) for start in range(0, len(features), _CHUNK)]

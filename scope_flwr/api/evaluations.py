@@ -32,17 +32,18 @@ def evaluate(
     output: PathLike | None = None,
     device: str = "auto",
     model: PathLike | None = None,
-    adapt: bool = True,
+    adapt: bool = False,
     site: str | None = None,
     sensitivity: float | None = None,
     positive: str | None = None,
     skip_bad_images: bool = False,
     **reading: Any,
 ) -> dict[str, Any]:
-    """Score a model on one site's labelled images, and return the content of evaluation.json.
+    """Score a model on labelled images, and return the content of evaluation.json.
 
     `output` is a folder for that file and the report. `reading` takes the settings that say what
-    files mean, such as `layout`. The rest are as in `load`.
+    files mean, such as `layout`. `adapt=True` says that the images are a whole site's: the model
+    then adapts to them, and "unadapted" has the scores without. The rest are as in `load`.
     """
     from scope_flwr.prediction import Predictor
 
@@ -115,6 +116,7 @@ def evaluated(
         {},
         warnings + late,
         predictor.task,
+        adaptation=answers.account.as_json(),
     )
 
 

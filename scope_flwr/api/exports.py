@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 
 from scope_flwr.api.output import warn
 from scope_flwr.config import VIT
-from scope_flwr.config.groups.run import FROM_TIMM
+from scope_flwr.config.groups.run import CLASSIFICATION, FROM_TIMM
 from scope_flwr.data.form import paths_and_form
+from scope_flwr.runs.evaluation_file import Evaluation, evaluation_in
 from scope_flwr.runs.folder import RunFolder
 
 if TYPE_CHECKING:
@@ -33,31 +34,44 @@ def export(
 ) -> Path:
     """Write one new folder, with the backbone and a model card, that `load` opens offline.
 
-    `adapt` is unlabelled images of the new site: the model adapts to them once, and is frozen.
+    `adapt` is a whole new site's images: the model adapts to them once, and is frozen.
     `library=False` leaves out each source site's adapters. `onnx=True` adds model.onnx. The rest
     are as in `load`. Return the folder's path.
     """
     from scope_flwr import exporting
     from scope_flwr.prediction import Predictor
     from scope_flwr.report import model_card
-    from scope_flwr.runs.evaluation_file import evaluation_in
+    from scope_flwr.report.card_scores import CardScores
 
     target, folder = Path(output).expanduser().absolute(), RunFolder(Path(run_folder).expanduser())
     exporting.check_target(target)
+    places = [adapt] if isinstance(adapt, str | os.PathLike) else list(adapt or ())
     predictor = Predictor(
         run_folder,
         device=device,
         model=model,
+        adapt=bool(places),
         site=site,
         sensitivity=sensitivity,
         positive=positive,
     )
-    places = [adapt] if isinstance(adapt, str | os.PathLike) else list(adapt or ())
-    adapted = _adapted(predictor, places) if places else None
+    adapted, at_its_site = _adapted(predictor, places) if places else (None, None)
     trained, description = exporting.exported(predictor, library, adapted)
     settings = predictor._site.settings
     is_pretrained = settings.network == VIT or (
         settings.network in FROM_TIMM and settings.pretrained
+    )
+    result = folder.result() or {}
+    scores = CardScores(
+        task=predictor.task,
+        result=result,
+        evaluation=None if site else evaluation_in(folder),
+        run_adapts=settings.adapts,
+        site=site,
+        adapted_to=len(adapted.images) if adapted else 0,
+        at_its_site=at_its_site,
+        lost_library=bool(predictor._site.trained.library) and not library,
+        has_threshold="value" in (predictor._described_threshold or {}),
     )
     card = model_card.Card(
         name=target.name,
@@ -65,10 +79,9 @@ def export(
         description=description,
         backbone=description.backbone["origin"] if is_pretrained else "",
         licence=description.backbone["licence"],
-        result=folder.result() or {},
-        evaluation=None if site else evaluation_in(folder),
+        result=result,
+        scores=scores,
         names_sites=library,
-        adapted_to=len(adapted.images) if adapted else 0,
         threshold=predictor._described_threshold,
         has_onnx=onnx,
     )
@@ -79,9 +92,11 @@ def export(
     return target
 
 
-def _adapted(predictor: "Predictor", places: list[PathLike]) -> "Answers":
+def _adapted(predictor: "Predictor", places: list[PathLike]) -> tuple["Answers", Evaluation | None]:
+    """Also return its scores on those images, if their folders or their table give labels."""
     from scope_flwr.algorithms.correction import fewest_images
     from scope_flwr.exporting import check_adapts
+    from scope_flwr.inference.scoring import Scoring
     from scope_flwr.prediction import unfamiliar_warning
 
     check_adapts(predictor)
@@ -93,4 +108,9 @@ def _adapted(predictor: "Predictor", places: list[PathLike]) -> "Answers":
     if answers.adaptation.correction is None and predictor._site.settings.corrects:
         fewest = fewest_images(len(predictor.classes))
         warn([f"The correction needs {fewest} images or more, and was left out."])
-    return answers
+    if not answers.account.adapted:
+        warn([answers.account.reason])
+    if predictor.task != CLASSIFICATION:
+        return answers, None
+    scored = Scoring(catalog, predictor.classes, predictor._threshold).of(answers, catalog.samples)
+    return answers, scored and Evaluation("", predictor.classes, scored, predictor._positive)

@@ -36,6 +36,7 @@ def answered(
     answers, samples = predictor._answers(catalog, intensity, skip_bad), catalog.samples
     skipped = np.setdiff1d(np.arange(len(samples)), answers.images.rows)
     warn(f"Skipped {samples[row].name}: it cannot be read." for row in skipped)
+    notes.print(answers.account.reason)
     return catalog, intensity, answers
 
 
@@ -93,10 +94,8 @@ def _draw(
 ) -> None:
     site, targets = predictor._site, picture_paths(catalog.samples, folder)
     if site.library:
-        plain = site.settings.without_adaptation()
-        site = Classifier(
-            site.frozen(answers.adaptation), len(predictor.classes), plain, site.learner.backbone
-        )
+        frozen = site.frozen(answers.adaptation)
+        site = Classifier(frozen, len(predictor.classes), site.settings, site.learner.backbone)
     for part in answers:
         labels = decided(
             part.probabilities, None if predictor.task == MULTILABEL else predictor._threshold

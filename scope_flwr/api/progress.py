@@ -77,7 +77,7 @@ def show_result(folder: RunFolder, result: dict[str, Any], out: Console) -> None
             table.add_row(f"{titled(score)} at {domain}", "–" if value is None else f"{value:.1%}")
         if (value := result.get(f"test_{score}")) is not None:
             where = f"on {result['test_domain']}" if result["test_domain"] else "over the sites"
-            table.add_row(f"{titled(score)} {where}", f"{value:.1%}", style="bold")
+            table.add_row(f"{titled(score)} {where}", _tested(result, score), style="bold")
     if by_domain := result.get("test_accuracy_by_domain"):
         for domain, accuracy in by_domain.items() if len(by_domain) > 1 else ():
             table.add_row(f"Test accuracy at {domain}", f"{accuracy:.1%}")
@@ -87,8 +87,8 @@ def show_result(folder: RunFolder, result: dict[str, Any], out: Console) -> None
         table.add_row("Test accuracy, all images pooled", f"{result['test_pooled_accuracy']:.1%}")
     elif result["test_accuracy"] is not None:
         table.add_row("Held-out domain", f"{result['test_domain']}, {result['test_images']} images")
-        table.add_row("Held-out accuracy", f"{result['test_accuracy']:.1%}", style="bold")
-        table.add_row("Held-out balanced accuracy", f"{result['test_balanced_accuracy']:.1%}")
+        table.add_row("Held-out accuracy", _tested(result, "accuracy"), style="bold")
+        table.add_row("Held-out balanced accuracy", _tested(result, "balanced_accuracy"))
     if (estimate := result.get("new_site_estimate")) and not result["test_domain"]:
         table.add_row(
             "Cautious guide to a new site's balanced accuracy",
@@ -103,3 +103,9 @@ def show_result(folder: RunFolder, result: dict[str, Any], out: Console) -> None
     table.add_row("Values uploaded per client and round", f"{result['upload_values']:,}")
     out.print(table)
     out.print(f"Run folder: {folder.path}")
+
+
+def _tested(result: dict[str, Any], score: str) -> str:
+    """A test score, and beside it what the same images score one at a time."""
+    value, alone = result[f"test_{score}"], result.get(f"test_{score}_unadapted")
+    return f"{value:.1%}" + ("" if alone is None else f" ({alone:.1%} without adapting)")

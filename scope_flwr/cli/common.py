@@ -17,7 +17,10 @@ ImageArguments = Annotated[
     list[Path],
     typer.Argument(help="Image files, folders or tables, and settings such as layout=class/group."),
 ]
-Adapt = Annotated[bool, typer.Option(help="Adapt to the images given.")]
+Adapt = Annotated[
+    bool,
+    typer.Option(help="The images are a whole site's, in its usual mix of classes: adapt to them."),
+]
 SkipBad = Annotated[bool, typer.Option("--skip-bad-images", help="Leave out unreadable images.")]
 Sensitivity = Annotated[
     float | None, typer.Option(help="With two classes, answer by a threshold that gives this.")

@@ -33,7 +33,7 @@ def evaluate(
     site: SiteOption = None,
     device: Device = "auto",
     model: MovedBackbone = None,
-    adapt: Adapt = True,
+    adapt: Adapt = False,
     skip_bad_images: SkipBad = False,
 ) -> None:
     """Give sensitivity, specificity, AUROC, calibration and confusion, with their intervals."""

@@ -21,7 +21,7 @@ def export(
     output: Annotated[Path, typer.Argument(help="The new folder to write.")],
     adapt: Annotated[
         list[Path] | None,
-        typer.Option(help="Unlabelled images of the new site: adapt to them once, then freeze."),
+        typer.Option(help="A whole new site's images, unlabelled: adapt once, then freeze."),
     ] = None,
     library: Annotated[bool, typer.Option(help="Include each source site's adapters.")] = True,
     site: SiteOption = None,

@@ -34,7 +34,7 @@ def predict(
     site: SiteOption = None,
     device: Device = "auto",
     model: MovedBackbone = None,
-    adapt: Adapt = True,
+    adapt: Adapt = False,
     skip_bad_images: SkipBad = False,
     sensitivity: Sensitivity = None,
     positive: Positive = None,

@@ -8,7 +8,8 @@ import numpy as np
 from scope_flwr.algorithms.scores import scores, tally
 from scope_flwr.config import Settings
 from scope_flwr.federation.plan import Plan
-from scope_flwr.inference.classifier import Classifier, Inference
+from scope_flwr.inference.account import account_of
+from scope_flwr.inference.classifier import Classifier
 from scope_flwr.models.products import roughly
 from scope_flwr.runs.folder import RunFolder
 from scope_flwr.runs.held_out_file import SCORING_VERSION, HeldOut, save_held_out
@@ -29,7 +30,7 @@ class HeldOutDomain:
 
     def score(self, trained: TrainedModel) -> dict[str, float]:
         images = self.plan.images(self.plan.split.test)
-        return self._scores(images, self._site(trained).classify(images))
+        return self._scores(images, self._site(trained).classify(images).probabilities)
 
     def centred(self, trained: TrainedModel, means: np.ndarray) -> TrainedModel:
         """As the sites would close a run that chose this model."""
@@ -46,7 +47,8 @@ class HeldOutDomain:
         split, site = self.plan.split, self._site(trained)
         images = self.plan.images(split.test)
         inference = site.classify(images)
-        found = self._scores(images, inference)
+        found = self._scores(images, inference.probabilities)
+        alone = self._scores(images, site.without_adapting(images, inference))
         samples = {}
         for domain, indices in self._source_samples().items():
             own = self.plan.images(indices)
@@ -67,6 +69,9 @@ class HeldOutDomain:
         return {
             "test_accuracy": found["accuracy"],
             "test_balanced_accuracy": found["balanced_accuracy"],
+            "test_accuracy_unadapted": alone["accuracy"],
+            "test_balanced_accuracy_unadapted": alone["balanced_accuracy"],
+            "test_adaptation": account_of(site, inference).as_json(),
             "test_images": len(images),
             "test_images_also_in_sources": split.also_in_sources,
             "test_unfamiliar": _share(inference.unfamiliar),
@@ -75,10 +80,11 @@ class HeldOutDomain:
         }
 
     def _site(self, trained: TrainedModel) -> Classifier:
-        return Classifier(trained, len(self.plan.split.classes), self.settings, self.backbone)
+        classes = len(self.plan.split.classes)
+        return Classifier(trained, classes, self.settings, self.backbone, whole_site=True)
 
-    def _scores(self, images: Images, inference: Inference) -> dict[str, float]:
-        predicted = inference.probabilities.argmax(axis=1)
+    def _scores(self, images: Images, probabilities: np.ndarray) -> dict[str, float]:
+        predicted = probabilities.argmax(axis=1)
         return scores(tally(images.labels, predicted, len(self.plan.split.classes)))
 
     def _source_samples(self) -> dict[str, np.ndarray]:

@@ -15,6 +15,7 @@ from scope_flwr.inference.thresholds import threshold_of
 from scope_flwr.runs import evaluation_file, model_file
 from scope_flwr.runs.evaluation_file import Evaluation, Scored
 from scope_flwr.runs.folder import RunFolder
+from scope_flwr.runs.held_out_file import SCORING_VERSION
 from scope_flwr.tasks import TASKS
 
 
@@ -40,7 +41,9 @@ def score_task(settings: Settings, plan: Plan, backbone: Any, folder: RunFolder)
         threshold = threshold_of(trained, settings.task, split.classes)
         scoring = Scoring(plan.dataset.catalog, split.classes, threshold, summable=not has_one)
         classifier = Classifier(trained, len(split.classes), settings, backbone)
-        if len(indices) and (found := scoring.of_dataset(classifier, plan.dataset, indices)):
+        if not len(indices):
+            continue
+        if found := scoring.of_dataset(classifier, plan.dataset, indices, whole_site=has_one):
             parts[name] = replace(
                 found, on=f"{domain}, held out" if split.test_domain else "its own test images"
             )
@@ -65,6 +68,7 @@ def score_task(settings: Settings, plan: Plan, backbone: Any, folder: RunFolder)
     result: dict[str, Any] = {
         "test_images": len(split.test) or overall.by_image.size,
         "test_images_also_in_sources": split.also_in_sources,
+        "scoring_version": SCORING_VERSION,
         "test_by_class": {
             name: {key: own["value"] for key, own in scores.items() if key != "count"}
             for name, scores in by_class.items()
@@ -76,7 +80,10 @@ def score_task(settings: Settings, plan: Plan, backbone: Any, folder: RunFolder)
             domain: _mean([by_site[n] for n in names]) for domain, names in domains.items()
         }
         result[f"test_{score}"] = _mean(list(by_domain.values()))
-        if not has_one:
+        if has_one:
+            alone = evaluation.scores(overall.unadapted or overall.by_image).figures()
+            result[f"test_{score}_unadapted"] = alone[score]["value"]
+        else:
             result |= {f"test_{score}_by_domain": by_domain, f"test_{score}_by_site": by_site}
     return result
 

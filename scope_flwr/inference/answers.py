@@ -1,14 +1,17 @@
 """Answer for any number of images in bounded memory, in the order in which they were given."""
 
+import copy
 import hashlib
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from scope_flwr.config import Settings
 from scope_flwr.data.row_file import RowFile
 from scope_flwr.errors import ScopeError
+from scope_flwr.inference.account import account_of
 from scope_flwr.inference.classifier import FITTED_IMAGES, Classifier
 from scope_flwr.training.batches import Images
 
@@ -29,8 +32,22 @@ class Answers:
         self.classifier, self.images, self._features = classifier, images, RowFile()
         weights = classifier.encode(images, self._features.extend)
         self._is_dense = classifier.settings.is_dense
-        first = self._features[np.arange(min(len(images), 1 if self._is_dense else FITTED_IMAGES))]
-        self.adaptation = classifier.adapt(first, weights)
+        self._adapt(weights)
+
+    def _adapt(self, weights: Tensor | None) -> None:
+        fitted = min(len(self.images), 1 if self._is_dense else FITTED_IMAGES)
+        self.adaptation = self.classifier.adapt(self._features[np.arange(fitted)], weights)
+        self.account = account_of(self.classifier, self.adaptation)
+
+    def unadapted(self) -> "Answers":
+        """The answers that the same images get one at a time."""
+        alone = self.classifier.given(whole_site=False)
+        if self.classifier.library:  # the blend has changed the features themselves
+            return Answers(alone, self.images)
+        answers = copy.copy(self)
+        answers.classifier = alone
+        answers._adapt(None)
+        return answers
 
     def __iter__(self) -> Iterator[Part]:
         order, size = (

@@ -1,5 +1,6 @@
-"""Classify images with any method's stored arrays, adapting to them where the model does."""
+"""Classify images with any method's stored arrays, adapting only to a whole site's."""
 
+import copy
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -44,10 +45,22 @@ class Inference(Adaptation):
 
 
 class Classifier:
+    """A model that answers each image alone, unless the images are a `whole_site`'s.
+
+    Unlabelled images cannot show whether they are a site's usual mix or one class in a new style,
+    and adapting to the second spoils it. So only the caller can say that they are a whole site's.
+    """
+
     def __init__(
-        self, trained: TrainedModel, classes: int, settings: Settings, backbone: Any
+        self,
+        trained: TrainedModel,
+        classes: int,
+        settings: Settings,
+        backbone: Any,
+        *,
+        whole_site: bool = False,
     ) -> None:
-        self.trained, self.settings = trained, settings
+        self.trained, self.settings, self.whole_site = trained, settings, whole_site
         self.learner = Learner(settings, classes, backbone)
         self.network = network = self.learner.network
         # A site's own model has a private trunk, and so may one that was adapted and frozen.
@@ -64,11 +77,27 @@ class Classifier:
                 ) from None
             raise ScopeError(f"The model is damaged: {reason}.") from None
         network.load(trained.shared)
-        self.library = None
-        if trained.library and settings.blends:
-            library = Library(trained.library, network.vit.layout, settings, self.learner.device)
-            self.library = library if library.slots else None
+        self.library = self._library()
         self._turn = threading.Lock()  # a blend changes the network while it lasts
+
+    def given(self, *, whole_site: bool) -> "Classifier":
+        """The same network, for images that are a whole site's or for any images."""
+        other = copy.copy(self)
+        other.whole_site = whole_site
+        other.library = other._library()
+        return other
+
+    @property
+    def adapts(self) -> bool:
+        """Whether an answer can depend on the other images of its call."""
+        return self.whole_site and self.settings.adapts
+
+    def _library(self) -> Library | None:
+        sources, settings = self.trained.library, self.settings
+        if not (self.whole_site and sources and settings.blends):
+            return None
+        library = Library(sources, self.network.vit.layout, settings, self.learner.device)
+        return library if library.slots else None
 
     def classify(self, images: Images) -> Inference:
         """Adaptation reads `images` from the start, so their order must not follow the classes."""
@@ -85,6 +114,13 @@ class Classifier:
             unfamiliar=unfamiliar,
         )
 
+    def without_adapting(self, images: Images, inference: Inference) -> np.ndarray:
+        """The probabilities that the images of `inference` get one at a time."""
+        alone = self.given(whole_site=False)
+        features = self.features(images) if self.library else inference.features
+        raw = images.read() if self.settings.is_dense else None
+        return alone.answer(features, alone.adapt(features, None), raw)
+
     @torch.no_grad()
     def encode(self, images: Images, keep: Callable[[np.ndarray], object]) -> Tensor | None:
         """Hand `keep` the features, part by part. Return L-TTA's weights, if it blends."""
@@ -96,7 +132,10 @@ class Classifier:
         return None
 
     def adapt(self, features: np.ndarray, weights: Tensor | None) -> Adaptation:
+        """Learn from the features that `encode` gave, if they are a whole site's."""
         trained, shift = self.trained, None
+        if not self.adapts:
+            return Adaptation(None, None, trained.correction)
         if trained.centre and self.settings.centres and np.isfinite(features).all():
             shift = trained.centre.shift(features, trained.shared[HEAD_WEIGHT])
         correction = trained.correction

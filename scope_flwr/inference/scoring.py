@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -29,20 +29,36 @@ class Scoring:
     summable: bool = False  # with other sites' counts
 
     def of_dataset(
-        self, classifier: Classifier, dataset: Dataset, indices: np.ndarray
+        self,
+        classifier: Classifier,
+        dataset: Dataset,
+        indices: np.ndarray,
+        *,
+        whole_site: bool = False,
     ) -> Scored | None:
-        """`indices` must not be in the order of the classes."""
+        """The model adapts to the images only if they are a `whole_site`'s.
+
+        `indices` must then not be in the order of the classes.
+        """
         rows = dataset.rows[indices]
-        answers = Answers(
-            classifier, Images.cached(dataset.images_path, rows, np.full(len(rows), -1))
-        )
+        images = Images.cached(dataset.images_path, rows, np.full(len(rows), -1))
+        answers = Answers(classifier.given(whole_site=whole_site), images)
         samples = (dataset.catalog.samples[index] for index in indices)
         return self.of(answers, dict(zip(rows.tolist(), samples, strict=True)))
 
     def of(
         self, parts: Iterable[Part], by_row: Mapping[int, Sample] | Sequence[Sample]
     ) -> Scored | None:
-        """None if no image has a label."""
+        """None if no image has a label. Adapted `Answers` are also scored without adapting."""
+        scored = self._scored(parts, by_row)
+        if scored and isinstance(parts, Answers) and parts.classifier.adapts:
+            alone = self._scored(parts.unadapted(), by_row)
+            return replace(scored, unadapted=alone and alone.by_image)
+        return scored
+
+    def _scored(
+        self, parts: Iterable[Part], by_row: Mapping[int, Sample] | Sequence[Sample]
+    ) -> Scored | None:
         numbers = Renumbering.of(self.catalog, self.classes)
         if self.catalog.task == SEGMENTATION:
             return self._masks(parts, by_row, numbers)

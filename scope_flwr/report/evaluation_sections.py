@@ -8,7 +8,7 @@ from scope_flwr.config.groups.run import CLASSIFICATION, MULTILABEL, SEGMENTATIO
 from scope_flwr.report.page import Block, Headline, Page, Section, Table, Text
 from scope_flwr.report.prediction_sections import calibration_section, cautions, classes_section
 from scope_flwr.report.words import NOTHING, area, area_span, counted, percent, span, without_paths
-from scope_flwr.runs.evaluation_file import VALIDATION, Evaluation, Scored
+from scope_flwr.runs.evaluation_file import UNUSED_AND_VALIDATION, VALIDATION, Evaluation, Scored
 
 
 def evaluation_page(evaluation: Evaluation) -> Page:
@@ -22,10 +22,12 @@ def headlines(evaluation: Evaluation) -> list[Headline]:
     figures = evaluation.scores(evaluation.overall.by_image).figures()
     shown = _shown(figures)[:4]
     texts = {key: _cells(key, figures[key]) for key in shown}
-    return [
-        Headline(titled(key), value, "" if at == NOTHING else f"95% interval {at}")
-        for key, (value, at) in texts.items()
-    ]
+    notes = {key: [f"95% interval {at}"] * (at != NOTHING) for key, (_, at) in texts.items()}
+    if unadapted := evaluation.overall.unadapted:
+        alone = evaluation.scores(unadapted).figures()
+        for key in shown:
+            notes[key].append(f"{_cells(key, alone[key])[0]} without adapting")
+    return [Headline(titled(key), texts[key][0], "; ".join(notes[key])) for key in shown]
 
 
 def sections(evaluation: Evaluation) -> list[Section]:
@@ -55,26 +57,34 @@ def classes_table(evaluation: Evaluation, part: Scored) -> Table:
         _shown(next(iter(by_class.values()))),
         (evaluation.threshold or {}).get("values"),
     )
+    alone = evaluation.scores(part.unadapted).figures()["classes"] if part.unadapted else {}
     rows = [
         [name, f"{own['count']:,}", *(_cell(key, own[key]) for key in shown)]
+        + ([_cell(shown[0], alone[name][shown[0]])] if alone else [])
         + ([f"{thresholds[name]:.3g}"] if thresholds else [])
         for name, own in by_class.items()
     ]
     head = ["Class", "Pixels" if evaluation.task == SEGMENTATION else "Images", *map(titled, shown)]
+    head += [f"{titled(shown[0])} without adapting"] * bool(alone)
     return Table(head + ["Threshold"] * bool(thresholds), rows)
 
 
-def figures_table(evaluation: Evaluation, part: Scored) -> Table:
-    levels = {"image": part.by_image, "group": part.by_group}
-    found = {unit: evaluation.scores(own).figures() for unit, own in levels.items() if own}
+def figures_table(evaluation: Evaluation, part: Scored, alone_first: bool = False) -> Table:
+    """`alone_first` puts the scores without adapting before those with it."""
+    levels = {"By image": part.by_image, "By group": part.by_group}
+    if part.unadapted:
+        adapted = {"Adapted": part.by_image, "Adapted, by group": part.by_group}
+        alone = {"Without adapting": part.unadapted}
+        levels = alone | adapted if alone_first else adapted | alone
+    found = {name: evaluation.scores(own).figures() for name, own in levels.items() if own}
     head = [
         cell
-        for unit, own in found.items()
-        for cell in (f"By {unit} ({own['count']:,})", "95% interval")
+        for name, own in found.items()
+        for cell in (f"{name} ({own['count']:,})", "95% interval")
     ]
     rows = [
         [titled(key), *(cell for own in found.values() for cell in _cells(key, own[key]))]
-        for key in _shown(found["image"])
+        for key in _shown(next(iter(found.values())))
     ]
     note = "The intervals take the images as independent."
     if part.by_group:
@@ -102,23 +112,29 @@ def sites_table(evaluation: Evaluation) -> Table:
         site: evaluation.scores(own.by_image).figures() for site, own in evaluation.sites.items()
     }
     shown = _shown(next(iter(figures.values())))[:4]
-    rows = []
+    rows, adapts = [], any(part.unadapted for part in evaluation.sites.values())
     for site, own in figures.items():
         part = evaluation.sites[site]
         flagged = percent(part.unfamiliar and part.unfamiliar[0] / own["count"])
-        cells = (_cell(key, own[key]) for key in shown)
+        cells = [_cell(key, own[key]) for key in shown]
+        if adapts:
+            alone = evaluation.scores(part.unadapted or part.by_image).figures()
+            cells.insert(1, _cell(shown[0], alone[shown[0]]))
         rows.append([site, part.on, f"{own['count']:,}", *cells, flagged])
-    head = ["Site", "Scored on", "Images", *map(titled, shown), "Unfamiliar"]
+    scores = [titled(shown[0]), *["Without adapting"] * adapts, *map(titled, shown[1:])]
+    head = ["Site", "Scored on", "Images", *scores, "Unfamiliar"]
     note = (
         "Under each figure is its 95% interval. Only a new site shows how the model carries over."
     )
-    if any(own.on == VALIDATION for own in evaluation.sites.values()):
+    if any(own.on in (VALIDATION, UNUSED_AND_VALIDATION) for own in evaluation.sites.values()):
         note += " Validation images chose the round and set the confidence, so they flatter it."
     return Table(head, rows, note)
 
 
 def remarks(evaluation: Evaluation) -> list[str]:
     found, part = [], evaluation.overall
+    if evaluation.adaptation:
+        found.append(evaluation.adaptation["reason"])
     if evaluation.has_positive:
         found.append(f"The positive class is {evaluation.classes[evaluation.positive]}.")
     if (threshold := evaluation.threshold) and evaluation.has_positive:

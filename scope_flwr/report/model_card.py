@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import scope_flwr
-from scope_flwr.report import evaluation_sections
+from scope_flwr.report.card_scores import CardScores
 from scope_flwr.report.page import Table
 from scope_flwr.report.words import counted, percent, setting
-from scope_flwr.runs.evaluation_file import Evaluation
 from scope_flwr.runs.model_file import Description, TrainedModel
 
 FILE_NAME = "model_card.md"
@@ -31,9 +30,8 @@ class Card:
     backbone: str  # as the run named it
     licence: str | None
     result: dict[str, Any]  # of the run, if it is at hand
-    evaluation: Evaluation | None
+    scores: CardScores
     names_sites: bool
-    adapted_to: int  # images
     threshold: dict[str, Any] | None
     has_onnx: bool
 
@@ -52,7 +50,7 @@ class Card:
             f"Trained with the method {method}, and exported by scope-flwr "
             f"{scope_flwr.__version__}."
         )
-        blocks = [f"# {_text(self.name)}", lead]
+        blocks = [f"# {_text(self.name)}", lead, self.scores.headline()]
         for title, own in parts.items():
             blocks += [f"## {title}", *own]
         return "\n\n".join(blocks) + "\n"
@@ -92,7 +90,9 @@ class Card:
             same = "`scope-flwr predict` on this folder"
             if self.description.run_settings().is_dense:
                 same = f"each class at each pixel, batch × classes × {size} × {size}, as in {same}"
-            same += " with `--no-adapt`" * self.description.run_settings().adapts
+            same += (
+                ", which does not adapt without `--adapt`" * self.description.run_settings().adapts
+            )
             found += [
                 f"`model.onnx` takes those bytes as `images`, batch × {size} × {size} × 3, and "
                 f"normalises them itself. It gives the `probabilities` of {same}. It does not flag "
@@ -114,55 +114,16 @@ class Card:
             f"{self.result['selected_round']} of {self.result['rounds']}.",
             _table(["Site", "Training images", "Validation images"], rows),
         ]
-        if self.adapted_to:
-            found.append(
-                f"It then adapted to {self.adapted_to:,} unlabelled images, and was frozen."
-            )
+        if images := self.scores.adapted_to:
+            found.append(f"It then adapted to {images:,} unlabelled images, and was frozen.")
         return found
 
     def _scores(self) -> list[str]:
-        found, result, rows = [], self.result, []
-        if evaluation := self.evaluation:
-            found.append(
-                f"Evaluated at {counted(len(evaluation.sites), 'site')}:"
-                if evaluation.sites
-                else "Evaluated on labelled images:"
-            )
-            tables = [evaluation_sections.figures_table(evaluation, evaluation.overall)]
-            tables += (
-                [evaluation_sections.sites_table(evaluation)]
-                if evaluation.sites and self.names_sites
-                else []
-            )
-            found += [part for table in tables for part in _shown(table)]
-            found.append(_text(" ".join(evaluation_sections.remarks(evaluation))))
-        tested = {
-            key.removeprefix("test_"): own for key, own in result.items() if key.startswith("test_")
-        }
-        where = (
-            "A domain that was held out"
-            if result.get("test_domain")
-            else "The sites' own test images"
+        parts = (
+            _shown(block) if isinstance(block, Table) else [_text(block)]
+            for block in self.scores.blocks(self.names_sites)
         )
-        for name, scores in {
-            where: tested,
-            "The sites' validation images, which chose the round": result.get("validation", {}),
-            "Each site, with a simpler model that had not seen it": result.get(
-                "new_site_estimate", {}
-            ),
-        }.items():
-            if scores.get("accuracy") is not None:
-                rows.append(
-                    [name, percent(scores["accuracy"]), percent(scores.get("balanced_accuracy"))]
-                )
-        if rows:
-            found.append(_table(["In the run", "Accuracy", "Balanced accuracy"], rows))
-        if not found:
-            return ["None are recorded. `scope-flwr evaluate` measures them on labelled images."]
-        return [
-            *filter(None, found),
-            "These are of the run's model, and were not measured again for this export.",
-        ]
+        return [words for part in parts for words in part if words]
 
     def _privacy(self) -> list[str]:
         privacy = self.description.privacy or {}

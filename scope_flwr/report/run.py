@@ -48,6 +48,11 @@ class Run:
         return stored is None or (stored.traits.model, stored.adapter) == ("adapters", "experts")
 
     @property
+    def adapts(self) -> bool:
+        """Whether its model adapts to a whole site's images."""
+        return self._stored is not None and self._stored.adapts
+
+    @property
     def settings_read(self) -> dict[str, Any]:
         """Its settings, less those that nothing in it read."""
         unread = unread_settings(self.settings, self._stored) if self._stored else []

@@ -31,6 +31,11 @@ from scope_flwr.report.words import (
 )
 from scope_flwr.runs.evaluation_file import evaluation_in
 
+_WITHOUT_ADAPTING = (
+    "The score without adapting is that of each image answered alone, as `predict` and an ONNX "
+    "export answer by default."
+)
+
 
 def run_page(run: Run) -> Page:
     predictions, evaluation = run.predictions, evaluation_in(run.folder) if run.result else None
@@ -90,9 +95,13 @@ def _headlines(run: Run, predictions: Predictions | None) -> list[Headline]:
         accuracy, balanced = predictions.accuracy, predictions.balanced_accuracy
         interval = f"95% interval {span(accuracy.interval)}"
         name = "Test accuracy, sites pooled" if run.at_home else "Held-out accuracy"
+        notes = {"accuracy": interval, "balanced_accuracy": "every class counts alike"}
+        for score in notes:
+            if (alone := run.result.get(f"test_{score}_unadapted")) is not None:
+                notes[score] += f"; {percent(alone)} without adapting"
         found += [
-            Headline(name, percent(accuracy.value), interval),
-            Headline("Balanced accuracy", percent(balanced), "every class counts alike"),
+            Headline(name, percent(accuracy.value), notes["accuracy"]),
+            Headline("Balanced accuracy", percent(balanced), notes["balanced_accuracy"]),
             Headline("Calibration error", percent(predictions.ece), "ECE; lower is better"),
         ]
     if (validation := _validation(run)).total:
@@ -120,6 +129,14 @@ def _summary(run: Run, predictions: Predictions | None, is_evaluated: bool) -> l
     if predictions:
         rows.insert(0, [scored, *share_cells(predictions.accuracy)])
         blocks += cautions(predictions)
+        if (alone := run.result.get("test_accuracy_unadapted")) is not None:
+            images = predictions.accuracy.total
+            share = Share(round(alone * images), images)
+            rows.insert(1, [f"{scored}, without adapting", *share_cells(share)])
+            blocks.append(Text(f"{run.result['test_adaptation']['reason']} {_WITHOUT_ADAPTING}"))
+        elif run.adapts and not run.at_home:
+            words = "The model adapted to the held-out images, and this run has no score without."
+            blocks.append(Text(f"{words} `scope-flwr evaluate` gives that.", alert=True))
         drop = (validation.value or 0) - (predictions.accuracy.value or 0)
         if drop > LARGE_GAP and not run.at_home:
             words = f"Accuracy is {100 * drop:.1f} points lower on the held-out domain than on "

@@ -25,7 +25,8 @@ LONG_TAIL = [0.55, 0.25, 0.11, 0.06, 0.03]
 
 def site_of(tiny, folder, **changes):
     backbone = backbone_of(resolve(tiny))
-    return Classifier(load_model(folder.model)[0], 3, resolve(tiny | changes), backbone)
+    trained = load_model(folder.model)[0]
+    return Classifier(trained, 3, resolve(tiny | changes), backbone, whole_site=True)
 
 
 def pictures(domain, count=24):
@@ -197,7 +198,7 @@ def test_an_export_stands_alone(run, tiny, tmp_path):
 def test_a_model_adapted_once_no_longer_depends_on_the_batch(run, tiny, tmp_path, changes):
     folder, site = run(**changes), Path(tiny["dataset"])
     exported(folder.path, tmp_path / "out", "--adapt", site)
-    frozen, live = scope_flwr.load(tmp_path / "out"), scope_flwr.load(folder.path)
+    frozen, live = scope_flwr.load(tmp_path / "out"), scope_flwr.load(folder.path, adapt=True)
     np.testing.assert_allclose(table(frozen, site), table(live, site), atol=1e-5)
     new = pictures("grey", 50).pixels
     alone = np.concatenate([table(frozen, image) for image in new[:9]])

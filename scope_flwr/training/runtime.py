@@ -114,6 +114,11 @@ def _cached(
     return place(backbone, runtime) if isinstance(backbone, Backbone) else backbone
 
 
+def forget_backbone() -> None:
+    """Have the next caller read the backbone again, since a user's code may have changed it."""
+    _cached.cache_clear()
+
+
 @functools.cache
 def say_once(message: str) -> None:
     log.warning(message)

@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from scope_flwr import activity
 from scope_flwr.clients.base import Handler, SiteClient
+from scope_flwr.data.form import Form
 from scope_flwr.errors import SharedError
-from scope_flwr.privacy import accounting, head
+from scope_flwr.privacy import accounting, head, units
 from scope_flwr.privacy.ledger import Ledger
 from scope_flwr.protocol import private
 from scope_flwr.protocol.common import Request
@@ -31,11 +33,13 @@ class PrivateClient(SiteClient):
         asked = Request.of(request)
         if asked.score or asked.centring or step.kind not in (e.kind for e in self.handlers()):
             raise SharedError("With dp_epsilon it sends only noisy sums and what DP-SGD trained.")
-        reply = private.Spent.of(super().answer(step, request))
+        with activity.doing("working privately", private=True):
+            reply = private.Spent.of(super().answer(step, request))
         reply.seconds = None  # they grow with the number of images that were drawn
         releases = self._ledger.releases(self.site.state.run)
         reply.epsilon = accounting.epsilon(releases, self.settings.dp_delta)
-        reply.unit = "image" if self.site.groups is None or self.site.groups.min() < 0 else "group"
+        reply.delta = self.settings.dp_delta
+        reply.unit = units.Unit.of(self.site.groups, self._ledger.form).kind
         return reply
 
     def work(self, step: Step, request: private.PrivateRequest, reply: Any) -> None:
@@ -45,6 +49,8 @@ class PrivateClient(SiteClient):
         log_prior = torch.tensor(prior, dtype=torch.float32, device=self.learner.device)
         training = PrivateTraining(self.learner, self.site.train, self._units, log_prior)
         training.train(release, step.round)
+        if self.site.ledger:  # nobody watches a simulated site's clock
+            training.even_out(release)
         self.keep_private(step.round)
         reply.model = self.shared_arrays(request.model)
 
@@ -58,14 +64,13 @@ class PrivateClient(SiteClient):
         settings = self.settings
         if release is None or settings.dp_epsilon is None:
             raise SharedError("This run's privacy budget has no part for this request.")
-        self._ledger.charge(
-            self.site.state.run, step, release, settings.dp_epsilon, settings.dp_delta
-        )
+        limit = (settings.dp_epsilon, settings.dp_delta)
+        self._ledger.charge(self.site.state.run, step, release, self.site.groups, *limit)
         return release
 
     @property
     def _ledger(self) -> Ledger:
-        return self.site.ledger or Ledger(self.site.state.folder)
+        return self.site.ledger or Ledger(self.site.state.folder, form=Form.of(self.settings))
 
     @property
     def _plan(self) -> accounting.Plan:
@@ -73,6 +78,4 @@ class PrivateClient(SiteClient):
 
     @functools.cached_property
     def _units(self) -> list[np.ndarray]:
-        groups = np.arange(len(self.site.train)) if self.site.groups is None else self.site.groups
-        order = np.argsort(groups, kind="stable")
-        return np.split(order, np.flatnonzero(np.diff(groups[order])) + 1)
+        return units.members(self.site.groups, len(self.site.train))

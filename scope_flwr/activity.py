@@ -12,6 +12,7 @@ class Pass:
     what: str
     total: int
     done: int = 0
+    is_private: bool = False
     started: float = field(default_factory=time.monotonic)
 
 
@@ -19,9 +20,13 @@ _passes: list[Pass] = []
 
 
 @contextmanager
-def doing(what: str, total: int = 0) -> Iterator[Pass]:
-    """Raise the pass's `done` as the work goes on."""
-    _passes.append(current := Pass(what, total))
+def doing(what: str, total: int = 0, *, private: bool = False) -> Iterator[Pass]:
+    """Raise the pass's `done` as the work goes on.
+
+    Of a `private` pass only the name is told, and nothing of the passes inside it. Their pace
+    would show how many images each step of DP-SGD drew.
+    """
+    _passes.append(current := Pass(what, total, is_private=private))
     try:
         yield current
     finally:
@@ -31,6 +36,9 @@ def doing(what: str, total: int = 0) -> Iterator[Pass]:
 def now() -> dict[str, Any]:
     """The stage, and of its innermost counted pass the share done and the seconds left."""
     passes = list(_passes)  # another thread is at work
+    for depth, one in enumerate(passes, start=1):
+        if one.is_private:
+            return {"stage": ": ".join(outer.what for outer in passes[:depth])}
     found: dict[str, Any] = {"stage": ": ".join(one.what for one in passes)}
     for one in passes:
         if one.total and one.done:

@@ -7,6 +7,7 @@ from scope_flwr.algorithms.layout import HEAD_BIAS, HEAD_WEIGHT, Shapes
 from scope_flwr.config import Settings
 from scope_flwr.privacy import head, noisy_head
 from scope_flwr.protocol import private
+from scope_flwr.runs import recounting
 from scope_flwr.strategies.base import Reply
 from scope_flwr.strategies.stages import Finishing, SolvingHead, Training
 from scope_flwr.wire import Packet, Step
@@ -32,6 +33,16 @@ class SolvingPrivateHead(SolvingHead):
 
 
 class TrainingPrivately(Training):
+    def prepare(self, step: Step) -> None:
+        server = self.server
+        if not all(map(recounting.is_recounted, server.memory.fields.get("spent", {}).values())):
+            text = (
+                "Warning: release 0.2.0 began this run with too little noise. The remaining rounds "
+                "have today's, but the whole run will spend more than its dp_epsilon="
+                f"{server.settings.dp_epsilon:g}. The result and the model state the true ε."
+            )
+            server.record({"event": "note", "round": server.latest.round, "text": text})
+
     def ask(self, step: Step, site: str) -> Packet:
         server = self.server
         return private.PrivateRequest(
@@ -44,20 +55,45 @@ class FinishingPrivately(Finishing):
     exchange = private.FINISH
 
 
+def spending_of(reply: Packet) -> dict[str, Any]:
+    """What a site's reply says of the privacy that it has spent in this run."""
+    return {key: reply.fields.get(key) for key in ("epsilon", "delta", "unit")}
+
+
 def privacy_of(settings: Settings, spent: dict[str, dict[str, Any]]) -> dict[str, Any] | None:
-    """For the result and the model. `spent` has each site's last word on its ε and its unit."""
+    """For the result and the model. `spent` has the `spending_of` each site's last reply."""
     if not settings.is_protected:
         return None
-    found: dict[str, Any] = {"secure_aggregation": settings.secure_aggregation, "epsilon": None}
+    privacy: dict[str, Any] = {"secure_aggregation": settings.secure_aggregation, "epsilon": None}
     if not settings.dp_epsilon:
-        return found | {"covers": "The model has no differential privacy."}
-    unit = "group" if all(own["unit"] == "group" for own in spent.values()) else "image"
-    found |= {"epsilon": max(own["epsilon"] for own in spent.values()), "unit": unit}
-    covers = (
-        f"The model, and all that a site sent, are ({found['epsilon']:.3g}, {settings.dp_delta:g})"
-        f"-differentially private for each training {unit} at that site. This does not cover the "
-        "sites' class names and numbers of images and groups, which images max_per_class or "
-        "min_class_images leave out, other runs on the same images, or scores on test images"
-    )
-    covers += ", nor the model that this run started from." if settings.init_from else "."
-    return found | {"delta": settings.dp_delta, "covers": covers, "sites": spent}
+        return privacy | {"covers": "The model has no differential privacy."}
+    sites = {
+        name: recounting.recounted_spending(spending, settings.dp_delta, settings.comm)
+        for name, spending in spent.items()
+    }
+    privacy |= {key: max(site[key] for site in sites.values()) for key in ("epsilon", "delta")}
+    privacy["unit"] = "group" if all(s["unit"] == "group" for s in sites.values()) else "image"
+    covers = _covers(settings, privacy["epsilon"], privacy["delta"], privacy["unit"])
+    return privacy | {"neighbours": recounting.NEIGHBOURS, "covers": covers, "sites": sites}
+
+
+def _covers(settings: Settings, epsilon: float, delta: float, unit: str) -> str:
+    """The guarantee and its limits, in words."""
+    other = "as many other images" if unit == "group" else "another, in its group if it has one"
+    sentences = [
+        f"The model, and all that a site sent, are ({epsilon:.3g}, {delta:.3g})-differentially "
+        f"private for each training {unit} at that site: for replacing it by {other}."
+    ]
+    if settings.dp_epsilon and epsilon > settings.dp_epsilon:
+        sentences.append(
+            f"That is more than dp_epsilon={settings.dp_epsilon:g}, because release 0.2.0 began "
+            "the run with too little noise."
+        )
+    outside = ["the sites' class names and numbers of images and groups"]
+    outside.append("how long their work took" if settings.sites else "how the images were split")
+    if settings.max_per_class or settings.max_train_images:
+        outside.append("which images the cap left out")
+    outside += ["other runs on the same images", "scores on test images"]
+    outside += ["the model that this run started from"] * bool(settings.init_from)
+    sentences.append(f"This does not cover {', '.join(outside[:-1])}, or {outside[-1]}.")
+    return " ".join(sentences)

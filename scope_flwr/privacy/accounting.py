@@ -1,4 +1,8 @@
-"""How much noise a run's ε needs, by the privacy loss distributions of Google's dp-accounting."""
+"""How much noise a run's ε needs, by the privacy loss distributions of Google's dp-accounting.
+
+A site's number of images or groups is public. So neighbouring data sets are of one size, and differ
+in that one unit is replaced by any other.
+"""
 
 import functools
 import math
@@ -16,7 +20,11 @@ _MARGIN = 1.002  # on the noise, for the tolerance of the search
 
 
 class Release(NamedTuple):
-    """`steps` sums of clipped parts, each with Gaussian noise of `noise` times the clip."""
+    """`steps` sums of clipped parts, each with Gaussian noise of `noise` times the clip.
+
+    A replacement can turn a part round, and so move a sum by twice the clip. Where it cannot move
+    one as far, as in the head, half of the furthest move stands for the clip.
+    """
 
     noise: float
     rate: float = 1.0  # the chance that an image or a group is in a step
@@ -36,7 +44,7 @@ class Plan(NamedTuple):
 
 
 def epsilon(releases: Iterable[Release], delta: float) -> float:
-    """Of them all together, for adding or removing one image or group."""
+    """Of them all together, for replacing one image or group."""
     steps: Counter[tuple[float, float]] = Counter()
     for release in releases:
         steps[release.noise, release.rate] += release.steps
@@ -47,7 +55,8 @@ def epsilon(releases: Iterable[Release], delta: float) -> float:
 def _epsilon(steps: tuple[tuple[tuple[float, float], int], ...], delta: float) -> float:
     import dp_accounting as dp  # a second's import, which only private runs need
 
-    accountant = dp.pld.PLDAccountant(value_discretization_interval=_GRID)
+    # It compares (1 - rate) N(0) + rate N(-1) with (1 - rate) N(0) + rate N(1), at each noise.
+    accountant = dp.pld.PLDAccountant(dp.NeighboringRelation.REPLACE_ONE, _GRID)
     for (noise, rate), count in steps:
         event = dp.GaussianDpEvent(noise)
         accountant.compose(event if rate == 1 else dp.PoissonSampledDpEvent(rate, event), count)
@@ -84,7 +93,7 @@ def _calibrated(
         return epsilon(releases, delta) - most
 
     # From above, for little noise takes the accountant long.
-    high = math.log(max(2, 50 * rate * math.sqrt(steps) / most))
+    high = math.log(max(4, 100 * rate * math.sqrt(steps) / most))
     if excess(high) > 0:
         raise SharedError(f"dp_epsilon={most:g} is too small for {steps} steps. Raise it.")
     while excess(low := high - 0.5) < 0:

@@ -1,8 +1,9 @@
 """A site's one private release for the closed-form head.
 
 Features share most of their length, which would use up the bound. So the site first takes their
-mean, with noise, and then the sums of what is left, with noise. Each of the two moves by at most 1
-for one image or group. Their precisions add up, so together they are one Gaussian mechanism.
+mean, with noise, and then the sums of what is left, with noise. Each gets noise in proportion to
+how far a replaced image can move it. Their precisions add up, so together they are one Gaussian
+mechanism. A group's part is the mean of its images' parts, so a replaced group moves neither more.
 """
 
 import math
@@ -16,8 +17,10 @@ from scope_flwr.algorithms.layout import Shapes
 from scope_flwr.privacy.randomness import gaussian
 
 MEAN_SHARE = 0.15  # of the precision
-# Each sum's share of one image's squared length. They add up to 1, which is the bound.
-SHARES = {"second": 0.3, "sums": 0.65, "counts": 0.05}
+# Each sum's share of one image's squared length. They add up to 1, and see `bounded_sums`.
+SHARES = {"second": 0.25, "sums": 0.5, "counts": 0.25}
+# How far replacing one image or group can move `direction_sum` and `bounded_sums`.
+MEAN_SENSITIVITY, SUMS_SENSITIVITY = 2.0, math.sqrt(2)
 RADIUS = 0.85  # of the usual distance from the mean: cutting a little short costs less than noise
 
 
@@ -41,8 +44,12 @@ def shapes(classes: int, width: int) -> Shapes:
 def release(
     chunks: Callable[[], Iterable[Chunk]], units: int, classes: int, noise: float
 ) -> Arrays:
-    """Of the features' directions u: Σ u uᵀ as `packed`, and each class's Σ u and count."""
-    of_mean, of_sums = (noise / math.sqrt(share) for share in (MEAN_SHARE, 1 - MEAN_SHARE))
+    """Of the features' directions u: Σ u uᵀ as `packed`, and each class's Σ u and count.
+
+    `noise` is that of an `accounting.Release`, and `chunks` is called twice.
+    """
+    of_mean = noise * MEAN_SENSITIVITY / 2 / math.sqrt(MEAN_SHARE)
+    of_sums = _noise_of_sums(noise)
     total = np.sum([direction_sum(chunk) for chunk in chunks()], axis=0)
     frame = _frame(with_noise(total, of_mean) / units, len(total) * (of_mean / units) ** 2)
     sums: Arrays = {}
@@ -51,12 +58,35 @@ def release(
     return _restored({k: with_noise(v, of_sums) for k, v in sums.items()}, frame, of_sums)
 
 
+def is_possible(total: Arrays, units: int, noise: float) -> bool:
+    """Whether `total` can be a `release` of at most `units` images or groups, or a sum of several.
+
+    For a sum, `noise` is the root of the sites' squared noises. This reads only what has its
+    noise, so it costs no budget. An honest release fails with a chance far below one in a billion.
+    """
+    of_sums, counts = _noise_of_sums(noise), total["counts"].astype(float)
+    of_count = of_sums / math.sqrt(SHARES["counts"])
+    size = sum(array.size for array in total.values())
+    length = math.hypot(*(np.linalg.norm(total[name].astype(float)) for name in SHARES))
+    # The noisy centre can be twice as long as a direction, which stretches parts and noise.
+    return bool(
+        length <= 5 * units + 16 * of_sums * (math.sqrt(size) + 8)
+        and abs(counts.sum()) <= 1.001 * units + 12 * of_count * math.sqrt(len(counts))
+        and total["noise"].max() <= (2 * of_count) ** 2
+    )
+
+
 def direction_sum(chunk: Chunk) -> np.ndarray:
     return chunk.weights @ _directions(chunk.features)
 
 
 def bounded_sums(chunk: Chunk, classes: int, frame: Frame) -> Arrays:
-    """For e no longer than 1 and a one-hot label y, none of e eᵀ, y eᵀ and y is longer than 1."""
+    """The sums of each image's part (e eᵀ / 2, y eᵀ / √2, y / 2), where y is its one-hot label.
+
+    e is its distance from the centre, in radii and cut to 1, so no part is longer than 1. With
+    p = e · e', two parts have the inner product (1 + p)² / 4 in one class, and p² / 4 in two.
+    Neither is negative, so two parts are at most √2 apart, where two gradients can be 2.
+    """
     rest = _directions(chunk.features) - frame.centre
     rest /= np.maximum(np.linalg.norm(rest, axis=1, keepdims=True), frame.radius)
     hot = np.zeros((len(rest), classes))
@@ -80,6 +110,10 @@ def unpacked(vector: np.ndarray, width: int) -> np.ndarray:
     half, (rows, columns) = np.zeros((width, width)), np.triu_indices(width)
     half[rows, columns] = vector / np.where(rows == columns, 2, math.sqrt(2))
     return half + half.T
+
+
+def _noise_of_sums(noise: float) -> float:
+    return noise * SUMS_SENSITIVITY / 2 / math.sqrt(1 - MEAN_SHARE)
 
 
 def _directions(features: np.ndarray) -> np.ndarray:

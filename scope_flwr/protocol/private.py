@@ -17,6 +17,7 @@ class PrivateRequest(Request):
 
 class Spent(Answer):
     epsilon: FiniteFloat = value(Need.EACH, required=True)  # in this run so far
+    delta: FiniteFloat | None = value(Need.EACH)  # a reply that release 0.2.0 stored has none
     unit: Literal["image", "group"] = value(Need.EACH, required=True)
 
 

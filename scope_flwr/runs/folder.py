@@ -22,6 +22,7 @@ from scope_flwr.config.method import Traits
 from scope_flwr.errors import ScopeError, explain, suggest
 from scope_flwr.files import check_version, read_mapping, write_atomically, write_json
 from scope_flwr.runs import model_file
+from scope_flwr.runs.recounting import restated_result
 
 FORMAT_VERSION = 1
 LOCK_SECONDS = 20
@@ -165,7 +166,7 @@ class RunFolder:
         except ScopeError as error:
             raise self.damaged_result(str(error).partition("is damaged: ")[2].rstrip(".")) from None
         check_version(self.result_file, result, FORMAT_VERSION)
-        return result
+        return restated_result(result)
 
     def damaged_result(self, cause: str) -> ScopeError:
         advice = f"Remove it, and `scope-flwr resume {self.path}` writes it again."

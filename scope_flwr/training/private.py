@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
+from scipy.stats import binom
 from torch import Tensor
 
-from scope_flwr import activity
 from scope_flwr.models.network import seeded
 from scope_flwr.privacy import head, randomness
 from scope_flwr.privacy.accounting import Release
@@ -16,6 +16,8 @@ from scope_flwr.training.learner import Learner
 from scope_flwr.training.loop import check_finite
 from scope_flwr.training.optimizer import Optimizer
 from scope_flwr.training.runtime import explain_out_of_memory
+
+MOST_OF_A_GROUP = 8  # images in one pass
 
 
 def head_chunks(
@@ -33,7 +35,11 @@ def head_chunks(
 
 
 class PrivateTraining:
-    """One round. Each image or group gets a pass of its own, so none enters another's gradient."""
+    """One round. Each image or group gets a pass of its own, so none enters another's gradient.
+
+    Every pass has the same number of images, which follows from the site's public counts. So its
+    time does not tell which group was drawn.
+    """
 
     def __init__(
         self, learner: Learner, images: Images, units: Sequence[np.ndarray], log_prior: Tensor
@@ -41,6 +47,8 @@ class PrivateTraining:
         self._learner, self._images, self._units, self._prior = learner, images, units, log_prior
         self._parameters = list(learner.network.parameters())
         self._rng = randomness.unknown_rng()
+        self._pass_size = min(round(len(images) / len(units)), MOST_OF_A_GROUP)
+        self._passes = 0
 
     def train(self, release: Release, number: int) -> None:
         settings, network = self._learner.settings, self._learner.network
@@ -50,8 +58,7 @@ class PrivateTraining:
         try:
             with (
                 seeded(int(self._rng.integers(2**62))),  # the routers' noise
-                explain_out_of_memory("batch_size"),
-                activity.doing("training", release.steps) as progress,
+                explain_out_of_memory(""),
             ):
                 for step in range(release.steps):
                     with network.with_trunk(self._rng.random() >= settings.private_dropout):
@@ -59,10 +66,26 @@ class PrivateTraining:
                     mean += pull * (self._flat(self._parameters).detach() - received)  # FedProx's
                     done = (number - 1 + step / release.steps) / settings.comm
                     optimizer.step(list(self._shaped(mean)), done)
-                    progress.done += 1
         finally:
             network.eval()
         check_finite(0, network.tensors(), f"lr (now {settings.lr:g})")
+
+    def even_out(self, release: Release) -> None:
+        """After `train`, make idle passes up to a number that a round passes with the chance δ.
+
+        The round's length would otherwise tell how many units were drawn, and the accountant
+        takes that to be secret.
+        """
+        settings, network, units = self._learner.settings, self._learner.network, len(self._units)
+        most = int(binom.isf(settings.dp_delta, release.steps * units, release.rate))
+        network.train()
+        try:
+            with seeded(0):
+                for index in self._rng.integers(units, size=max(most - self._passes, 0)):
+                    with network.with_trunk(self._rng.random() >= settings.private_dropout):
+                        self.clipped_sum(np.array([index]))
+        finally:
+            network.eval()
 
     def noisy_mean(self, release: Release) -> Tensor:
         total = self.clipped_sum(randomness.poisson_sample(len(self._units), release.rate))
@@ -81,17 +104,16 @@ class PrivateTraining:
         return total
 
     def _gradient(self, unit: np.ndarray) -> Tensor:
-        learner, size = self._learner, self._learner.settings.batch_size
-        total = torch.zeros((), dtype=torch.float64, device=learner.device)
-        for part in (unit[start : start + size] for start in range(0, len(unit), size)):
-            draws = Augmentation.of(learner.settings).draw(len(part), self._rng)
-            inputs = (self._images.read(part), draws, self._images.labels[part])
-            raw, drawn, labels = (torch.from_numpy(one).to(learner.device) for one in inputs)
-            losses = learner.supervised(learner.encode(augment(raw, drawn)), labels, self._prior)
-            loss = torch.stack(list(losses.values())).sum() * len(part) / len(unit)
-            gradients = torch.autograd.grad(loss, self._parameters, materialize_grads=True)
-            total = total + self._flat(gradients).double()
-        return total
+        """Of a fresh sample of the unit's images. A small group's come more than once."""
+        learner, part = self._learner, np.resize(self._rng.permutation(unit), self._pass_size)
+        draws = Augmentation.of(learner.settings).draw(len(part), self._rng)
+        inputs = (self._images.read(part), draws, self._images.labels[part])
+        raw, drawn, labels = (torch.from_numpy(one).to(learner.device) for one in inputs)
+        losses = learner.supervised(learner.encode(augment(raw, drawn)), labels, self._prior)
+        loss = torch.stack(list(losses.values())).sum()
+        gradients = torch.autograd.grad(loss, self._parameters, materialize_grads=True)
+        self._passes += 1
+        return self._flat(gradients).double()
 
     def _flat(self, tensors: Sequence[Tensor]) -> Tensor:
         return torch.cat([tensor.reshape(-1) for tensor in tensors])

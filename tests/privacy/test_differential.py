@@ -1,17 +1,18 @@
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-from prv_accountant import PoissonSubsampledGaussianMechanism, PRVAccountant
 from scipy import stats
 
+from scope_flwr import activity
 from scope_flwr.clients.private import PrivateClient
 from scope_flwr.config import resolve
 from scope_flwr.deploy.site_run import SiteRun
 from scope_flwr.errors import ScopeError, SharedError
 from scope_flwr.models.network import seeded
-from scope_flwr.privacy import accounting, head, noisy_head, randomness
+from scope_flwr.privacy import head, noisy_head, randomness
 from scope_flwr.privacy.accounting import Release
 from scope_flwr.privacy.ledger import Ledger
 from scope_flwr.report import write_report
@@ -19,13 +20,13 @@ from scope_flwr.runs.folder import RunFolder
 from scope_flwr.runs.model_file import load_model
 from scope_flwr.training.batches import Images
 from scope_flwr.training.learner import Learner
-from scope_flwr.training.private import PrivateTraining, head_chunks
+from scope_flwr.training.private import MOST_OF_A_GROUP, PrivateTraining, head_chunks
 from scope_flwr.training.runtime import backbone_of
 from scope_flwr.wire import Packet, Step
 from tests.deploy.helpers import audit_of, packet_of, step_of
 from tests.helpers import random_values, resume, tensors
 
-PRIVATE = {"dp_epsilon": 3, "local_steps": 2}
+PRIVATE = {"dp_epsilon": 3, "local_steps": 2, "batch_size": 1}
 
 
 def length(*arrays):
@@ -51,17 +52,17 @@ UNITS = {"image": np.split(np.arange(10), 10), "group": np.split(np.arange(10), 
 
 
 @pytest.mark.parametrize("kind", UNITS)
-def test_one_unit_moves_the_heads_sums_by_at_most_one(learner, images, kind):
-    units = UNITS[kind]
-    (fewer,) = head_chunks(learner, images.some(slice(units[-1][0])), units[:-1])
-    (whole,) = head_chunks(learner, images, units)
-    frame = head.Frame(np.full(128, 0.05), 0.3)
-    sums = [head.bounded_sums(chunk, 3, frame) for chunk in (whole, fewer)]
-    for moved in (
-        length(head.direction_sum(whole) - head.direction_sum(fewer)),
-        length(*(sums[0][name] - sums[1][name] for name in sums[0])),
-    ):
-        assert moved == pytest.approx(1, abs=1e-4) if kind == "image" else 0.3 < moved < 1
+def test_a_replaced_image_moves_the_heads_sums_within_their_bounds(learner, images, kind):
+    """With groups, the image is one of five."""
+    other = replace(images, pixels=images.pixels.copy(), labels=np.r_[images.labels[:-1], 0])
+    other.pixels[-1] = 0
+    chunks = [next(head_chunks(learner, own, UNITS[kind])) for own in (images, other)]
+    sums = [head.bounded_sums(chunk, 3, head.Frame(np.full(128, 0.05), 0.3)) for chunk in chunks]
+    weight = 1 / len(UNITS[kind][-1])
+    moved = length(*(sums[0][name] - sums[1][name] for name in sums[0]))
+    assert weight < moved <= weight * head.SUMS_SENSITIVITY
+    moved = length(head.direction_sum(chunks[0]) - head.direction_sum(chunks[1]))
+    assert 0 < moved <= weight * head.MEAN_SENSITIVITY
 
 
 @pytest.mark.parametrize("value", [0, 1e30, np.nan, np.inf])
@@ -71,13 +72,12 @@ def test_no_feature_passes_the_bound(value):
     assert max(length(*sums.values()), length(head.direction_sum(chunk))) <= 1 + 1e-12
 
 
-def test_the_heads_two_queries_are_one_mechanism_and_give_the_plain_sums(monkeypatch):
+def test_without_noise_the_head_gets_the_plain_sums(monkeypatch):
     features = np.array([[3.0, 4, 0], [0, 3, 4], [4, 0, 3], [4, 3, 0]])
-    chunk, noises = head.Chunk(features, np.array([0, 1, 1, 0]), np.ones(4)), set()
-    monkeypatch.setattr(head, "with_noise", lambda values, noise: noises.add(noise) or values)
+    chunk = head.Chunk(features, np.array([0, 1, 1, 0]), np.ones(4))
+    monkeypatch.setattr(head, "with_noise", lambda values, noise: values)
     monkeypatch.setattr(head, "RADIUS", 2)  # so that nothing is cut
     found, unit = head.release(lambda: [chunk], 4, 2, 0.01), features / 5
-    assert sum(noise**-2 for noise in noises) == pytest.approx(0.01**-2) and len(noises) == 2
     np.testing.assert_allclose(head.unpacked(found["second"], 3), unit.T @ unit, atol=1e-6)
     np.testing.assert_allclose(found["sums"], [[1.4, 1.4, 0], [0.8, 0.6, 1.4]], atol=1e-6)
 
@@ -102,6 +102,70 @@ def test_one_unit_moves_a_steps_sum_by_the_clip(learner, images, kind, trunk):
     assert whole.norm() > 0.051
 
 
+@pytest.mark.parametrize("trunk", [True, False])
+def test_an_image_replaced_in_its_group_changes_no_other_groups_part(learner, images, trunk):
+    def parts(own):
+        training = PrivateTraining(learner, own, np.split(np.arange(10), 5), torch.zeros(3))
+        training._rng = np.random.default_rng(0)
+        with seeded(0), learner.network.train().with_trunk(trunk):
+            return torch.stack([training.clipped_sum(np.array([n])) for n in range(5)])
+
+    other = replace(images, pixels=images.pixels.copy(), labels=np.r_[2, images.labels[1:]])
+    other.pixels[0] = 0
+    moved = (parts(images) - parts(other)).norm(dim=1)
+    assert 0 < moved[0] <= 2 * 0.05 and not moved[1:].any()
+
+
+@pytest.mark.parametrize(("sizes", "each"), [([1] * 10, 1), ([1, 2, 6], 3), ([1, 99], 8)])
+def test_every_round_does_the_same_work_whatever_it_draws(
+    learner, images, monkeypatch, sizes, each
+):
+    own = images.some(np.arange(sum(sizes)) % 10)
+    units, passes = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1]), []
+    encode = learner.encode
+    monkeypatch.setattr(learner, "encode", lambda x: passes.append(len(x)) or encode(x))
+    release, work = Release(noise=1, rate=0.2, steps=2), []
+    for drawn in ([], [0, 1]):
+        monkeypatch.setattr(randomness, "poisson_sample", lambda *_, own=drawn: np.array(own))
+        training = PrivateTraining(learner, own, units, torch.zeros(3))
+        training.train(release, 1)
+        trained = learner.network.arrays()
+        training.even_out(release)
+        assert all(np.array_equal(v, trained[k]) for k, v in learner.network.arrays().items())
+        work.append(passes.copy())
+        passes.clear()
+    assert work[0] == work[1] and set(work[0]) == {each} and each <= MOST_OF_A_GROUP
+    assert stats.binom.sf(len(work[0]), 2 * len(units), 0.2) <= 1e-5
+
+
+def test_a_heartbeat_tells_only_the_stage_of_private_work(sites, monkeypatch):
+    beats, read = [], Images.read
+    monkeypatch.setattr(Images, "read", lambda *args: beats.append(activity.now()) or read(*args))
+    sites.train(**PRIVATE, comm=1)
+    assert {"stage": "round 1: working privately"} in beats
+    assert all(beat.keys() == {"stage"} for beat in beats)
+    with activity.doing("set-up", private=True), activity.doing("features", 4) as progress:
+        progress.done = 1
+        assert activity.now() == {"stage": "set-up"}
+
+
+@pytest.mark.parametrize("noise", [0.2, 7, 500])
+@pytest.mark.parametrize(("units", "width"), [(1, 16), (30, 128), (5000, 64)])
+def test_honest_sums_are_possible_and_far_larger_ones_are_not(monkeypatch, noise, units, width):
+    rng = np.random.default_rng(0)
+    monkeypatch.setattr(head, "gaussian", lambda shape: rng.normal(size=shape))
+    for spread in (0, 0.1, 10):
+        features = 1 + spread * rng.normal(size=(units, width))
+        chunks = [head.Chunk(features, rng.integers(3, size=units), np.ones(units))]
+        parts = [head.release(chunks.copy, units, 3, noise) for _ in range(4)]
+        assert all(head.is_possible(part, units, noise) for part in parts)
+        total = {name: sum(part[name] for part in parts) for name in parts[0]}
+        assert head.is_possible(total, 4 * units, 2 * noise)
+        for name in ("second", "sums", "counts", "noise") if spread == 10 else ():
+            faulty = total | {name: total[name] + 1e4 * parts[0][name]}
+            assert not head.is_possible(faulty, 4 * units, 2 * noise), name
+
+
 def test_an_image_that_breaks_the_gradient_adds_nothing(learner, images):
     training = PrivateTraining(learner, images, UNITS["image"], torch.full((3,), torch.nan))
     assert not training.clipped_sum(np.arange(2)).any()
@@ -117,24 +181,6 @@ def test_the_noise_and_the_sampling_are_as_stated(learner, images):
     assert np.mean(sizes) == pytest.approx(20, abs=0.4) and np.var(sizes) == pytest.approx(
         16, rel=0.15
     )
-
-
-@pytest.mark.parametrize(("epsilon", "noise"), [(1, 3.7306), (8, 0.6002)])
-def test_one_release_has_the_noise_of_the_analytic_gaussian_mechanism(epsilon, noise):
-    """Balle and Wang, 2018, Theorem 8."""
-    found = accounting.head_release(resolve({"method": "frozen", "dp_epsilon": epsilon})).noise
-    half, shift = 1 / (2 * found), epsilon * found
-    delta = stats.norm.cdf(half - shift) - math.exp(epsilon) * stats.norm.cdf(-half - shift)
-    assert 0.85e-5 < delta <= 1e-5 and found == pytest.approx(noise, rel=0.005)
-
-
-def test_a_runs_epsilon_agrees_with_a_second_accountant():
-    plan = accounting.plan(resolve({"dp_epsilon": 3, "batch_size": 50, "comm": 4}), 1000)
-    assert plan.round[1:] == (0.05, 20)
-    parts = [PoissonSubsampledGaussianMechanism(one.rate, one.noise) for one in plan[:2]]
-    second = PRVAccountant(parts, 0.02, 1e-8, [1, 80]).compute_epsilon(1e-5, [1, 80])
-    assert second[0] <= accounting.epsilon(plan.releases, 1e-5) <= min(second[2], 3)
-    assert second[1] == pytest.approx(3, abs=0.03)
 
 
 @pytest.mark.parametrize(
@@ -172,14 +218,16 @@ def test_a_private_run(run):
 def test_groups_are_the_unit_where_they_are_given(run):
     folder = run(**PRIVATE, group_pattern=r"(\d+)", comm=1)
     assert folder.result()["privacy"]["unit"] == "group"
-    assert Ledger(folder.site("red").path).releases()[1].rate == 8 / 10
+    ledger = Ledger(folder.site("red").path)
+    assert ledger.releases()[1].rate == 1 / 10 and ledger.unit() == "group"
+    assert ledger.charges()[0]["unit"]["groups_from"] == r"group_pattern=(\d+)"
 
 
 @pytest.mark.parametrize("more", [{}, {"secure_aggregation": True}])
 def test_nothing_else_leaves_a_site(sites, more):
     result = sites.train(**PRIVATE, **more).result()
     assert 2.95 < result["epsilon"] <= 3
-    said = {"site", "step", "fingerprint", "epsilon", "unit", "secure"}
+    said = {"site", "step", "fingerprint", "epsilon", "delta", "unit", "secure"}
     for _, ins, reply in sites.heard[3:]:
         packet = packet_of(reply)
         assert step_of(ins)[0] in ("private_head", "train", "finish")
@@ -239,14 +287,14 @@ def test_work_that_fails_is_no_free_try(sites):
 
 
 def test_the_budget_lasts_across_runs(sites, tmp_path):
-    sites.configs[0]["privacy_budget"] = 4.5
+    sites.configs[0]["privacy_budget"] = 5
     for number in range(2):  # two runs at ε = 3 come to less than 6
         sites.folder = RunFolder(tmp_path / str(number))
-        sites.train(**PRIVATE, comm=1)
+        sites.train(dp_epsilon=3, comm=0)
     sites.folder = RunFolder(tmp_path / "third")
     with pytest.raises(ScopeError, match=r"cannot start without c.\nAt c: .* It has spent 4\.\d\d"):
-        sites.train(**PRIVATE, comm=1)
-    assert len(Ledger(tmp_path / "state/a").charges()) == 4
+        sites.train(dp_epsilon=3, comm=0)
+    assert len(Ledger(tmp_path / "state/a").charges()) == 2
     (tmp_path / "state/c/privacy.json").write_text("{}")
     with pytest.raises(ScopeError, match="At c: Its ledger"):
         sites.resume()

@@ -7,16 +7,20 @@ from scope_flwr.config.declaration import Group, setting
 
 @dataclass(frozen=True)
 class PrivacySettings(Group):
-    """[Security](security.md) says what each guarantees, and which other settings it changes."""
+    """[Security](security.md) and [Differential privacy](differential-privacy.md) say what each
+    guarantees, and which other settings it changes."""
 
     title = "Privacy"
 
     secure_aggregation: bool = setting(
-        False, "The coordinator sees only sums over three sites or more", absent=False
+        False,
+        "The coordinator sees only sums over three sites or more. A deployment has it "
+        "[unless it cannot](security.md#secure-aggregation), or is told `false`",
+        absent=False,
     )
     dp_epsilon: float | None = setting(
         None,
-        "Differential privacy: the ε that the whole run spends, for each image or group",
+        "Differential privacy: the ε that the whole run spends, for replacing one image or group",
         at_least=0.05,
         at_most=100,
         absent=None,

@@ -1,100 +1,157 @@
-"""What test-time adaptation costs a rare class, at sites whose mix of classes is skewed."""
+"""What each kind of call gains or loses against `--no-adapt`, by default and with `--adapt`."""
 
-import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from scope_flwr.algorithms.correction import FEWEST_IMAGES
-from scope_flwr.algorithms.predictions import Predictions
-from scope_flwr.config import load_settings
+from scope_flwr.algorithms import ridge
+from scope_flwr.algorithms.layout import HEAD_BIAS, HEAD_WEIGHT
+from scope_flwr.config import Settings, load_settings
 from scope_flwr.federation.plan import catalog_of, make_plan
 from scope_flwr.inference.classifier import Classifier
 from scope_flwr.runs.folder import RunFolder
-from scope_flwr.runs.model_file import load_model
+from scope_flwr.runs.model_file import TrainedModel, load_model
 from scope_flwr.training.runtime import backbone_of
 
-DRAWS = 10
-SITE_IMAGES = 400
-POOL_IMAGES = 1000
-SINGLE_IMAGES = 400
-TAIL = 20  # the commonest class over the rarest
+DRAWS = 20
+POOL_IMAGES = 600  # of the held-out domain, with its classes as even as it allows
+SOURCE_IMAGES = 120
+CALL_IMAGES = 60
+SITE_IMAGES = 300
+FEW_IMAGES = (1, 5, 20)
+RARE_SHARES = (0.1, 0.3)  # of an even share
+WEAK_IMAGES = 2  # of each class, from which a weak model's head is solved
+WHOLE_SITE = "a whole site"
+
+
+@dataclass(frozen=True)
+class Pool:
+    """A run's model, and the features of images that it did not train on."""
+
+    settings: Settings
+    trained: TrainedModel
+    plain: np.ndarray
+    blended: np.ndarray  # with the one blend that the first images give
+    labels: np.ndarray
+    is_new: np.ndarray  # whether an image is of the site to be adapted to, or of a source
+
+
+@dataclass(frozen=True)
+class Call:
+    kind: str
+    case: str  # the worst case of a kind counts
+    given: np.ndarray  # the call's images, as rows of the pool
+    scored: np.ndarray
+    is_balanced: bool = False
 
 
 def measure(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Each figure is a mean change in points from no adaptation.
-
-    `study=A+B` names finished studies or runs. A run with no held-out domain is scored on the
-    images that it did not use. The adapters are blended once for all of a run's images, and the
-    centring and the correction are fitted to each drawn site.
-    """
-    changes = defaultdict(list)
+    """`study=A+B` names finished studies or runs. The figures are changes in points."""
     named = [Path(name) for name in given["study"].split("+")]
-    for path in (run for own in named for run in sorted(own.glob("runs/*")) or [own]):
-        for kind, change in _changes(RunFolder(path)):
-            changes[kind].append(change)
-    names = ("balanced_accuracy", "rare_recall", "calibration_error", "brier_score")
-    return {
-        kind: dict(zip(names, (100 * np.mean(found, axis=0)).round(2).tolist(), strict=True))
-        | {"sites": len(found)}
-        for kind, found in changes.items()
-    }
+    runs = [run for path in named for run in sorted(path.glob("runs/*")) or [path]]
+    return {run.name: changes(pool_of(RunFolder(run))) for run in runs}
 
 
-def _changes(folder: RunFolder) -> Iterator[tuple[str, np.ndarray]]:
+def pool_of(folder: RunFolder) -> Pool:
+    """A run with no held-out domain takes the images that it did not use for a new site's."""
     settings, rng = load_settings([str(folder.settings)]), np.random.default_rng(0)
     with make_plan(settings, catalog_of(settings)) as plan:
         used = [index for client in plan.split.clients for index in (*client.train, *client.val)]
-        unused = np.setdiff1d(np.arange(len(plan.dataset.labels)), used)
-        pool = plan.split.test if settings.test_domain else unused
-        images, classes = plan.images(rng.permutation(pool)[:POOL_IMAGES]), plan.split.classes
-    trained, backbone, labels = load_model(folder.model)[0], backbone_of(settings), images.labels
-    plain, blending = (
-        Classifier(trained, len(classes), changed, backbone)
-        for changed in (settings.without_adaptation(), settings.replace(tta_correction=False))
-    )
-    before, features = plain.classify(images).probabilities, blending.classify(images).features
-    adapting = Classifier(trained, len(classes), settings, backbone)
-
-    def adapted(own: np.ndarray) -> np.ndarray:
-        return adapting.answer(own, adapting.adapt(own, None))
-
-    def change(rows: np.ndarray, after: np.ndarray, rare: list[int]) -> np.ndarray:
-        return _scores(labels[rows], after, rare) - _scores(labels[rows], before[rows], rare)
-
-    for kind, mix, rare in _mixes(len(classes), rng):
-        have = np.bincount(labels, minlength=len(classes))
-        if (size := min(SITE_IMAGES, int((have / mix).min()))) < FEWEST_IMAGES:
-            continue
-        parts = (rng.permutation(np.flatnonzero(labels == c)) for c in range(len(classes)))
-        counts = np.maximum(np.round(mix * size).astype(int), 1)
-        rows = np.concatenate([part[:count] for part, count in zip(parts, counts, strict=True)])
-        yield kind, change(rows, adapted(features[rows]), rare)
-    rows = np.arange(min(SINGLE_IMAGES, len(labels)))
-    alone = [images.some(np.array([row])) for row in rows]
-    after = np.concatenate([blending.classify(image).probabilities for image in alone])
-    counts = np.bincount(labels[rows])
-    rarest = int(np.where(counts, counts, len(rows) + 1).argmin())
-    yield "one image at a time", change(rows, after, [rarest])
+        labels, classes = plan.dataset.labels, len(plan.split.classes)
+        unused = rng.permutation(np.setdiff1d(np.flatnonzero(labels >= 0), used))
+        domains = np.array([plan.dataset.catalog.samples[index].domain for index in unused])
+        held_out = domains == plan.split.test_domain
+        sources = _evenly(unused[~held_out], labels, SOURCE_IMAGES // classes, rng)
+        others = unused[held_out] if held_out.any() else unused[~np.isin(unused, sources)]
+        new = _evenly(others, labels, POOL_IMAGES // classes, rng)
+        images, trained = plan.images(np.r_[new, sources]), load_model(folder.model)[0]
+        site = Classifier(trained, classes, settings, backbone_of(settings), whole_site=True)
+        plain = site.features(images)
+        blended = site.classify(images).features if site.library else plain
+    return Pool(settings, trained, plain, blended, images.labels, np.arange(len(plain)) < len(new))
 
 
-def _mixes(classes: int, rng: np.random.Generator) -> Iterator[tuple[str, np.ndarray, list[int]]]:
-    for share, rare, _ in itertools.product((0.03, 0.1, 0.2), range(classes), range(DRAWS)):
-        mix = np.full(classes, (1 - share) / (classes - 1))
-        mix[rare] = share
-        yield f"class {rare} at {share:.0%}", mix, [rare]
-    for _ in range(DRAWS * classes if classes > 2 else 0):
-        order, mix = rng.permutation(classes), np.empty(classes)
-        mix[order] = np.geomspace(TAIL, 1, classes)
-        yield "long tail", mix / mix.sum(), order[-(classes // 3) :].tolist()
+def changes(pool: Pool) -> dict[str, Any]:
+    """For each kind of call, its worst case's mean change over the draws."""
+    rng = np.random.default_rng(0)
+    calls = list(_calls(pool, rng))
+    found = _worst(pool, calls)
+    weak = _worst(_weakened(pool, rng), calls)
+    return found | {f"a weak model, {kind}": figures for kind, figures in weak.items()}
 
 
-def _scores(labels: np.ndarray, probabilities: np.ndarray, rare: list[int]) -> np.ndarray:
-    found = Predictions([""] * probabilities.shape[1], labels, probabilities)
-    recall = np.mean([found.recalls[label].value for label in rare])
-    # The calibration error jumps as answers cross its bins' edges. The Brier score does not.
-    brier = ((probabilities - np.eye(probabilities.shape[1])[labels]) ** 2).sum(axis=1).mean()
-    return np.array([found.balanced_accuracy, recall, found.ece, brier])
+def _worst(pool: Pool, calls: list[Call]) -> dict[str, Any]:
+    classes, backbone = len(pool.trained.shared[HEAD_BIAS]), backbone_of(pool.settings)
+    default = Classifier(pool.trained, classes, pool.settings, backbone)
+    ways = {"default": default, "--adapt": default.given(whole_site=True)}
+    fixed = Classifier(pool.trained, classes, pool.settings.without_adaptation(), backbone)
+    scores: dict[tuple[str, str], dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for call in calls:
+        before = _score(pool, fixed, call)
+        scores[call.kind, "--no-adapt"][call.case].append(before)
+        for way, classifier in ways.items():
+            scores[call.kind, way][call.case].append(_score(pool, classifier, call) - before)
+    found: dict[str, Any] = defaultdict(dict)
+    for (kind, way), cases in scores.items():
+        means = [round(100 * float(np.mean(draws)), 1) for draws in cases.values()]
+        mean = round(float(np.mean(means)), 1)
+        found[kind][way] = mean if way == "--no-adapt" else {"worst": min(means), "mean": mean}
+    return dict(found)
+
+
+def _score(pool: Pool, classifier: Classifier, call: Call) -> float:
+    features = pool.blended if classifier.library else pool.plain
+    adaptation = classifier.adapt(features[call.given], None)
+    labels = pool.labels[call.scored]
+    right = classifier.answer(features[call.scored], adaptation).argmax(axis=1) == labels
+    weights = 1 / np.bincount(labels)[labels] if call.is_balanced else None
+    return float(np.average(right, weights=weights))
+
+
+def _calls(pool: Pool, rng: np.random.Generator) -> Iterator[Call]:
+    new, sources = np.flatnonzero(pool.is_new), np.flatnonzero(~pool.is_new)
+    by_class = [new[pool.labels[new] == label] for label in np.unique(pool.labels[new])]
+
+    def some(rows: np.ndarray, count: int) -> np.ndarray:
+        return rng.permutation(rows)[:count]
+
+    def call(kind: str, case: object, *parts: np.ndarray) -> Call:
+        return Call(kind, str(case), rows := np.concatenate(parts), rows)
+
+    yield Call(WHOLE_SITE, "", new, new, is_balanced=True)
+    for _ in range(DRAWS):
+        for label, rows in enumerate(by_class):
+            yield call("one class", label, some(rows, CALL_IMAGES))
+            pair = (some(own, CALL_IMAGES // 2) for own in (rows, by_class[label - 1]))
+            yield call("two classes", label, *pair)
+            for share in RARE_SHARES:
+                common = [some(own, SITE_IMAGES // len(by_class)) for own in by_class]
+                mean = np.mean([len(own) for own in common])
+                common[label] = some(rows, max(round(share * mean), 1))
+                # Its recall is taken on all its images, for a draw holds too few of them.
+                yield Call("a rare class", f"{label} at {share}", np.concatenate(common), rows)
+        for count in FEW_IMAGES:
+            yield call("a few images", count, some(new, count))
+        yield call("mixed sites", "", some(new, CALL_IMAGES), some(sources, CALL_IMAGES))
+        yield call("the sources' own images", "", some(sources, CALL_IMAGES))
+
+
+def _weakened(pool: Pool, rng: np.random.Generator) -> Pool:
+    """With a head that was solved from a few of the sources' images."""
+    rows = _evenly(np.flatnonzero(~pool.is_new), pool.labels, WEAK_IMAGES, rng)
+    weights = np.ones(len(pool.trained.shared[HEAD_BIAS]))
+    weight, bias = ridge.solve([ridge.statistics(pool.plain[rows], pool.labels[rows], weights)])
+    shared = pool.trained.shared | {HEAD_WEIGHT: weight, HEAD_BIAS: bias}
+    return replace(pool, trained=replace(pool.trained, shared=shared))
+
+
+def _evenly(
+    rows: np.ndarray, labels: np.ndarray, a_class: int, rng: np.random.Generator
+) -> np.ndarray:
+    """Up to `a_class` of `rows` for each class, shuffled."""
+    parts = [rows[labels[rows] == label][:a_class] for label in np.unique(labels[rows])]
+    return rng.permutation(np.concatenate(parts))

@@ -19,7 +19,7 @@ def measure(given: Mapping[str, Any]) -> dict[str, Any]:
     folder, rng = RunFolder(Path(given["run"])), np.random.default_rng(0)
     settings, model = (
         stored_settings(read_mapping(folder.settings), None),
-        scope_flwr.load(folder.path),
+        scope_flwr.load(folder.path, adapt=True),  # the held-out images are a whole site's
     )
     with make_plan(settings, catalog_of(settings)) as plan:
         split = plan.split

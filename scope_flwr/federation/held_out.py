@@ -29,8 +29,12 @@ class HeldOutDomain:
     backbone: Any
 
     def score(self, trained: TrainedModel) -> dict[str, float]:
-        images = self.plan.images(self.plan.split.test)
-        return self._scores(images, self._site(trained).classify(images).probabilities)
+        """Its scores as a whole site's, and its "accuracy_unadapted"."""
+        site, images = self._site(trained), self.plan.images(self.plan.split.test)
+        inference = site.classify(images)
+        alone = self._scores(images, site.without_adapting(images, inference))
+        adapted = self._scores(images, inference.probabilities)
+        return adapted | {"accuracy_unadapted": alone["accuracy"]}
 
     def centred(self, trained: TrainedModel, means: np.ndarray) -> TrainedModel:
         """As the sites would close a run that chose this model."""

@@ -157,7 +157,9 @@ def _summary(run: Run, predictions: Predictions | None, is_evaluated: bool) -> l
         blocks.append(
             Text("There were no validation images, so the last round was kept.", alert=True)
         )
-    if run.curve("validation").get(0, 0) > run.result.get("validation", {}).get("accuracy", 1):
+    measure = "balanced_accuracy" if run.fact("select_by") == "balanced_accuracy" else "accuracy"
+    selected = run.result.get("validation", {}).get(measure, 1)
+    if run.curve("validation", measure).get(0, 0) > selected:
         words = "On source validation the selected round is below round 0, before any training."
         blocks.append(Text(words, alert=True))
     note = (

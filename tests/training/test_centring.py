@@ -148,8 +148,7 @@ def test_the_closed_form_head_is_that_of_the_centred_features(run, tiny):
 def test_fedavg_can_have_it_and_then_is_scope_without_its_other_parts(run):
     off = {"private_blocks_count": 0, "do_drift": False, "agg_strategy": "fedavg"}
     off["ttablend_target"] = "none"
-    assert same(tensors(run(**off)), tensors(run(method="fedavg", site_centring=True, **off)))
-    assert load_model(run(method="fedavg", **off).model)[0].centre is None
+    assert same(tensors(run(**off)), tensors(run(method="fedavg", **off)))
 
 
 def test_a_sites_own_model_has_its_shift_built_in(run, tiny):

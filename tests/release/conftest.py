@@ -8,15 +8,19 @@ import pytest
 ARCHIVE = Path(__file__).with_name("0.1.0.tar.xz")
 
 
-@pytest.fixture(scope="session")
-def unpacked(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("release")
-    with tarfile.open(ARCHIVE) as archive:
+def unpack(release, folder):
+    with tarfile.open(ARCHIVE.with_name(f"{release}.tar.xz")) as archive:
         archive.extractall(folder, filter="data")
     return folder
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
+def unpacked(request, tmp_path_factory):
+    """What the release wrote that the test's module names as RELEASE."""
+    return unpack(request.module.RELEASE, tmp_path_factory.mktemp("release"))
+
+
+@pytest.fixture(scope="module")
 def expected(unpacked):
     return json.loads((unpacked / "expected.json").read_text())
 

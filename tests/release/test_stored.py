@@ -22,6 +22,7 @@ from tests.helpers import FIRST_DEFAULTS, arguments, resume, same, tensors
 
 pytestmark = pytest.mark.usefixtures("stored")
 
+RELEASE = "0.1.0"
 ON_VIT = ["scope", "scope_paper", "fedavg", "arith_on_vit"]
 RUNS = [*ON_VIT, "fedpall", "dualadapt", "arith", "transfed"]
 MODELS = [f"finished/{name}" for name in RUNS]

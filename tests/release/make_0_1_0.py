@@ -1,6 +1,6 @@
-"""Have a release write what its users store. The other tests in this folder open it.
+"""Have release 0.1.0 write what its users store. The tests in this folder open it.
 
-    PYTHONPATH=CHECKOUT_OF_THE_RELEASE python make_fixtures.py /fixtures OUT.tar.xz
+    PYTHONPATH=CHECKOUT_OF_THE_RELEASE python make_0_1_0.py /fixtures OUT.tar.xz
 
 The working folder's path ends up inside the files, so give one that names nothing. This script
 calls that release's own modules, and does not run against later ones.

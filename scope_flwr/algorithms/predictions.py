@@ -9,11 +9,11 @@ import numpy as np
 
 from scope_flwr.algorithms import Arrays, ranking
 from scope_flwr.algorithms.averaging import summed
+from scope_flwr.algorithms.intervals import TAIL, Interval, Z, mean_share_interval, share_interval
 from scope_flwr.algorithms.layout import Shapes
 
 BINS = 10
 DRAWS = 2000
-Interval = tuple[float, float]
 
 
 class Share(NamedTuple):
@@ -25,8 +25,8 @@ class Share(NamedTuple):
         return self.hits / self.total if self.total else None
 
     @property
-    def interval(self) -> tuple[float, float]:
-        return ranking.wilson(self.hits, self.total) if self.total else (0.0, 1.0)
+    def interval(self) -> Interval:
+        return share_interval(self.hits, self.total) if self.total else (0.0, 1.0)
 
     def figures(self) -> dict[str, Any]:
         return figure(self.value, self.interval if self.total else None)
@@ -133,13 +133,7 @@ class Scores:
 
     @property
     def balanced_interval(self) -> Interval:
-        """From each recall's Jeffreys posterior, centred on what was measured."""
-        hits, totals = np.transpose([own for own in self.recalls if own.total])
-        draws = np.random.default_rng(0).beta(hits + 0.5, totals - hits + 0.5, (DRAWS, len(hits)))
-        means = draws.mean(axis=1)
-        # With many small classes the priors would add up to a shift.
-        low, high = np.quantile(means - means.mean(), [0.025, 0.975]) + self.balanced_accuracy
-        return max(0.0, float(low)), min(1.0, float(high))
+        return mean_share_interval(*np.transpose([own for own in self.recalls if own.total]))
 
     @property
     def specificities(self) -> list[Share]:
@@ -192,14 +186,32 @@ class Scores:
 
     @property
     def ece_interval(self) -> Interval:
-        """By drawing the images again. Few images make the error look larger than it is."""
+        """Chance only ever adds to the measured error, so the two bounds are found apart."""
+        return max(0.0, self.ece - self._error_by_chance()), self._highest_error()
+
+    def _error_by_chance(self) -> float:
+        """What chance adds at most, in 97.5% of draws: the sum of the bins' own deviations."""
         images, right, confidence = self.counts.calibration
-        total, means = self.accuracy.total, confidence / np.maximum(images, 1)
-        shares = np.concatenate([right, images - right]).astype(np.float64) / total
-        drawn = np.random.default_rng(0).multinomial(total, shares / shares.sum(), DRAWS)
-        errors = np.abs(drawn[:, :BINS] * (1 - means) - drawn[:, BINS:] * means).sum(axis=1) / total
-        low, high = np.quantile(errors, [0.025, 0.975])
-        return min(float(low), self.ece), max(float(high), self.ece)
+        total = self.accuracy.total
+        stated, measured = np.array([confidence, right]) / np.maximum(images, 1)
+        # A small bin that is all right or all wrong would otherwise seem to have no variance.
+        chance = np.where(abs(measured - 0.5) < abs(stated - 0.5), measured, stated).clip(0, 1)
+        shares = np.concatenate([images * chance, images * (1 - chance)]) / total
+        drawn = np.random.default_rng(0).multinomial(total, shares, DRAWS) / total - shares
+        deviations = np.abs(drawn[:, :BINS] * (1 - stated) - drawn[:, BINS:] * stated)
+        return float(np.quantile(deviations.sum(axis=1), 1 - TAIL))
+
+    def _highest_error(self) -> float:
+        """Wilson's bound, for the mean of each image's gap between being right and its confidence.
+
+        No gap is over 1, so a true error e has a variance of at most squares + (e − ece) − e².
+        """
+        images, right, confidence = self.counts.calibration
+        total, stated = self.accuracy.total, confidence / np.maximum(images, 1)
+        squares = (right @ (1 - stated) ** 2 + (images - right) @ stated**2) / total
+        ece, reach = self.ece, Z * Z / total
+        spread = max(0, reach / 4 + reach * (squares - ece) + squares - ece**2)
+        return float(np.clip((ece + reach / 2 + np.sqrt(reach * spread)) / (1 + reach), ece, 1))
 
     def figures(self) -> dict[str, Any]:
         """As evaluation.json has them."""

@@ -6,10 +6,12 @@
 import numpy as np
 import scipy
 
+from scope_flwr.algorithms.intervals import UNSEEN, Interval, lower_bound, share_interval
+
 BINS = 512
 _WIDEST = 16  # log-odds: a float32 probability ends about there
 EDGES = scipy.special.expit(np.linspace(-_WIDEST, _WIDEST, BINS + 1)[1:-1])
-Z = 1.959964  # of a 95% interval
+_UNSEEN_ON_TOP = 0.3  # less than UNSEEN, since one negative there lowers every precision
 
 
 def binned(scores: np.ndarray, positive: np.ndarray) -> np.ndarray:
@@ -31,20 +33,14 @@ def auroc(ranks: np.ndarray) -> float | None:
     return float(positives @ _share_below(negatives) / positives.sum())
 
 
-def auroc_interval(ranks: np.ndarray) -> tuple[float, float] | None:
-    """DeLong's, on the log-odds. Without any spread, the exact bound for that few images."""
-    if (area := auroc(ranks)) is None:
+def auroc_interval(ranks: np.ndarray) -> Interval | None:
+    """From DeLong's variance, with one unseen image on the wrong side of all the others."""
+    if auroc(ranks) is None:
         return None
-    negatives, positives = ranks
-    pairs = ((positives, _share_below(negatives)), (negatives, 1 - _share_below(positives)))
-    variance = sum(n @ (own - area) ** 2 / max(n.sum() - 1, 1) / n.sum() for n, own in pairs)
-    if variance < 1e-18 or min(negatives.sum(), positives.sum()) < 2:
-        margin = 1 - 0.025 ** (1 / min(negatives.sum(), positives.sum()))
-        return max(0.0, float(area - margin)), min(1.0, float(area + margin))
-    margin = Z * np.sqrt(variance) / (area * (1 - area))
-    return float(scipy.special.expit(scipy.special.logit(area) - margin)), float(
-        scipy.special.expit(scipy.special.logit(area) + margin)
-    )
+    # Two scores in one shared bin may be in either order. Exact ranks have an odd number of bins.
+    unknown = ranks[0] @ (ranks[1] / ranks.sum(axis=1).prod()) / 2 if ranks.shape[1] == BINS else 0
+    low, high = _lowest_area(ranks) - unknown, 1 - _lowest_area(ranks[::-1]) + unknown
+    return max(0.0, float(low)), min(1.0, float(high))
 
 
 def average_precision(ranks: np.ndarray) -> float | None:
@@ -54,16 +50,16 @@ def average_precision(ranks: np.ndarray) -> float | None:
     return float(ranks[1, ::-1] @ (right / np.maximum(right + wrong, 1)) / right[-1])
 
 
-def precision_interval(ranks: np.ndarray) -> tuple[float, float]:
-    """For the average precision: Wilson's, as if it were a share of the positives."""
-    return wilson((average_precision(ranks) or 0) * ranks[1].sum(), ranks[1].sum())
+def precision_interval(ranks: np.ndarray) -> Interval:
+    """For the average precision: the wider of two intervals, on each side.
 
-
-def wilson(hits: float, total: float) -> tuple[float, float]:
-    """A share's 95% interval, which stays honest near 0 and 1 and for few images."""
-    margin = Z * np.sqrt(max(hits * (total - hits) / total, 0) + Z * Z / 4)
-    low, high = (hits + Z * Z / 2 + np.array([-margin, margin])) / (total + Z * Z)
-    return (float(low) if hits else 0.0), (float(high) if hits < total else 1.0)
+    One takes it as a share of the positives (Boyd et al., 2013). The other allows for the
+    negatives too, of which a few with high scores can decide it.
+    """
+    value, variance = _precision_and_variance(ranks)
+    low, high = share_interval(value * ranks[1].sum(), ranks[1].sum())
+    with_unseen = _precision_and_variance(np.hstack([ranks, [[_UNSEEN_ON_TOP], [0]]]))
+    return min(low, lower_bound(*with_unseen)), max(high, 1 - lower_bound(1 - value, variance))
 
 
 def best_threshold(ranks: np.ndarray) -> float:
@@ -97,6 +93,28 @@ def threshold_for(ranks: np.ndarray, sensitivity: float) -> float | None:
         return None
     place = int(np.searchsorted(np.cumsum(ranks[1]), missable))
     return float(EDGES[place - 1]) if place else 0.0
+
+
+def _lowest_area(ranks: np.ndarray) -> float:
+    # The rarer kind gets more of the unseen image, since its failures are more easily missed.
+    as_positive, as_negative = UNSEEN * ranks.sum(axis=1) / ranks.sum()
+    negatives, positives = np.hstack([[[0], [as_positive]], ranks, [[as_negative], [0]]])
+    sides = ((positives, _share_below(negatives)), (negatives, 1 - _share_below(positives)))
+    area = positives @ sides[0][1] / positives.sum()
+    variance = sum(n @ (own - area) ** 2 / n.sum() / (n.sum() + 1) for n, own in sides)
+    return lower_bound(area, variance)
+
+
+def _precision_and_variance(ranks: np.ndarray) -> tuple[float, float]:
+    """The average precision, and its variance from each image's influence on it."""
+    negatives, positives = from_top = ranks[:, ::-1].astype(np.float64)
+    wrong, right = np.cumsum(from_top, axis=1)
+    named = np.maximum(right + wrong, 1)
+    value = positives @ (right / named) / right[-1]
+    # An image changes the precision at every positive that does not lie above it.
+    gain, loss = (np.cumsum((positives * own / named**2)[::-1])[::-1] for own in (wrong, right))
+    variance = positives @ (right / named - value + gain) ** 2 + negatives @ loss**2
+    return float(value), float(variance / right[-1] ** 2)
 
 
 def _counted(places: np.ndarray, positive: np.ndarray, bins: int) -> np.ndarray:

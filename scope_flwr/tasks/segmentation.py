@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
-import scipy
 from PIL import Image
 
 from scope_flwr.algorithms import Arrays, ridge
+from scope_flwr.algorithms.intervals import bounded_mean_interval
 from scope_flwr.algorithms.layout import Shapes
 from scope_flwr.algorithms.predictions import Summable, figure
 from scope_flwr.tasks.classification import Classification
@@ -87,12 +87,7 @@ class PixelScores:
 
     def _dice_by_image(self) -> dict[str, Any]:
         images, total, squares = self.counts.dice.tolist()
-        mean = total / images
-        if images < 2:
-            return figure(mean, None)
-        error = (max(squares / images - mean * mean, 0) / (images - 1)) ** 0.5
-        reach = float(scipy.special.stdtrit(images - 1, 0.975)) * error
-        return figure(mean, (max(0.0, mean - reach), min(1.0, mean + reach)))
+        return figure(total / images, bounded_mean_interval(images, total, squares))
 
 
 class Segmentation(Classification):

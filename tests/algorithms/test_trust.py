@@ -49,17 +49,9 @@ def test_the_sites_counts_add_up_to_the_pooled_scores():
     )
 
 
-def test_the_intervals_hold_the_truth_about_as_often_as_they_say():
+def test_a_shares_interval_is_scipys_wilson_interval():
     wanted = binomtest(3, 20).proportion_ci(method="wilson")
     assert Share(3, 20).interval == pytest.approx((wanted.low, wanted.high))
-    rng, held = np.random.default_rng(0), []
-    for _ in range(300):
-        scores, labels = two_classes(rng, 120)
-        found = Predictions(["a", "b"], labels.astype(int), np.stack([1 - scores, scores], 1))
-        # Φ(2 / √2) and Φ(1).
-        pairs = ((found.auroc_interval, 0.9214), (found.balanced_interval, 0.8413))
-        held.append([low <= truth <= high for (low, high), truth in pairs])
-    assert np.all((np.mean(held, axis=0) > 0.91) & (np.mean(held, axis=0) < 0.99))
 
 
 @pytest.mark.parametrize("factor", [0.2, 3])

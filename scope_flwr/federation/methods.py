@@ -29,12 +29,13 @@ def strategy_class(settings: Settings) -> "type[RoundStrategy]":
 
 def client_class(settings: Settings) -> "type[SiteClient]":
     from scope_flwr.clients.base import SiteClient
+    from scope_flwr.clients.guard import guarded
 
     if settings.dp_epsilon:
         from scope_flwr.clients.private import PrivateClient
 
         return PrivateClient
-    return _subclass(settings, "client", SiteClient, "ScopeClient or FedAvgClient")
+    return guarded(_subclass(settings, "client", SiteClient, "ScopeClient or FedAvgClient"))
 
 
 def check_method(settings: Settings) -> None:

@@ -20,9 +20,11 @@ class SiteCentring:
         self._learner, self._images, self._means = learner, images, means
         self._on_device = torch.tensor(means, device=learner.device)
         self._strength = centring.strength(np.bincount(images.labels, minlength=len(means)))
+        self.has_acted = False  # in training
 
     def in_batch(self, features: Tensor, labels: Tensor) -> Tensor:
         """Remove the batch's own shift. The gradient passes through it, so no shift is learnt."""
+        self.has_acted = True
         if len(labels) < 2:  # nothing of the image would be left
             return features
         counts = F.one_hot(labels, len(self._means)).sum(dim=0)

@@ -21,7 +21,7 @@ from scope_flwr.training.batches import Images, in_order, to_pixels
 from scope_flwr.training.frozen import FrozenFeatures
 from scope_flwr.training.losses import TASK_LOSSES
 from scope_flwr.training.moments import Moments
-from scope_flwr.training.runtime import choose_runtime, explain_out_of_memory
+from scope_flwr.training.runtime import choose_runtime, explain_out_of_memory, forget_backbone
 
 Losses = dict[str, Tensor]
 
@@ -162,6 +162,12 @@ def pooled(features: np.ndarray) -> np.ndarray:
 def shared_learner(settings: Settings, classes: int, backbone: Any) -> Learner:
     """Clients take turns with this one, so each must load all its values before using it."""
     return _cached(settings.replace(output_dir=None), classes, backbone)
+
+
+def forget_learner() -> None:
+    """Have the next client build its network anew, on a backbone that is read again."""
+    _cached.cache_clear()
+    forget_backbone()
 
 
 _cached = functools.lru_cache(maxsize=1)(Learner)

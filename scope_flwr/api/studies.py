@@ -10,16 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from rich.console import Console
-from rich.table import Column, Table
 
 from scope_flwr.api.output import console, warn
 from scope_flwr.api.runs import PathLike
+from scope_flwr.api.study_output import print_tables
 from scope_flwr.config.arguments import with_files
 from scope_flwr.experiments.jobs import Job, make_jobs, shard_of
+from scope_flwr.experiments.marks import notes
 from scope_flwr.experiments.runner import hold_shard, run_jobs
 from scope_flwr.experiments.study import Study, expand_study, shipped_study
-from scope_flwr.experiments.summary import accuracy, summarise
-from scope_flwr.experiments.tables import cells, markdown, write_tables
+from scope_flwr.experiments.summary import accuracy, kept_round_0, summarise, unadapted
+from scope_flwr.experiments.tables import cells, markdown, parts, write_tables
 from scope_flwr.federation.plan import catalog_of
 
 
@@ -41,10 +42,14 @@ class StudyTable(list[dict[str, Any]]):
         def line(row: list[str], tag: str) -> str:
             return f"<tr>{''.join(f'<{tag}>{html.escape(cell)}</{tag}>' for cell in row)}</tr>"
 
-        header, *rows = cells(self.summary)
-        caption = f"<caption>{html.escape(self.summary['caption'])}</caption>"
-        body = "".join(line(row, "td") for row in rows)
-        return f"<table>{caption}<thead>{line(header, 'th')}</thead><tbody>{body}</tbody></table>"
+        def table(part: dict[str, Any]) -> str:
+            header, *rows = cells(part)
+            caption = f"<caption>{html.escape(part['caption'])}</caption>"
+            head, body = line(header, "th"), "".join(line(row, "td") for row in rows)
+            return f"<table>{caption}<thead>{head}</thead><tbody>{body}</tbody></table>"
+
+        below = (f"<p>{html.escape(note)}</p>" for note in notes(self.summary))
+        return "".join([*map(table, parts(self.summary)), *below])
 
 
 def study(*files: PathLike, shard: str = "1/1", quiet: bool = False, **settings: Any) -> StudyTable:
@@ -81,8 +86,7 @@ def run_study(given: Mapping[str, Any], shard: str, out: Console) -> StudyTable:
         finally:  # also after Ctrl-C: the table then shows what there is
             summary = summarise(plan, jobs)
             write_tables(plan.folder, summary)
-    out.print(summary["caption"])
-    out.print(_table(summary))
+    print_tables(out, summary)
     out.print(f"Tables and summary.json are in {plan.folder}")
     return StudyTable(plan.folder, summary, sum(job.status == "failed" for job in mine), len(mine))
 
@@ -99,15 +103,23 @@ class _Progress:
         if (result := job.folder.result()) is None:
             outcome = f"failed. {job.folder.error()}"
         else:
-            value = accuracy(result, self._study.selection, self._study.score)
-            outcome = "no labels" if value is None else f"{value:.1%}"
+            outcome = self._scores(job, result)
             self._seconds.setdefault(job.row, []).append(self._since - started)
         number = self._total - len(self._waiting)
         self._out.print(
             f"[{number}/{self._total}] {self._study.rows[job.row].label}, "
             f"{job.settings.test_domain or 'all sites'}, seed {job.settings.seed}: "
-            f"{outcome}{self._time_left()}"
+            f"{outcome}{self._time_left()}",
+            soft_wrap=result is None,  # a cause may hold a path, and a score must not be broken
         )
+
+    def _scores(self, job: Job, result: dict[str, Any]) -> str:
+        rule = (self._study.selection, self._study.score)
+        if (value := accuracy(result, *rule)) is None:
+            return "no labels"
+        text = f"{value:.1%}" + " at round 0" * kept_round_0(result, self._study.selection)
+        alone = unadapted(result, *rule) if job.settings.adapts else None
+        return text if alone is None else f"{text}, and {alone:.1%} without adapting"
 
     def _time_left(self) -> str:
         if not self._waiting or not self._seconds:
@@ -116,12 +128,3 @@ class _Progress:
         usual = statistics.fmean(by_row.values())
         left = sum(by_row.get(job.row, usual) for job in self._waiting)
         return f" (about {datetime.timedelta(seconds=round(left))} left)"
-
-
-def _table(summary: dict[str, Any]) -> Table:
-    header, *rows = cells(summary)
-    columns = [Column(name, justify="right", overflow="fold") for name in header[1:]]
-    table = Table(Column(overflow="fold"), *columns)
-    for row in rows:
-        table.add_row(*row)
-    return table

@@ -21,6 +21,7 @@ from scope_flwr.runs.model_file import load_model
 # Raise this when a change to shared code gives other results for the same settings. For one
 # method's code, raise `version:` in its file.
 RESULTS_VERSION = 1
+PRIVACY_VERSION = 2  # likewise, for a change to runs with dp_epsilon alone
 
 # Fingerprints stand for the data and the model, and names for the methods' files.
 _LEFT_OUT = (*PACE, "output_dir", "dataset", "data_dir", "model", "method", "recipe_of")
@@ -55,6 +56,8 @@ def identity(settings: Settings, data: str, backbone: list[Any]) -> str:
 
         rule = code_digest(source_of(load_rule(settings.agg_strategy)))
     code = [RESULTS_VERSION, method.versions, user_code_digest(method), rule]
+    if settings.dp_epsilon:  # the private runs of release 0.2.0 had too little noise
+        code.append(PRIVACY_VERSION)
     return _identity(settings, data, backbone, code)
 
 
@@ -94,6 +97,7 @@ def _said(settings: Settings) -> dict[str, Any]:
     values, declared = settings.as_dict(), our_settings()
     # Where these change anything, the fingerprint differs.
     del values["backbone_reading"], values["backbone_projection"], values["data_reading"]
+    del values["pixel_rule"], values["check_contrast"]
     for key in ("calibrate", "flag_unfamiliar", "estimate_new_site"):  # these change no answer
         del values[key]
     if values["window"] == "auto":

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +10,14 @@ from scipy import special
 
 from scope_flwr.algorithms.scores import NAMES
 from scope_flwr.data.splits import POOL
+from scope_flwr.experiments.extras import lacking
 from scope_flwr.experiments.jobs import Job
 from scope_flwr.experiments.study import Study
 
 FORMAT_VERSION = 1
 
 Scores = dict[str, dict[int, float]]  # by domain and seed
+Cells = Mapping[str, float | None]  # by domain
 
 _RULES = {
     "validation": "The round is chosen on the training sites' validation images.",
@@ -47,10 +49,6 @@ def summarise(study: Study, jobs: list[Job]) -> dict[str, Any]:
         f"mean ± standard error over seeds {seeds}" if study.seeds[1:] else f"seed {seeds} only"
     )
     scored = _SCORED[first.protocol].replace("accuracy", NAMES[study.score])
-    by_row = [
-        _scores(study, domains, [job for job in jobs if job.row == index])
-        for index in range(len(study.rows))
-    ]
     return {
         "format_version": FORMAT_VERSION,
         "protocol": first.protocol,
@@ -60,39 +58,100 @@ def summarise(study: Study, jobs: list[Job]) -> dict[str, Any]:
         "dataset": dataset,
         "domains": domains,
         "seeds": study.seeds,
-        "rows": [
-            {"label": row.label, "settings": row.varied}
-            | _row(study, by_row[index], [job for job in jobs if job.row == index])
-            | {"difference": _difference(study, by_row[index], by_row[0]) if index else None}
-            for index, row in enumerate(study.rows)
-        ],
+        "rows": _rows(study, domains, jobs),
     }
 
 
 def accuracy(result: dict[str, Any], selection: str, score: str = "accuracy") -> float | None:
-    if selection == "validation" or "test_accuracy_by_round" not in result:
+    if (number := _round_on_curve(result, selection)) is None:
         return result.get(f"test_{score}")
-    curve = {int(number): value for number, value in result["test_accuracy_by_round"].items()}
-    trained = [curve[number] for number in sorted(curve) if number] or [curve[0]]
-    return float(trained[-1] if selection == "last" else max(trained))
+    return _curve(result, "test_accuracy_by_round")[number]
 
 
-def _cells(job: Job, study: Study) -> Mapping[str, float | None]:
+def unadapted(result: dict[str, Any], selection: str, score: str = "accuracy") -> float | None:
+    """The score of the same round as `accuracy`, with no adapting. Older results have none."""
+    if (number := _round_on_curve(result, selection)) is None:
+        return result.get(f"test_{score}_unadapted")
+    return _curve(result, "test_accuracy_unadapted_by_round").get(number)
+
+
+def kept_round_0(result: dict[str, Any], selection: str) -> bool:
+    """Whether a run trained, and yet counts with the model that it started from."""
+    is_start = result.get("selected_round") == 0 and _round_on_curve(result, selection) is None
+    return is_start and bool(result.get("rounds"))
+
+
+def _round_on_curve(result: dict[str, Any], selection: str) -> int | None:
+    """The round that `last` or `oracle` takes, or None for the one that the run kept."""
+    if selection == "validation" or not (curve := _curve(result, "test_accuracy_by_round")):
+        return None
+    trained = sorted(number for number in curve if number) or [0]
+    return trained[-1] if selection == "last" else max(trained, key=curve.__getitem__)
+
+
+def _curve(result: dict[str, Any], key: str) -> dict[int, float]:
+    return {int(number): float(value) for number, value in result.get(key, {}).items()}
+
+
+def _rows(study: Study, domains: list[str], jobs: list[Job]) -> list[dict[str, Any]]:
+    by_row = [[job for job in jobs if job.row == index] for index in range(len(study.rows))]
+    scores = [_scores(study, domains, own, _cells) for own in by_row]
+    alone = [_scores(study, domains, own, _unadapted_cells) for own in by_row]
+    adapting = [own for row, own in zip(study.rows, alone, strict=True) if row.settings.adapts]
+    has_both = any(found for own in adapting for found in own.values())
+    lacks = lacking([row.settings for row in study.rows])
+
+    def figures(of_rows: list[Scores], index: int) -> dict[str, Any]:
+        difference = _difference(study, of_rows[index], of_rows[0]) if index else None
+        return _figures(study, of_rows[index]) | {"difference": difference}
+
+    return [
+        {
+            "label": row.label,
+            "settings": row.varied,
+            **figures(scores, index),
+            "unadapted": figures(alone, index) if has_both else None,
+            "lacks": lacks[index],
+            "round_0_kept": _runs_at_round_0(study, domains, by_row[index]),
+            "runs": [_run(study, job) for job in by_row[index]],
+        }
+        for index, row in enumerate(study.rows)
+    ]
+
+
+def _result(job: Job) -> dict[str, Any]:
+    return (job.folder.result() if job.status == "finished" else None) or {}
+
+
+def _cells(job: Job, study: Study) -> Cells:
     """The columns that a run fills."""
-    result = job.folder.result() if job.status == "finished" else None
     if domain := job.settings.test_domain:
-        return {domain: None if result is None else accuracy(result, study.selection, study.score)}
-    by_domain = (result or {}).get(f"test_{study.score}_by_domain", {})
+        return {domain: accuracy(_result(job), study.selection, study.score)}
+    by_domain = _result(job).get(f"test_{study.score}_by_domain", {})
     return by_domain if job.settings.partition == "domain" else {"sites": by_domain.get(POOL)}
 
 
-def _scores(study: Study, domains: list[str], jobs: list[Job]) -> Scores:
+def _unadapted_cells(job: Job, study: Study) -> Cells:
+    if not (domain := job.settings.test_domain):
+        return {}
+    read = unadapted if job.settings.adapts else accuracy
+    return {domain: read(_result(job), study.selection, study.score)}
+
+
+def _scores(
+    study: Study, domains: list[str], jobs: list[Job], cells: Callable[[Job, Study], Cells]
+) -> Scores:
     scores: Scores = {domain: {} for domain in domains}
     for job in jobs:
-        for domain, score in _cells(job, study).items():
+        for domain, score in cells(job, study).items():
             if score is not None:
                 scores[domain][job.settings.seed] = score
     return scores
+
+
+def _runs_at_round_0(study: Study, domains: list[str], jobs: list[Job]) -> dict[str, int]:
+    kept = [job for job in jobs if kept_round_0(_result(job), study.selection)]
+    return {domain: len(found) for domain, found in _scores(study, domains, kept, _cells).items()}
 
 
 def _by_seed(study: Study, scores: Scores) -> dict[int, float]:
@@ -102,16 +161,24 @@ def _by_seed(study: Study, scores: Scores) -> dict[int, float]:
 
 
 def _difference(study: Study, scores: Scores, first: Scores) -> dict[str, Any] | None:
-    """From the first row, paired by seed, with Student's 95% interval. A seed fixes the splits."""
+    """From the first row, paired by seed. A seed fixes the splits."""
     mine, theirs = _by_seed(study, scores), _by_seed(study, first)
-    gaps = [mine[seed] - theirs[seed] for seed in mine if seed in theirs]
-    if (error := _standard_error(gaps)) is None:
+    return paired_difference([mine[seed] - theirs[seed] for seed in mine if seed in theirs])
+
+
+def paired_difference(gaps: list[float]) -> dict[str, Any] | None:
+    """The gaps' mean with Student's 95% interval, or None if they show no spread.
+
+    Scores move in whole images, so a few seeds often tie. An interval of no width would then claim
+    a certainty that they cannot give.
+    """
+    if (error := _standard_error(gaps)) is None or error < 1e-9:
         return None
     mean, reach = statistics.fmean(gaps), error * float(special.stdtrit(len(gaps) - 1, 0.975))
     return {"mean": mean, "interval": [mean - reach, mean + reach], "seeds": len(gaps)}
 
 
-def _row(study: Study, scores: Scores, jobs: list[Job]) -> dict[str, Any]:
+def _figures(study: Study, scores: Scores) -> dict[str, Any]:
     means = {domain: statistics.fmean(found.values()) for domain, found in scores.items() if found}
     # A mean over some of the domains would not be comparable with the other rows.
     worst = min(means, key=means.__getitem__) if len(means) == len(scores) else None
@@ -131,16 +198,16 @@ def _row(study: Study, scores: Scores, jobs: list[Job]) -> dict[str, Any]:
             }
             for domain, found in scores.items()
         },
-        "runs": [
-            {
-                "folder": job.folder.path.relative_to(study.folder).as_posix(),
-                "test_domain": job.settings.test_domain,
-                "seed": job.settings.seed,
-                "status": job.status,
-                "error": job.folder.error(),
-            }
-            for job in jobs
-        ],
+    }
+
+
+def _run(study: Study, job: Job) -> dict[str, Any]:
+    return {
+        "folder": job.folder.path.relative_to(study.folder).as_posix(),
+        "test_domain": job.settings.test_domain,
+        "seed": job.settings.seed,
+        "status": job.status,
+        "error": job.folder.error(),
     }
 
 

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from scope_flwr.experiments import marks
 from scope_flwr.files import spreadsheet_text, write_atomically, write_json
 
 _LATEX = {c: f"\\{c}" for c in "&%$#_{}"} | {
@@ -17,7 +18,10 @@ _LATEX = {c: f"\\{c}" for c in "&%$#_{}"} | {
     "[": "{[}",
     "*": "{*}",
     "±": r"$\pm$",
+    marks.IN_EVERY_RUN: r"$^\dagger$",
+    marks.IN_SOME_RUNS: r"$^\ddagger$",
 }
+_UNADAPTED = "The same models without adapting to the held-out images, as with --no-adapt."
 
 
 def write_tables(folder: Path, summary: dict[str, Any]) -> None:
@@ -26,20 +30,30 @@ def write_tables(folder: Path, summary: dict[str, Any]) -> None:
         write_atomically(folder / f"table.{suffix}", text(summary).encode())
 
 
+def parts(summary: dict[str, Any]) -> list[dict[str, Any]]:
+    """The summary, and then one like it with the scores without adapting, if it has those."""
+    if not summary["rows"][0]["unadapted"]:
+        return [summary]
+    rows = [row | row["unadapted"] for row in summary["rows"]]
+    return [summary, summary | {"rows": rows, "caption": _UNADAPTED}]
+
+
 def cells(summary: dict[str, Any]) -> list[list[str]]:
     """The header and the rows, as text. An incomplete cell says how many runs it has."""
-    table = [["", *summary["domains"], "Mean", "Worst"]]
+    domains = summary["domains"]
+    table = [["", *domains, "Mean", "Worst"]]
     for row in summary["rows"]:
-        own = [row["cells"][domain] for domain in summary["domains"]]
+        worst = [row["worst_domain"]] if row["worst_domain"] else []
+        own = [row["cells"][domain] for domain in domains]
         runs = [sum(cell[key] for cell in own) for key in ("runs", "expected")]
-        table.append(
-            [
-                row["label"],
-                *(_cell(c["accuracy"], c["stderr"], c["runs"], c["expected"]) for c in own),
-                _cell(row["mean_accuracy"], row["mean_stderr"], *runs),
-                _cell(row["worst_accuracy"], None, *runs),
-            ]
-        )
+        texts = [
+            *(_cell(c["accuracy"], c["stderr"], c["runs"], c["expected"]) for c in own),
+            _cell(row["mean_accuracy"], row["mean_stderr"], *runs),
+            _cell(row["worst_accuracy"], None, *runs),
+        ]
+        rests_on = [*([domain] for domain in domains), domains if worst else [], worst]
+        signs = (marks.round_0_mark(row, some) for some in rests_on)
+        table.append([marks.label(summary, row), *map(str.__add__, texts, signs)])
     return with_differences(without_lone_totals(table), summary)
 
 
@@ -72,34 +86,55 @@ def markdown(summary: dict[str, Any]) -> str:
     def line(row: list[str]) -> str:
         return "| " + " | ".join(re.sub(r"([\\|*`<\[$]|\b_)", r"\\\1", cell) for cell in row) + " |"
 
-    header, *rows = cells(summary)
-    rule = "|---|" + "---:|" * (len(header) - 1)
-    return "\n".join([summary["caption"], "", line(header), rule, *map(line, rows), ""])
+    lines = []
+    for part in parts(summary):
+        header, *rows = cells(part)
+        rule = "|---|" + "---:|" * (len(header) - 1)
+        lines += [part["caption"], "", line(header), rule, *map(line, rows), ""]
+    return "\n".join(lines + [f"{note}\n" for note in marks.notes(summary)])
 
 
 def _latex(summary: dict[str, Any]) -> str:
     def escaped(text: str) -> str:
         return "".join(_LATEX.get(character, character) for character in text)
 
-    table = cells(summary)
-    header, *rows = (" & ".join(map(escaped, row)) + r" \\" for row in table)
-    columns = "l" + "r" * (len(table[0]) - 1)
-    lines = [r"% Needs \usepackage{booktabs}.", r"\begin{table}", r"\centering"]
-    lines += [rf"\caption{{{escaped(summary['caption'])}}}", rf"\begin{{tabular}}{{{columns}}}"]
-    lines += [r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
-    return "\n".join([*lines, r"\end{tabular}", r"\end{table}", ""])
+    lines = [r"% Needs \usepackage{booktabs}."]
+    for part in parts(summary):
+        table = cells(part)
+        header, *rows = (" & ".join(map(escaped, row)) + r" \\" for row in table)
+        columns = "l" + "r" * (len(table[0]) - 1)
+        caption = escaped(" ".join([part["caption"], *marks.notes(part)])).replace("--", "-{}-")
+        lines += [r"\begin{table}", r"\centering", rf"\caption{{{caption}}}"]
+        lines += [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule", *rows]
+        lines += [r"\bottomrule", r"\end{tabular}", r"\end{table}", ""]
+    return "\n".join(lines)
 
 
 def _csv(summary: dict[str, Any]) -> str:
     """Plain numbers from 0 to 1, one to a cell, for further analysis."""
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    fields = ("accuracy", "stderr", "runs")
-    totals = ("mean_accuracy", "mean_stderr", "worst_accuracy", "complete")
-    names = [spreadsheet_text(f"{domain} {f}") for domain in summary["domains"] for f in fields]
-    writer.writerow(["row", "selection", *names, *totals])
-    for row in summary["rows"]:
-        values = [row["cells"][domain][field] for domain in summary["domains"] for field in fields]
-        label = spreadsheet_text(row["label"])
-        writer.writerow([label, summary["selection"], *values, *(row[key] for key in totals)])
+    rows = [_csv_row(summary, row) for row in summary["rows"]]
+    writer.writerow(spreadsheet_text(name) for name, _ in rows[0])
+    writer.writerows([value for _, value in row] for row in rows)
     return text.getvalue()
+
+
+def _csv_row(summary: dict[str, Any], row: dict[str, Any]) -> list[tuple[str, Any]]:
+    """Each column's name and value. A new column goes last, so that the others keep their place."""
+
+    def figures(own: dict[str, Any], suffix: str) -> list[tuple[str, Any]]:
+        fields = ("accuracy", "stderr", "runs")
+        totals = ("mean_accuracy", "mean_stderr", "worst_accuracy", "complete")
+        found = [(f"{d} {f}", own["cells"][d][f]) for d in summary["domains"] for f in fields]
+        found += [(key, own[key]) for key in totals]
+        return [(name + suffix, value) for name, value in found]
+
+    return [
+        ("row", spreadsheet_text(row["label"])),
+        ("selection", summary["selection"]),
+        *figures(row, ""),
+        ("lacks", "; ".join(map(marks.lack_in_words, row["lacks"]))),
+        *((f"{domain} round_0_kept", runs) for domain, runs in row["round_0_kept"].items()),
+        *(figures(row["unadapted"], "_unadapted") if row["unadapted"] else []),
+    ]

@@ -1,12 +1,16 @@
 """Read a study folder, and choose the runs that stand for it."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from scope_flwr.algorithms.scores import NAMES
+from scope_flwr.config import find_method, stored_settings
 from scope_flwr.errors import ScopeError
+from scope_flwr.experiments.extras import lacking
+from scope_flwr.experiments.summary import kept_round_0
 from scope_flwr.files import check_version, read_mapping
 from scope_flwr.report.run import Run, read_run
 from scope_flwr.report.words import without_paths
@@ -89,7 +93,29 @@ def read_study(path: str | os.PathLike[str]) -> Study:
     for key in ("rows", "domains", "seeds", "selection", "caption", "dataset"):
         if key not in summary:
             raise ScopeError(f"{file} is not the summary of a study: it has no '{key}'.")
-    return Study(summary, [_read_row(Path(path), row) for row in summary["rows"]])
+    rows = [_read_row(Path(path), row) for row in summary["rows"]]
+    if not all("lacks" in row.summary for row in rows):
+        _add_marks(summary, rows)
+    return Study(summary, rows)
+
+
+def _add_marks(summary: dict[str, Any], rows: list[Row]) -> None:
+    """An earlier release's summary has no marks, so they are worked out from its runs."""
+    known = []
+    for row in rows:
+        runs = row.runs.items()
+        kept = [fold for (fold, _), run in runs if kept_round_0(run.result, summary["selection"])]
+        counts = {
+            domain: kept.count(domain) + kept.count(ALL_SITES) for domain in summary["domains"]
+        }
+        row.summary.update(lacks=[], round_0_kept=counts, unadapted=None)
+        if first := next((run for _, run in runs), None):
+            with suppress(ScopeError):  # without its method's file, nothing says what it could have
+                settings = stored_settings(first.settings, first.folder.traits())
+                find_method(settings.method)
+                known.append((row, settings))
+    for (row, _), lacks in zip(known, lacking([settings for _, settings in known]), strict=True):
+        row.summary["lacks"] = lacks
 
 
 def _read_row(folder: Path, summary: dict[str, Any]) -> Row:

@@ -4,7 +4,8 @@ from typing import Any
 
 from scope_flwr.algorithms.predictions import Predictions, pool
 from scope_flwr.algorithms.scores import titled
-from scope_flwr.experiments.tables import with_differences, without_lone_totals
+from scope_flwr.experiments import marks
+from scope_flwr.experiments.tables import parts, with_differences, without_lone_totals
 from scope_flwr.report import figures
 from scope_flwr.report.figures.accuracy import MOST_DOMAINS
 from scope_flwr.report.figures.style import COLOURS
@@ -43,14 +44,14 @@ def study_page(study: Study) -> Page:
         *_detail_sections(study),
         record_section(study.runs, skip=("seed", "test_domain")),
     ]
-    parts = [
+    facts = [
         counted(len(study.domains), "domain" if study.at_home else "held-out domain"),
         f"seeds {', '.join(map(str, summary['seeds']))}",
         f"{len(study.runs)} of {counted(sum(len(r.summary['runs']) for r in study.rows), 'run')}",
         _SELECTION.get(summary["selection"], summary["selection"]),
     ]
     title = f"Study on {dataset_name(summary['dataset'])}"
-    return Page(title, " · ".join(parts), _headlines(study), sections)
+    return Page(title, " · ".join(facts), _headlines(study), sections)
 
 
 def _headlines(study: Study) -> list[Headline]:
@@ -58,16 +59,21 @@ def _headlines(study: Study) -> list[Headline]:
     if row is None or row.summary["mean_accuracy"] is None:
         return []
     own = row.summary
-    marks = " (oracle)" if study.summary["selection"] == "oracle" else ""
-    marks += "" if own["complete"] else " (incomplete)"
+    qualifier = " (oracle)" if study.summary["selection"] == "oracle" else ""
+    qualifier += "" if own["complete"] else " (incomplete)"
     worst = own["worst_domain"] + (
         "" if study.at_home else ": the more careful guide to a new site"
     )
     mean = _estimate(own["mean_accuracy"], own["mean_stderr"])
     detail = row.label + ("" if own["mean_stderr"] is None else "; ± one standard error")
-    headlines = [Headline(f"Mean {study.score}{marks}", f"{mean}%", detail)]
+    headlines = [Headline(f"Mean {study.score}{qualifier}", f"{mean}%", detail)]
+    if (alone := own["unadapted"]) and alone["mean_accuracy"] is not None:
+        mean = _estimate(alone["mean_accuracy"], alone["mean_stderr"])
+        headlines.append(Headline(f"Without adapting{qualifier}", f"{mean}%", detail))
     if len(study.domains) > 1:
-        headlines.append(Headline(f"Worst domain{marks}", percent(own["worst_accuracy"]), worst))
+        headlines.append(
+            Headline(f"Worst domain{qualifier}", percent(own["worst_accuracy"]), worst)
+        )
     return headlines
 
 
@@ -77,21 +83,24 @@ def _estimate(mean: float | None, error: float | None) -> str:
     return f"{100 * mean:.1f}" + ("" if error is None else f" ± {100 * error:.1f}")
 
 
-def _cell(cell: dict[str, Any]) -> str:
+def _cell(row: dict[str, Any], domain: str) -> str:
+    cell = row["cells"][domain]
     short = cell["runs"] < cell["expected"]
-    mark = f"\n({cell['runs']} of {counted(cell['expected'], 'run')})" if short else ""
-    return _estimate(cell["accuracy"], cell["stderr"]) + mark
+    runs = f"\n({cell['runs']} of {counted(cell['expected'], 'run')})" if short else ""
+    return _estimate(cell["accuracy"], cell["stderr"]) + marks.round_0_mark(row, [domain]) + runs
 
 
-def _table_row(row: Row, domains: list[str]) -> list[str]:
-    own = row.summary
-    mean = _estimate(own["mean_accuracy"], own["mean_stderr"])
-    worst = _estimate(own["worst_accuracy"], None)
+def _table_row(summary: dict[str, Any], row: dict[str, Any]) -> list[str]:
+    mean = _estimate(row["mean_accuracy"], row["mean_stderr"])
+    worst = _estimate(row["worst_accuracy"], None)
+    if domain := row["worst_domain"]:
+        mean += marks.round_0_mark(row, summary["domains"])
+        worst += f"{marks.round_0_mark(row, [domain])} ({domain})"
     return [
-        row.label,
-        *(_cell(own["cells"][name]) for name in domains),
-        mean if own["complete"] else f"{mean}\n(incomplete)",
-        f"{worst} ({own['worst_domain']})" if own["worst_domain"] else worst,
+        without_paths(marks.label(summary, row)),
+        *(_cell(row, name) for name in summary["domains"]),
+        mean if row["complete"] else f"{mean}\n(incomplete)",
+        worst,
     ]
 
 
@@ -106,16 +115,13 @@ def _table_section(study: Study) -> Section:
     if study.summary["selection"] == "oracle":
         words = "Oracle: each run's round was chosen on the held-out domain. A new site has no "
         blocks.append(Text(f"{words}labels to choose by, and should expect less.", alert=True))
-    header = [
-        f"{study.score[0].upper()}{study.score[1:]} (%)",
-        *study.domains,
-        "Mean",
-        "Worst domain",
-    ]
-    table = [header, *(_table_row(row, study.domains) for row in study.rows)]
-    header, *rows = with_differences(without_lone_totals(table), study.summary)
-    caption = without_paths(study.summary["caption"])
-    blocks.append(Table(header, rows, caption))
+    score = f"{study.score[0].upper()}{study.score[1:]}"
+    for part, name in zip(parts(study.summary), (score, f"{score} without adapting"), strict=False):
+        header = [f"{name} (%)", *study.domains, "Mean", "Worst domain"]
+        table = [header, *(_table_row(part, row) for row in part["rows"])]
+        header, *rows = with_differences(without_lone_totals(table), part)
+        blocks.append(Table(header, rows, without_paths(part["caption"])))
+    blocks += map(Text, marks.notes(study.summary))
     scored = "on its own test images" if study.at_home else "when it was held out"
     blocks += chart(
         "accuracy-by-domain",
@@ -208,9 +214,17 @@ def _pooled(row: Row) -> Predictions | None:
 
 def _pooled_table(study: Study) -> list[Block]:
     pooled = [(row, own) for row in study.rows if (own := _pooled(row))]
+    firsts = {row.label: row.one_per_domain()[0] for row, _ in pooled}
+    calibrated = {label for label, run in firsts.items() if run.settings_read.get("calibrate")}
     head = ["Row", "Accuracy", "95% interval", "Images", "Balanced", "ECE"]
     rows = [
-        [row.label, *share_cells(own.accuracy), percent(own.balanced_accuracy), percent(own.ece)]
+        [
+            without_paths(marks.label(study.summary, row.summary)),
+            *share_cells(own.accuracy),
+            percent(own.balanced_accuracy),
+            percent(own.ece)
+            + "\n(not calibrated)" * bool(calibrated and row.label not in calibrated),
+        ]
         for row, own in pooled
     ]
     note = (
@@ -218,6 +232,8 @@ def _pooled_table(study: Study) -> list[Block]:
         "domains weigh more here than in the table's mean. Predictions are always those of the "
         "round that source validation selected."
     )
+    if any(row.summary["unadapted"] for row in study.rows):
+        note += " They are those with adapting."
     if all(len(own.classes) == 2 for _, own in pooled):
         head += ["Sensitivity", "Specificity", "AUROC"]
         note += f" The positive class is “{pooled[0][1].classes[1]}”."

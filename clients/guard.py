@@ -160,12 +160,13 @@ def _checksum(tensor: Tensor) -> int:
 
 def _leaves(losses: Iterable[Any]) -> set[Tensor]:
     """The tensors that a backward pass from these losses would end at."""
-    waiting, seen = [getattr(loss, "grad_fn", None) for loss in losses], {None}
+    waiting: list[Any] = [getattr(loss, "grad_fn", None) for loss in losses]
+    seen: set[Any] = {None}
     while waiting:
         if (node := waiting.pop()) not in seen:
             seen.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
-    return {node.variable for node in seen if node and hasattr(node, "variable")}
+    return {node.variable for node in seen if hasattr(node, "variable")}
 
 
 def _attribute_with(leaf: Tensor, client: object) -> str | None:

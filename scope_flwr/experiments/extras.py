@@ -25,7 +25,8 @@ def _solves_head(s: Settings) -> bool:
     return s.head_init == "ridge" or ("own_head" in s.traits.reads and solves_own_head(s))
 
 
-_RIDGE, _START = {"head_init": "ridge"}, {"select_start": True}
+_RIDGE: dict[str, Any] = {"head_init": "ridge"}
+_START: dict[str, Any] = {"select_start": True}
 _CHOOSING = _START | {"select_by": "balanced_accuracy", "client_fraction": 1}
 
 EXTRAS = (

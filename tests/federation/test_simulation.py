@@ -158,7 +158,6 @@ def test_the_baselines_share_scopes_splits(run, finished):
 
 def test_scope_with_every_part_off_is_fedavg(run):
     off = {"do_drift": False, "agg_strategy": "fedavg", "ttablend_target": "none"}
-    off["site_centring"] = False
     first, second = (run(method=m, private_blocks_count=0, **off) for m in ("scope", "fedavg"))
     assert same(tensors(first), tensors(second))
 

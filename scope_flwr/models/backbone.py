@@ -11,14 +11,21 @@ import torch
 from torch import nn
 
 from scope_flwr.errors import ScopeError
-from scope_flwr.models.backbones import State, building, rotary, timm_format, transformers_format
+from scope_flwr.models.backbones import (
+    State,
+    building,
+    open_clip_format,
+    rotary,
+    timm_format,
+    transformers_format,
+)
 from scope_flwr.models.backbones.checkpoints import Stored, find_vit
 from scope_flwr.models.backbones.facts import Facts, Findings
 from scope_flwr.models.backbones.families import ClassTokenViT, PooledViT, family_of
 from scope_flwr.models.backbones.image_size import size_warning
 from scope_flwr.models.backbones.normalisation import NAMED, normalisation
 from scope_flwr.models.backbones.text_tower import TOKEN_TABLE, TextTower
-from scope_flwr.models.weight_files import WeightFiles, find_weights, timm_config
+from scope_flwr.models.weight_files import OPEN_CLIP, WeightFiles, find_weights, timm_config
 
 log = logging.getLogger(__name__)
 
@@ -61,10 +68,15 @@ class Backbone:
 
 
 def load_backbone(model: str, image_size: int, facts: Facts = NO_FACTS) -> Backbone:
-    """Load `model` on the CPU in float32, for square images of `image_size`."""
-    files, findings = _with_architecture(find_weights(model), facts), Findings(facts)
+    """Load `model` on the CPU in float32, for square images of `image_size`.
+
+    A fact that changes the features must be in its files or in `facts`. A ScopeError names all
+    that are in neither.
+    """
+    files, findings = find_weights(model), Findings(facts)
     try:
-        backbone = _load(files, image_size, findings)
+        backbone = _load(*_opened(files, findings), image_size, findings)
+        findings.require_stated()
     except ScopeError as error:
         raise ScopeError(f"model={model} cannot be used. {error}") from None
     for message in findings.messages():
@@ -78,12 +90,17 @@ def random_backbone(model: str, image_size: int | None = None, facts: Facts = NO
     Without `image_size` it takes images of two patches a side.
     """
     files = find_weights(_SAME_ARCHITECTURE.get(model, model), weights=False)
-    config, findings = _with_architecture(files, facts).config, Findings(facts)
-    state = _timm_named(find_vit(files.weights, findings), config)[0] if files.weights else {}
+    findings, stored = Findings(facts), None
+    if files.weights:
+        files, stored = _opened(files, findings)
+    else:
+        files = _with_architecture(files, facts)
+    config = files.config
+    state = _timm_named(stored, config)[0] if stored else {}
     if image_size is None:
         image_size = 2 * building.empty_vit(config, state, 224, findings).patch_embed.patch_size[0]
-    if state:
-        return dataclasses.replace(load_backbone(model, image_size, facts), text=None)
+    if stored:
+        return dataclasses.replace(_load(files, stored, image_size, findings), text=None)
     vit = building.empty_vit(config, state, image_size, findings)
     if (width := _projected_width(config)) and facts.projection is not False:
         vit.head = nn.Linear(vit.embed_dim, width)
@@ -103,8 +120,30 @@ def fingerprint_of(state: State) -> str:
     return digest.hexdigest()
 
 
-def _load(files: WeightFiles, image_size: int, findings: Findings) -> Backbone:
-    config, stored = files.config, find_vit(files.weights, findings)
+def _opened(files: WeightFiles, findings: Findings) -> tuple[WeightFiles, Stored]:
+    """The tensors, and the files with the one config that is about them."""
+    stored, given = find_vit(files.weights, findings), findings.facts
+    whole = stored.beside("visual", "visual.trunk") or {}
+    if OPEN_CLIP in files.config and not given.guesses and _is_open_clips(stored, files.config):
+        files, findings.facts = open_clip_format.applied(files, given)
+        files = dataclasses.replace(files, is_config_borrowed=False)
+    else:
+        config = {key: value for key, value in files.config.items() if key != OPEN_CLIP}
+        files = dataclasses.replace(files, config=config)
+    is_projected = whole.keys() & {"visual.proj", "visual.head.proj.weight"}
+    if is_projected and findings.facts.projection is None and not given.guesses:
+        findings.facts = dataclasses.replace(findings.facts, projection=True)
+    return _with_architecture(files, given), stored
+
+
+def _is_open_clips(stored: Stored, config: dict[str, Any]) -> bool:
+    """A folder may hold one model in several libraries' formats, each with its own config."""
+    is_tower = stored.beside("visual", "visual.trunk") is not None
+    return is_tower or not config.keys() & {"architecture", "model_type"}
+
+
+def _load(files: WeightFiles, stored: Stored, image_size: int, findings: Findings) -> Backbone:
+    config = files.config
     state, hashed = _timm_named(stored, config)
     heads = stored.arguments.get("num_heads")
     if isinstance(heads, int) and not config and findings.facts.heads is None:
@@ -136,10 +175,13 @@ def _with_architecture(files: WeightFiles, facts: Facts) -> WeightFiles:
         return files
     name = facts.architecture.partition(".")[0]
     timm_format.check_name(name)
+    others = {key: value for key, value in files.config.items() if key == OPEN_CLIP}
     if "." in facts.architecture:  # a tag names weights, and with them their normalisation
-        return dataclasses.replace(files, config=timm_config(facts.architecture))
+        config = timm_config(facts.architecture) | others
+        return dataclasses.replace(files, config=config, is_config_borrowed=False)
     kept = {k: v for k, v in timm_format.stated(files.config).items() if k in ("mean", "std")}
-    return dataclasses.replace(files, config={"architecture": name, "pretrained_cfg": kept})
+    config = {"architecture": name, "pretrained_cfg": kept} | others
+    return dataclasses.replace(files, config=config)
 
 
 def _timm_named(stored: Stored, config: dict[str, Any]) -> tuple[State, State]:
@@ -154,9 +196,13 @@ def _timm_named(stored: Stored, config: dict[str, Any]) -> tuple[State, State]:
             whole = stored.beside("visual", "visual.trunk", "vision_encoder")
             hashed = state if whole is None else _floats(whole)
             projection = (whole or {}).get("visual.head.proj.weight")  # OpenCLIP's
+            if OPEN_CLIP in config and whole and "visual.head.proj.bias" in whole:
+                state = state | {"head.bias": whole["visual.head.proj.bias"].float()}
         if projection is not None:
             state = state | {"head.weight": projection.float()}
-        return state if timm_format.is_eva(config) else timm_format.to_timm_names(state), hashed
+        if not timm_format.is_eva(config):
+            state = timm_format.to_timm_names(state)
+        return open_clip_format.finished(state, config) if OPEN_CLIP in config else state, hashed
     except KeyError as error:
         raise ScopeError(f"It is not a complete ViT: {error} is missing.") from None
 

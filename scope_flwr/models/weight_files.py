@@ -3,7 +3,7 @@
 import json
 import re
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
@@ -15,7 +15,12 @@ ALIASES = {"clip_moe_style": "vit_base_patch16_clip_224.laion2b"}
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
+# The key under which a config holds open_clip_config.json, so that an export keeps that too.
+OPEN_CLIP = "open_clip"
+
 _WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
+_OPEN_CLIP_FILES = ("open_clip_model.safetensors", "open_clip_pytorch_model.bin")
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,9 @@ class WeightFiles:
     config: dict[str, Any]
     preprocessor: dict[str, Any]
     place: "_Folder | _Repository | None" = None
+    # The file's name gave an architecture with no tag, so the config is only that of timm's
+    # default weights for it.
+    is_config_borrowed: bool = False
 
     def beside(self, name: str) -> Path | None:
         """A further file of the model, which is downloaded only now."""
@@ -40,16 +48,17 @@ def find_weights(model: str, *, weights: bool = True) -> WeightFiles:
     name = ALIASES.get(model, model)
     path = Path(name).expanduser()
     if path.is_file():
-        config = _read_json(_Folder(path.parent).first("config.json"))
-        if not config and is_timm_name(path.stem):
-            config = timm_config(path.stem)
         folder = _Folder(path.parent)
-        return WeightFiles([path], config, _preprocessor(folder, config), folder)
+        config, is_borrowed = _read_json(folder.first("config.json")), False
+        if not config and is_timm_name(path.stem):
+            config, is_borrowed = timm_config(path.stem), "." not in path.stem
+        config |= _open_clip_config(folder)
+        return WeightFiles([path], config, _preprocessor(folder, config), folder, is_borrowed)
     if path.is_dir():
         return _from_files(_Folder(path), weights)
     if is_timm_name(name):
         return _from_timm(name, weights)
-    if path.suffix in (".safetensors", ".bin", ".pt", ".pth") or path.parent.parts[:1] == ("..",):
+    if path.suffix in _WEIGHT_SUFFIXES or path.parent.parts[:1] == ("..",):
         raise ScopeError(f"model={model}: there is no such file or folder.")
     if HUB_ID.fullmatch(name):
         return _from_hub(name, weights)
@@ -114,19 +123,42 @@ def _from_hub(name: str, weights: bool) -> WeightFiles:
 
 def _from_files(place: _Folder | _Repository, weights: bool) -> WeightFiles:
     config = _read_json(place.first("config.json"))
-    if not weights and config:
+    if not weights and config.keys() & {"architecture", "model_type"}:
         return WeightFiles([], config, {})
-    found = place.first(*_WEIGHT_FILES)
-    if found is None:
-        raise ScopeError(f"{place.name} holds no weights: expected {' or '.join(_WEIGHT_FILES)}.")
+    names = (*_WEIGHT_FILES, *_OPEN_CLIP_FILES)
+    if (found := place.first(*names)) is None:
+        raise ScopeError(f"{place.name} holds no weights: expected {' or '.join(names)}.")
+    # The hub is asked only if need be, so that a model that is in the cache opens offline.
+    if found.name in _OPEN_CLIP_FILES or isinstance(place, _Folder):
+        config |= _open_clip_config(place)
     files = [found]
     if found.suffix == ".json":
         files = []
-        for name in sorted(set(_read_json(found)["weight_map"].values())):
+        for name in _shard_names(found):
             if (shard := place.first(name)) is None:
                 raise ScopeError(f"{place.name} lacks the weights file {name}.")
             files.append(shard)
     return WeightFiles(files, config, _preprocessor(place, config), place)
+
+
+def _shard_names(index: Path) -> list[str]:
+    """Whoever published the model wrote these, so none may lead to another file of this machine."""
+    shards = _read_json(index).get("weight_map")
+    if not shards or not isinstance(shards, dict):
+        raise ScopeError(f"{index} has no weight_map that names the files of the weights.")
+    for name in shards.values():
+        is_plain = isinstance(name, str) and not re.search(r"^[/~]|[\\:\0]", name)
+        if not is_plain or ".." in PurePosixPath(name).parts or not name.endswith(_WEIGHT_SUFFIXES):
+            raise ScopeError(
+                f"{index} names {name!r} as a shard, which is not a weights file inside the "
+                "model's own folder."
+            )
+    return sorted(set(shards.values()))
+
+
+def _open_clip_config(place: _Folder | _Repository) -> dict[str, Any]:
+    said = _read_json(place.first("open_clip_config.json"))
+    return {OPEN_CLIP: said} if said else {}
 
 
 def _preprocessor(place: _Folder | _Repository, config: dict[str, Any]) -> dict[str, Any]:
@@ -165,9 +197,12 @@ def timm_config(name: str) -> dict[str, Any]:
 
 def _read_json(path: Path | None) -> dict[str, Any]:
     try:
-        return json.loads(path.read_bytes()) if path else {}
+        content = json.loads(path.read_bytes()) if path else {}
     except ValueError as error:
         raise ScopeError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise ScopeError(f"{path} must hold a JSON object.")
+    return content
 
 
 def _line(error: Exception) -> str:

@@ -2,11 +2,14 @@
 
 import json
 
+import pytest
 import timm
 import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
+from scope_flwr.config.groups import SHARED
+from scope_flwr.errors import ScopeError
 from scope_flwr.models.backbone import load_backbone
 from scope_flwr.models.backbones.facts import Facts
 
@@ -48,6 +51,13 @@ def transformers_model(kind):
     return shaken(make[kind](transformers))
 
 
+def save_transformers(folder, model, **options):
+    model.save_pretrained(folder, **options)
+    pixels = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    (folder / "preprocessor_config.json").write_text(json.dumps(pixels))
+    return folder
+
+
 def tokenizer():
     words = ["<unk>", "<pad>", ".", "<start>", "<end>", "an", "a", "image", "of"]
     words += ["across", "down", "plain", "stripes", "flat"]
@@ -60,7 +70,7 @@ def tokenizer():
 
 def write_with_text(folder, kind):
     if not folder.exists():
-        transformers_model(kind).save_pretrained(folder)
+        save_transformers(folder, transformers_model(kind))
         tokenizer().save(str(folder / "tokenizer.json"))
         (folder / "tokenizer_config.json").write_text(json.dumps({"pad_token": "<pad>"}))
     return folder
@@ -96,6 +106,14 @@ def features(model, size=16, **facts):
     found = family.pool(vit, family.run_last_block(vit.blocks[-1], tokens))
     assert found.shape[1] == backbone.feature_width
     return found
+
+
+def likely_facts(model, size=16):
+    """Those that the refusal of `model` offers, read as the settings would read them."""
+    with pytest.raises(ScopeError, match="do not state every fact") as refusal:
+        load_backbone(str(model), size)
+    pairs = (word.split("=") for word in str(refusal.value).splitlines()[-1].split())
+    return {key.removeprefix("backbone_"): SHARED[key].convert(value) for key, value in pairs}
 
 
 def assert_close(found, expected):

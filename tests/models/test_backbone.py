@@ -10,6 +10,9 @@ from safetensors.torch import load_file, save_file
 
 from scope_flwr.errors import ScopeError
 from scope_flwr.models.backbone import load_backbone
+from scope_flwr.models.backbones.facts import Facts
+from scope_flwr.models.weight_files import find_weights
+from tests.models.helpers import likely_facts, save_transformers
 
 
 def assert_same_features(name, size, reference):
@@ -43,7 +46,7 @@ def test_a_folder_saved_by_transformers_loads_from_its_shards(tmp_path, kind):
             use_swiglu_ffn=kind == "swiglu", layerscale_value=0.5, **sizes
         )
     reference = transformers.AutoModel.from_config(config)
-    reference.save_pretrained(tmp_path, max_shard_size="100KB")
+    save_transformers(tmp_path, reference, max_shard_size="100KB")
     assert_same_features(str(tmp_path), 32, reference)
 
 
@@ -51,8 +54,10 @@ def test_a_folder_saved_by_transformers_loads_from_its_shards(tmp_path, kind):
 def test_the_papers_clip_architecture_loads_from_a_bare_file(tmp_path, stem):
     reference = timm.create_model("vit_base_patch16_clip_224.laion2b", img_size=32).eval()
     save_file(reference.state_dict(), tmp_path / f"{stem}.safetensors")
-    backbone = load_backbone(str(tmp_path / f"{stem}.safetensors"), 32)
-    (tmp_path / f"{stem}.safetensors").unlink()
+    file = tmp_path / f"{stem}.safetensors"
+    facts = likely_facts(file, 32) if stem == "weights" else {}
+    backbone = load_backbone(str(file), 32, Facts(**facts))
+    file.unlink()
     pixels = torch.randn(1, 3, 32, 32)
     with torch.no_grad():
         found, expected = backbone.vit.forward_features(pixels), reference.forward_features(pixels)
@@ -91,6 +96,27 @@ def test_weights_that_do_not_load_whole_are_an_error(tiny, tmp_path, damage, mes
     damage(state)
     save_file(state, folder / "model.safetensors")
     with pytest.raises(ScopeError, match=message):
+        load_backbone(str(folder), 16)
+
+
+@pytest.mark.parametrize(
+    "name", ["../own.safetensors", "a/../../own.safetensors", "{own}", "..\\own.bin", "a.toml", 7]
+)
+def test_an_index_cannot_name_a_file_outside_the_model(tiny, tmp_path, name):
+    own = shutil.copy(f"{tiny['model']}/model.safetensors", tmp_path / "own.safetensors")
+    (tmp_path / "vit" / "a").mkdir(parents=True)
+    shards = {"weight_map": {"cls_token": str(own) if name == "{own}" else name}}
+    (tmp_path / "vit" / "model.safetensors.index.json").write_text(json.dumps(shards))
+    with pytest.raises(ScopeError, match="not a weights file inside the model's own folder"):
+        find_weights(str(tmp_path / "vit"))
+
+
+def test_a_config_cannot_make_timm_open_another_file(tiny, tmp_path):
+    folder = shutil.copytree(tiny["model"], tmp_path / "vit")
+    config = json.loads((folder / "config.json").read_text())
+    config["model_args"]["checkpoint_path"] = str(tmp_path / "own.pth")
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ScopeError, match="sets checkpoint_path"):
         load_backbone(str(folder), 16)
 
 

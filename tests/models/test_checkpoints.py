@@ -1,6 +1,7 @@
 """Checkpoints as training leaves them, and the facts that they do not state."""
 
 import argparse
+import json
 import pathlib
 
 import numpy as np
@@ -13,12 +14,14 @@ from timm.layers import SwiGLU, SwiGLUPacked
 import scope_flwr
 from scope_flwr.config import resolve
 from scope_flwr.errors import ScopeError
-from scope_flwr.models.backbone import load_backbone
+from scope_flwr.models.backbone import fingerprint_of, load_backbone
 from scope_flwr.models.backbones.facts import Facts
-from tests.models.helpers import assert_close, features, pixels, save_timm, timm_model
+from scope_flwr.runs import model_file
+from tests.models.helpers import assert_close, features, likely_facts, pixels, save_timm, timm_model
 
 PLAIN = "vit_tiny_patch16_224"
 IMAGENET = timm.data.IMAGENET_DEFAULT_MEAN
+USUAL = {"heads": 1, "activation": "gelu", "norm_eps": 1e-6, "normalisation": "half"}
 
 
 def plain(**arguments):
@@ -58,17 +61,17 @@ LAYOUTS = {
 def test_the_vit_is_found_in_a_training_checkpoint(tmp_path, layout):
     model = plain()
     file = saved(tmp_path, LAYOUTS[layout](model))
-    assert_close(features(file), model(pixels()))
-    self_supervised = layout in ("teacher", "moco", "mae")
-    assert load_backbone(str(file), 16).mean == (IMAGENET if self_supervised else (0.5,) * 3)
+    assert_close(features(file, **(facts := likely_facts(file))), model(pixels()))
+    mean = IMAGENET if layout in ("teacher", "moco", "mae") else (0.5,) * 3
+    assert load_backbone(str(file), 16, Facts(**facts)).mean == mean
 
 
-def test_one_of_several_is_named_or_asked_for(tmp_path, caplog):
+def test_one_of_several_is_named_or_asked_for(tmp_path):
     model = plain()
     file = saved(tmp_path, {"teacher": under("", model, 2), "student": under("vit.", model)})
-    load_backbone(str(file), 16)
-    assert "backbone_key=teacher" in caplog.text and "student.vit" in caplog.text
-    assert_close(features(file, key="student"), model(pixels()))
+    with pytest.raises(ScopeError, match=r"(?s)student\.vit.*backbone_key=teacher"):
+        load_backbone(str(file), 16)
+    assert_close(features(file, **USUAL, key="student"), model(pixels()))
     file = saved(tmp_path, {"left": under("", model), "right": under("", model)})
     for key in (None, "middle"):
         with pytest.raises(ScopeError, match=r"backbone_key.*left, right"):
@@ -90,7 +93,7 @@ class Touches:
 def test_nothing_that_a_pickle_names_is_run(tmp_path):
     model, trace = plain(), tmp_path / "trace"
     content = {"model": model.state_dict(), "hook": Touches(trace)}
-    assert_close(features(saved(tmp_path, content)), model(pixels()))
+    assert_close(features(saved(tmp_path, content), **USUAL), model(pixels()))
     with pytest.raises(ScopeError, match=r"GLOBAL.*Save its tensors alone"):
         features(saved(tmp_path, content, _use_new_zipfile_serialization=False))
     assert not trace.exists()
@@ -122,9 +125,11 @@ def test_a_refusal_shows_what_was_found(tmp_path, content, message):
 )
 def test_the_weights_give_the_layers_with_no_config_or_against_one(tmp_path, caplog, arguments):
     model = plain(**arguments)
-    assert_close(features(saved(tmp_path, model.state_dict())), model(pixels()))
+    file = saved(tmp_path, model.state_dict())
+    assert_close(features(file, **likely_facts(file)), model(pixels()))
     folder = save_timm(tmp_path / "named", model, PLAIN, {"num_heads": 1})
-    assert_close(features(folder), model(pixels()))
+    facts = likely_facts(folder) if "mlp_layer" in arguments else {}
+    assert_close(features(folder, **facts), model(pixels()))
     assert "taken from their shapes" in caplog.text
 
 
@@ -142,25 +147,44 @@ def test_the_weights_give_the_layers_with_no_config_or_against_one(tmp_path, cap
         ({"pre_norm": True, "num_classes": 8}, {"projection": True}, "backbone_projection=false"),
     ],
 )
-def test_an_assumption_is_printed_and_can_be_overridden(
-    tmp_path, caplog, arguments, facts, printed
-):
+def test_an_unstated_fact_is_refused_until_it_is_given(tmp_path, arguments, facts, printed):
     model = plain(**arguments)
     file = saved(tmp_path, model.state_dict())
-    assumed = load_backbone(str(file), 16)
-    assert printed in caplog.text
-    caplog.clear()
+    likely = likely_facts(file)
+    with pytest.raises(ScopeError, match=printed):
+        load_backbone(str(file), 16, Facts(**{k: v for k, v in likely.items() if k not in facts}))
     eps = {"norm_eps": 1e-6} if "pre_norm" in arguments else {}
-    assert_close(features(file, **facts | eps), model(pixels()))
-    assert printed.partition("=")[0] not in caplog.text
-    assert load_backbone(str(file), 16, Facts(**facts)).fingerprint != assumed.fingerprint
+    assert_close(features(file, **likely | facts | eps), model(pixels()))
+    wrong, right = (load_backbone(str(file), 16, Facts(**likely | own)) for own in ({}, facts))
+    assert wrong.fingerprint != right.fingerprint
 
 
-def test_the_heads_are_taken_from_the_training_arguments(tmp_path, caplog):
+def test_a_files_name_or_a_config_without_it_does_not_give_the_normalisation(tmp_path):
+    save_file(timm.create_model(PLAIN).state_dict(), file := tmp_path / f"{PLAIN}.safetensors")
+    assert likely_facts(file).keys() == {"normalisation"}
+    folder = save_timm(tmp_path / "named", plain(), PLAIN, {"num_heads": 1})
+    config = json.loads((folder / "config.json").read_text()) | {"pretrained_cfg": {}}
+    (folder / "config.json").write_text(json.dumps(config))
+    assert likely_facts(folder).keys() == {"normalisation"}
+
+
+def test_a_stored_model_that_was_trained_on_guesses_still_answers(tiny, run, tmp_path):
+    file, images = saved(tmp_path, plain().state_dict()), f"{tiny['dataset']}/grey/plain"
+    changes = {"method": "frozen", "adapter_blocks": "none", "comm": 0, "private_blocks_count": 0}
+    done = run(model=str(file), backbone_guesses=True, **changes)
+    expected = scope_flwr.load(done.path).predict(images)
+    trained, description = model_file.load_model(done.model)
+    assert description.backbone["fingerprint"] == fingerprint_of(plain().state_dict())
+    del description.settings["backbone_guesses"]
+    model_file.save_model(done.model, trained, description)
+    assert scope_flwr.load(done.path).predict(images) == expected
+
+
+def test_the_heads_are_taken_from_the_training_arguments(tmp_path):
     model = plain(num_heads=4)
     file = saved(tmp_path, {"model": model.state_dict(), "args": argparse.Namespace(num_heads=4)})
-    assert_close(features(file), model(pixels()))
-    assert "backbone_heads" not in caplog.text
+    assert_close(features(file, **(facts := likely_facts(file))), model(pixels()))
+    assert "heads" not in facts
 
 
 def test_bare_rotary_weights_need_their_architecture(tmp_path):
@@ -169,14 +193,14 @@ def test_bare_rotary_weights_need_their_architecture(tmp_path):
     save_file(model.state_dict(), tmp_path / "model.safetensors")
     with pytest.raises(ScopeError, match="backbone_architecture"):
         features(tmp_path, 32)
-    assert_close(features(tmp_path, 32, architecture=name), model(pixels(32)))
+    assert_close(features(tmp_path, 32, architecture=name, normalisation="half"), model(pixels(32)))
 
 
-def test_stated_facts_reach_a_run_and_its_export(tiny, run, tmp_path, caplog):
+def test_stated_facts_reach_a_run_and_its_export(tiny, run, tmp_path):
     file = saved(tmp_path, LAYOUTS["teacher"](plain(num_heads=4)))
-    load_backbone(str(file), 16)
-    assert "backbone_normalisation=0.485+0.456+0.406/0.229+0.224+0.225" in caplog.text
-    facts = {"backbone_heads": 4, "backbone_normalisation": "0.1+0.2+0.3/1+1+2"}
+    facts = {f"backbone_{fact}": value for fact, value in likely_facts(file).items()}
+    assert facts["backbone_normalisation"] == "0.485+0.456+0.406/0.229+0.224+0.225"
+    facts |= {"backbone_heads": 4, "backbone_normalisation": "0.1+0.2+0.3/1+1+2"}
     done = run(model=str(file), private_blocks_count=1, comm=1, **facts)
     model, images = scope_flwr.load(done.path), f"{tiny['dataset']}/grey/plain"
     scope_flwr.export(done.path, tmp_path / "export")

@@ -16,8 +16,10 @@ from tests.helpers import random_network, tensors
 from tests.models.helpers import (
     assert_close,
     features,
+    likely_facts,
     pixels,
     save_timm,
+    save_transformers,
     timm_model,
     transformers_model,
 )
@@ -57,7 +59,7 @@ def source_features(model, kind, size):
 )
 def test_transformers_features(tmp_path, kind):
     model = transformers_model(kind)
-    model.save_pretrained(tmp_path)
+    save_transformers(tmp_path, model)
     for size in (16, 24, 32):
         assert_close(features(tmp_path, size), source_features(model, kind, size))
 
@@ -83,8 +85,10 @@ def test_timms_clip_keeps_its_projection_and_the_activation_that_timm_only_notes
 def test_a_fine_tuned_clip_loses_its_classifier(tmp_path):
     model = timm_model("vit_base_patch16_clip_224", num_classes=10)
     expected = model.forward_features(pixels())[:, 0]
-    for name in (f"{OPENAI}_ft_in1k", "vit_base_patch16_clip_224.laion2b"):
-        assert_close(features(save_timm(tmp_path, model, name)), expected)
+    assert_close(features(save_timm(tmp_path, model, f"{OPENAI}_ft_in1k")), expected)
+    # These weights are not those that the tag names, so nothing says what their last layer is.
+    save_timm(tmp_path, model, "vit_base_patch16_clip_224.laion2b")
+    assert_close(features(tmp_path, **likely_facts(tmp_path)), expected)
 
 
 @pytest.mark.parametrize(
@@ -96,7 +100,7 @@ def test_it_trains_is_counted_and_exported(tiny, run, tmp_path, kind, method):
     if kind.startswith("vit"):
         save_timm(folder, timm_model(kind), kind)
     else:
-        transformers_model(kind).save_pretrained(folder)
+        save_transformers(folder, transformers_model(kind))
     changes = {"model": str(folder), "method": method, "adapter_blocks": "1+2", "comm": 1}
     changes["private_blocks_count"] = int(method == "scope")
     done = run(**changes)
@@ -140,7 +144,7 @@ def test_a_model_of_the_first_release_keeps_its_reading(tiny, run, tmp_path, nam
 
 
 def test_a_model_refuses_another_projection(run, tmp_path):
-    transformers_model("clip").save_pretrained(tmp_path)
+    save_transformers(tmp_path, transformers_model("clip"))
     changes = {"method": "frozen", "adapter_blocks": "none", "comm": 0, "private_blocks_count": 0}
     done = run(model=str(tmp_path), **changes)
     state = {k: v.clone() for k, v in load_file(tmp_path / "model.safetensors").items()}

@@ -9,7 +9,7 @@ _THREE = r"\d*\.?\d+(\+\d*\.?\d+){2}"
 
 @dataclass(frozen=True)
 class BackboneSettings(Group):
-    """Each is taken from the checkpoint, or else assumed and printed. One that you give wins.
+    """Each is taken from the checkpoint, or else asked for. One that you give wins.
 
     See [Backbones](backbones.md#facts-that-a-checkpoint-does-not-state).
     """
@@ -46,6 +46,12 @@ class BackboneSettings(Group):
         choices=("imagenet", "clip", "half"),
         pattern=(f"{_THREE}/{_THREE}", "R+G+B/R+G+B"),
         absent=None,
+    )
+    backbone_guesses: bool = setting(
+        False,
+        "Guess what the files do not state, and read no OpenCLIP config. Runs and models of "
+        "releases 0.1.0 and 0.2.0 get this by themselves",
+        absent=True,
     )
     backbone_reading: str = setting(
         "own",

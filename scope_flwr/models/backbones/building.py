@@ -15,10 +15,13 @@ from scope_flwr.models.backbones import State, rotary, shapes, timm_format, tran
 from scope_flwr.models.backbones.checkpoints import contents
 from scope_flwr.models.backbones.facts import Findings
 from scope_flwr.models.backbones.image_size import check_multiple
+from scope_flwr.models.weight_files import OPEN_CLIP
 
 HEADS = ("head.", "pre_logits.", "attn_pool.")
 
 _POOLINGS = {"class_token": "token", "mean": "avg", "attention": "map"}
+# With these arguments, timm would open whatever file the model's publisher has named.
+_NAMING_FILES = {"checkpoint_path", "pretrained", "pretrained_cfg", "pretrained_cfg_overlay"}
 
 
 class _Misfit(ScopeError):
@@ -91,6 +94,8 @@ def empty_vit(
 
 def _timm(config: dict[str, Any], findings: Findings) -> dict[str, Any]:
     arguments = dict(config.get("model_args", {}))
+    if unsafe := sorted(key for key in arguments.keys() & _NAMING_FILES if arguments[key]):
+        raise ScopeError(f"Its config sets {unsafe[0]}, which would load another file. Remove it.")
     hinted = not findings.facts.as_first_release and "act_layer" not in arguments
     if hinted and timm_format.needs_quick_gelu(config):
         arguments["act_layer"] = findings.marks["activation"] = "quick_gelu"
@@ -125,7 +130,8 @@ def _corrections(config: dict[str, Any], state: State, findings: Findings) -> di
     named = empty_vit(config, state, 224, Findings(findings.facts))
     if found["embed_dim"] != named.embed_dim:
         found["num_heads"] = findings.assume("heads", shapes.usual_heads(found["embed_dim"]))
-    elif found["depth"] < len(named.blocks):  # more likely a damaged file
+    elif found["depth"] < len(named.blocks) and OPEN_CLIP not in config:
+        # More likely a damaged file. OpenCLIP's config has no place for the depth of timm's ViT.
         del found["depth"]
     if found["mlp_layer"] is not Mlp and type(named.blocks[0].mlp) is Mlp:
         found["act_layer"] = findings.assume("activation", "silu")

@@ -76,7 +76,7 @@ def find_vit(files: list[Path], findings: Findings) -> Stored:
         for name in everything
         for layer in _FIRST_LAYERS
         if f".{name}".endswith(f".{layer}")
-        and (layer != "conv1.weight" or name.removesuffix(layer) + "ln_pre.weight" in everything)
+        and (layer != "conv1.weight" or name.removesuffix(layer) + "class_embedding" in everything)
     ]
     key = _choose(keys, findings) if keys else _wrapping(everything)
     if not keys and findings.facts.key:

@@ -1,9 +1,10 @@
-"""What the user states about a backbone, and what had to be assumed."""
+"""What the user states about a backbone, and what nothing states."""
 
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
 from scope_flwr.config import Settings
+from scope_flwr.errors import ScopeError
 
 Value = TypeVar("Value")
 
@@ -20,6 +21,7 @@ class Facts:
     pooling: str | None = None
     projection: bool | None = None
     normalisation: str | None = None
+    guesses: bool = False
     reading: str = "own"
 
     @classmethod
@@ -43,21 +45,32 @@ class Findings:
     marks: dict[str, Any] = field(default_factory=dict)
 
     def assume(self, fact: str, guess: Value) -> Value:
-        """The user's value, or else the guess, which is then printed."""
+        """The user's value, or else the guess, so that one refusal can name all that is missing."""
         stated = getattr(self.facts, fact)
         if stated is None:
             self.assumed[fact] = guess
         return guess if stated is None else stated
 
+    def require_stated(self) -> None:
+        """Refuse a load that rests on a guess, unless a stored run was trained on that guess."""
+        if self.assumed and not self.facts.guesses:
+            raise ScopeError(
+                " ".join([*self.warnings, "Its files do not state every fact."])
+                + " A wrong one would spoil the features with no error, so check these likely "
+                f"values against the model's own code, and give them as settings:\n{self._guessed}"
+            )
+
     def messages(self) -> list[str]:
         if not self.assumed:
             return self.warnings
-        said = " ".join(
+        return [
+            *self.warnings,
+            f"Its files do not state every fact, so these are assumed: {self._guessed}",
+        ]
+
+    @property
+    def _guessed(self) -> str:
+        return " ".join(
             f"backbone_{fact}={str(value).lower() if isinstance(value, bool) else value}"
             for fact, value in self.assumed.items()
         )
-        return [
-            *self.warnings,
-            f"Its files do not state every fact, so these are assumed: {said}. A wrong one spoils "
-            "the features, so check them and give the right ones as settings.",
-        ]

@@ -6,7 +6,7 @@ from timm import data as timm_data
 from scope_flwr.errors import ScopeError
 from scope_flwr.models.backbones import State, timm_format
 from scope_flwr.models.backbones.facts import Findings
-from scope_flwr.models.weight_files import WeightFiles
+from scope_flwr.models.weight_files import OPEN_CLIP, WeightFiles
 
 Normalisation = tuple[tuple[float, ...], tuple[float, ...]]
 
@@ -20,9 +20,11 @@ NAMED: dict[str, Normalisation] = {
 def normalisation(
     files: WeightFiles, state: State, self_supervised: bool, findings: Findings
 ) -> Normalisation:
-    if findings.facts.normalisation is None and (found := _stated(files)):
+    found = _stated(files)
+    if found and findings.facts.normalisation is None and not files.is_config_borrowed:
         return found
-    text = findings.assume("normalisation", as_text(_usual(files, state, self_supervised)))
+    likely = found or _usual(files, state, self_supervised)
+    text = findings.assume("normalisation", as_text(likely))
     if text in NAMED:
         return NAMED[text]
     mean, std = (tuple(map(float, part.split("+"))) for part in text.split("/"))
@@ -54,7 +56,7 @@ def _usual(files: WeightFiles, state: State, self_supervised: bool) -> Normalisa
         entry := timm.get_pretrained_cfg(files.config["architecture"])
     ):
         return entry.mean, entry.std
-    if "norm_pre.weight" in state:
+    if "norm_pre.weight" in state or (OPEN_CLIP in files.config and "cls_token" in state):
         return NAMED["clip"]
     layer_scale = "blocks.0.ls1.gamma" in state  # DINOv2 and DeiT III
     return NAMED["imagenet" if layer_scale or self_supervised else "half"]

@@ -17,6 +17,7 @@ _RENAMED = {
     r"\.mlp\.w12\.": ".mlp.fc1.",
     r"\.mlp\.w3\.": ".mlp.fc2.",
     r"\.gamma_(\d)$": r".ls\1.gamma",
+    r"\.ls_(\d)\.": r".ls\1.",  # OpenCLIP's layer scale
 }
 
 

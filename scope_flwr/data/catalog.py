@@ -116,6 +116,7 @@ class Entry:
     findings: tuple[tuple[str, int], ...] = ()  # from a column for each
     present: bytes = b""
     masks: tuple[str, ...] = ()
+    table: str = ""  # the file that lists it, for messages
 
     def as_sample(self, domain: str, label: int) -> Sample:
         split = "" if self.split == "full" else self.split

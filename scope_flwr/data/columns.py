@@ -1,27 +1,31 @@
 """What a table says of each image. Manifests and shards share these rules."""
 
+import re
 import shlex
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from scope_flwr.config.groups.reading import AUTO, NONE
 from scope_flwr.config.groups.run import MULTILABEL, SEGMENTATION
+from scope_flwr.data.bookkeeping import CHECKSUM, is_bookkeeping, may_be_bookkeeping
 from scope_flwr.data.catalog import Problem, note
+from scope_flwr.data.finding_cells import MEANINGS, NO_VALUE, why_no_names
 from scope_flwr.data.form import Form
 from scope_flwr.data.names import SPLITS, fold, some, split_of
-from scope_flwr.data.roles import candidates
+from scope_flwr.data.roles import PLAIN_NAMES, candidates
 from scope_flwr.data.tables import Table
+from scope_flwr.data.walk import IMAGE_SUFFIXES
 from scope_flwr.errors import ScopeError, suggest
 
-NO_VALUE = frozenset({"", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null"})
-_FINDING = dict.fromkeys(("1", "yes", "y", "true", "present", "positive"), 1)
-_FINDING |= dict.fromkeys(("0", "no", "n", "false", "absent", "negative"), 0)
-_FINDING |= dict.fromkeys(("-1", "u", "?", "uncertain", "unknown", *map(str.lower, NO_VALUE)), -1)
 _MOST_CLASSES = 200  # of a column that is only guessed to hold labels
 
 
 class Unclear(ScopeError):
     """A table that could be read, if the user said what its columns mean."""
+
+
+class NoLabel(Unclear):
+    """Its images are known, but not which column is their label."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +37,7 @@ class Said:
     split: str | None
     group: str | None
     mask: str | None
-    findings: tuple[tuple[str, int], ...]  # by column: 1, 0, or −1 for unknown
+    findings: tuple[tuple[str, int], ...]  # by column, as in `finding_cells`
 
 
 @dataclass
@@ -61,7 +65,8 @@ class Columns:
 
     def choose_rest(self, classes: Collection[str] = ()) -> None:
         """All but the path. `classes` are those that the folders give, folded."""
-        task, listed = self.form.task, self.form.label_column.split("+")
+        # A plus sign that another follows, or that comes last, belongs to a name such as HER2+.
+        task, listed = self.form.task, re.split(r"\+(?=[^+])", self.form.label_column)
         if (
             task == MULTILABEL
             and len(listed) > 1
@@ -74,8 +79,11 @@ class Columns:
             self.choose("mask" if task == SEGMENTATION else "label")
         if task == MULTILABEL and "label" in self.used:
             cells = self._values(self.used["label"][0])
-            if all(cell.lower() in _FINDING for cell in cells):
+            if all(cell.lower() in MEANINGS for cell in cells):
                 self.used["findings"] = self.used.pop("label")
+        if self.form.is_checked:
+            self._check_label_cells()
+            self._check_one_mask_column()
         for role in ("domain", "split", "group"):
             self.choose(role)
         for index in self.used.get("split", []):
@@ -91,7 +99,7 @@ class Columns:
             self.used |= {"split": splits} if len(splits) == 1 else {}
         if self.has_targets or self.form.label_column != AUTO:
             return
-        if task == MULTILABEL and (found := [i for i in self.free() if self._is_finding(i)]):
+        if task == MULTILABEL and (found := self._unnamed_findings()):
             self.used["findings"] = found
         elif task == SEGMENTATION and len(self.free()) == 1 and not self.table.has_header:
             self.used["mask"] = self.free()
@@ -115,7 +123,7 @@ class Columns:
             advice = f"Give {' or '.join(names)}"
         if len(self.binary()) > 1:
             advice += ", or task=multilabel if each column of 0 and 1 is a finding"
-        raise self.unclear("has no column that is clearly the label", f"{advice}.")
+        raise NoLabel(str(self.unclear("has no column that is clearly the label", f"{advice}.")))
 
     def said(self, index: int) -> Said:
         """Raise for a row that cannot be used."""
@@ -136,7 +144,7 @@ class Columns:
             "" if cells.get(role) in NO_VALUE else cells.get(role) for role in ("label", "group")
         )
         findings = [
-            (self.table.header[i], _FINDING.get(row[i].lower()))
+            (self.table.header[i], MEANINGS.get(row[i].lower()))
             for i in self.used.get("findings", [])
         ]
         known = tuple((name, value) for name, value in findings if value is not None)
@@ -168,14 +176,60 @@ class Columns:
         return sorted((i for i, size in sizes.items() if 2 <= size <= most), key=sizes.__getitem__)
 
     def binary(self) -> list[int]:
-        return [i for i in self.free() if (own := self._values(i)) and own <= {"0", "1", "-1"}]
+        found = [i for i in self.free() if (own := self._values(i)) and own <= {"0", "1", "-1"}]
+        return [index for index in found if not self._is_bookkeeping(index)]
+
+    def _is_bookkeeping(self, index: int) -> bool:
+        return self.form.is_checked and is_bookkeeping(self.table.header[index])
+
+    def _finding_columns(self) -> list[int]:
+        return [i for i in self.free() if self._is_finding(i) and not self._is_bookkeeping(i)]
+
+    def _unnamed_findings(self) -> list[int]:
+        found = self._finding_columns()
+        names = [self.table.header[index] for index in found]
+        if self.form.is_checked and (doubtful := list(filter(may_be_bookkeeping, names))):
+            rest = "+".join(name for name in names if name not in doubtful)
+            advice = f"Without them, that is {as_setting('label_column', rest)}" * bool(rest)
+            raise self.unclear(
+                f"has {some(doubtful, 20)} among its columns of 0 and 1, which may be no findings",
+                f"Name the findings. {advice}".strip(". ")
+                + f". With them, it is {as_setting('label_column', '+'.join(names))}.",
+            )
+        return found
+
+    def _check_label_cells(self) -> None:
+        for index in self.used.get("label", []):
+            if (cells := self._values(index)) and (cause := why_no_names(cells)):
+                advice = "Write names in it, as in a|b, or give each finding a column of 0 and 1."
+                if others := [self.table.header[other] for other in self._finding_columns()]:
+                    given = as_setting("label_column", "+".join(others))
+                    advice += f" If the other columns of 0 and 1 are the findings, give {given}."
+                raise self.unclear(f"has in '{self.table.header[index]}' {cause}", advice)
+
+    def _check_one_mask_column(self) -> None:
+        if "mask" not in self.used or self.form.mask_column != AUTO:
+            return
+        names = [
+            self.table.header[index]
+            for index in [*self.used["mask"], *self.free()]
+            if any(word in fold(self.table.header[index]) for word in PLAIN_NAMES["mask"])
+            and any(cell.lower().endswith(IMAGE_SUFFIXES) for cell in self._values(index))
+        ]
+        if len(names) > 1:
+            options = " or ".join(as_setting("mask_column", name) for name in names)
+            raise self.unclear("has several columns that could be the masks", f"Give {options}.")
 
     def _unnamed_label(self, classes: Collection[str]) -> list[int]:
         free, binary, rows = self.free(), self.binary(), self.table.rows
         if len(binary) > 1 and all([row[i] for i in binary].count("1") == 1 for row in rows):
-            return [] if any("-1" in self._values(index) for index in binary) else binary
+            names = [self.table.header[index] for index in binary]
+            are_no_classes = self.form.is_checked and all(map(may_be_bookkeeping, names))
+            return [] if are_no_classes or any("-1" in self._values(i) for i in binary) else binary
         if len(free) == 1 and not self.table.has_header:
-            return free
+            # A list of checksums has this shape too.
+            cells = self._values(free[0])
+            return [] if self.form.is_checked and all(map(CHECKSUM.fullmatch, cells)) else free
         named = [
             index
             for index in free
@@ -196,7 +250,7 @@ class Columns:
     def _is_finding(self, index: int) -> bool:
         """A few odd cells do not make it something else. They are named later."""
         cells = [
-            _FINDING.get(cell.lower()) for cell in self.table.column(index) if cell not in NO_VALUE
+            MEANINGS.get(cell.lower()) for cell in self.table.column(index) if cell not in NO_VALUE
         ]
         return bool(self.table.header[index]) and 10 * cells.count(None) <= len(cells) > 0
 

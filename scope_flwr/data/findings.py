@@ -6,16 +6,18 @@ from dataclasses import replace
 
 import numpy as np
 
+from scope_flwr.config.groups.reading import AUTO
+from scope_flwr.data.blanks import BY_WORD, NO_FINDING, UNCLEAR_CELLS, settle_cells
 from scope_flwr.data.catalog import Catalog, Entry, Problem, build_catalog, note
+from scope_flwr.data.columns import as_setting
 from scope_flwr.data.form import Form
 from scope_flwr.data.labels import joined_labels, split_findings
 from scope_flwr.data.names import Names, fold, some
 
-NO_FINDING = "none"
-
 
 def findings_catalog(entries: Sequence[Entry], problems: list[Problem], form: Form) -> Catalog:
-    said = _said(entries, problems)
+    entries = settle_cells(entries, form, problems)
+    said = _said(entries, BY_WORD[form.uncertain_means], problems)
     spellings = {name for own in said.values() for name in own}
     names = Names(spellings, [] if form.merge_spellings else [spellings])
     vectors = {}
@@ -34,6 +36,37 @@ def findings_catalog(entries: Sequence[Entry], problems: list[Problem], form: Fo
             )
             catalog.add([Problem("warning", "missing-class", message)])
     return catalog
+
+
+def one_valued_findings(catalog: Catalog, form: Form) -> list[Problem]:
+    """Errors for findings that are never both present and absent, and so cannot be learnt.
+
+    This is for a whole data set. One site of a deployment, or a table to evaluate on, may honestly
+    hold only one value.
+    """
+    is_unclear = any(problem.kind == UNCLEAR_CELLS for problem in catalog.problems)
+    if is_unclear or not form.is_checked:
+        return []
+    names = np.array(catalog.classes, object)
+    seen = {domain: np.zeros((2, len(names)), bool) for domain in catalog.domains}
+    for domain, present in {(sample.domain, sample.present) for sample in catalog.samples}:
+        seen[domain] |= np.frombuffer(present, np.int8) == [[0], [1]]
+    is_absent, is_present = np.any([np.zeros((2, len(names)), bool), *seen.values()], axis=0)
+    faults = {"never present": ~is_present, "never absent": is_present & ~is_absent}
+    if form.label_column == AUTO and len(seen) > 1:  # it may only say where an image is from
+        varies = np.any([own.all(axis=0) for own in seen.values()], axis=0)
+        faults["the same throughout each domain"] = is_present & is_absent & ~varies
+    if not (is_faulty := np.any(list(faults.values()), axis=0)).any():
+        return []
+    causes = "; ".join(f"{how}: {some(names[own], 20)}" for how, own in faults.items() if own.any())
+    message = f"A finding with one value only cannot be learnt. These are {causes}. "
+    message += "Take them out of the table"
+    if not is_faulty.all():
+        given = as_setting("label_column", "+".join(names[~is_faulty]))
+        message += f", or if each finding has a column, give {given}"
+    if faults["never absent"].any() and form.blank_means != "absent":
+        message += ". If blanks stand for absent, give blank_means=absent"
+    return [Problem("error", "one-value", f"{message}.")]
 
 
 def with_strata(catalog: Catalog, classes: list[str], form: Form) -> Catalog:
@@ -58,8 +91,13 @@ def _key(entry: Entry) -> tuple[object, ...]:
     return fold(entry.domain), entry.label, entry.findings
 
 
-def _said(entries: Sequence[Entry], problems: list[Problem]) -> dict[object, dict[str, int]]:
-    """A cell that joins findings denies the others that its own domain names anywhere."""
+def _said(
+    entries: Sequence[Entry], uncertain: int, problems: list[Problem]
+) -> dict[object, dict[str, int]]:
+    """A cell that joins findings denies the others that its own domain names anywhere.
+
+    `uncertain` is the value of a name that ends in a question mark.
+    """
     cells = Counter(entry.label for entry in entries if entry.label)
     joiner = next((sign for sign in "|;," if any(sign in cell for cell in cells)), None)
     joiner = joiner or (joined_labels(cells) or ("|",))[0]
@@ -69,12 +107,6 @@ def _said(entries: Sequence[Entry], problems: list[Problem]) -> dict[object, dic
     }
     if any(len(own) > 1 for own in parts.values()):
         problems.append(note(f"Findings are joined by '{joiner}'."))
-    if cells and (blank := sum(not (entry.label or entry.findings) for entry in entries)):
-        message = (
-            f"{blank} label cells are blank, which means unknown. For an image with no finding, "
-            f"write {NO_FINDING}."
-        )
-        problems.append(Problem("warning", "blank-cells", message))
     vocabulary: dict[str, set[str]] = defaultdict(set)
     for domain, cell in {(fold(entry.domain), entry.label) for entry in entries if entry.label}:
         vocabulary[domain].update(name.rstrip("? ") for name in parts[cell])
@@ -83,7 +115,8 @@ def _said(entries: Sequence[Entry], problems: list[Problem]) -> dict[object, dic
         own = found[key] = dict(entry.findings)
         if entry.label:
             named = {
-                name.rstrip("? "): -1 if name.endswith("?") else 1 for name in parts[entry.label]
+                name.rstrip("? "): uncertain if name.endswith("?") else 1
+                for name in parts[entry.label]
             }
             spoken = set(map(fold, named))
             own |= {

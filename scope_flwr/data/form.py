@@ -8,6 +8,7 @@ from typing import Any
 
 from scope_flwr.config import Settings
 from scope_flwr.config.groups import SHARED
+from scope_flwr.config.groups.data import PIXEL_RULE
 from scope_flwr.config.groups.reading import AUTO
 from scope_flwr.config.groups.run import CLASSIFICATION
 from scope_flwr.errors import ScopeError, suggest
@@ -25,6 +26,11 @@ class Form:
     domain_column: str = AUTO
     group_column: str = AUTO
     split_column: str = AUTO
+    blank_means: str = AUTO
+    uncertain_means: str = AUTO
+    mask_source: str = AUTO
+    mask_values: str = AUTO
+    mask_orientation: str = AUTO
     mask_column: str = AUTO
     mask_classes: str | None = None
     ignore_value: str = AUTO
@@ -32,17 +38,22 @@ class Form:
     merge_spellings: bool = True
     dataset_config: str | None = None
     dataset_revision: str | None = None
+    label_checks: bool = True
     data_reading: str = "own"
+    window: str = AUTO
+    channels: str = AUTO
+    check_contrast: bool = True
+    pixel_rule: int = PIXEL_RULE
 
     @classmethod
     def of(cls, settings: Settings) -> "Form":
-        return cls(**{key: getattr(settings, key) for key in KEYS})
+        return cls(**{key: getattr(settings, key) for key in _ALL_KEYS})
 
     @classmethod
     def given(cls, values: Mapping[str, Any]) -> "Form":
         """From a user's words, where there is no run to take settings."""
-        for key in values.keys() - KEYS:
-            raise ScopeError(f"There is no setting '{key}' for reading. {suggest(key, KEYS)}")
+        for key in values.keys() - _ALL_KEYS:
+            raise ScopeError(f"There is no setting '{key}' for reading. {suggest(key, _ALL_KEYS)}")
         converted = {key: SHARED[key].convert(value) for key, value in values.items()}
         for key, value in converted.items():
             SHARED[key].check(value)
@@ -59,8 +70,16 @@ class Form:
     def is_first_release(self) -> bool:
         return self.data_reading == "first_release"
 
+    @property
+    def is_checked(self) -> bool:
+        """False only for a stored run, which must find the images and classes that it had."""
+        return self.label_checks and not self.is_first_release
 
-KEYS = tuple(field.name for field in dataclasses.fields(Form))
+
+_ALL_KEYS = tuple(field.name for field in dataclasses.fields(Form))
+# A model keeps the settings about pixels, and a study may sweep them.
+_PIXEL_KEYS = ("window", "channels", "check_contrast", "pixel_rule")
+KEYS = tuple(key for key in _ALL_KEYS if key not in _PIXEL_KEYS)
 UNSTATED = Form()
 
 

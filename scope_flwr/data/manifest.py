@@ -68,6 +68,7 @@ class Manifest:
             mask = masks and said.mask and (masks.find(said.mask) or masks.base / said.mask)
             more: dict[str, Any] = {
                 "findings": said.findings,
+                "table": str(table),
                 "masks": (str(mask),) if mask else (),
             }
             entries += [Entry(str(image), str(image), *facts, **more) for image in images]

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,16 +10,19 @@ import numpy as np
 
 from scope_flwr.config.groups.reading import AUTO, NONE
 from scope_flwr.data.form import UNSTATED, Form
-from scope_flwr.data.mask_values import COLOUR, described
+from scope_flwr.data.mask_survey import MaskReader
+from scope_flwr.data.mask_values import COLOUR, WHITE, channels_of, described
 from scope_flwr.data.names import fold, some
 from scope_flwr.data.tables import read_tables
 from scope_flwr.errors import ScopeError
 from scope_flwr.tasks.segmentation import IGNORED
 
-WHITE = 255
+LEAST_GREY = 32  # smaller values are class numbers, and not shades that are meant to be seen
 TABLE_NAMES = ("classes", "classdict", "labelcolors", "labelcolours", "maskclasses")
 _VOID = ("void", "ignore", "ignored", "unlabeled", "unlabelled")
 _MANY_GREYS = 20
+# Colours of channels that are each off or full. Red counts 1, green 2 and blue 4.
+_PURE = {1: "red", 2: "green", 3: "yellow", 4: "blue", 5: "magenta", 6: "cyan"}
 
 Histogram = Mapping[int, int]  # a mask's pixels by value
 
@@ -29,6 +32,7 @@ class MaskClasses:
     names: list[str]
     indices: dict[int, int]  # of each value's class, or IGNORED
     said: str  # how they were understood
+    reader: MaskReader
 
     def apply(self, values: np.ndarray) -> np.ndarray:
         known = np.array(sorted(self.indices))
@@ -40,24 +44,41 @@ def number_of(name: str) -> int:
     return int(name.partition(" ")[0])
 
 
-def understood(
-    masks: Mapping[str, Sequence[Histogram]], table: Path | None, form: Form
-) -> MaskClasses:
-    """`masks` are by domain."""
+def pooled(histograms: Iterable[Histogram]) -> Counter[int]:
     total: Counter[int] = Counter()
-    for histogram in (own for domain in masks.values() for own in domain):
+    for histogram in histograms:
         total.update(histogram)
+    return total
+
+
+def named_values(table: Path | None) -> list[int]:
+    """The values and colours to which a table of classes gives a name."""
+    return list(_read_table(table)[1]) if table else []
+
+
+def understood(
+    masks: Mapping[str, Sequence[Histogram]], table: Path | None, form: Form, reader: MaskReader
+) -> MaskClasses:
+    """`masks` are by domain, as `reader` gives them."""
+    total = pooled(own for domain in masks.values() for own in domain)
     names, numbers = _read_table(table) if table else ({}, {})
     stated = None if form.ignore_value in (AUTO, NONE) else _value(form.ignore_value)
     ignored = {stated} if stated is not None else set()
     if form.ignore_value == AUTO:
         ignored |= {value for value, number in numbers.items() if fold(names[number]) in _VOID}
     rest = total.keys() - ignored
-    if numbers and rest <= numbers.keys() | ({WHITE} if len(names) > 2 else set()):
+    may_omit_white = len(names) > 2 and not (form.is_checked and form.ignore_value == NONE)
+    if form.mask_values == "objects":
+        names, numbers = {}, {value: int(value > 0) for value in rest}
+        how = "as two classes, with all but 0 as 1"
+    elif numbers and rest <= numbers.keys() | ({WHITE} if may_omit_white else set()):
         ignored |= rest - numbers.keys()
         how = f"as {table} says"
+    elif form.is_checked and not table and (by_channel := _by_channel(rest)):
+        names, numbers = _PURE, by_channel
+        how = "by their channels, where red counts 1, green 2 and blue 4"
     else:
-        numbers, more, how = _inferred(masks, total, rest, form.ignore_value == AUTO, table)
+        numbers, more, how = _inferred(masks, total, rest, form, table)
         ignored |= more
         if names and (unnamed := sorted(set(numbers.values()) - names.keys())):
             raise ScopeError(
@@ -73,18 +94,30 @@ def understood(
     }
     left_out = some(map(described, sorted(ignored & total.keys())))
     said = f"Mask values are read {how}." + f" Pixels of {left_out} are ignored." * bool(left_out)
-    return MaskClasses([f"{n} {names[n]}" if n in names else str(n) for n in used], indices, said)
+    shown = [f"{n} {names[n]}" if n in names else str(n) for n in used]
+    return MaskClasses(shown, indices, said, reader)
+
+
+def _by_channel(values: Collection[int]) -> dict[int, int]:
+    """Each value's number, if there are several colours and each channel is a mask of its own.
+
+    The numbers do not depend on which colours occur, so all sites find the same ones.
+    """
+    channels = channels_of(np.array(list(values), int))
+    if len(set(values) - {0}) < 2 or WHITE in values or not np.isin(channels, (0, WHITE)).all():
+        return {}
+    return dict(zip(values, ((channels > 0) @ [1, 2, 4]).tolist(), strict=True))
 
 
 def _inferred(
     masks: Mapping[str, Sequence[Histogram]],
     total: Counter[int],
     values: Collection[int],
-    may_ignore: bool,
+    form: Form,
     table: Path | None,
 ) -> tuple[dict[int, int], set[int], str]:
     """Each value's number, those to ignore, and the same in words."""
-    others = set(values) - {0}
+    others, may_ignore = set(values) - {0}, form.ignore_value == AUTO
     if len(others) == 1 and max(others) >= WHITE:
         return {0: 0, max(others): 1}, set(), f"as two classes, with {described(max(others))} as 1"
     if colours := sorted(value for value in others if value >= COLOUR):
@@ -97,7 +130,8 @@ def _inferred(
             f"The masks have {len(colours)} colours, such as {some(map(described, colours), 3)}. "
             f"{advice}."
         )
-    if len(others) > _MANY_GREYS and total[0] + total[WHITE] > 0.9 * total.total() and total[WHITE]:
+    is_black_and_white = total[WHITE] and total[0] + total[WHITE] > 0.9 * total.total()
+    if len(others) > _MANY_GREYS and is_black_and_white and not form.is_checked:
         return (
             {value: int(value > 127) for value in values},
             set(),
@@ -114,7 +148,7 @@ def _inferred(
             )
         return {0: 0, 1: 1, WHITE: 1}, set(), "as two classes, with 255 as 1"
     # In 0, 128 and 255, white is one more level of grey.
-    are_levels = min(others, default=0) >= 32
+    are_levels = min(others, default=0) >= LEAST_GREY
     ignored = {WHITE} if may_ignore and not are_levels else set()
     return {value: value for value in values}, ignored, "as class numbers"
 

@@ -12,7 +12,7 @@ IMAGE_FOLDERS = frozenset({"image", "images", "img", "imgs", "jpegimages", "pngi
 _MASK_FOLDER = re.compile(
     r"\w*masks?|labels?|annotations?|segmentations?|segmentationclass|segs?|gts?|groundtruths?"
 )
-_MASK_ENDING = re.compile(r"[_ -](mask|seg|segmentation|gt)([_ -]?\d)?$", re.IGNORECASE)
+MASK_ENDING = re.compile(r"[_ -](mask|seg|segmentation|gt)([_ -]?\d)?$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def pair_masks(files: Sequence[Path]) -> Paired:
     images, masks, by_stem = [], [], defaultdict(list)
     for path in files:
         stem, home = path.stem.lower(), homes.get(path.parent)
-        bare = _MASK_ENDING.sub("", stem)
+        bare = MASK_ENDING.sub("", stem)
         if home or (bare != stem and (path.parent, bare) in stems):
             masks.append(path)
             by_stem[(home, stem) if (home, stem) in stems else (home or path.parent, bare)].append(

@@ -1,32 +1,35 @@
 """Segmentation data: each image with its mask, checked once and then cached."""
 
 import itertools
-import json
 import os
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from scope_flwr.data.cache import Cache, Hold, entry_key, file_stamp
+from scope_flwr.config.groups.reading import AUTO
+from scope_flwr.data.cache import Cache, Hold, entry_key
 from scope_flwr.data.catalog import Catalog, Entry, Problem, Sample, build_catalog, note
-from scope_flwr.data.decode import ImageLike, map_sources, pixel_digest, size_of
+from scope_flwr.data.decode import ImageLike, map_sources, pixel_digest
 from scope_flwr.data.findings import with_strata
 from scope_flwr.data.form import Form
-from scope_flwr.data.mask_classes import IGNORED, TABLE_NAMES, MaskClasses, understood
+from scope_flwr.data.layout import as_advice, levels_of
+from scope_flwr.data.mask_checks import check_instances, check_meanings
+from scope_flwr.data.mask_classes import IGNORED, TABLE_NAMES, MaskClasses, named_values, understood
+from scope_flwr.data.mask_edges import real_levels
 from scope_flwr.data.mask_files import IMAGE_FOLDERS, Paired
-from scope_flwr.data.mask_values import read_values
+from scope_flwr.data.mask_sources import UNCLEAR_MASKS
+from scope_flwr.data.mask_survey import MaskReader, MaskSummary, surveyed
+from scope_flwr.data.mask_values import described
 from scope_flwr.data.names import absolute, domain_from, fold, some, split_of
+from scope_flwr.data.plausible import look_like_patients
 from scope_flwr.errors import ScopeError
-from scope_flwr.files import write_json
 
 BAD_MASK = "bad-mask"
 FILE_NAME = "masks.npy"
-_RULES = 1  # raise it when masks are read differently
-_MOST_VALUES = 1000  # in one mask
 
 
 def masked_entries(root: Path, paired: Paired, problems: list[Problem]) -> list[Entry]:
@@ -58,6 +61,20 @@ def masked_entries(root: Path, paired: Paired, problems: list[Problem]) -> list[
     return entries
 
 
+def check_domains(root: Path, entries: Sequence[Entry]) -> list[Problem]:
+    """Of `masked_entries`. Patients' folders would each become a site, and one be held out."""
+    images = Counter(entry.domain for entry in entries)
+    if not look_like_patients(images):
+        return []
+    levels = levels_of(root, entries[0], several_domains=True)
+    grouped = ["group" if level == "domain" else level for level in levels]
+    message = (
+        f"The folders of {root} would give {len(images)} domains: {some(images, 3)}. If these are "
+        f"patients, give {as_advice(grouped)}. If they are sites, give {as_advice(levels)}."
+    )
+    return [Problem("error", "unlikely-domains", message)]
+
+
 def class_table(tables: Sequence[Path]) -> Path | None:
     return next((path for path in tables if fold(path.stem) in TABLE_NAMES), None)
 
@@ -68,6 +85,8 @@ def masks_catalog(
     """A domain or a split without any mask is unlabelled. Elsewhere a missing one is an error."""
     catalog = build_catalog([replace(entry, label="") for entry in entries], problems, form)
     having = [sample for sample in catalog.samples if sample.masks]
+    if any(problem.kind == UNCLEAR_MASKS for problem in problems):
+        return replace(catalog, task=form.task)
     if not having:
         message = (
             "No image has a mask. Put masks/X beside images/X, or X_mask beside X, or list them "
@@ -81,15 +100,29 @@ def masks_catalog(
         for s in catalog.samples
         if not s.masks and (s.domain, s.split) in outlined
     ]
-    histograms, by_domain = {}, defaultdict(list)
-    for sample, found in zip(having, _surveyed(having, cache), strict=True):
-        if isinstance(found, str):
-            bad.append(found)
-        else:
-            histograms[sample.path] = dict(found)
-            by_domain[sample.domain].append(histograms[sample.path])
+    reader = MaskReader(form.mask_orientation, form.is_checked, {})
+    found = dict(zip(having, surveyed(having, reader, cache), strict=True))
+    bad += [own for own in found.values() if isinstance(own, str)]
     catalog.add(Problem("error", BAD_MASK, message) for message in bad)
-    classes = understood(by_domain, Path(form.mask_classes) if form.mask_classes else table, form)
+    summaries = {sample: own for sample, own in found.items() if isinstance(own, MaskSummary)}
+    _check_turned([sample for sample, own in summaries.items() if own.may_be_unturned])
+    table = Path(form.mask_classes) if form.mask_classes else table
+    if form.is_checked and form.mask_values != "classes":
+        reader = replace(reader, levels=_soft_levels(summaries, table, catalog))
+        soft = [sample for sample in summaries if sample.path in reader.levels]
+        for sample, own in zip(soft, surveyed(soft, reader, cache) if soft else [], strict=True):
+            if isinstance(own, str):  # it has changed since it was first read
+                raise ScopeError(own)
+            summaries[sample] = own
+    if form.is_checked and form.mask_values == AUTO and not table:
+        check_instances({sample.masks[0]: own for sample, own in summaries.items()})
+    histograms, by_domain = {}, defaultdict(list)
+    for sample, summary in summaries.items():
+        histograms[sample.path] = summary.histogram
+        by_domain[sample.domain].append(summary.histogram)
+    classes = understood(by_domain, table, form, reader)
+    if form.is_checked:
+        check_meanings(by_domain, classes, form, is_named=table is not None)
 
     def marked(sample: Sample) -> Sample:
         if (histogram := histograms.get(sample.path)) is None:
@@ -102,9 +135,42 @@ def masks_catalog(
     return with_strata(catalog, classes.names, form)
 
 
+def _check_turned(unclear: Sequence[Sample]) -> None:
+    if unclear:
+        raise ScopeError(
+            f"{len(unclear)} images and their masks differ in their EXIF orientation, such as "
+            f"{unclear[0].name} and {unclear[0].masks[0]}. If the masks were drawn on the pixels "
+            "as they are stored, give mask_orientation=stored. If they were drawn on the images "
+            "as a viewer shows them, give mask_orientation=upright."
+        )
+
+
+def _soft_levels(
+    summaries: Mapping[Sample, MaskSummary], table: Path | None, catalog: Catalog
+) -> dict[str, tuple[int, ...]]:
+    """By image, the real values of each domain whose masks have soft edges."""
+    found: dict[str, tuple[int, ...]] = {}
+    named = named_values(table)
+    by_domain = defaultdict(list)
+    for sample in summaries:
+        by_domain[sample.domain].append(sample)
+    for domain, samples in by_domain.items():
+        pixels: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(3, np.int64))
+        for value, *counts in (row for sample in samples for row in summaries[sample].rows):
+            pixels[value] += counts
+        example = max(samples, key=lambda sample: len(summaries[sample].rows)).masks[0]
+        if levels := real_levels(pixels, named, example):
+            found |= {sample.path: levels for sample in samples}
+            listed = some(map(described, levels), 20)
+            catalog.add(
+                [note(f"The masks of {domain} have blurred edges, which snap to {listed}.")]
+            )
+    return found
+
+
 def read_mask(sample: Sample, classes: MaskClasses) -> np.ndarray:
     """Class indices, at the mask's own size."""
-    return classes.apply(read_values(sample.masks))
+    return classes.apply(classes.reader.values(sample))
 
 
 def cached_masks(
@@ -129,52 +195,6 @@ def cached_masks(
             file.flush()
             os.fsync(file.fileno())
 
-    key = entry_key("masks", [_RULES, size, sorted(classes.indices.items()), *_stamps(samples)])
+    key = entry_key("masks", [size, sorted(classes.indices.items()), *classes.reader.key(samples)])
     hold = cache.get(key, write, lambda: len(samples) * size * size)
     return hold, list(map(pixel_digest, np.load(hold.path / FILE_NAME, mmap_mode="r")))
-
-
-def _surveyed(samples: Sequence[Sample], cache: Cache) -> list[str | list[tuple[int, int]]]:
-    """For each, its mask's values with their pixels, or what is wrong with it."""
-
-    def survey(sample: Sample, source: ImageLike) -> list[tuple[int, int]]:
-        size = size_of(source)
-        try:
-            values = read_values(sample.masks)
-        except (OSError, ValueError, SyntaxError) as error:
-            cause = (
-                getattr(error, "strerror", None) or "it is damaged"
-                if isinstance(error, OSError)
-                else error
-            )
-            raise ScopeError(f"The mask {sample.masks[0]} cannot be read: {cause}.") from None
-        if values.shape[::-1] != size:
-            raise ScopeError(
-                f"The mask {sample.masks[0]} is {values.shape[1]} × {values.shape[0]}, and its "
-                f"image {size[0]} × {size[1]}."
-            )
-        found, counts = np.unique(values, return_counts=True)
-        if len(found) > _MOST_VALUES:
-            raise ScopeError(
-                f"The mask {sample.masks[0]} has {len(found):,} values. Is it a photograph?"
-            )
-        return list(zip(found.tolist(), counts.tolist(), strict=True))
-
-    def write(folder: Path) -> None:
-        found = (
-            str(own) if isinstance(own, ScopeError) else own for own in map_sources(samples, survey)
-        )
-        write_json(folder / "values.json", list(found), flat_lists=True)
-
-    hold = cache.get(
-        entry_key("mask-values", [_RULES, *_stamps(samples)]), write, lambda: 200 * len(samples)
-    )
-    try:
-        return list(json.loads((hold.path / "values.json").read_bytes()))
-    finally:
-        hold.close()
-
-
-def _stamps(samples: Sequence[Sample]) -> Iterator[object]:
-    for sample in samples:
-        yield [(str(absolute(path)), file_stamp(path)) for path in (sample.path, *sample.masks)]

@@ -1,8 +1,8 @@
 """Notice a reading of the folders that is possible, but hardly what was meant."""
 
 import re
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from scope_flwr.data.catalog import Entry, Problem
@@ -12,6 +12,11 @@ from scope_flwr.data.layout import ANY, as_advice, levels_of, with_group
 from scope_flwr.data.names import fold, some
 
 MANY_DOMAINS = 30
+_MANY_NUMBERED = 10  # fewer folders that only count upwards may well be centres
+_SITE = re.compile(
+    r"site|cent(er|re)|hospital|clinic|client|domain|lab|scanner|inst|(?<!\d)(19|20)\d\d$",
+    re.IGNORECASE,
+)
 _CONTAINER = re.compile(r"images|imgs|masks|labels|annotations|patches|dicom")
 _PART = re.compile(r"(images?|imgs?|batch|shard|chunk|folder|fold|.*part) ?\d+")
 _PATIENT = re.compile(
@@ -47,16 +52,32 @@ def check_folders(root: Path, entries: Sequence[Entry], form: Form) -> list[Prob
         else:
             message += f"If these are the classes, give {as_advice(levels)}."
         return [Problem("error", "unlikely-classes", message)]
-    if len(held) > MANY_DOMAINS or (
-        len(held) > 1 and all(_PATIENT.fullmatch(fold(d)) for d in held)
-    ):
+    if look_like_patients(Counter(entry.domain for entry in entries)):
         grouped = ["group" if level == "domain" else level for level in levels]
         message = (
             f"The folders give {len(held)} domains: {some(held, 3)}. If these are patients, give "
             f"{as_advice(grouped)}."
         )
-        return [Problem("warning", "unlikely-domains", message)]
+        message += f" If they are sites, give {as_advice(levels)}."
+        return [Problem("error" if form.is_checked else "warning", "unlikely-domains", message)]
     return []
+
+
+def look_like_patients(images: Mapping[str, int]) -> bool:
+    """Whether folders that would become domains are more likely patients, by names and sizes."""
+    names = list(images)
+    if len(names) > MANY_DOMAINS or len(names) < 2:
+        return len(names) > 1
+    if all(_PATIENT.fullmatch(fold(name)) for name in names):
+        return True
+    if all(_SITE.search(name) for name in names):
+        return False
+    if len(names) > 2 and max(images.values()) == 1:
+        return True
+    # Identifiers follow one pattern, as `TCGA_CS_4941` and `TCGA_DU_5872` do.
+    patterns = {re.sub(r"[A-Z]", "A", re.sub(r"\d+", "0", name)) for name in names}
+    are_long = len(names) > 2 and all(re.search(r"\d{3}", name) for name in names)
+    return len(patterns) == 1 and (are_long or len(names) >= _MANY_NUMBERED)
 
 
 def why_unlikely(entries: Sequence[Entry]) -> str:

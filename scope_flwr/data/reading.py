@@ -16,8 +16,10 @@ from scope_flwr.data.form import Form
 from scope_flwr.data.labels import without_hidden_labels
 from scope_flwr.data.layout import apply_layout
 from scope_flwr.data.mask_files import pair_masks
-from scope_flwr.data.masks import class_table, masked_entries
+from scope_flwr.data.mask_sources import chosen_masks
+from scope_flwr.data.masks import check_domains, class_table, masked_entries
 from scope_flwr.data.names import absolute, domain_from, domain_of_table, fold, some, split_in
+from scope_flwr.data.patient_folders import with_patient_folders
 from scope_flwr.data.plausible import check_folders
 from scope_flwr.data.shards import holds_images, missing_shards, read_shards
 from scope_flwr.data.text import peek
@@ -138,15 +140,19 @@ class Reading:
         return by_folder
 
     def _with_masks(self, folder: Path, listing: Listing) -> list[Entry]:
-        self.mask_classes, paired = class_table(listing.tables), pair_masks(listing.images)
+        by_name: list[Problem] = []
+        self.mask_classes = class_table(listing.tables)
+        paired = chosen_masks(listing.images, self.form, by_name)
         stated = self.form.mask_classes and absolute(self.form.mask_classes)
         listing.tables = [
             p for p in listing.tables if p != self.mask_classes and absolute(p) != stated
         ]
-        by_name: list[Problem] = []
+        is_unclear = bool(by_name)
         entries = masked_entries(folder, paired, by_name)
         listing.images = paired.images
-        tables = FolderTables(folder, listing, self.form, labelled=not paired.masks_of)
+        tables = FolderTables(
+            folder, listing, self.form, labelled=not (paired.masks_of or is_unclear)
+        )
         if (listed := tables.read(self.problems, entries)) or tables.has_failed:
             masks = {absolute(mask) for entry in listed for mask in entry.masks}
             listing.images = [path for path in paired.images if absolute(path) not in masks]
@@ -155,6 +161,8 @@ class Reading:
         self.problems += by_name
         if self.form.levels:  # it alone then says what the domains are
             entries = [replace(entry, domain="") for entry in entries]
+        elif self.form.is_checked:
+            self.problems += check_domains(folder, entries)
         return self._from_tables(folder, entries)
 
     def _from_tables(self, root: Path, entries: list[Entry]) -> list[Entry]:
@@ -162,7 +170,7 @@ class Reading:
             entries = apply_layout(root, entries, self.form.levels, self.problems)
         if self.labelled and self.form.task == CLASSIFICATION and not self.form.is_first_release:
             entries = without_hidden_labels(entries, self.problems)
-        return self._with_patients(entries)
+        return with_patient_folders(self._with_patients(entries), self.form, self.problems)
 
     def _with_patients(self, entries: list[Entry]) -> list[Entry]:
         return with_patients(entries, self.form, self.problems)

@@ -125,6 +125,7 @@ def _entries(
             split=said.split or split,
             group=said.group or "",
             findings=said.findings,
+            table=str(table),
             row=row,
             column=images.column if images else "",
             file_name=images.file_names[row] if images else "",

@@ -33,8 +33,11 @@ def open_with_plain_sites(
         return None
     catalog = open_catalog(str(source), cache, form)
     samples = [replace(sample, domain=source.name) for sample in catalog.samples]
+    plain = Form(
+        data_reading=form.data_reading, label_checks=form.label_checks, pixel_rule=form.pixel_rule
+    )
     for child in sites:
-        own = list_images([child], catalog.classes, Form(data_reading=form.data_reading), cache)
+        own = list_images([child], catalog.classes, plain, cache)
         samples += [replace(sample, domain=child.name) for sample in own.samples]
         catalog.problems += own.problems
         catalog.notes += own.notes

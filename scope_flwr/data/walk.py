@@ -42,6 +42,7 @@ class Listing:
     images: list[Path] = field(default_factory=list)
     shards: list[Path] = field(default_factory=list)
     tables: list[Path] = field(default_factory=list)  # may be manifests, lists or mere notes
+    others: list[Path] = field(default_factory=list)  # not read, but they might hold labels
     archives: list[Path] = field(default_factory=list)  # only if there is nothing else to read
     class_files: list[Path] = field(default_factory=list)  # WebDataset's `.cls`
     empty_folders: list[Path] = field(default_factory=list)
@@ -74,6 +75,7 @@ def walk(root: Path, first_release: bool = False) -> Listing:
     if not (listing.images or listing.shards or first_release):
         listing.archives = [path for path in unread if path.name.lower().endswith(ARCHIVE_SUFFIXES)]
         unread = sorted(set(unread) - set(listing.archives))
+    listing.others += [path for path in unread if not path.name.lower().endswith(ARCHIVE_SUFFIXES)]
     if unread:
         kinds = Counter(path.suffix.lower() or "with no ending" for path in unread)
         message = (
@@ -137,6 +139,8 @@ class _Walker:
             listing.tables.append(path)
         elif name.endswith(".cls") and later:
             listing.class_files.append(path)
+        elif name.endswith((".xml", ".yaml", ".yml")):
+            listing.others.append(path)
         elif not (name.endswith(_NOTE_SUFFIXES) or name.startswith(_NOTE_NAMES)):
             (listing.images if later and is_dicom(path) else self.unread).append(path)
 

@@ -18,6 +18,7 @@ from scope_flwr.data import partitions
 from scope_flwr.data.cache import Cache
 from scope_flwr.data.catalog import Catalog, raise_errors
 from scope_flwr.data.dataset import Dataset, load_dataset
+from scope_flwr.data.findings import one_valued_findings
 from scope_flwr.data.form import Form
 from scope_flwr.data.names import some
 from scope_flwr.data.renumbering import Renumbering
@@ -31,7 +32,15 @@ if TYPE_CHECKING:
     from scope_flwr.training.batches import Images
 
 # With one of these, a domain that is not found would only be a consequence.
-_MISREADINGS = ("bad-manifest", "bad-shard", "unlikely-classes", "joined-labels")
+_MISREADINGS = (
+    "bad-manifest",
+    "bad-shard",
+    "unlikely-classes",
+    "unlikely-domains",
+    "joined-labels",
+    "unclear-cells",
+    "unclear-masks",
+)
 _USES = {
     "train": "trains on",
     "val": "validates on",
@@ -114,7 +123,10 @@ def catalog_as_read(settings: Settings) -> Catalog:
     is_folder = Path(source).is_absolute() and Path(source).is_dir()
     if settings.source_domain and is_folder and not (form.layout or settings.is_dense):
         catalog = open_with_plain_sites(Path(source), settings.source_domain, cache, form)
-    return catalog or open_catalog(source, cache, form)
+    catalog = catalog or open_catalog(source, cache, form)
+    if settings.task == MULTILABEL:
+        catalog.add(one_valued_findings(catalog, form))
+    return catalog
 
 
 def catalog_of(settings: Settings) -> Catalog:

@@ -5,6 +5,7 @@ from typing import Any
 
 from scope_flwr.config.declaration import Group, setting
 from scope_flwr.config.groups.data import has_data
+from scope_flwr.config.groups.run import MULTILABEL
 
 AUTO, NONE = "auto", "none"
 
@@ -22,6 +23,14 @@ def _has_masks(s: Any) -> bool:
     return has_data(s) and bool(s.is_dense)
 
 
+def _has_findings(s: Any) -> bool:
+    return has_data(s) and s.task == MULTILABEL
+
+
+def _choice(meaning: str, choices: tuple[str, ...], read_if: Any) -> Any:
+    return setting(AUTO, meaning, choices=(AUTO, *choices), absent=AUTO, read_if=read_if)
+
+
 @dataclass(frozen=True)
 class ReadingSettings(Group):
     """[Saying what the files mean](data.md#saying-what-the-files-mean). A column that is `auto` is
@@ -35,6 +44,38 @@ class ReadingSettings(Group):
     domain_column: str = _column("the domains")
     group_column: str = _column("the patients or objects. `none` also ignores DICOM's patient ids")
     split_column: str = _column("the splits")
+    blank_means: str = _choice(
+        "What a blank says of a [finding](multilabel.md#the-table). `auto` is unknown if blanks "
+        "are few, and otherwise asks",
+        ("absent", "unknown"),
+        _has_findings,
+    )
+    uncertain_means: str = _choice(
+        "What `-1`, `?` or `uncertain` says of a finding. `auto` is unknown, but asks if no cell "
+        "says absent",
+        ("unknown", "present", "absent"),
+        _has_findings,
+    )
+    mask_source: str = setting(
+        AUTO,
+        "Which of several [sets of masks](segmentation.md#masks) to learn: a folder such as "
+        "`1st_manual`, an ending such as `_gt`, or several as in `left+right`",
+        free_text=True,
+        absent=AUTO,
+        read_if=_has_masks,
+    )
+    mask_values: str = _choice(
+        "`classes` takes each value in the masks as a class. `objects` makes one class of all but "
+        "0, as for numbered cells",
+        ("classes", "objects"),
+        _has_masks,
+    )
+    mask_orientation: str = _choice(
+        "Where an image's EXIF tag turns it: whether its mask was drawn on the `stored` pixels or "
+        "on the `upright` image",
+        ("stored", "upright"),
+        _has_masks,
+    )
     mask_column: str = setting(
         AUTO, "The column of the masks' paths", free_text=True, absent=AUTO, read_if=_has_masks
     )
@@ -80,6 +121,12 @@ class ReadingSettings(Group):
         choices=(AUTO, "per_image"),
         pattern=(rf"{_RANGE}|{_KIND}(\+{_KIND})*", "LOW..HIGH"),
         absent="per_image",
+    )
+    label_checks: bool = setting(
+        True,
+        "`false` reads tables, findings and masks as release 0.2.0 did, doubtful ones too. Its "
+        "runs get this by themselves",
+        absent=False,
     )
     data_reading: str = setting(
         "own",

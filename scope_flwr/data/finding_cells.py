@@ -1,0 +1,28 @@
+"""What one cell of a table says of a finding."""
+
+import re
+from collections.abc import Collection
+
+NO_VALUE = frozenset({"", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null"})
+# The last two stand only until the user's settings have made each of them one of the first three.
+PRESENT, ABSENT, UNKNOWN, BLANK, UNCERTAIN = 1, 0, -1, -2, -3
+
+MEANINGS = dict.fromkeys(("1", "yes", "y", "true", "present", "positive"), PRESENT)
+MEANINGS |= dict.fromkeys(("0", "no", "n", "false", "absent", "negative"), ABSENT)
+MEANINGS |= dict.fromkeys(("-1", "u", "?", "uncertain"), UNCERTAIN)
+MEANINGS |= dict.fromkeys(map(str.lower, NO_VALUE), BLANK) | {"unknown": UNKNOWN}
+
+_NESTED = re.compile(r"""\{\s*(["'}]|\d+:)|\[\s*[\[{]""")
+_MARK = re.compile(r"-?[01](\.0*)?|true|false", re.IGNORECASE)
+
+
+def why_no_names(cells: Collection[str]) -> str:
+    """Why a column's distinct cells name no classes or findings, or "" if they may."""
+    if nested := sorted(cell for cell in cells if _NESTED.match(cell)):
+        return f"JSON, such as {nested[0][:60]}"
+    lists = [re.findall(r"[^\s,;|\[\]()]+", cell) for cell in cells]
+    are_marks = all(_MARK.fullmatch(part) for own in lists for part in own)
+    # `0 1` may name the findings 0 and 1, but not if every cell has as many parts.
+    if are_marks and len(set(map(len, lists))) == 1 and len(lists[0]) > 1:
+        return f"lists of 0 and 1 that name no finding, such as {min(cells)[:60]}"
+    return ""

@@ -17,9 +17,10 @@ from scope_flwr.api.study_output import print_tables
 from scope_flwr.config.arguments import with_files
 from scope_flwr.experiments.jobs import Job, make_jobs, shard_of
 from scope_flwr.experiments.marks import notes
+from scope_flwr.experiments.results import accuracy, kept_round_0, unadapted
 from scope_flwr.experiments.runner import hold_shard, run_jobs
 from scope_flwr.experiments.study import Study, expand_study, shipped_study
-from scope_flwr.experiments.summary import accuracy, kept_round_0, summarise, unadapted
+from scope_flwr.experiments.summary import summarise
 from scope_flwr.experiments.tables import cells, markdown, parts, write_tables
 from scope_flwr.federation.plan import catalog_of
 

@@ -1,18 +1,20 @@
 """Print a study's tables so that no number is broken across lines, however narrow the terminal."""
 
 from collections.abc import Iterator
+from itertools import accumulate
 from typing import Any
 
 from rich import box
 from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Column, Table
+from rich.text import Text
 
-from scope_flwr.experiments.marks import notes
+from scope_flwr.experiments.marks import IN_EVERY_RUN, IN_SOME_RUNS, notes
 from scope_flwr.experiments.tables import cells, parts
 
 GAP = 2  # between two columns
-LABEL_WIDTH = 24  # a longer name wraps between its words
+LABEL_WIDTH = 24  # where room is short, a longer name wraps between its words
 
 
 def print_tables(out: Console, summary: dict[str, Any]) -> None:
@@ -27,28 +29,34 @@ def print_tables(out: Console, summary: dict[str, Any]) -> None:
 def _fitted(table: list[list[str]], room: int) -> Iterator[Table]:
     """Columns that do not fit go on in a further table, which repeats the rows' names."""
     (_, *labels), *columns = zip(*table, strict=True)
-    widths = [max(map(cell_len, [*texts, *name.split()])) for name, *texts in columns]
-    widths = [min(width, room // 2) for width in widths]  # only a domain's name can be so long
+    waiting = [_column(name, texts, room // 2) for name, *texts in columns]
+    widths = [(column.width or 0) + GAP for column, _ in waiting]
     longest_word = max(cell_len(word) for label in labels for word in ["", *label.split()])
-    first = min(max(map(cell_len, labels)), max(longest_word, LABEL_WIDTH))
-    first = min(first, room - max(widths) - GAP)
-    groups: list[list[int]] = [[]]
-    for index, width in enumerate(widths):
-        if first + sum(widths[own] + GAP for own in groups[-1]) + width + GAP > room:
-            groups.append([])
-        groups[-1].append(index)
-    for group in groups:
+    allowed = min(max(LABEL_WIDTH, longest_word, room - sum(widths)), room - max(widths))
+    first = min(max(map(cell_len, labels)), allowed)
+    while waiting:
+        count = max(1, sum(first + total <= room for total in accumulate(widths)))
+        headers, texts = zip(*waiting[:count], strict=True)
         shown = Table(
             Column(width=first, overflow="fold"),
-            *(
-                Column(columns[n][0], width=widths[n], justify="right", overflow="fold")
-                for n in group
-            ),
+            *headers,
             box=box.SIMPLE_HEAD,
             show_edge=False,
-            padding=(0, 0, 0, GAP - 1),  # and the box has a space of its own
+            padding=(0, 0, 0, GAP - 1),  # the box has a space of its own
             pad_edge=False,
         )
-        for label, *texts in table[1:]:
-            shown.add_row(label, *(texts[n] for n in group))
+        for row in zip(labels, *texts, strict=True):
+            shown.add_row(*row)
         yield shown
+        waiting, widths = waiting[count:], widths[count:]
+
+
+def _column(name: str, texts: list[str], widest_name: int) -> tuple[Column, list[Text]]:
+    """As wide as its widest cell. A mark hangs to the right, so that the digits stay in line."""
+    signs = (IN_EVERY_RUN, IN_SOME_RUNS)
+    if any(text.endswith(signs) for text in texts):
+        texts = [text if text.endswith(signs) else f"{text} " for text in texts]
+    words = (min(cell_len(word), widest_name) for word in name.split())
+    width = max(*map(len, texts), *words, 0)
+    column = Column(name, width=width, justify="right", overflow="fold")
+    return column, [Text(text.rjust(width), justify="left") for text in texts]

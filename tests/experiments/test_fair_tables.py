@@ -163,7 +163,7 @@ def test_no_number_breaks_across_lines(marked, width):
     print_tables(out, summary)
     text = out.file.getvalue()
     assert max(map(len, text.splitlines())) <= width
-    shown = re.split(r"\s{2,}|\n", text)
+    shown = [part.strip() for part in re.split(r"\s{2,}|\n", text)]
     wanted = [cell for part in parts(summary) for row in cells(part)[1:] for cell in row[1:]]
     assert all(shown.count(cell) == wanted.count(cell) for cell in wanted)
     assert width < 80 or "=0.00125" in text

@@ -13,9 +13,10 @@ from scope_flwr.config.library import CONF
 from scope_flwr.errors import ScopeError
 from scope_flwr.experiments import identity
 from scope_flwr.experiments.jobs import make_jobs, shard_of
+from scope_flwr.experiments.results import accuracy
 from scope_flwr.experiments.runner import hold_shard
 from scope_flwr.experiments.study import load_study
-from scope_flwr.experiments.summary import accuracy, summarise
+from scope_flwr.experiments.summary import summarise
 from scope_flwr.experiments.tables import cells, write_tables
 from scope_flwr.federation.plan import catalog_of
 from scope_flwr.strategies.custom_rule import apply_rule

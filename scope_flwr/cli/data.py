@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -31,23 +32,39 @@ def data(
     group_pattern: Annotated[
         str | None, typer.Option(help="A regular expression that finds the group in a file name.")
     ] = None,
+    preview: Annotated[
+        Path | None,
+        typer.Option(help="A new folder, for a few images of each class as the model sees them."),
+    ] = None,
 ) -> None:
     """Count the images by domain and class, say how they were read, and report every problem."""
-    from scope_flwr.data.catalog import Catalog, Problem
+    from scope_flwr.api.previews import check_preview_folder, write_preview
+    from scope_flwr.data.catalog import Catalog, Problem, note
     from scope_flwr.data.checks import check_images
+    from scope_flwr.data.contrast import check_contrast
+    from scope_flwr.data.intensity import Intensity
     from scope_flwr.data.survey import fit_intensity
-    from scope_flwr.federation.plan import catalog_as_read
+    from scope_flwr.federation.plan import catalog_as_read, domains_apart
 
     options = {"dataset": path, "data_dir": data_dir, "group_pattern": group_pattern}
     settings = resolve(read_arguments(arguments or []) | {k: v for k, v in options.items() if v})
+    if preview := preview and preview.expanduser():
+        check_preview_folder(preview, settings.dataset)
     try:
         catalog = catalog_as_read(settings)
     except ScopeError as error:
         if not as_json:
             raise
         catalog = Catalog([], [], [], [Problem("error", "source", str(error))])
-    fitted = fit_intensity(catalog.samples, settings.window)
-    catalog.add([*fitted.problems, *check_images(catalog, fitted.applied)])
+    unseen, unused = domains_apart(settings, catalog) if catalog.samples else ([], [])
+    fitted = fit_intensity(catalog.samples, Intensity.from_settings(settings), unseen + unused)
+    catalog.add(fitted.problems)
+    if settings.check_contrast:
+        catalog.add(check_contrast(catalog.samples, fitted.applied, unused))
+    catalog.add(check_images(catalog, fitted.applied))
+    if preview:
+        written = write_preview(catalog, settings.image_size, fitted.applied, preview)
+        catalog.add([note(f"Wrote {written:,} pictures to {preview}.")])
     if as_json:
         found = {
             "counts": catalog.counts(),

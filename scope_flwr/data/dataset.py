@@ -17,6 +17,7 @@ from scope_flwr.data import masks
 from scope_flwr.data.cache import Cache, Hold, entry_key, file_stamp
 from scope_flwr.data.catalog import Catalog, Problem, Sample, raise_errors
 from scope_flwr.data.checks import check_duplicates
+from scope_flwr.data.contrast import check_contrast
 from scope_flwr.data.decode import DECODE_RULES, pixel_digest, read_images
 from scope_flwr.data.intensity import Intensity
 from scope_flwr.data.names import absolute, fold, some
@@ -28,6 +29,11 @@ _ATTEMPTS = 4
 _IMAGES = "images.npy"
 _DIGESTS = "digests.json"  # one for each row, empty for an image that could not be read
 _VERIFIED: set[tuple[object, ...]] = set()  # a study's runs check an unchanged entry only once
+_UNFITTED = Intensity()
+
+
+class BlankImages(ScopeError):
+    """A domain's images come out nearly constant, black or white."""
 
 
 @dataclass(eq=False)
@@ -73,12 +79,22 @@ def load_dataset(
     cache: Cache,
     *,
     skip_bad_images: bool = False,
-    window: str = AUTO,
+    rule: Intensity = _UNFITTED,
     unseen: Collection[str] = (),
+    unused: Collection[str] = (),
+    check: bool = True,
 ) -> Dataset:
     """Decode the images, or find them in the cache. One error names everything that is wrong.
 
-    The `unseen` domains have no say in how high-bit values become brightness.
+    Args:
+        size: the side of the decoded squares.
+        rule: how values become brightness. If it is not yet fixed, it is fitted here.
+        unseen: domains that have no say in that fit.
+        unused: domains that neither train nor are scored. They have no say, and need not suit it.
+        check: whether to look at the contrast of the others.
+
+    Raises:
+        BlankImages: if a domain comes out blank.
     """
     if not catalog.samples:
         raise_errors([*catalog.problems, Problem("error", "empty", "There are no images.")])
@@ -86,9 +102,13 @@ def load_dataset(
     by_place = {(sample.path, sample.row): sample for sample in catalog.samples}
     stored = [by_place[place] for place in sorted(by_place)]
     row_of = {(sample.path, sample.row): row for row, sample in enumerate(stored)}
-    fitted, catalog = fit_intensity(stored, window, unseen), replace(catalog)
-    catalog.add(fitted.problems)
-    hold, digests, bad = _decoded(stored, size, fitted.applied, cache)
+    fitted, catalog = fit_intensity(stored, rule, [*unseen, *unused]), replace(catalog)
+    blank = check_contrast(catalog.samples, fitted.applied, unused) if check else []
+    catalog.add([*fitted.problems, *blank])
+    if errors := [problem.message for problem in blank if problem.level == "error"]:
+        raise BlankImages("\n".join(errors))
+    hold, digests, failed = _decoded(stored, size, fitted.applied, cache)
+    bad = [cause for sample, cause in failed if sample.domain not in unused]
     try:
         problems = [own for own in catalog.problems if own.kind != masks.BAD_MASK]
         bad += [own.message for own in catalog.problems if own.kind == masks.BAD_MASK]
@@ -128,19 +148,21 @@ def load_dataset(
 
 def _decoded(
     samples: list[Sample], size: int, intensity: Intensity, cache: Cache
-) -> tuple[Hold, list[str], list[str]]:
-    """Return a hold on the samples' entry, each row's digest, and the bad images' errors."""
+) -> tuple[Hold, list[str], list[tuple[Sample, str]]]:
+    """Return a hold on the samples' entry, each row's digest, and each bad image's error."""
     stamps = {path: file_stamp(path) for path in {sample.path for sample in samples}}
     files = [(str(absolute(s.path)), s.row, s.column, stamps[s.path]) for s in samples]
-    key = entry_key("images", [size, DECODE_RULES, str(intensity), PIL.__version__, files])
+    rule = (str(intensity), intensity.channels, intensity.version)
+    key = entry_key("images", [size, DECODE_RULES, *rule, PIL.__version__, files])
     pixel_bytes = len(samples) * size * size * 3
     for _ in range(_ATTEMPTS):
         hold = cache.get(key, partial(_write, samples, size, intensity), lambda: pixel_bytes)
         if digests := _read_digests(hold.path, len(samples)):
             failed = [sample for sample, digest in zip(samples, digests, strict=True) if not digest]
-            bad = [str(item) for item in read_images(failed, size) if isinstance(item, ScopeError)]
+            again = read_images(failed, size, intensity)
+            bad = [str(item) for item in again if isinstance(item, ScopeError)]
             if len(bad) == len(failed):
-                return hold, digests, bad
+                return hold, digests, list(zip(failed, bad, strict=True))
         # The entry is damaged, or it recorded a passing fault such as a network disk's.
         hold.close()
         key = entry_key("images", [key])

@@ -4,26 +4,33 @@ import functools
 import hashlib
 import io
 import os
+import re
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import IO, Any, TypeVar
 
+import imagecodecs
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from scope_flwr.config.groups.data import PIXEL_RULE
+from scope_flwr.config.groups.reading import AUTO
+from scope_flwr.data import earlier_pixels, tiff
 from scope_flwr.data.catalog import Sample
+from scope_flwr.data.channels import MOST_CHANNELS, hides_everything, looks_like_alpha, raw_of
 from scope_flwr.data.dicom import read_dicom
-from scope_flwr.data.intensity import Intensity, Raw, kind_of
+from scope_flwr.data.dicom_values import raw_of_dicom
+from scope_flwr.data.intensity import Intensity
+from scope_flwr.data.raw import MAX_PIXELS, Raw, Unreadable, check_pixel_count
 from scope_flwr.data.shards import ShardReader
 from scope_flwr.data.walk import DICOM_SUFFIXES
 from scope_flwr.errors import ScopeError
 
-MAX_PIXELS = 250_000_000  # phone cameras reach 200 million
 DECODE_RULES: dict[str, str | int] = {
-    "version": 2,
+    "version": PIXEL_RULE,
     "orientation": "exif",
     "background": "white",
     "high_bit": "by the setting `window`",
@@ -33,7 +40,7 @@ DECODE_RULES: dict[str, str | int] = {
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
 _PHOTOMETRIC, _WHITE_IS_ZERO = 262, 0  # a TIFF tag, and its value
 _ORIENTATION = 0x0112
-_OWN_DEPTH = Intensity()
+_OWN_DEPTH = Intensity(per_image=True)
 
 # Pillow's own limit is below real camera sizes.
 if Image.MAX_IMAGE_PIXELS is not None:
@@ -82,35 +89,50 @@ def map_sources(
             yield pending.popleft().result()
 
 
-def read_raw(samples: Sequence[Sample]) -> Iterator[Raw]:
-    """Of the readable images that have more than 8 bits. The others are not decoded."""
+def inspect_images(
+    samples: Sequence[Sample], intensity: Intensity, look: Callable[[Image.Image | Raw], Result]
+) -> Iterator[tuple[Sample, Result]]:
+    """Call `look` with each readable image, one at a time. Pillow's are not yet decoded."""
 
-    def raw(sample: Sample) -> Raw | None:
-        with _opened(_source(sample, shards)) as image:
-            return image if isinstance(image, Raw) else _raw(image) if _is_deep(image) else None
+    def looked_at(sample: Sample) -> Result:
+        with _opened(_source(sample, shards), intensity) as image:
+            return look(image)
 
     shards = ShardReader()
-    found = (attempt(sample.name, functools.partial(raw, sample)) for sample in samples)
-    return (one for one in found if isinstance(one, Raw))
+    for sample in samples:
+        found = attempt(sample.name, functools.partial(looked_at, sample))
+        if not isinstance(found, ScopeError):
+            yield sample, found
 
 
 def open_image(source: ImageLike, intensity: Intensity) -> Image.Image:
     """Upright, in RGB, at its own size."""
-    with _opened(source) as image:
-        if not isinstance(image, Raw) and _is_deep(image):
-            image = _raw(image)
-        image = (
-            Image.fromarray(intensity.to_bytes(image)) if isinstance(image, Raw) else upright(image)
-        )
-        if image.has_transparency_data:
-            white = Image.new("RGBA", image.size, "white")
-            image = Image.alpha_composite(white, image.convert("RGBA"))
-        return image if image.mode == "RGB" else image.convert("RGB")
+    with _opened(source, intensity) as image:
+        return in_rgb(image, intensity)
+
+
+def in_rgb(image: Image.Image | Raw, intensity: Intensity) -> Image.Image:
+    if not isinstance(image, Raw):
+        image = upright(image)
+    elif intensity.is_earlier:
+        image = Image.fromarray(earlier_pixels.to_bytes(image, intensity))
+    else:
+        image = Image.fromarray(intensity.to_bytes(image))
+    if image.has_transparency_data:
+        image = image.convert("RGBA")
+        values = np.asarray(image)
+        if intensity.is_earlier or not hides_everything(values[..., :3], values[..., 3]):
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def size_of(source: ImageLike) -> tuple[int, int]:
     """Its width and height when upright, where possible from the header alone."""
-    with _opened(source) as image:
+    with ExitStack() as held:
+        try:
+            image = held.enter_context(_opened(source, Intensity()))
+        except Unreadable:  # the settings may choose a page, and decoding refuses what they do not
+            image = held.enter_context(_opened(source, Intensity(version=PIXEL_RULE - 1)))
         if isinstance(image, Raw):
             return image.values.shape[1], image.values.shape[0]
         # A PNG would be decoded for this, and rarely has any.
@@ -154,24 +176,44 @@ def _source(sample: Sample, shards: ShardReader) -> ImageLike:
 
 
 @contextmanager
-def _opened(source: ImageLike) -> Iterator[Image.Image | Raw]:
-    if isinstance(source, np.ndarray | Image.Image):
-        yield _from_array(source) if isinstance(source, np.ndarray) else source
-        return
-    if not isinstance(source, str | Path | bytes):
+def _opened(source: ImageLike, intensity: Intensity) -> Iterator[Image.Image | Raw]:
+    """An ordinary picture as Pillow's image, and any other as its values."""
+    if isinstance(source, np.ndarray):
+        yield _from_array(source, intensity)
+    elif isinstance(source, Image.Image):
+        yield _from_pillow(source, intensity)
+    elif isinstance(source, str | Path | bytes):
+        with io.BytesIO(source) if isinstance(source, bytes) else Path(source).open("rb") as file:
+            yield _from_file(file, "" if isinstance(source, bytes) else str(source), intensity)
+    else:
         raise TypeError(
             f"give a path, bytes, a Pillow image or an array, not {type(source).__name__}"
         )
-    with io.BytesIO(source) if isinstance(source, bytes) else Path(source).open("rb") as file:
-        if not (start := file.read(132)):
-            raise ValueError("the file is empty")
+
+
+def _from_file(file: IO[bytes], name: str, intensity: Intensity) -> Image.Image | Raw:
+    if not (start := file.read(132)):
+        raise ValueError("the file is empty")
+    file.seek(0)
+    # Old DICOM files lack the mark, and begin with an element of group 2 or 8.
+    is_old = name.lower().endswith(DICOM_SUFFIXES) and start[:2] in (b"\2\0", b"\10\0", b"\0\10")
+    if start[128:] == b"DICM" or is_old:
+        if intensity.is_earlier:
+            return read_dicom(file, earlier_pixels.raw_of_dicom, any_class=True)
+        return read_dicom(file, functools.partial(raw_of_dicom, channels=intensity.channels))
+    if start[:4] in tiff.SIGNATURES and not intensity.is_earlier:
+        if raw := tiff.read_tiff(file, intensity.channels):
+            return raw
         file.seek(0)
-        named = not isinstance(source, bytes) and str(source).lower().endswith(DICOM_SUFFIXES)
-        # Old DICOM files lack the mark, and begin with an element of group 2 or 8.
-        if start[128:] == b"DICM" or (named and start[:2] in (b"\2\0", b"\10\0", b"\0\10")):
-            yield read_dicom(file, MAX_PIXELS)
-        else:
-            yield Image.open(file, formats=_heif() if start[4:8] == b"ftyp" else _FORMATS)
+    image = Image.open(file, formats=_heif() if start[4:8] == b"ftyp" else _FORMATS)
+    if intensity.is_earlier:
+        return _from_pillow(image, intensity)
+    # A camera's JPEG may hold a preview as a second frame, and a TIFF a thumbnail.
+    if image.format in ("GIF", "PNG", "WEBP") and getattr(image, "is_animated", False):
+        raise Unreadable("it has several frames. Save the one to classify as a file of its own")
+    if (values := _deep_colour(image, file, start)) is not None:
+        return raw_of(values, intensity.channels, has_alpha=values.shape[2] in (2, 4))
+    return _from_pillow(image, intensity)
 
 
 @functools.cache
@@ -182,25 +224,42 @@ def _heif() -> tuple[str]:
     return ("HEIF",)
 
 
-def _is_deep(image: Image.Image) -> bool:
-    return image.mode == "F" or image.mode.startswith("I")
+def _deep_colour(image: Any, file: IO[bytes], start: bytes) -> np.ndarray | None:
+    """The values of a 16-bit PNG or PPM in colour, of which Pillow keeps only the top 8 bits."""
+    is_png = image.format == "PNG" and start[24] == 16 and start[25] != 0  # depth, and not grey
+    if not is_png and not (start[:2] == b"P6" and re.search(rb"\s65535\s", start[:64])):
+        return None
+    check_pixel_count(image.width * image.height)
+    if not is_png:
+        file.seek(image.tile[0][2])
+        count = 3 * image.width * image.height
+        return np.frombuffer(file.read(2 * count), ">u2", count).reshape(*image.size[::-1], 3)
+    orientation = image.getexif().get(_ORIENTATION, 1) if "exif" in image.info else 1
+    file.seek(0)
+    return tiff.turned(imagecodecs.png_decode(file.read()), orientation)
 
 
-def _raw(image: Image.Image) -> Raw:
-    # Pillow turns only 8-bit TIFFs the right way round.
-    inverted = getattr(image, "tag_v2", {}).get(_PHOTOMETRIC) == _WHITE_IS_ZERO
-    values = np.asarray(upright(image))
-    return Raw(values, kind_of(values), inverted)
+def _from_pillow(image: Image.Image, intensity: Intensity) -> Image.Image | Raw:
+    if image.mode == "F" or image.mode.startswith("I"):
+        # Pillow turns only 8-bit TIFFs the right way round.
+        inverted = getattr(image, "tag_v2", {}).get(_PHOTOMETRIC) == _WHITE_IS_ZERO
+        return raw_of(np.asarray(upright(image)), intensity.channels, inverted=inverted)
+    if intensity.channels == AUTO:
+        return image
+    image = upright(image)
+    if image.mode not in ("L", "LA", "RGB", "RGBA"):
+        image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+    return raw_of(np.asarray(image), intensity.channels)
 
 
-def _from_array(array: np.ndarray) -> Image.Image | Raw:
-    if array.ndim == 3 and array.shape[2] == 1:
-        array = array[:, :, 0]
-    if not array.size or not (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (3, 4))):
-        raise ValueError(f"its shape is {array.shape}, not [height, width] with 1, 3 or 4 channels")
-    if array.dtype == np.uint8:
-        return Image.fromarray(array)
-    return Raw(array, kind_of(array), is_plain=array.ndim == 3)
+def _from_array(array: np.ndarray, intensity: Intensity) -> Image.Image | Raw:
+    count = array.shape[2] if array.ndim == 3 else 1
+    is_last = count in (1, 3, 4) or count < min(*array.shape[:2], MOST_CHANNELS)
+    if not array.size or array.ndim not in (2, 3) or not is_last:
+        raise ValueError(f"its shape is {array.shape}, not [height, width] with the channels last")
+    if intensity.is_earlier:
+        return earlier_pixels.from_array(array)
+    return raw_of(array, intensity.channels, has_alpha=count == 4 and looks_like_alpha(array))
 
 
 def pixel_digest(pixels: np.ndarray) -> str:

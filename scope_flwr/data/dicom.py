@@ -1,35 +1,57 @@
-"""DICOM, through pydicom. No value from a header gets into a message, a log or a name."""
+"""DICOM files, through pydicom. No value from a header gets into a message, a log or a name."""
 
 import functools
 import logging
+import re
 import warnings
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from scope_flwr.config.groups.data import PIXEL_RULE
 from scope_flwr.config.groups.reading import AUTO
 from scope_flwr.data.catalog import Entry, Problem, note
 from scope_flwr.data.form import Form
-from scope_flwr.data.intensity import HOUNSFIELD, Raw, kind_of
 from scope_flwr.data.names import some
+from scope_flwr.data.raw import Raw, Unreadable, check_pixel_count
 from scope_flwr.data.walk import is_dicom
 
-_GREYS = ("MONOCHROME1", "MONOCHROME2")
 _LOSSLESS_JPEG = ("1.2.840.10008.1.2.4.57", "1.2.840.10008.1.2.4.70")
 _BASELINE_JPEG, _EXTENDED_JPEG = "1.2.840.10008.1.2.4.50", "1.2.840.10008.1.2.4.51"
+# The standard's classes of image, by their names.
+_IMAGES = re.compile("Image Storage|(Parametric|Thickness|Topography) Map|US Volume|B-scan Volume")
+# Siemens' CSA files, and Philips' spectra, series data and exam cards. Some of them have rows.
+_MAKERS_DATA = ("1.3.12.2.1107.5.9.1", "1.3.46.670589.11.0.0.12.")
+_PLACEHOLDER = re.compile(
+    r"(anon|anonym(ous|i[sz]ed)?|deid(entified)?|unknown|no|default|dummy|test|removed|redacted)?"
+    r"(patient|pat|subject)?(id)?|none|null|na|n?oname|empty|blank|x+|00+|123456(78?9?)?"
+)
+_MANY_STUDIES = 8
 
 
-class Unreadable(Exception):
-    """Its text is ours, and holds nothing of the file."""
+class _Header(NamedTuple):
+    is_image: bool
+    patient: str
+    study: str
 
 
-def read_dicom(file: str | Path | IO[bytes], most_pixels: int) -> Raw:
+def read_dicom(
+    file: str | Path | IO[bytes], meaning: Callable[[np.ndarray, Any], Raw], any_class: bool = False
+) -> Raw:
+    """Decode a file of one frame, and pass its stored values and its header to `meaning`.
+
+    Raises:
+        Unreadable: if it is damaged, has several frames, or, without `any_class`, is no image.
+    """
     try:
-        return _read(file, most_pixels)
+        data = _open(file, defer_size="1 MB")
+        if not any_class and not _is_image(data):
+            raise Unreadable("it is a DICOM object that is no image, such as a dose or a report")
+        return meaning(_stored_values(data), data)
     except (Unreadable, MemoryError, FileNotFoundError, PermissionError):
         raise
     except Exception as error:  # pydicom's messages quote the header
@@ -41,39 +63,78 @@ def with_patients(entries: Sequence[Entry], form: Form, problems: list[Problem])
 
     A group is a number in the order of the files, so the id itself goes no further.
     """
-    patients: dict[str, int] = {}
-    found: dict[int, int] = {}
-    others = set()
-    for index, entry in enumerate(entries):
-        if entry.row < 0 and is_dicom(entry.path) and (header := _header(entry.path)):
-            is_image, patient = header
-            if not is_image:
-                others.add(index)
-            elif patient and not entry.group:
-                found[index] = patients.setdefault(patient, len(patients) + 1)
-    if others:
+    is_earlier = form.pixel_rule < PIXEL_RULE  # a stored run keeps its images and its split
+    headers = {
+        index: header
+        for index, entry in enumerate(entries)
+        if entry.row < 0 and is_dicom(entry.path) and (header := _header(entry.path, is_earlier))
+    }
+    if others := {index for index, header in headers.items() if not header.is_image}:
         names = [entries[index].name for index in sorted(others)]
         message = f"{len(names)} DICOM files hold no image, and are left out: {some(names, 3)}."
         problems.append(Problem("warning", "no-image", message))
+    headers = {n: own for n, own in headers.items() if own.is_image and not entries[n].group}
     if form.group_column != AUTO or form.group_pattern:
-        found = {}
-    by_domain = defaultdict(list)
-    for index, number in found.items():
-        by_domain[entries[index].domain].append(number)
-    if same := [d for d, own in by_domain.items() if len(own) > 1 and len(set(own)) == 1]:
-        found = {index: n for index, n in found.items() if entries[index].domain not in same}
-        message = (
-            f"All DICOM files of {some(same)} have one patient id, as after some anonymisers, so "
-            "it is not used. Give the groups with layout=, group_pattern= or a table."
-        )
-        problems.append(Problem("warning", "ungrouped", message))
-    if found:
-        problems.append(note(f"Grouped {len(found)} DICOM images by their patient ids."))
+        headers = {}
+    groups = _groups(entries, headers, is_earlier, problems)
     return [
-        replace(entry, group=f"patient no. {found[index]}") if index in found else entry
+        replace(entry, group=groups[index]) if index in groups else entry
         for index, entry in enumerate(entries)
         if index not in others
     ]
+
+
+def _groups(
+    entries: Sequence[Entry],
+    headers: Mapping[int, _Header],
+    is_earlier: bool,
+    problems: list[Problem],
+) -> dict[int, str]:
+    """Name the group of each image that has one. Where an id is no patient's, the study counts."""
+    by_domain = defaultdict(list)
+    for index, header in headers.items():
+        by_domain[entries[index].domain].append(header)
+    false = {domain: _false_ids(own, is_earlier) for domain, own in by_domain.items()}
+    studies = {domain: {header.study for header in own} for domain, own in by_domain.items()}
+    numbers: dict[str, dict[str, int]] = {"patient": {}, "study": {}}
+    groups = {}
+    for index, (_, patient, study) in headers.items():
+        domain = entries[index].domain
+        number = patient and numbers["patient"].setdefault(patient, len(numbers["patient"]) + 1)
+        if patient and patient not in false[domain]:
+            groups[index] = f"patient no. {number}"
+        elif study and len(studies[domain]) > 1 and not is_earlier:
+            number = numbers["study"].setdefault(study, len(numbers["study"]) + 1)
+            groups[index] = f"study no. {number}"
+    if domains := [domain for domain, own in false.items() if own]:
+        message = (
+            f"DICOM files of {some(domains)} have one patient id for many people, as after some "
+            "anonymisers, so it is not used. A study's images still stay together. Give the "
+            "patients with layout=, group_pattern= or a table."
+        )
+        problems.append(Problem("warning", "ungrouped", message))
+    for word, count in Counter(group.split()[0] for group in groups.values()).items():
+        problems.append(note(f"Grouped {count} DICOM images by their {word} ids."))
+    return groups
+
+
+def _false_ids(headers: Sequence[_Header], is_earlier: bool) -> set[str]:
+    """The patient ids of one domain that stand for no one patient.
+
+    Such an id is the only one there, or is a word such as "Anonymous", or has most of the studies.
+    """
+    counts = Counter(header.patient for header in headers if header.patient)
+    if len(counts) == 1 and counts.total() > 1:
+        return set(counts)
+    if is_earlier:
+        return set()
+    studies = Counter(patient for patient, _ in {(own.patient, own.study) for own in headers})
+    return {
+        patient
+        for patient in counts
+        if _PLACEHOLDER.fullmatch(re.sub(r"[\W_]", "", patient.lower()))
+        or studies[patient] >= max(_MANY_STUDIES, 0.75 * studies.total())
+    }
 
 
 @functools.cache
@@ -91,25 +152,40 @@ def _open(file: str | Path | IO[bytes], **options: Any) -> Any:
     return _pydicom().dcmread(file, force=True, **options)
 
 
-def _header(path: str) -> tuple[bool, str] | None:
-    """Whether it is an image, and whose. None for a damaged file, which decoding names later."""
+def _header(path: str, is_earlier: bool) -> _Header | None:
+    """None for a damaged file, which decoding names later."""
     try:
-        header = _open(
-            path, stop_before_pixels=True, specific_tags=["PatientID", "Rows", "SOPClassUID"]
-        )
-        kind = header.SOPClassUID
-        is_other = "Rows" not in header and "Storage" in kind.name and "Image" not in kind.name
-        return not is_other, str(header.get("PatientID") or "").strip()
+        tags = ["PatientID", "StudyInstanceUID", "Rows", "SOPClassUID"]
+        header = _open(path, stop_before_pixels=True, specific_tags=tags)
+        if is_earlier:
+            name = header.SOPClassUID.name
+            is_image = "Rows" in header or "Storage" not in name or "Image" in name
+        else:
+            is_image = _is_image(header)
+        patient, study = (str(header.get(tag) or "").strip() for tag in tags[:2])
+        return _Header(is_image, patient, study)
     except Exception:
         return None
 
 
-def _read(file: str | Path | IO[bytes], most_pixels: int) -> Raw:
-    pydicom, data = _pydicom(), _open(file, defer_size="1 MB")
+def _is_image(header: Any) -> bool:
+    """By its SOP class, for doses and segmentations have pixels too.
+
+    A file that names no class counts as an image, so that it is read, or named as damaged.
+    """
+    kind = header.get("SOPClassUID") or header.file_meta.get("MediaStorageSOPClassUID")
+    if not kind:
+        return True
+    if kind.is_private:
+        return "Rows" in header and not kind.startswith(_MAKERS_DATA)
+    return "Storage" not in kind.name or bool(_IMAGES.search(kind.name))
+
+
+def _stored_values(data: Any) -> np.ndarray:
+    pydicom = _pydicom()
     if "Rows" not in data or not any(f"{k}PixelData" in data for k in ("", "Float", "DoubleFloat")):
         raise Unreadable("it is no DICOM image, or is cut short before its pixels")
-    if data.Rows * data.Columns > most_pixels:
-        raise Unreadable(f"it has more pixels than the limit of {most_pixels:,}")
+    check_pixel_count(data.Rows * data.Columns)
     if int(data.get("NumberOfFrames") or 1) > 1:
         raise Unreadable("it has several frames. Save the one to classify as a file of its own")
     if "TransferSyntaxUID" not in data.file_meta:  # as old scanners wrote it
@@ -117,13 +193,7 @@ def _read(file: str | Path | IO[bytes], most_pixels: int) -> Raw:
         uids = pydicom.uid
         explicit = uids.ExplicitVRLittleEndian if little else uids.ExplicitVRBigEndian
         data.file_meta.TransferSyntaxUID = uids.ImplicitVRLittleEndian if implicit else explicit
-    values = _pixels(data)
-    if data.PhotometricInterpretation == "PALETTE COLOR":
-        values = pydicom.pixels.apply_color_lut(values, data)[..., :3]
-        return Raw(values, own=(0, 255 if values.max() < 256 else 65535), is_plain=True)
-    if data.PhotometricInterpretation not in _GREYS:
-        return Raw(values, own=(0, 2**data.BitsStored - 1), is_plain=True)
-    return _grey(values, data)
+    return _pixels(data)
 
 
 def _pixels(data: Any) -> np.ndarray:
@@ -149,40 +219,3 @@ def _pixels(data: Any) -> np.ndarray:
             "its compression, 12-bit lossy JPEG, needs `pip install pylibjpeg-libjpeg`"
         )
     return pydicom.pixels.pixel_array(data, index=0, decoding_plugin=plugin)
-
-
-def _grey(stored: np.ndarray, data: Any) -> Raw:
-    pixels, inverted = _pydicom().pixels, data.PhotometricInterpretation == "MONOCHROME1"
-    # An enhanced object has these in its functional groups.
-    for groups in ("SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence"):
-        for group in (data.get(groups) or [])[:1]:
-            for name in ("PixelValueTransformationSequence", "FrameVOILUTSequence"):
-                for item in (group.get(name) or [])[:1]:
-                    data.update(item)
-    slope, intercept = (data.get(name) for name in ("RescaleSlope", "RescaleIntercept"))
-    slope, intercept = float(1 if slope in (None, "") else slope), float(intercept or 0)
-    if data.get("ModalityLUTSequence"):
-        values, bits = (
-            pixels.apply_modality_lut(stored, data),
-            data.ModalityLUTSequence[0].LUTDescriptor[2],
-        )
-        slope, intercept = 1, 0
-    else:
-        values, bits = stored.astype(np.float32) * slope + intercept, data.get("BitsStored", 32)
-    is_ct = data.get("Modality") == "CT" and bits > 8
-    raw = Raw(values, HOUNSFIELD if is_ct else kind_of(stored), inverted)
-    centre, width = (np.ravel(data.get(key) or 0)[0] for key in ("WindowCenter", "WindowWidth"))
-    centre, width, function = float(centre), float(width), data.get("VOILUTFunction") or "LINEAR"
-    if width > 1 or (width > 0 and function != "LINEAR"):
-        low = centre - width / 2
-        own = (low, low + width - (function == "LINEAR"))  # PS3.3, C.11.2.1.2
-        shown = (1 + np.tanh(2 * (values - centre) / width)) / 2 if function == "SIGMOID" else None
-        return replace(raw, own=own, shown=shown)
-    if data.get("VOILUTSequence"):
-        entries, first, depth = data.VOILUTSequence[0].LUTDescriptor
-        own = (first, first + (entries or 2**16) - 1)
-        shown = pixels.apply_voi(np.rint(values).clip(*own).astype(np.int32), data)
-        return replace(raw, own=own, shown=shown / (2**depth - 1))
-    if bits < 16 and not is_ct and not data.PixelRepresentation:  # 16 says nothing of what is used
-        return replace(raw, own=(intercept, intercept + slope * (2**bits - 1)))
-    return raw

@@ -1,4 +1,8 @@
-"""One rule for a data set that turns values of more than 8 bits into brightness."""
+"""One rule for a data set that turns values of more than 8 bits into brightness.
+
+The rule is fitted once, to the images that train, and is saved with the model. What it makes of an
+image depends on that image alone.
+"""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -6,121 +10,157 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from scope_flwr.config import Settings
+from scope_flwr.config.groups.data import PIXEL_RULE
 from scope_flwr.config.groups.reading import AUTO
+from scope_flwr.data.channels import mixed
+from scope_flwr.data.raw import BYTE, FLOAT, HOUNSFIELD, INTEGER, Range, Raw, Unreadable, span
 from scope_flwr.errors import ScopeError
 
-INTEGER, FLOAT, HOUNSFIELD = "integer", "float", "hounsfield"
 PER_IMAGE = "per_image"
-Range = tuple[float, float]  # the values that become black and white
-
-_OUTLIERS = 0.002  # of an image's pixels at either end, such as metal in a CT slice
-_PADDING = -1024  # below air: what a CT scanner writes outside its field of view
-
-
-@dataclass(frozen=True)
-class Raw:
-    """An image's values as its file means them."""
-
-    values: np.ndarray
-    kind: str = INTEGER  # values of different kinds have different units
-    inverted: bool = False  # its lowest value is white
-    own: Range | None = None  # the range that the file itself states
-    shown: np.ndarray | None = None  # from 0 to 1, if it states a curve over that range
-    is_plain: bool = False  # in colour, so no window applies
-
-    def extent(self) -> Range:
-        finite = self.values[np.isfinite(self.values)].ravel()
-        some = finite[:: max(1, len(finite) // 100_000)] if len(finite) else np.zeros(1)
-        low, high = np.quantile(some, [_OUTLIERS, 1 - _OUTLIERS], method="nearest").tolist()
-        return max(low, _PADDING) if self.kind == HOUNSFIELD else low, high
+_FAR_WIDER = 7.9  # a header's window with three bits to spare says nothing about the values
+_ALIKE = 4  # ranges that differ by no more than this factor are taken to be of one scale
 
 
 @dataclass(frozen=True)
 class Intensity:
-    """`window=`, which is saved with the model."""
+    """The settings `window`, `channels` and `pixel_rule`, which are saved with the model.
+
+    As text it is the value of `window`.
+    """
 
     ranges: Mapping[str, Range] = field(default_factory=dict)  # by kind
     stated: Range | None = None  # for every kind, and in the place of a file's own
     per_image: bool = False
+    channels: str = AUTO
+    version: int = PIXEL_RULE
 
     @classmethod
-    def of(cls, window: str) -> "Intensity":
+    def of(cls, window: str, channels: str = AUTO, version: int = PIXEL_RULE) -> "Intensity":
+        rule = cls(channels=channels, version=version)
         if window in (AUTO, PER_IMAGE):
-            return cls(per_image=window == PER_IMAGE)
+            return replace(rule, per_image=window == PER_IMAGE)
         if ":" not in window:
-            return cls(stated=_parsed(window))
+            return replace(rule, stated=_parsed(window))
         parts = (part.partition(":") for part in window.replace("e+", "e").split("+"))
-        return cls({kind: _parsed(text) for kind, _, text in parts})
+        return replace(rule, ranges={kind: _parsed(text) for kind, _, text in parts})
+
+    @classmethod
+    def from_settings(cls, settings: Settings) -> "Intensity":
+        return cls.of(settings.window, settings.channels, settings.pixel_rule)
 
     def __str__(self) -> str:
         if self.per_image or self.stated:
-            return _written(self.stated) if self.stated else PER_IMAGE
-        parts = (f"{kind}:{_written(own)}" for kind, own in sorted(self.ranges.items()))
+            return written(self.stated) if self.stated else PER_IMAGE
+        parts = (f"{kind}:{written(own)}" for kind, own in sorted(self.ranges.items()))
         return "+".join(parts) or AUTO
 
     @property
     def is_fixed(self) -> bool:
-        """Whether no survey of the images could add to it."""
-        return self.per_image or self.stated is not None
+        """Whether it has been stated or fitted, so that no image can add to it."""
+        return self.per_image or self.stated is not None or bool(self.ranges)
 
-    def completed(self, extents: Mapping[str, Range]) -> "Intensity":
-        """With a round range for each kind that it has none for."""
-        fitted = {kind: _rounded(kind, *extent) for kind, extent in extents.items()}
-        return self if self.is_fixed else replace(self, ranges=fitted | dict(self.ranges))
+    @property
+    def is_earlier(self) -> bool:
+        """Whether it is that of a stored run or model, which `earlier_pixels` applies."""
+        return self.version < PIXEL_RULE
 
     def range_for(self, raw: Raw) -> Range | None:
+        """The values that become black and white, or None if the image's own depth decides.
+
+        Raises:
+            Unreadable: if the rule has no range that shows this image.
+        """
         if raw.is_plain:
             return raw.own
-        # Hounsfield units mean the same in every file, so files that disagree are overruled.
-        overruled = self.ranges.get(HOUNSFIELD) if raw.kind == HOUNSFIELD else None
-        return self.stated or overruled or raw.own or self.ranges.get(raw.kind)
+        if self.stated:
+            return self.stated
+        if raw.is_bytes:
+            return raw.own
+        if self.per_image:
+            return raw.own if raw.own and not raw.misses(raw.own) else None
+        if raw.kind == HOUNSFIELD:  # these units mean the same in every file, whatever its window
+            if HOUNSFIELD not in self.ranges:
+                raise Unreadable(
+                    "it is a CT image, and the model was trained on none. Say which Hounsfield "
+                    "units become black and white, as in window=-160..240"
+                )
+            return self.ranges[HOUNSFIELD]
+        shared = self._shared(raw)
+        if raw.own and not raw.misses(raw.own):
+            return shared if shared and _is_too_wide(raw, raw.own, shared) else raw.own
+        if shared and not raw.misses(shared):
+            return shared
+        if not shared and not raw.own and (evident := _evident_range(raw)):
+            return evident
+        cause = (
+            "the window in its header misses its values"
+            if raw.own
+            else f"its values lie outside the model's window={self}"
+            if shared
+            else "it has more than 8 bits, and the model has no range for such values"
+        )
+        raise Unreadable(f"{cause}. Say which values become black and white, with window=LOW..HIGH")
 
     def to_bytes(self, raw: Raw) -> np.ndarray:
-        if (limits := self.range_for(raw)) is None:
-            bright = _by_own_depth(raw.values)
-            # Release 0.1.0 ignored a 16-bit TIFF's polarity, and its models have learnt that.
-            is_inverted = raw.inverted and not (self.per_image and raw.values.dtype.kind == "u")
-            return 255 - bright if is_inverted else bright
-        if limits == raw.own and raw.shown is not None:
+        """Return uint8 of shape [height, width] or [height, width, 3]."""
+        limits = self.range_for(raw)
+        if limits is None:
+            shares = by_own_depth(raw.values) / np.float32(255)
+        elif limits == raw.own and raw.shown is not None:
             shares = raw.shown
         else:
-            values = np.nan_to_num(
-                raw.values.astype(np.float32), posinf=limits[1], neginf=limits[0]
-            )
-            shares = (values - limits[0]) / (limits[1] - limits[0])
-        bright = np.rint(255 * shares.clip(0, 1)).astype(np.uint8)
-        return 255 - bright if raw.inverted else bright
+            shares = (raw.values.astype(np.float32) - limits[0]) / span(limits)
+        shares = (1 - shares if raw.inverted else shares).clip(0, 1)
+        shares[np.isnan(raw.values)] = 0
+        shares = mixed(shares)
+        if raw.alpha is not None:
+            alpha = raw.alpha if shares.ndim == 2 else raw.alpha[..., None]
+            shares = shares * alpha + (1 - alpha)
+        return np.rint(255 * shares).astype(np.uint8)
 
-
-def kind_of(values: np.ndarray) -> str:
-    return INTEGER if values.dtype.kind in "iub" else FLOAT
+    def _shared(self, raw: Raw) -> Range | None:
+        """Whole numbers and floats of one scale share a range: 900 is as bright as 900.0."""
+        own = self.ranges.get(raw.kind)
+        other = self.ranges.get(FLOAT if raw.kind == INTEGER else INTEGER)
+        if own and other:
+            both = covering([own, other])
+            return both if span(both) <= _ALIKE * min(span(own), span(other)) + _ALIKE else own
+        if other and span(other) > 2 and not (raw.kind == FLOAT and raw.extent[1] <= 1):
+            return other
+        return own
 
 
 def joined(extents: Iterable[Mapping[str, Range]]) -> dict[str, Range]:
     """For each kind, the range that covers them all."""
     found: dict[str, Range] = {}
-    for kind, (low, high) in (item for own in extents for item in own.items()):
-        before = found.get(kind, (low, high))
-        found[kind] = (min(low, before[0]), max(high, before[1]))
+    for kind, own in (item for each in extents for item in each.items()):
+        found[kind] = covering([own, found.get(kind, own)])
     return found
 
 
-def _rounded(kind: str, low: float, high: float) -> Range:
-    """Powers of two, so that folds and sites mostly arrive at the same range."""
+def covering(ranges: Iterable[Range]) -> Range:
+    lows, highs = zip(*ranges, strict=True)
+    return min(lows), max(highs)
+
+
+def rounded(kind: str, low: float, high: float) -> Range:
+    """Widen to powers of two, so that folds and sites mostly arrive at the same range, and so
+    that the range tells next to nothing about any one image.
+    """
     unit = 0 if kind == FLOAT else 1
     if kind == FLOAT and 0 <= low <= high <= 255 and (high > 64 or 0.25 < high <= 1):
         return 0, 1 if high <= 1 else 255
-    span = max(2.0 ** math.ceil(math.log2(high - low + unit or 1)), 256 * unit)
+    width = max(2.0 ** math.ceil(math.log2(high - low + unit or 1)), 256 * unit)
     if 0 <= low <= 0.75 * high or (unit and 0 <= low <= high < 256):  # as from a sensor
         return 0, max(2.0 ** math.ceil(math.log2(high + unit or 1)), 256 * unit) - unit
-    step = span / 4
-    return math.floor(low / step) * step, math.ceil((high + unit) / step) * step - unit + step * (
-        low == high
-    )
+    step = width / 4
+    top = math.ceil((high + unit) / step) * step - unit + step * (low == high)
+    return math.floor(low / step) * step, top
 
 
-def _by_own_depth(values: np.ndarray) -> np.ndarray:
-    """Release 0.1.0's rule: the fewest bits that hold this one image."""
+def by_own_depth(values: np.ndarray) -> np.ndarray:
+    """`window=per_image`: bytes by the fewest bits that hold this one image."""
     is_integer = values.dtype.kind in "iu"
     if not is_integer:
         values = np.nan_to_num(values.astype(np.float32), posinf=0, neginf=0)
@@ -133,12 +173,35 @@ def _by_own_depth(values: np.ndarray) -> np.ndarray:
     return (values.astype(np.uint16) >> (bits - 8)).astype(np.uint8)
 
 
+def written(limits: Range) -> str:
+    return "..".join(f"{limit:.12g}".replace("e+", "e") for limit in limits)
+
+
+def _is_too_wide(raw: Raw, own: Range, shared: Range) -> bool:
+    """Whether a header's range must give way to the narrower one of the training images."""
+    slack = span(shared) / 4
+    low, high = raw.extent
+    fits = shared[0] - slack <= low and high <= shared[1] + slack
+    return fits and span(own) > (1 if raw.own_is_depth else _FAR_WIDER) * span(shared)
+
+
+def _evident_range(raw: Raw) -> Range | None:
+    """For a kind of value that training never met: the usual range that the image plainly fills.
+
+    Values up to 900 could be a bright image of 10 bits or a dark one of 12, so they give None.
+    """
+    low, high = raw.reach()
+    if low < 0:
+        return None
+    if high == 0 or (raw.kind == FLOAT and high <= 1):
+        return 0, 1
+    if raw.values.itemsize > 2 and high <= 255 and (raw.kind == INTEGER or high > 64):
+        return BYTE  # bytes in one of NumPy's default types
+    return next(((0, top - 1) for top in (2**12, 2**16) if top / 4 <= high < top), None)
+
+
 def _parsed(text: str) -> Range:
     low, high = map(float, text.split(".."))
     if not -math.inf < low < high < math.inf:
         raise ScopeError(f"window={text} must go from a lower value to a higher one.")
     return low, high
-
-
-def _written(limits: Range) -> str:
-    return "..".join(f"{limit:.12g}".replace("e+", "e") for limit in limits)

@@ -21,6 +21,8 @@ from scope_flwr.federation.plan import dataset_of
 from scope_flwr.runs.folder import RunFolder
 from scope_flwr.runs.held_out_file import SCORING_VERSION
 
+_READING = ("image_size", "skip_bad_images", "window", "channels", "check_contrast", "pixel_rule")
+
 
 @dataclasses.dataclass(frozen=True)
 class Job:
@@ -57,8 +59,8 @@ def make_jobs(study: Study, catalog: Catalog, held: ExitStack) -> tuple[list[Job
     warnings: dict[str, None] = {}
 
     @functools.cache
-    def dataset(size: int, skip_bad: bool, window: str, domain: str | None) -> Dataset:
-        changes = {"image_size": size, "skip_bad_images": skip_bad, "window": window}
+    def dataset(reading: tuple[Any, ...], domain: str | None) -> Dataset:
+        changes = dict(zip(_READING, reading, strict=True))
         settings = study.rows[0].settings.replace(test_domain=domain, **changes)
         opened = held.enter_context(dataset_of(settings, catalog))
         warnings.update(dict.fromkeys(problem.message for problem in opened.catalog.problems))
@@ -96,9 +98,9 @@ def make_jobs(study: Study, catalog: Catalog, held: ExitStack) -> tuple[list[Job
                 if sizes:
                     Layout.of(settings, sizes[0], sizes[1], len(catalog.classes))
                     used_tower(settings, sizes[2])
-                reading = (settings.image_size, settings.skip_bad_images, settings.window, None)
-                if (opened := dataset(*reading)).window != settings.window:  # fitted to the sources
-                    opened = dataset(*reading[:3], domain)
+                reading = tuple(getattr(settings, key) for key in _READING)
+                if (opened := dataset(reading, None)).window != settings.window:
+                    opened = dataset(reading, domain)  # the range is fitted to the sources alone
                 data = opened.fingerprint
                 digest = identity(settings, data, weights)
                 name = f"{slug(settings.traits.name)}-{slug(domain or settings.protocol)}-{seed}"

@@ -17,15 +17,16 @@ from scope_flwr.config.protection import check_site_count
 from scope_flwr.data import partitions
 from scope_flwr.data.cache import Cache
 from scope_flwr.data.catalog import Catalog, raise_errors
-from scope_flwr.data.dataset import Dataset, load_dataset
+from scope_flwr.data.dataset import BlankImages, Dataset, load_dataset
 from scope_flwr.data.findings import one_valued_findings
 from scope_flwr.data.form import Form
+from scope_flwr.data.intensity import Intensity
 from scope_flwr.data.names import some
 from scope_flwr.data.renumbering import Renumbering
 from scope_flwr.data.sources import open_catalog
 from scope_flwr.data.splits import ClientSplit, Partition, Split, split_dataset
 from scope_flwr.data.unlabelled import open_with_plain_sites, split_unlabelled
-from scope_flwr.errors import ScopeError
+from scope_flwr.errors import ScopeError, SharedError
 from scope_flwr.seeding import derive_rng
 
 if TYPE_CHECKING:
@@ -150,15 +151,48 @@ def site_domains(settings: Settings, catalog: Catalog) -> list[str]:
     return sorted(named)
 
 
-def dataset_of(settings: Settings, catalog: Catalog) -> Dataset:
-    return load_dataset(
-        catalog,
-        settings.image_size,
-        cache_of(settings),
-        skip_bad_images=settings.skip_bad_images,
-        window=settings.window,
-        unseen=[catalog.find_domain(settings.test_domain)] if settings.test_domain else [],
-    )
+def domains_apart(settings: Settings, catalog: Catalog) -> tuple[list[str], list[str]]:
+    """The held-out domain, and those that are not used at all. Neither fit the brightness."""
+    held_out = [catalog.find_domain(settings.test_domain)] if settings.test_domain else []
+    unused = []
+    if settings.source_domains and not Intensity.from_settings(settings).is_earlier:
+        server = [_server_domain(settings, catalog)] if settings.protocol == "unlabelled" else []
+        used = {*catalog.find_domains(settings.source_domains, "+"), *held_out, *server}
+        unused = [domain for domain in catalog.domains if domain not in used]
+    return held_out, unused
+
+
+def dataset_of(settings: Settings, catalog: Catalog, *, fit: bool = True) -> Dataset:
+    """Decode the images. Those that only score a trained model must not `fit` its brightness."""
+    unseen, unused = domains_apart(settings, catalog)
+    rule = Intensity.from_settings(settings)
+    try:
+        dataset = load_dataset(
+            catalog,
+            settings.image_size,
+            cache_of(settings),
+            skip_bad_images=settings.skip_bad_images,
+            rule=rule,
+            unseen=unseen if fit else catalog.domains,
+            unused=unused,
+            check=settings.check_contrast,
+        )
+    except BlankImages as error:
+        if not settings.sites:
+            raise
+        raise SharedError(  # the cause names a file and its values, so it stays at the site
+            f"Its images come out nearly blank, or cannot be shown, through window={rule}. The "
+            "site's log has the cause."
+        ) from error
+    # A deployed site says this as it joins.
+    is_private = settings.dp_epsilon and not settings.sites and not rule.is_earlier
+    if is_private and dataset.window != str(rule):
+        dataset.close()
+        raise ScopeError(
+            "The images have more than 8 bits, and with dp_epsilon their range is not fitted to "
+            "them. Give window=LOW..HIGH."
+        )
+    return dataset
 
 
 @contextmanager

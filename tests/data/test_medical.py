@@ -77,7 +77,7 @@ def test_rescaling_and_a_files_own_window(tmp_path):
         path = write_ct(
             tmp_path / "a.dcm", slope, intercept, WindowCenter=[40, 0], WindowWidth=[400, 9]
         )
-        assert grey(path, SIZE)[0].tolist() == wanted
+        assert grey(path, SIZE, "per_image")[0].tolist() == wanted
     assert grey(path, SIZE, "0..100")[0].tolist() == [0, 0, 0, 102, 204, 255, 255, 255]
 
 
@@ -99,7 +99,7 @@ def test_ct_files_whose_windows_differ_get_one_range(tmp_path, cache):
     write_ct(tmp_path / "set/y/soft.dcm", 0.5, WindowCenter=40, WindowWidth=400)
     found, dataset = rows(tmp_path / "set", cache)
     assert found["lung"] == found["soft"] and len(set(found["lung"])) == 8
-    assert dataset.window == "hounsfield:-1024..1023"
+    assert dataset.window == "hounsfield:-1350..249"
 
 
 @pytest.mark.parametrize("offset", [1024, 32768])
@@ -109,18 +109,51 @@ def test_equal_values_are_equally_bright_with_usable_contrast(tmp_path, cache, o
         write(tmp_path / f"set/{name}/{name}.png", encode((values + offset).astype(np.uint16)))
     found, dataset = rows(tmp_path / "set", cache)
     assert found["plain"][:7] == found["metal"][:7] and len(set(found["plain"])) == 8
-    assert rows(tmp_path / "set", cache, window=dataset.window)[0] == found
+    assert rows(tmp_path / "set", cache, rule=Intensity.of(dataset.window))[0] == found
     assert dataset.window in dataset.catalog.notes[-1]
 
 
-def test_the_held_out_domain_has_no_say_and_a_misfit_is_named(tmp_path, cache):
-    for domain, scale in {"a": 1, "b": 16}.items():
-        for name in "xy":
-            write(tmp_path / f"set/{domain}/{name}/{domain}.png", encode(TWELVE * scale))
-    assert rows(tmp_path / "set", cache, unseen=["b"])[1].window == "integer:0..4095"
-    assert "values of a" in messages(rows(tmp_path / "set", cache)[1].catalog.problems, "window")
-    found, _ = rows(tmp_path / "set", cache, window="per_image")
-    assert found["a"] == found["b"]
+@pytest.mark.parametrize(
+    ("kind", "shape", "is_negative"),
+    [("2", "INVERSE", True), ("1", "INVERSE", True), ("2", "IDENTITY", False)],
+)
+def test_an_image_is_inverted_once(tmp_path, kind, shape, is_negative):
+    tags = {"PhotometricInterpretation": f"MONOCHROME{kind}", "PresentationLUTShape": shape}
+    path = write_dicom(tmp_path / "a.dcm", TWELVE, bits=12, **tags)
+    np.testing.assert_array_equal(grey(path), 255 - GREY if is_negative else GREY)
+
+
+@pytest.mark.parametrize(("depth", "words"), [(8, "<u2"), (8, "u1"), (16, "<u2")])
+def test_a_table_of_4096_bytes_gives_all_greys(tmp_path, depth, words):
+    item, table = pydicom.Dataset(), 255 - np.arange(4096) // 16
+    item.add_new("LUTDescriptor", "US", [4096, 0, depth])
+    item.add_new("LUTData", "OW", table.astype(words).tobytes())
+    path = write_dicom(tmp_path / "a.dcm", TWELVE, bits=12, VOILUTSequence=[item])
+    np.testing.assert_array_equal(grey(path), table[TWELVE])
+
+
+def test_images_are_chosen_by_their_class(tmp_path, cache):
+    uids = pydicom.uid
+    others = {"dose": uids.RTDoseStorage, "seg": uids.SegmentationStorage}
+    others |= {"csa": "1.3.12.2.1107.5.9.1", "XX_0001": "1.3.46.670589.11.0.0.12.2"}
+    images = {"portal": uids.RTImageStorage, "private": "1.2.392.200036.9125.1.1.2"}
+    for name, kind in (others | images).items():
+        write_dicom(tmp_path / f"set/x/{name}", GREY, SOPClassUID=kind)
+    catalog = settled(tmp_path / "set", cache)
+    assert {Path(sample.path).name for sample in catalog.samples} == set(images)
+    assert "4 DICOM files" in messages(catalog.problems, "no-image")
+    with pytest.raises(ScopeError, match="no image"):
+        grey((tmp_path / "set/x/dose").read_bytes())
+    assert len(settled(tmp_path / "set", cache, pixel_rule=2).samples) == 6
+
+
+@pytest.mark.parametrize("placeholder", ["Anonymous", "ANON", "n/a", "0000", "SITE7"])
+def test_a_placeholder_beside_a_real_id_is_no_patient(tmp_path, cache, placeholder):
+    for n in range(20):
+        patient, study = "real" if n > 17 else placeholder, f"1.2.{n // 2}"
+        write_dicom(tmp_path / f"set/{'xy'[n % 2]}/{n}.dcm", GREY, patient, StudyInstanceUID=study)
+    assert len({sample.group for sample in settled(tmp_path / "set", cache).samples}) == 10
+    assert len({s.group for s in settled(tmp_path / "set", cache, pixel_rule=2).samples}) == 2
 
 
 def test_a_sixteen_bit_tiff_may_have_white_as_zero():
@@ -129,7 +162,8 @@ def test_a_sixteen_bit_tiff_may_have_white_as_zero():
     table = b"".join(struct.pack("<HHII", tag, 4, 1, value) for tag, value in tags.items())
     file = b"II*\0" + struct.pack("<I", 8 + len(data)) + data + b"\x09\0" + table + bytes(4)
     np.testing.assert_array_equal(grey(file, window="integer:0..65535"), 255 - GREY)
-    np.testing.assert_array_equal(grey(file, window="per_image"), GREY)  # as its models learnt it
+    earlier = decode_image(file, 32, Intensity.of("per_image", version=2))
+    np.testing.assert_array_equal(earlier[..., 0], GREY)  # as the first release's models learnt it
 
 
 def test_patients_are_groups_and_nothing_of_a_header_is_said(tmp_path, cache, caplog, recwarn):

@@ -92,7 +92,7 @@ def _check(
     """Only a site is blamed for pictures that are blank in their own files."""
     if rule.is_earlier:
         return []
-    look = functools.partial(_look, rule=rule)
+    look = functools.partial(_look, rule=rule, is_site=is_site)
     first = samples[:FIRST_ROWS] if samples[0].row >= 0 else spread(samples, FIRST_ROWS)
     looks = list(inspect_images(first, rule, look))
     is_plain = all(own.values is None for _, own in looks)
@@ -160,8 +160,10 @@ def _level(looks: Sequence[_Look]) -> float:
     return float(np.median([own.darkest for own in looks]))
 
 
-def _look(image: Image.Image | Raw, rule: Intensity) -> _Look:
+def _look(image: Image.Image | Raw, rule: Intensity, is_site: bool) -> _Look:
     if not isinstance(image, Raw):
+        if not is_site and not image.has_transparency_data:  # so it need not be decoded twice
+            return _Look(np.zeros(3), np.full(3, 255))
         ends = np.array(in_rgb(image, rule).getextrema())
         values = np.asarray(image) if image.mode in ("RGBA", "LA") else None
         is_false = values is not None and values[..., -1].any() and not looks_like_alpha(values)

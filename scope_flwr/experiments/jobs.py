@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from scope_flwr.algorithms.correction import FEWEST_IMAGES
 from scope_flwr.algorithms.layout import Layout
 from scope_flwr.config import VIT, Settings
 from scope_flwr.config.text_use import used_tower
@@ -34,9 +33,9 @@ class Job:
     @property
     def status(self) -> str:
         if (result := self.folder.result()) is not None:
-            # Version 1 had another correction, which acted on this many images or more.
-            corrected = self.settings.corrects and result.get("test_images", 0) >= FEWEST_IMAGES
-            stale = result.get("scoring_version", 1) != SCORING_VERSION and corrected
+            # Each scoring version has changed how a model adapts to the held-out images.
+            adapted = self.settings.adapts and "test_images" in result
+            stale = result.get("scoring_version", 1) != SCORING_VERSION and adapted
             stale |= self.overlaps and "test_images_also_in_sources" not in result
             return "missing" if stale and self.settings.test_domain else "finished"
         return "missing" if self.folder.error() is None else "failed"

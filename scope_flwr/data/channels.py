@@ -58,9 +58,9 @@ def looks_like_alpha(values: np.ndarray) -> bool:
     if _is_flat(colour) or (_is_flat(alpha) and alpha.any()):
         return True
     is_clear = alpha == 0
-    if is_clear.mean() > 0.9 and not _is_flat(colour[is_clear][None]):
-        return False
-    return bool((alpha[~is_clear] > 0.98).mean() > 0.25)
+    if is_clear.mean() > 0.5 and _is_flat(colour[is_clear][None]):
+        return True  # it hides nothing, as around thin strokes
+    return bool(is_clear.mean() < 0.9 and (alpha[~is_clear] > 0.98).mean() > 0.25)
 
 
 def hides_everything(colour: np.ndarray, alpha: np.ndarray) -> bool:

@@ -27,6 +27,11 @@ _JUDGED = 48  # images of a domain whose first few leave a doubt
 _ENOUGH = 4  # images, for a verdict on pictures that are shown as they are
 _A_SITE = 16  # unlabelled images, which are then hardly all dark by chance
 _OVERRULE = "If they are meant to look so, give check_contrast=false."
+_FALSE_ALPHA = (
+    "have a channel that their files call transparency, but that looks like a measurement and "
+    "would wash them out. Give channels=all to see it, or channels=1+2+3 to leave it out. "
+    + _OVERRULE
+)
 _BLANK_FILES = (
     f"are nearly constant, black or white: their files use no more than {_FEW_LEVELS} of the 256 "
     f"grey levels. Export them again from the originals. {_OVERRULE}"
@@ -80,16 +85,18 @@ def checked_rule(catalog: Catalog, settings: Settings, form: Form, is_site: bool
     for samples in by_domain(catalog.samples).values():
         classes = {sample.label for sample in samples} - {-1}
         is_varied = len(classes) > 1 or (not classes and len(samples) >= _A_SITE)
-        problems = _check(samples, rule, is_site and is_varied, may_be_dark=not is_varied)
+        problems = _check(samples, rule, is_site and is_varied, is_lenient=not is_varied)
         raise_errors(problems)
         catalog.add(problems)
     return rule
 
 
 def _check(
-    samples: Sequence[Sample], rule: Intensity, is_site: bool, may_be_dark: bool = False
+    samples: Sequence[Sample], rule: Intensity, is_site: bool, is_lenient: bool = False
 ) -> list[Problem]:
-    """Only a site is blamed for pictures that are blank in their own files."""
+    """Only a site is blamed for pictures that are blank in their own files. A lenient check
+    only warns of what a few honest images could show.
+    """
     if rule.is_earlier:
         return []
     look = functools.partial(_look, rule=rule, is_site=is_site)
@@ -112,7 +119,8 @@ def _check(
     example = next((sample for sample, own in looks if own.fault), looks[0][0]).name
     message = f"The images{where}, such as {example}, {cause}"
     is_only_dark = _is_blank(found) and _level(found) < _FEW_LEVELS and cause.startswith("come out")
-    return [Problem("warning" if may_be_dark and is_only_dark else "error", KIND, message)]
+    may_be_honest = is_only_dark or cause == _FALSE_ALPHA
+    return [Problem("warning" if is_lenient and may_be_honest else "error", KIND, message)]
 
 
 def _cause(looks: Sequence[_Look], rule: Intensity) -> str:
@@ -121,18 +129,14 @@ def _cause(looks: Sequence[_Look], rule: Intensity) -> str:
         return ""
     half = len(looks) / 2
     if sum(own.has_false_alpha for own in looks) > half:
-        return (
-            "have a channel that their files call transparency, but that looks like a measurement "
-            "and would wash them out. Give channels=all to see it, or channels=1+2+3 to leave it "
-            f"out. {_OVERRULE}"
-        )
+        return _FALSE_ALPHA
     deep = [own for own in looks if own.values]
     if len(deep) < half:
         return _BLANK_FILES if _is_blank(looks) else ""
     reach = written(rounded(deep[0].kind, *covering(own.values for own in deep if own.values)))
     advice = (
         f"Their values lie within {reach}. Bring all files to one scale, or say which values "
-        f"become black and white, as in window={reach}."
+        f"become black and white in all high-bit files, as in window={reach}."
     )
     if len(faults := [own.fault for own in looks if own.fault]) > len(looks) / 10:
         return f"cannot be shown. Of that one, {faults[0].partition('. ')[0]}. {advice}"

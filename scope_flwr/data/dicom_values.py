@@ -67,10 +67,13 @@ def _grey(stored: np.ndarray, data: Any) -> Raw:
         values = stored.astype(np.float32) * slope + intercept
     values[_is_padding(stored, data)] = np.nan
     is_ct = data.get("Modality") == "CT" or data.get("SOPClassUID") in _CT_IMAGES
-    kind = HOUNSFIELD if is_ct and bits > 8 else FLOAT if slope % 1 else kind_of(stored)
+    is_ct, is_pet = is_ct or data.get("RescaleType") == "HU", data.get("Modality") == "PT"
+    kind = HOUNSFIELD if is_ct and bits > 8 else FLOAT if is_pet or slope % 1 else kind_of(stored)
     # With MONOCHROME1, INVERSE only repeats that the lowest value is white (C.7.6.1).
     inverted = data.PhotometricInterpretation == "MONOCHROME1"
     raw = Raw(values, kind, inverted or data.get("PresentationLUTShape") == "INVERSE")
+    if is_pet and bits > 8:  # its values have a unit, and its window changes from slice to slice
+        return raw
 
     windowed = with_window(raw, data)
     if not windowed and data.get("VOILUTSequence"):

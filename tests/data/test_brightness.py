@@ -103,6 +103,7 @@ SAME_VALUES = {
         path.with_suffix(".ppm"), b"P6 32 32 65535\n" + TWELVE.repeat(3).astype(">u2").tobytes()
     ),
     "floats": lambda path: write(path.with_suffix(".tif"), encode(np.float32(TWELVE), "TIFF")),
+    "pet": dicom(TWELVE * 4, Modality="PT", RescaleSlope=0.25, WindowCenter=999, WindowWidth=1998),
     "spare bits": dicom(TWELVE, 15),
     "wide window": dicom(TWELVE, WindowCenter=32768, WindowWidth=65536),
     "window beside the values": dicom(TWELVE, WindowCenter=12000, WindowWidth=2000),

@@ -10,16 +10,26 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from shutil import rmtree
 
+import scope_flwr
 from scope_flwr.deploy.bundles import NODE_KEY, Bundle, address
 from scope_flwr.deploy.node_config import NodeConfig
 from scope_flwr.errors import ScopeError
 from scope_flwr.flower.environment import private_environment
 from scope_flwr.flower.flower_run import FlowerCli
-from scope_flwr.flower.processes import OPERATOR_HEADER, Supervised, health, new_scratch
+from scope_flwr.flower.processes import (
+    OPERATOR_HEADER,
+    RELEASE_HEADER,
+    Supervised,
+    health,
+    new_scratch,
+)
 
 GRACE_SECONDS = 8
-RESTART_SECONDS = 5
+RESTART_SECONDS = 1
 MOST_QUICK_ENDS = 5  # in a row, each within a minute of its start
+# The SuperLink drops an upload when no chunk has come for 180 s. Flower sends two chunks at once,
+# so that with its own 5 MB a line would need 0.5 Mbit/s. It reads this as it is imported.
+SMALL_CHUNKS = {"FLWR_PRIVATE_MAX_ARRAY_CHUNK_SIZE": str(2**19)}
 
 
 @contextmanager
@@ -48,8 +58,8 @@ def operator_port(bundle: Bundle) -> int:
             f"No SuperLink of this federation answers at port {bundle.port}. "
             f"Start it with `scope-flwr deploy link {bundle.path}`."
         )
-    if OPERATOR_HEADER not in headers:
-        raise ScopeError("The SuperLink is of an earlier release. Stop it, and start it again.")
+    if headers.get(RELEASE_HEADER) != scope_flwr.__version__:
+        raise ScopeError("The SuperLink is of another release. Stop it, and start it again.")
     if health("127.0.0.1", port := int(headers[OPERATOR_HEADER])) is None:
         raise ScopeError(
             "Only the user who started the SuperLink can command it, and only on its machine."
@@ -61,7 +71,7 @@ def serve_link(bundle: Bundle, state: Path, bind: str | None) -> None:
     bind = bind or _default_bind(bundle.host)
     _check_free(bind, bundle.port)
     state.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with closing(_start("link", [bundle.path, state, bind], new_scratch())) as link:
+    with closing(_start("link", [bundle.path, state, bind], new_scratch(), {})) as link:
         link.wait()
     raise ScopeError("The SuperLink has stopped.")
 
@@ -77,7 +87,8 @@ def serve_node(bundle: Bundle, config: NodeConfig) -> None:
         while True:
             started, scratch = time.monotonic(), new_scratch()
             (scratch / "node.json").write_text(config.model_dump_json(), "utf-8")
-            with closing(_start("resident", [bundle.path, scratch / "node.json"], scratch)) as node:
+            arguments: list[object] = [bundle.path, scratch / "node.json"]
+            with closing(_start("resident", arguments, scratch, SMALL_CHUNKS)) as node:
                 node.wait()
             quick_ends = quick_ends + 1 if time.monotonic() - started < 60 else 0
             if quick_ends == MOST_QUICK_ENDS:
@@ -100,9 +111,13 @@ def _locks(descriptor: int) -> bool:
     return True
 
 
-def _start(module: str, arguments: list[object], scratch: Path) -> Supervised:
+def _start(
+    module: str, arguments: list[object], scratch: Path, variables: dict[str, str]
+) -> Supervised:
     command = [sys.executable, "-m", f"scope_flwr.deploy.{module}", *map(str, arguments)]
-    return Supervised(command, scratch, private_environment(scratch), grace=GRACE_SECONDS)
+    return Supervised(
+        command, scratch, private_environment(scratch) | variables, grace=GRACE_SECONDS
+    )
 
 
 def _default_bind(host: str) -> str:

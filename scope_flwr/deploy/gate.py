@@ -1,9 +1,9 @@
 """The coordinator's public port. It lets only the sites' own fleet calls through to Flower."""
 
-import asyncio
 import base64
 import datetime
 import json
+import re
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -11,35 +11,41 @@ from typing import Any
 
 import pydantic
 from flwr.common.constant import SYSTEM_TIME_TOLERANCE, TIMESTAMP_HEADER, TIMESTAMP_TOLERANCE
-from flwr.supercore.constant import FLEET_HTTP_PUBLIC_KEY_HEADER, FLEET_HTTP_SIGNATURE_HEADER
+from flwr.supercore.constant import (
+    FLEET_HTTP_PUBLIC_KEY_HEADER,
+    FLEET_HTTP_SIGNATURE_HEADER,
+    FLWR_PACKAGE_NAME_METADATA_KEY,
+)
+from flwr.supercore.error import ApiErrorCode, FlowerError
 from flwr.supercore.primitives.asymmetric import (
     bytes_to_public_key,
     public_key_to_bytes,
     verify_signature,
 )
-from starlette.datastructures import Headers
-from starlette.responses import PlainTextResponse
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+import scope_flwr
+from scope_flwr.deploy.connections import GONE_SECONDS, Connections
 from scope_flwr.deploy.status import Activity, SiteStatus
 from scope_flwr.errors import ScopeError
-from scope_flwr.flower.fleet import ACTIVITY_HEADER, PROMISED_SECONDS
-from scope_flwr.flower.processes import OPERATOR_HEADER
+from scope_flwr.flower.fleet import ACTIVITY_HEADER, PROCESS_HEADER
+from scope_flwr.flower.processes import OPERATOR_HEADER, RELEASE_HEADER
 from scope_flwr.privacy.identity import read_public_key
 
 NODE_PATHS = frozenset(
     f"/v1/fleet/{call}"
     for call in (
-        *("activate-node", "deactivate-node", "send-node-heartbeat", "get-run", "get-fab"),
+        *("activate-node", "deactivate-node", "send-node-heartbeat"),
         *("pull-messages", "push-messages", "pull-object", "push-object"),
         "confirm-message-received",
     )
 )
 
-# The server polls for lost nodes. Were one back at once, it would wait on for the lost request.
-AWAY_SECONDS = 3
 # In seconds, of a node's clock, as Flower has it.
 MOST_AHEAD, MOST_BEHIND = SYSTEM_TIME_TOLERANCE, TIMESTAMP_TOLERANCE + SYSTEM_TIME_TOLERANCE
+_VERSION = r"[0-9][0-9A-Za-z.+]{0,30}"  # a site's words are shown in a terminal
 
 
 class Refusal(Exception):
@@ -88,6 +94,9 @@ class Members:
                 f"Its clock is about {abs(ahead):.0f} s {how} the coordinator's. Flower takes "
                 f"{MOST_AHEAD} s ahead and {MOST_BEHIND} s behind. Set both by NTP."
             )
+        else:
+            cause = _other_release(headers)
+        if cause:
             self.hear(site, SiteStatus(connected=False, refused=cause))
             raise Refusal(cause)
         return site
@@ -106,23 +115,19 @@ class Members:
         for site in found.keys() & self._heard.keys():
             when, status = self._heard[site]
             silent = time.monotonic() - when
-            status = status if silent < 2 * PROMISED_SECONDS else found[site]
+            # A node that was refused may have ended, and its cause is still the one to show.
+            status = status if silent < GONE_SECONDS or status.refused else found[site]
             found[site] = status.model_copy(update={"silent_seconds": round(silent)})
         return found
 
 
 class Gate:
-    """`online_until` tells when Flower gives, or gave, the node with a key up."""
-
     def __init__(
-        self,
-        flower: ASGIApp,
-        members: Members,
-        operator_port: int,
-        online_until: Callable[[bytes], float],
+        self, flower: ASGIApp, members: Members, connections: Connections, operator_port: int
     ) -> None:
-        self._flower, self._members, self._online_until = flower, members, online_until
-        self._health = PlainTextResponse("", headers={OPERATOR_HEADER: str(operator_port)})
+        self._flower, self._members, self._connections = flower, members, connections
+        facts = {OPERATOR_HEADER: str(operator_port), RELEASE_HEADER: scope_flwr.__version__}
+        self._health = PlainTextResponse("", headers=facts)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         asked, headers = (scope["method"], scope["path"]), Headers(scope=scope)
@@ -134,19 +139,70 @@ class Gate:
         try:
             site = self._members.admit(headers)
         except Refusal as cause:
-            return await PlainTextResponse(str(cause), 401)(scope, receive, send)
-        if asked[1].endswith("/activate-node"):
-            key = base64.b64decode(headers[FLEET_HTTP_PUBLIC_KEY_HEADER])
-            if (left := self._online_until(key) - time.time()) < 1:  # else Flower refuses it
-                await asyncio.sleep(left + AWAY_SECONDS)
+            return await _refusal(str(cause), headers)(scope, receive, send)
+        await self._pass_on(site, scope, receive, send)
 
-        async def watched(message: Message) -> None:
+    async def _pass_on(self, site: str, scope: Scope, receive: Receive, send: Send) -> None:
+        """Let Flower answer, and keep track of what goes by."""
+        headers, connections = Headers(scope=scope), self._connections
+        key = base64.b64decode(headers[FLEET_HTTP_PUBLIC_KEY_HEADER])
+        call, process = scope["path"].rpartition("/")[2], headers.get(PROCESS_HEADER, "")
+        enter = connections.join if call == "activate-node" else connections.hear
+        if not enter(key, process):
+            return await Response(status_code=409)(scope, receive, send)
+        if call == "pull-messages":
+            connections.withdraw_if_unanswered(key)
+        elif call == "deactivate-node":
+            connections.leave(key)
+        body, succeeded = bytearray(), False
+
+        async def receiving() -> Message:
+            message = await receive()
+            if message["type"] == "http.request":
+                connections.hear(key, process)  # a slow upload can crowd the heartbeats out
+                if call == "push-messages":
+                    body.extend(message.get("body", b""))
+                    if not message.get("more_body"):
+                        connections.note_reply(key, bytes(body))
+            return message
+
+        async def sending(message: Message) -> None:
+            nonlocal succeeded
             if message.get("status") == 200:
-                stays = not asked[1].endswith("deactivate-node")
+                succeeded, stays = True, call != "deactivate-node"
                 self._members.hear(site, SiteStatus(connected=stays, activity=_activity(headers)))
+                MutableHeaders(scope=message)[RELEASE_HEADER] = scope_flwr.__version__
+            elif succeeded and call == "pull-messages":
+                body.extend(message.get("body", b""))
+                if not message.get("more_body"):
+                    connections.note_request(key, bytes(body))
             await send(message)
 
-        await self._flower(scope, receive, watched)
+        await self._flower(scope, receiving, sending)
+
+
+def _other_release(headers: Mapping[str, str]) -> str:
+    """Why a node cannot take part, if it is not of this release."""
+    if (release := headers.get(RELEASE_HEADER)) == scope_flwr.__version__:
+        return ""
+    if release is not None:
+        theirs = f"scope-flwr {release}" if re.fullmatch(_VERSION, release) else "another release"
+    elif ACTIVITY_HEADER in headers:
+        theirs = "scope-flwr 0.2.0"
+    else:
+        theirs = "scope-flwr 0.1.0 or Flower's own flower-supernode"
+    return (
+        f"It runs {theirs}, and the coordinator runs scope-flwr {scope_flwr.__version__}. Install "
+        "the same release on both, and start the site with `scope-flwr deploy node`."
+    )
+
+
+def _refusal(cause: str, headers: Mapping[str, str]) -> Response:
+    if ACTIVITY_HEADER in headers or FLWR_PACKAGE_NAME_METADATA_KEY not in headers:
+        return PlainTextResponse(cause, 401)
+    # Flower's own node shows the text only of an error in Flower's form.
+    error = FlowerError(ApiErrorCode.RUNTIME_VERSION_INCOMPATIBLE, cause, cause)
+    return JSONResponse(error.to_json("The coordinator refuses this node."), 412)
 
 
 def _activity(headers: Mapping[str, Any]) -> Activity:

@@ -5,6 +5,7 @@ It has two ports: the public one behind the gate, and one on loopback for its op
 
 import asyncio
 import logging
+import os
 import sys
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from flwr.common.constant import NOOP_ACCOUNT_NAME, NOOP_FLWR_AID
 
 from scope_flwr.deploy import status
 from scope_flwr.deploy.bundles import SERVER_CERTIFICATE, SERVER_KEY, Bundle, address
+from scope_flwr.deploy.connections import Connections
 from scope_flwr.deploy.gate import Gate, Members
 from scope_flwr.deploy.logs import log_line
 from scope_flwr.flower import hosting
@@ -28,15 +30,12 @@ async def serve(bundle: Bundle, state: Path, bind: str) -> None:
         print(text, flush=True)
 
     app = hosting.superlink_app(port := free_port())
+    os.environ[status.PORT_VARIABLE] = str(port)  # the server of each run inherits it
     flower = app.state.linkstate_factory.state()
 
     def register(key: bytes) -> None:
         if flower.get_node_id_by_public_key(key) is None:
             flower.create_node(NOOP_FLWR_AID, NOOP_ACCOUNT_NAME, key, 0)
-
-    def online_until(key: bytes) -> float:
-        (node,) = flower.get_node_info(node_ids=[flower.get_node_id_by_public_key(key)])
-        return float(node.online_until)
 
     async def sites() -> dict[str, status.SiteStatus]:
         return members.statuses()
@@ -48,7 +47,7 @@ async def serve(bundle: Bundle, state: Path, bind: str) -> None:
         "ssl_certfile": bundle.path / SERVER_CERTIFICATE,
         "ssl_keyfile": bundle.path / SERVER_KEY,
     }
-    gate = Gate(app, members, port, online_until)
+    gate = Gate(app, members, connections := Connections(flower), port)
     public = hosting.server(gate, bind, bundle.port, lifespan="off", **files)
     own = hosting.operators_server(app, port)
     servers = [asyncio.create_task(own.serve())]
@@ -60,6 +59,7 @@ async def serve(bundle: Bundle, state: Path, bind: str) -> None:
     certificate = files["ssl_certfile"].read_bytes()
     while not any(one.done() for one in servers):
         await asyncio.sleep(WATCH_SECONDS)
+        connections.withdraw_from_the_silent()
         try:
             members.refresh()
             if certificate != (certificate := files["ssl_certfile"].read_bytes()):

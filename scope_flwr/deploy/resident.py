@@ -18,15 +18,24 @@ from scope_flwr.deploy.node_config import NodeConfig
 from scope_flwr.flower.fleet import FleetNode
 from scope_flwr.flower.messages import replied
 from scope_flwr.privacy.identity import read_private_key
+from scope_flwr.training.runtime import gpu_failure
 
 
 def serve(bundle: Bundle, config: NodeConfig) -> None:
+    """It returns only for `deploy node` to start it again."""
+
     def answer(message: Message) -> Message:
         return replied(message, lambda ins: node.answer_as(ins, config, bundle))
 
+    def can_go_on() -> bool:
+        if cause := gpu_failure():
+            node.log(config, f"Its GPU has failed, and only a new process can use it: {cause}")
+        return not cause
+
     key = read_private_key(bundle.path / NODE_KEY)
     link = address(bundle.host, bundle.port)
-    FleetNode(link, bundle.authority, key, lambda text: node.log(config, text)).serve(answer)
+    fleet = FleetNode(link, bundle.authority, key, lambda text: node.log(config, text))
+    fleet.serve(answer, can_go_on)
 
 
 if __name__ == "__main__":

@@ -8,27 +8,21 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from flwr.common import Code, FitIns, FitRes, ndarrays_to_parameters
-from flwr.common.constant import ErrorCode
 
 import scope_flwr
 from scope_flwr import wire
 from scope_flwr.config import Settings
 from scope_flwr.config.groups import SHARED
 from scope_flwr.data.intensity import Intensity
+from scope_flwr.deploy.asking import LOST, ask
+from scope_flwr.deploy.status import refused_sites
 from scope_flwr.errors import ScopeError
-from scope_flwr.flower.messages import Mailbox, addressed, failure, result_of
+from scope_flwr.flower.messages import Mailbox, addressed, failure
 from scope_flwr.wire import Packet, Step
 
 ABSENT = "It is not connected."
-LOST = "The connection to it was lost, or its process died."
 TWICE = "Two nodes give this name, so neither is used."
-
-_LOST_CODES = (
-    ErrorCode.MESSAGE_UNAVAILABLE,
-    ErrorCode.REPLY_MESSAGE_UNAVAILABLE,
-    ErrorCode.NODE_UNAVAILABLE,
-    ErrorCode.CLIENT_APP_CRASHED,
-)
+RECENT_SECONDS = 15  # within which a node that was refused has tried again, if it still runs
 
 
 @dataclass(frozen=True)
@@ -85,7 +79,8 @@ class Roster:
         while True:
             self._look()
             now = time.monotonic()
-            missing = [site for site in sites if site not in self._node_of]
+            if missing := [site for site in sites if site not in self._node_of]:
+                self._hear_of_refusals(missing, is_last=now > deadline)
             awaited = [site for site in missing if site not in self.causes]
             present = len(sites) - len(missing)
             settled = present >= needed or present + len(awaited) < needed
@@ -120,17 +115,19 @@ class Roster:
         return LOST in causes.values()
 
     def _send(self, node: int, site: str, ins: FitIns) -> FitRes:
-        settings, timeout = self._settings.without_places(), self._settings.round_timeout
         more = {"classes": self.classes, "version": scope_flwr.__version__}
+        ins = addressed(ins, self._settings.without_places(), self._run, site, **more)
+        return ask(self._mailbox, node, site or "a new node", ins, self._settings, self._note)
 
-        def remind(seconds: float) -> None:
-            self._note(f"still waiting for {site or 'a greeting'} after {seconds / 60:.0f} minutes")
-
-        ins = addressed(ins, settings, self._run, site, **more)
-        reply = self._mailbox.send(node, ins, timeout, remind)
-        if reply and reply.has_error() and reply.error.code in _LOST_CODES:
-            return failure(LOST)
-        return result_of(reply, timeout)
+    def _hear_of_refusals(self, missing: list[str], is_last: bool) -> None:
+        """A refusal of long ago may have been put right, so such a site is still waited for."""
+        for site, status in refused_sites().items():
+            if site not in missing:
+                continue
+            if is_last or (status.silent_seconds or 0) < RECENT_SECONDS:
+                self.causes[site] = status.refused
+            else:
+                self._tell(f"{site} was refused when it last called. {status.refused}")
 
     def _look(self) -> None:
         online = self._mailbox.nodes()

@@ -1,6 +1,7 @@
 """What the coordinator knows of each site just now, and how its operator asks for that."""
 
 import datetime
+import os
 
 import httpx
 import pydantic
@@ -8,6 +9,7 @@ import pydantic
 from scope_flwr.errors import ScopeError
 
 PATH = "/scope/sites"
+PORT_VARIABLE = "SCOPE_FLWR_OPERATOR_PORT"
 
 
 class Activity(pydantic.BaseModel, defer_build=True):
@@ -47,6 +49,17 @@ def ask_statuses(operator_port: int) -> dict[str, SiteStatus]:
     except httpx.HTTPError as error:
         raise ScopeError(f"The SuperLink gives no status: {error}") from None
     return {site: SiteStatus.model_validate(own) for site, own in found.items()}
+
+
+def refused_sites() -> dict[str, SiteStatus]:
+    """For a run's server, which Flower tells only of the nodes that got in."""
+    if PORT_VARIABLE not in os.environ:  # `deploy link` did not start this process
+        return {}
+    try:
+        found = ask_statuses(int(os.environ[PORT_VARIABLE]))
+    except ScopeError:  # a busy SuperLink is no reason to end a run, and it is asked again
+        return {}
+    return {site: own for site, own in found.items() if own.refused}
 
 
 def in_a_line(statuses: dict[str, SiteStatus], most: int = 8) -> str:

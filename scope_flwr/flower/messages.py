@@ -9,10 +9,12 @@ from concurrent import futures
 from concurrent.futures import Future
 from typing import Any
 
-from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MessageType, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, MessageType, RecordDict
 from flwr.common import Code, FitIns, FitRes, Parameters, Status
+from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
+import scope_flwr
 from scope_flwr.config import Settings
 from scope_flwr.errors import UNREADABLE_REPLY
 from scope_flwr.flower import wording
@@ -83,7 +85,12 @@ def replied(request: Message, answer: Callable[[FitIns], FitRes]) -> Message:
         ins = FitIns(*_opened(request.content))
     except (KeyError, TypeError, ValueError):
         ins = FitIns(Parameters([], ""), {})
-    return Message(reply_content(answer(ins)), reply_to=request)
+    result = answer(ins)
+    if request.has_content() and "fitins.parameters" in request.content:
+        # A server of release 0.1.0 cannot read our replies, but it shows an error's text.
+        cause = f"It runs scope-flwr {scope_flwr.__version__}. {result.status.message}"
+        return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, cause), reply_to=request)
+    return Message(reply_content(result), reply_to=request)
 
 
 def reply_content(result: FitRes) -> RecordDict:

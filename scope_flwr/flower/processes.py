@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import IO
 
 OPERATOR_HEADER = "scope-operator-port"
+RELEASE_HEADER = "scope-release"  # on each call of a node, and each answer of the SuperLink
 _LONGEST_TEMP_PATH = 24  # Ray's sockets lie below it, and a socket's path has 107 bytes
 
 

@@ -124,6 +124,21 @@ def say_once(message: str) -> None:
     log.warning(message)
 
 
+def gpu_failure() -> str | None:
+    """After an illegal address or an ECC error, every later CUDA call of a process raises."""
+    if not torch.cuda.is_initialized():
+        return None
+    try:
+        torch.cuda.synchronize()
+    except RuntimeError as error:
+        return first_line(error)
+    return None
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".")
+
+
 def is_out_of_memory(error: Exception) -> bool:
     """Only torch's own allocator raises a type for it."""
     signs = ("can't allocate memory", "out of memory", "_ALLOC_FAILED")

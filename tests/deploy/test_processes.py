@@ -114,7 +114,7 @@ def test_a_killed_node_and_then_a_killed_superlink_cost_nothing(tiny, tmp_path):
         federation.start_node("b")
         wait_for(lambda: len(rounds(out)) == 2 or run.poll() is not None, 600)
         log = (federation.folder / "sites/a/state/site.log").read_text()
-        assert log.count("round 2: train done") == 1 and "is not repeated" in log
+        assert log.count("round 2: train done") == 1
         assert "still waiting" not in federation.said("run")  # its loss was noticed at once
 
         wait_for(lambda: saved_round(out) == 2)

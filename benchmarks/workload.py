@@ -45,11 +45,7 @@ class Workload:
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "Workload":
-        given = dict(given)
-        is_random = given.pop("weights", None) == "random"
-        on_gpu = choose_runtime(given.get("device", "auto")).device.type == "cuda"
-        # With the private adapters and all patches, every step is the dearest kind.
-        settings = resolve({"private_dropout": 0, **(_ON_GPU if on_gpu else _ON_CPU), **given})
+        settings, is_random = settings_for(given), given.get("weights") == "random"
         runtime = choose_runtime(settings.device, settings.precision)
         backbone = place(_backbone(settings, is_random), runtime)
         layout = Layout.of(
@@ -62,7 +58,7 @@ class Workload:
             values[name] = rng.normal(0, 0.01, values[name].shape).astype(np.float32)
         learner = Learner(settings.replace(test_batch_size=8), CLASSES, backbone)
         learner.network.load(values)
-        count = settings.batch_size * (100 if on_gpu else 3)
+        count = settings.batch_size * (100 if runtime.device.type == "cuda" else 3)
         pixels = _photo_crops(settings.batch_size, settings.image_size, rng)
         images = Images(pixels, np.arange(count) % len(pixels), rng.integers(0, CLASSES, count))
         sample = Images(pixels, images.rows[:8], images.labels[:8])
@@ -94,6 +90,13 @@ class Workload:
             "precision": str(self.runtime.dtype).removeprefix("torch."),
             "trains_in_bfloat16_on_a_cpu": self.runtime.halving != "never",
         }
+
+
+def settings_for(given: Mapping[str, Any]) -> Settings:
+    own = {key: value for key, value in given.items() if key != "weights"}
+    on_gpu = choose_runtime(own.get("device", "auto")).device.type == "cuda"
+    # With the private adapters and all patches, every step is the dearest kind.
+    return resolve({"private_dropout": 0, **(_ON_GPU if on_gpu else _ON_CPU), **own})
 
 
 def images_per_second(tasks: Mapping[str, Callable[[], int]], repeats: int = 5) -> dict[str, float]:

@@ -14,8 +14,8 @@ WARM_UP_CALLS = 2  # the first calls compile and allocate, which a capture must 
 class Graphed(Generic[Result]):
     """`function` must not change its arguments, nor wait for the GPU. A warm-up calls it too.
 
-    Each call overwrites the tensors that the last call returned. So does a call of another graph
-    with the same `pool`, since they then share their memory.
+    Each call overwrites the tensors that the last call returned. So may a call of another graph
+    with the same `pool`.
     """
 
     def __init__(

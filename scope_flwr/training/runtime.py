@@ -11,6 +11,7 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch
+from timm.layers import AttentionPoolLatent
 from torch import nn
 
 from scope_flwr.config import Settings
@@ -59,9 +60,19 @@ def choose_runtime(device: str = "auto", precision: str = "auto") -> Runtime:
     if precision != "float32" and torch.cuda.get_device_capability()[0] < 8:
         say_once(f"{torch.cuda.get_device_name()} has no bfloat16: computing in float32.")
         precision = "float32"
-    return Runtime(
-        torch.device("cuda"), torch.float32 if precision == "float32" else torch.bfloat16
-    )
+    if precision != "float32":
+        return Runtime(torch.device("cuda"), torch.bfloat16)
+    # Left alone, cuDNN's convolutions keep only 10 of float32's 23 bits. This is for the process.
+    torch.backends.cudnn.allow_tf32 = False
+    return Runtime(torch.device("cuda"), torch.float32)
+
+
+def for_answers(settings: Settings, fast: bool = False) -> Settings:
+    """A finished model answers in float32 on a GPU, whatever it was trained in, unless `fast`."""
+    if fast:
+        return settings.replace(precision="fast")
+    on_gpu = choose_runtime(settings.device, "auto").device.type == "cuda"
+    return settings.replace(precision="float32") if on_gpu else settings
 
 
 def should_compile(choice: str, runtime: Runtime, work: int) -> bool:
@@ -85,6 +96,9 @@ def place(backbone: Backbone, runtime: Runtime) -> Backbone:
     for module in backbone.vit.modules():
         if isinstance(module, nn.Linear | nn.Conv2d):
             module.to(runtime.dtype)
+        elif isinstance(module, AttentionPoolLatent) and runtime.device.type != "cpu":
+            # It has a single query, on which cuDNN's fused backward pass has failed.
+            module.fused_attn = False  # type: ignore[misc]
     if runtime.device.type == "cpu" and runtime.dtype == torch.float32 and products.has_onednn():
         products.speed_up(backbone.vit.blocks, runtime.halving)
     try:
@@ -139,7 +153,7 @@ def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0].rstrip(".")
 
 
-def is_out_of_memory(error: Exception) -> bool:
+def is_out_of_memory(error: BaseException) -> bool:
     """Only torch's own allocator raises a type for it."""
     signs = ("can't allocate memory", "out of memory", "_ALLOC_FAILED")
     typed = isinstance(error, MemoryError | torch.OutOfMemoryError)

@@ -1,6 +1,7 @@
 """One step's losses and gradients, with the fast path around them. Nothing waits for the device."""
 
 import functools
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -16,7 +17,7 @@ from scope_flwr.models.encoding import Encoding
 from scope_flwr.training.augment import augment, moved
 from scope_flwr.training.graphs import Graphed
 from scope_flwr.training.learner import Learner, Losses
-from scope_flwr.training.runtime import is_out_of_memory, say_once, should_compile
+from scope_flwr.training.runtime import first_line, is_out_of_memory, say_once, should_compile
 
 # A capture costs about four ordinary steps, and lasts for one client's round.
 GRAPH_REPAID_AT = 16
@@ -81,18 +82,32 @@ class TrainStep:
             return self._compute(private, *inputs)
         private = private or not self._learner.network.trunk
         compute = functools.partial(self._compute_fast, private)
-        if self._captures and private not in self._graphs:
-            try:
-                with self._learner.network.restoring_statistics():
-                    pools = [graph.pool for graph in self._graphs.values()]
-                    self._graphs[private] = Graphed(compute, inputs, *pools)
-            except RuntimeError as error:
-                if is_out_of_memory(error):
-                    raise
-                advice = "If this fails too, set cuda_graphs=false."
-                say_once(f"Training without CUDA graphs: {_first_line(error)}. {advice}")
-                self._captures = False
+        if self._captures and private not in self._graphs and not self._fits(private, inputs):
+            # Each graph holds its own activations, so plain steps may fit where the graphs do not.
+            # Sharing one stream would save that, but one graph's end can then free another's
+            # cuBLAS workspace.
+            say_once("Training without CUDA graphs: they do not fit in the GPU's memory.")
+            self._captures = False
+            self._graphs.clear()
+            gc.collect()
+            torch.cuda.empty_cache()
         return self._graphs.get(private, compute)(*inputs)
+
+    def _fits(self, private: bool, inputs: tuple[Tensor, ...]) -> bool:
+        """Capture a graph, and tell whether the memory was enough for that."""
+        compute = functools.partial(self._compute_fast, private)
+        try:
+            with self._learner.network.restoring_statistics():
+                pools = [graph.pool for graph in self._graphs.values()]
+                self._graphs[private] = Graphed(compute, inputs, *pools)
+        except RuntimeError as error:
+            # Ending a capture that has failed can raise an error of its own.
+            if any(map(is_out_of_memory, filter(None, [error, error.__context__]))):
+                return False
+            advice = "If this fails too, set cuda_graphs=false."
+            say_once(f"Training without CUDA graphs: {first_line(error)}. {advice}")
+            self._captures = False
+        return True
 
     def _compute_fast(self, private: bool, *inputs: Tensor) -> StepResult:
         if self._compiles:
@@ -100,7 +115,7 @@ class TrainStep:
                 with self._compiling():
                     return self._compute(private, *inputs)
             except torch._dynamo.exc.TorchDynamoException as error:
-                say_once(f"Training without torch.compile: {_first_line(error)}")
+                say_once(f"Training without torch.compile: {first_line(error)}")
                 self._compiles = False
         return self._compute(private, *inputs)
 
@@ -141,7 +156,3 @@ def _check_terms(losses: Losses) -> None:
         if not isinstance(term, Tensor) or term.ndim:
             found = tuple(term.shape) if isinstance(term, Tensor) else type(term).__name__
             raise SharedError(f"The loss '{name}' must be a tensor of one number, not {found}.")
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".")

@@ -15,6 +15,7 @@ from flwr.app.message import make_message
 from flwr.common import FitIns, Parameters
 from flwr.common.constant import ErrorCode
 from flwr.proto import fleet_pb2
+from flwr.proto.node_pb2 import Node
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
 import scope_flwr
@@ -110,6 +111,17 @@ def test_a_node_outlives_a_request_that_is_no_message(facing):
         return httpx.Response(200, headers=PROTOBUF, content=content)
 
     assert "cannot read" in facing(respond).said[-1]
+
+
+def test_a_node_that_cannot_go_on_sends_its_reply_and_then_signs_off(bundles, monkeypatch):
+    calls = []
+    key = read_private_key(bundles / "sites/a/node.key")
+    node = fleet.FleetNode("127.0.0.1:8000", bundles / "sites/a/ca.crt", key, print)
+    node._node = Node(node_id=7)
+    monkeypatch.setattr(node, "_serve_one", lambda answer: not calls.append("replied"))
+    monkeypatch.setattr(node._client, "DeactivateNode", lambda request: calls.append("left"))
+    node.serve(None, lambda: len(calls) < 2)
+    assert calls == ["replied", "replied", "left"]
 
 
 def test_a_node_names_a_coordinator_of_an_earlier_release(facing):

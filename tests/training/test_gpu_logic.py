@@ -5,11 +5,14 @@ import os
 import subprocess
 import sys
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
+from timm.layers import AttentionPoolLatent
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from benchmarks import gpu_check
 from scope_flwr.config import resolve
 from scope_flwr.errors import SharedError
 from scope_flwr.flower.resources import Machine, share
@@ -76,6 +79,7 @@ def cuda(monkeypatch):
             )
 
     monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     for function in (gpus.obstacle, gpus.usable_gpus, runtime.choose_runtime):
         function.cache_clear()
     yield pretend
@@ -90,6 +94,48 @@ def test_a_gpu_that_torch_has_no_kernels_for_is_named(cuda, caplog):
     assert "no kernels for V100 (sm_70; its oldest are for sm_75)" in caplog.text
     with pytest.raises(SharedError, match="no kernels for V100"):
         runtime.choose_runtime("cuda")
+
+
+def test_a_gpu_answers_in_true_float32_unless_asked_to_be_fast(cuda):
+    def dtype(given, **options):
+        settings = runtime.for_answers(resolve(given), **options)
+        return runtime.choose_runtime(settings.device, settings.precision).dtype
+
+    cuda(is_available=True, device_count=1, get_device_capability=(9, 0), get_arch_list=["sm_90"])
+    assert dtype({}, fast=True) == torch.bfloat16 and torch.backends.cudnn.allow_tf32
+    assert dtype({}) == dtype({"precision": "bfloat16"}) == torch.float32
+    assert not torch.backends.cudnn.allow_tf32
+    assert runtime.for_answers(on_cpu := resolve({"device": "cpu"})) == on_cpu
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_an_attention_pool_is_fused_only_on_a_cpu(device):
+    vit = torch.nn.ModuleDict({"pool": AttentionPoolLatent(8), "blocks": torch.nn.Sequential()})
+    runtime.place(SimpleNamespace(vit=vit), runtime.Runtime(torch.device(device), torch.float32))
+    assert vit.pool.fused_attn == (device == "cpu")
+
+
+def test_only_an_error_that_stays_counts_as_a_failed_gpu(cuda):
+    def broken():
+        raise RuntimeError("CUDA error: an illegal memory access was encountered\nMore")
+
+    cuda(is_initialized=False, synchronize=broken)
+    assert runtime.gpu_failure() is None
+    cuda(is_initialized=True)
+    assert runtime.gpu_failure() == "CUDA error: an illegal memory access was encountered"
+    cuda(synchronize=None)
+    assert runtime.gpu_failure() is None
+
+
+@pytest.mark.parametrize("first", ["passed", "failed"])
+def test_the_gpu_check_tells_tests_that_did_not_fit_from_those_that_failed(capsys, first):
+    plugin, items = gpu_check.Outcomes(), [SimpleNamespace(nodeid=name) for name in "abc"]
+    plugin.pytest_collection_finish(SimpleNamespace(items=items))
+    report = {"nodeid": "a", "when": "call", "outcome": first, "passed": first == "passed"}
+    plugin.pytest_runtest_logreport(SimpleNamespace(**report))
+    tests = json.loads(capsys.readouterr().out.splitlines()[-1])
+    passed, lines = gpu_check.verdict({"tests": tests | {"passed": False, "ran_out_of_time": True}})
+    assert passed == (first == "passed") and lines[0].startswith("2 of 3 tests did not fit")
 
 
 def test_an_old_driver_is_named(cuda, caplog):
@@ -125,7 +171,7 @@ def test_the_gpu_check_needs_no_network_flower_or_ray(tmp_path):
         "image_size=28",
         "batch_size=4",
         "precision=float32",
-        "--paths=default",
+        "--paths=default+pretrained",
         f"--output={tmp_path}/out.json",
     ]
     bare = {"PYTHONPATH": str(tmp_path), "HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}
@@ -134,4 +180,5 @@ def test_the_gpu_check_needs_no_network_flower_or_ray(tmp_path):
     found = json.loads((tmp_path / "out.json").read_text())
     assert found["default"]["agreement"]["relative_gradient_error"] < 1e-3
     assert found["default"]["training"]["training"]["images_per_second"]["product"] > 0
+    assert found["default"]["weights"] == "random" and "fetch" in found["pretrained"]["skipped"]
     assert "flwr and ray" in found["tests"]["skipped"]

@@ -34,7 +34,7 @@ def test_a_gpus_model_answers_alike_on_a_cpu(tiny, tmp_path, method):
         model = scope_flwr.load(tmp_path, device=device, site=site, adapt=False)
         found = model.predict(f"{tiny['dataset']}/grey/plain")
         answers[device] = [list(one.probabilities.values()) for one in found]
-    np.testing.assert_allclose(answers["cuda"], answers["cpu"], atol=0.1)
+    np.testing.assert_allclose(answers["cuda"], answers["cpu"], atol=5e-3)
 
 
 @pytest.mark.parametrize("method", ["scope", "lora", "fedprox", "fedpall", "transfed"])

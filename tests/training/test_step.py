@@ -1,3 +1,4 @@
+import weakref
 from unittest import mock
 
 import numpy as np
@@ -179,6 +180,34 @@ def test_a_failed_capture_or_compile_falls_back_with_one_line_each(tiny, monkeyp
     ]
 
 
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_graphs_that_do_not_fit_are_all_dropped_and_the_step_goes_on(
+    tiny, monkeypatch, caplog, wrapped
+):
+    class OneFits:
+        pool = None
+
+        def __init__(self, function, inputs, *pools):
+            if pools:
+                error = torch.OutOfMemoryError("CUDA out of memory")
+                ending = RuntimeError("the capture was invalidated")
+                ending.__context__ = error
+                raise ending if wrapped else error
+            self.function = function
+            alive.add(self)
+
+        def __call__(self, *inputs):
+            return self.function(*inputs)
+
+    alive = weakref.WeakSet()
+    runtimes.say_once.cache_clear()
+    monkeypatch.setattr(steps, "Graphed", OneFits)
+    _, step, inputs = prepare(resolve(tiny), graphs=True)
+    for private, graphs in [(True, 1), (False, 0), (True, 0)]:
+        assert step(*inputs, private=private).losses["loss"].isfinite() and len(alive) == graphs
+    assert caplog.messages == ["Training without CUDA graphs: they do not fit in the GPU's memory."]
+
+
 def test_compiling_needs_a_long_run_and_a_compiler(monkeypatch, caplog):
     cpu, gpu = (Runtime(torch.device(name), torch.float32) for name in ("cpu", "cuda"))
     monkeypatch.setattr(runtimes, "find_spec", lambda name: True)
@@ -194,6 +223,7 @@ def test_compiling_needs_a_long_run_and_a_compiler(monkeypatch, caplog):
 def test_a_gpu_without_bfloat16_computes_in_float32(monkeypatch, caplog):
     monkeypatch.setattr(runtimes, "usable_gpus", lambda: 1)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "V100")
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     choose = runtimes.choose_runtime.__wrapped__
     for capability, dtype in [((9, 0), torch.bfloat16), ((7, 0), torch.float32)]:
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda own=capability: own)

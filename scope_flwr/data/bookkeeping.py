@@ -1,53 +1,76 @@
 """Columns that, by their names, are about the files or the study and not about what images show."""
 
 import re
+from collections.abc import Sequence
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+
 
 CHECKSUM = re.compile(r"[0-9a-f]{32,}")
 
-# One of these words anywhere in a name settles it, as in `is_valid` or `QC passed`.
-_CERTAIN = """
+# These settle it if the name has no unknown word: `QC passed` is bookkeeping, `skin fold` may not.
+_CERTAIN = frozenset(
+    _words("""
     fold kfold split holdout valid validation validated training testing subset
-    id idx index unnamed version batch
+    id idx index unnamed version batch sex gender
     reviewed verified checked approved audited annotated labeled labelled qc qa
     usable include included exclude excluded duplicate deleted downloaded exists processed
     augmented anonymized anonymised deidentified consent consented
-    sex gender
-""".split()  # noqa: SIM905
-# These may also be something to learn: a `train` is a vehicle, and `covid_test` a result.
-_DOUBTFUL = """
-    train test val dev set cv flag keep use used skip ignore done ok selected active public
-    review quality corrupt corrupted missing available original synthetic flipped rotated cropped
-    mask label bbox report male female age view frontal lateral ap pa portable side laterality
-    left right site scanner device source visit followup
-""".split()  # noqa: SIM905
-# No table of classes would have these as its label.
-_FACTS_OF_FILES = """
+    """)
+)
+# These raise the question wherever they stand in a name.
+_SUSPECT = frozenset(
+    _words("""
+    flag keep use used skip ignore done ok passed failed selected public review read reader
+    quality error outlier bad corrupt corrupted available original synthetic flipped cropped
+    manual auto trial study cohort mask bbox report scanner followup
+    """)
+)
+# These raise it only among themselves: a `train` is a vehicle, and `left effusion` a finding.
+_DOUBTFUL = frozenset(
+    _words("""
+    train test val dev set cv active missing rotated label male female age view frontal lateral
+    ap pa portable side laterality left right site device source visit
+    """)
+)
+_FACTS_OF_FILES = frozenset(
+    _words("""
     age width height size bytes channels format extension mode date time timestamp year
     url link source license licence author hash md checksum comment comments note notes
-""".split()  # noqa: SIM905
-_FILLERS = {"is", "in", "has", "for", "to", "image", "img", "file", "patient"}
+    """)
+)
+_PREFIXES = frozenset({"is", "in", "was", "has", "needs"})
+_FILLERS = _PREFIXES | {"for", "to", "by", "image", "img", "file", "patient"}
 
 
 def is_bookkeeping(name: str) -> bool:
     """Whether a column of 0 and 1 with this name is surely no finding."""
-    words = _words(name)
-    is_split = len(words) > 1 and set(words) - _FILLERS - {"set"} in ({"train"}, {"test"}, {"val"})
-    return is_split or not set(words).isdisjoint(_CERTAIN)
-
-
-def may_be_bookkeeping(name: str) -> bool:
-    """Whether only the user can tell. `left` is doubtful, and `left effusion` is a finding."""
     words = set(_words(name)) - _FILLERS
-    return bool(words) and (words <= set(_DOUBTFUL) or "flag" in words)
+    if words - {"set"} in ({"train"}, {"test"}, {"val"}):
+        return len(_words(name)) > 1
+    return bool(words & _CERTAIN) and words <= _CERTAIN | _SUSPECT | _DOUBTFUL
+
+
+def maybe_bookkeeping(names: Sequence[str]) -> list[str]:
+    """Those among the names of a table's columns of 0 and 1 of which only the user can tell."""
+    worded = {name: _words(name) for name in names}
+    # `is_pediatric` stands out beside `edema`, but `has_mass` does not beside `has_edema`.
+    prefixed = {name for name, own in worded.items() if _PREFIXES.intersection(own[:1])}
+    return [
+        name
+        for name, own in worded.items()
+        if (words := set(own) - _FILLERS)
+        and (
+            words <= _DOUBTFUL
+            or words & (_CERTAIN | _SUSPECT)
+            or (name in prefixed and len(prefixed) < len(worded))
+        )
+    ]
 
 
 def is_no_label(name: str) -> bool:
     """Whether a column with this name can be left unread without losing the classes."""
     words = set(_words(name)) - _FILLERS
-    if "id" in words and len(words) > 1:  # `species_id` may well be the label
-        return False
-    return is_bookkeeping(name) or (bool(words) and words <= set(_FACTS_OF_FILES))
-
-
-def _words(name: str) -> list[str]:
-    return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    return is_bookkeeping(name) or (bool(words) and words <= _FACTS_OF_FILES)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from scope_flwr.config.groups.reading import AUTO, NONE
 from scope_flwr.config.groups.run import MULTILABEL, SEGMENTATION
-from scope_flwr.data.bookkeeping import CHECKSUM, is_bookkeeping, may_be_bookkeeping
+from scope_flwr.data.bookkeeping import CHECKSUM, is_bookkeeping, maybe_bookkeeping
 from scope_flwr.data.catalog import Problem, note
 from scope_flwr.data.finding_cells import MEANINGS, NO_VALUE, why_no_names
 from scope_flwr.data.form import Form
@@ -188,7 +188,7 @@ class Columns:
     def _unnamed_findings(self) -> list[int]:
         found = self._finding_columns()
         names = [self.table.header[index] for index in found]
-        if self.form.is_checked and (doubtful := list(filter(may_be_bookkeeping, names))):
+        if self.form.is_checked and (doubtful := maybe_bookkeeping(names)):
             rest = "+".join(name for name in names if name not in doubtful)
             advice = f"Without them, that is {as_setting('label_column', rest)}" * bool(rest)
             raise self.unclear(
@@ -224,7 +224,7 @@ class Columns:
         free, binary, rows = self.free(), self.binary(), self.table.rows
         if len(binary) > 1 and all([row[i] for i in binary].count("1") == 1 for row in rows):
             names = [self.table.header[index] for index in binary]
-            are_no_classes = self.form.is_checked and all(map(may_be_bookkeeping, names))
+            are_no_classes = self.form.is_checked and maybe_bookkeeping(names) == names
             return [] if are_no_classes or any("-1" in self._values(i) for i in binary) else binary
         if len(free) == 1 and not self.table.has_header:
             # A list of checksums has this shape too.

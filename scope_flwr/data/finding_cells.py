@@ -14,6 +14,7 @@ MEANINGS |= dict.fromkeys(map(str.lower, NO_VALUE), BLANK) | {"unknown": UNKNOWN
 
 _NESTED = re.compile(r"""\{\s*(["'}]|\d+:)|\[\s*[\[{]""")
 _MARK = re.compile(r"-?[01](\.0*)?|true|false", re.IGNORECASE)
+_NUMBER = re.compile(r"-?\d+(\.\d*)?|true|false", re.IGNORECASE)
 
 
 def why_no_names(cells: Collection[str]) -> str:
@@ -21,8 +22,9 @@ def why_no_names(cells: Collection[str]) -> str:
     if nested := sorted(cell for cell in cells if _NESTED.match(cell)):
         return f"JSON, such as {nested[0][:60]}"
     lists = [re.findall(r"[^\s,;|\[\]()]+", cell) for cell in cells]
-    are_marks = all(_MARK.fullmatch(part) for own in lists for part in own)
     # `0 1` may name the findings 0 and 1, but not if every cell has as many parts.
-    if are_marks and len(set(map(len, lists))) == 1 and len(lists[0]) > 1:
-        return f"lists of 0 and 1 that name no finding, such as {min(cells)[:60]}"
+    if len(set(map(len, lists))) == 1 and len(lists[0]) > 1:
+        kind = _NUMBER if len(lists[0]) >= 4 else _MARK  # a box has four coordinates
+        if all(kind.fullmatch(part) for own in lists for part in own):
+            return f"lists of numbers that name no finding, such as {min(cells)[:60]}"
     return ""

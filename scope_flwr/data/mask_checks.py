@@ -13,7 +13,8 @@ from scope_flwr.data.names import some
 from scope_flwr.errors import ScopeError
 
 _MOST_CLASSES = 64  # that no table names
-_MANY_OBJECTS = 8  # in one mask
+_MANY_OBJECTS = 8  # in one mask, on a background
+_MANY_TILES = 20  # in one mask, side by side
 
 
 def check_instances(masks: Mapping[str, MaskSummary]) -> None:
@@ -28,6 +29,7 @@ def check_instances(masks: Mapping[str, MaskSummary]) -> None:
     from_one = sum(max(own) - (max(own) > WHITE) == len(own) for own in held.values())
     is_counted = from_one >= 0.9 * len(held) and max(sizes) > 3 and max(sizes) - min(sizes) > 1
     is_crowded = median(sizes) >= _MANY_OBJECTS and 3 * total[0] > total.total()
+    is_crowded |= median(sizes) > _MANY_TILES
     is_each_new = len(uses) > _MOST_CLASSES // 2 and median(uses.values()) == 1
     are_objects = single >= 0.75 * tried and (is_counted or is_crowded or is_each_new)
     if are_objects or len(uses) > _MOST_CLASSES:

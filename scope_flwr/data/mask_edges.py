@@ -13,7 +13,8 @@ from scope_flwr.data.mask_values import COLOUR, WHITE, channels_of, described
 from scope_flwr.data.names import some
 from scope_flwr.errors import ScopeError
 
-_FEWEST_BLENDS = 3  # fewer may be thin classes, such as a cell's border
+_FEWEST_BLENDS = 2  # one may be a thin class, such as a cell's border
+_SMOOTH = 50  # blends, from which on their counts are even enough to show a peak
 _NOISY_GREYS = 20  # a JPEG that was saved again as PNG has more
 _APART = 32  # between two real values, for a blend of them to be told from a third
 _REACH = 5  # pixels, within which a blend's own classes are looked for
@@ -52,24 +53,25 @@ def real_levels(
         if filled[value] >= (0.9 if _is_near(value, levels) else 0.5):
             levels.append(value)
     rest = total.keys() - {*levels, *named}
-    blends = [value for value in rest if 2 * pixels[value][2] > total[value]]
+    blends = [v for v in rest if 2 * pixels[v][2] > total[v] and filled[v] < 0.25]
     is_noisy = len(rest) > _NOISY_GREYS and WHITE in total and {0, WHITE} >= set(levels)
-    is_soft = is_noisy or len(blends) >= max(_FEWEST_BLENDS, len(levels))
+    is_soft = is_noisy or len(blends) >= max(_FEWEST_BLENDS, len(levels) // 2)
     if not is_soft or 2 * sum(total[level] for level in levels) < sum(total.values()):
         return ()
     levels += [value for value in named if value in total and not _is_near(value, levels)]
     levels += _thin_extremes(levels, total)
-    unnamed = set(levels).difference(named)
-    is_crowded = any(_is_near(level, set(levels) - {level}) for level in unnamed)
-    spread, all_channels = channels_of(np.array(levels)), channels_of(np.array(list(total)))
-    is_outside = (all_channels - spread.max(axis=0)).max() > 2 * _APART
-    if is_crowded or is_outside or len(levels) < 2:
+    rims = _rims({value: pixels[value] for value in rest}, levels)
+    levels += rims
+    is_crowded = any(_is_near(one, set(levels) - {one}) for one in set(levels).difference(named))
+    brightest = channels_of(np.array(levels)).max(axis=0)
+    is_outside = (channels_of(np.array(list(total))) - brightest).max() > 2 * _APART
+    if is_crowded or is_outside or len(levels) < 2 or rims:
         raise ScopeError(
             f"Masks such as {example} have blurred edges, with {len(total)} values in all, and the "
-            f"real ones cannot be told from the blends. {some(map(described, sorted(levels)), 8)} "
-            "fill areas. Save the masks again, resized by nearest neighbour, or name the real "
-            "values in a table, with mask_classes=FILE. If each value is a class, give "
-            "mask_values=classes."
+            "real ones cannot be told from the blends. The likeliest are "
+            f"{some(map(described, sorted(levels)), 8)}. Save the masks again, resized by nearest "
+            "neighbour, or name the real values in a table, with mask_classes=FILE. If each value "
+            "is a class, give mask_values=classes."
         )
     return tuple(sorted(levels))
 
@@ -104,3 +106,21 @@ def _thin_extremes(levels: list[int], values: Collection[int]) -> list[int]:
     margin = max(2 * _APART, (max(levels) - min(levels)) // 3)  # ringing stays within it
     found = [0] * (min(values) < min(levels) - margin)
     return found + [max(WHITE, *values)] * (max(values) > max(levels) + margin)
+
+
+def _rims(pixels: Mapping[int, np.ndarray], levels: list[int]) -> list[int]:
+    """A grey rim of a few pixels fills no area, but the blends crowd around its value.
+
+    So do those of lines of one width, which is why the user must say.
+    """
+    between = [value for value in pixels if value <= WHITE and not _is_near(value, levels)]
+    if len(between) < _SMOOTH:
+        return []
+    counts = np.zeros(WHITE + 1)
+    counts[between] = [pixels[value][1] + pixels[value][2] for value in between]
+    peak = int(counts.argmax())
+    near = np.abs(np.array(between) - peak) <= _APART // 4
+    others = np.sort(counts[between][~near])
+    # Straight edges make a few single blends common, so the commonest others must be far rarer.
+    stands_out = counts[peak] > 2 * others[-1] and counts[between][near].mean() > 2 * others.mean()
+    return [peak] if stands_out else []

@@ -92,19 +92,19 @@ def _other_folders(paired: Paired) -> list[tuple[str, list[Path], dict[Path, Pat
         if files[0] not in masks and (split_in(folder.name) or "unlabel" in fold(folder.name)):
             continue
         images = _by_key([path for path in below[home] if path not in masks], home)
-        pairs = {images[k]: file for k, file in _by_key(files, folder).items() if k in images}
-        if 2 * len(pairs) > len(files):
-            found.append((folder.name, files, pairs))
+        # Its folders may be sets of their own, as in ManualMask/left and ManualMask/right.
+        for top in (folder, *sorted({file.parent for file in files} - {folder})):
+            pairs = {images[k]: file for k, file in _by_key(below[top], top).items() if k in images}
+            if 2 * len(pairs) > len(below[top]):
+                found.append((top.relative_to(folder.parent).as_posix(), below[top], pairs))
     return found
 
 
 def _by_key(files: Sequence[Path], top: Path) -> dict[tuple[Path, str], Path]:
     """By what sets each apart: `21_training` and `21_manual1` both give `21`."""
-    words = [re.findall(r"[^\W_]+", file.stem.lower()) for file in files]
+    words = [re.findall(r"[^\W\d_]+|\d+", file.stem.lower()) for file in files]
     for end in (-1, 0):
         while words and min(map(len, words)) > 1 and len({own[end] for own in words}) == 1:
-            if words[0][end].isdigit():  # such as the one patient's number
-                break
             for own in words:
                 own.pop(end)
     found = defaultdict(list)

@@ -12,7 +12,8 @@ from scope_flwr.data.layout import ANY, as_advice, levels_of, with_group
 from scope_flwr.data.names import fold, some
 
 MANY_DOMAINS = 30
-_MANY_NUMBERED = 10  # fewer folders that only count upwards may well be centres
+_MANY_NUMBERED = 6  # fewer folders that only count upwards may well be centres
+_SCAN = re.compile(r"(p|vol|volume|scan|exam|id) ?\d+|[0-9a-f]{12,}|\d+(\.\d+){4,}")
 _SITE = re.compile(
     r"site|cent(er|re)|hospital|clinic|client|domain|lab|scanner|inst|(?<!\d)(19|20)\d\d$",
     re.IGNORECASE,
@@ -68,7 +69,7 @@ def look_like_patients(images: Mapping[str, int]) -> bool:
     names = list(images)
     if len(names) > MANY_DOMAINS or len(names) < 2:
         return len(names) > 1
-    if all(_PATIENT.fullmatch(fold(name)) for name in names):
+    if all(_PATIENT.fullmatch(own) or _SCAN.fullmatch(own) for own in map(fold, names)):
         return True
     if all(_SITE.search(name) for name in names):
         return False

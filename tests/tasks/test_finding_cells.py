@@ -74,7 +74,7 @@ def test_bookkeeping_is_no_finding_unless_it_is_named(read, name):
     assert name in read(*table, label_checks=False)
 
 
-@pytest.mark.parametrize("name", ["train", "Male", "is_frontal", "has_mask"])
+@pytest.mark.parametrize("name", ["train", "Male", "is_pediatric", "needs review", "skin fold"])
 def test_a_column_that_may_be_either_is_asked_about(read, name):
     table = f"ER+,{name},HER2+", ["1,0,1", "0,1,0"]
     assert list(read(*table, **advised(refused(read, *table), "label_column"))) == ["ER+", "HER2+"]
@@ -87,6 +87,7 @@ def test_a_column_that_may_be_either_is_asked_about(read, name):
         ['"[{""choices"": [""a"", ""b""]}]"', "[]"],
         ['"[1, 0, 1]"', '"[0, 1, 0]"'],
         ["1 0", "0 1"],
+        ['"[10, 20, 30.5, 40]"', '"[1, 2, 33, 4]"'],
     ],
 )
 @pytest.mark.parametrize("task", ["multilabel", "classification"])

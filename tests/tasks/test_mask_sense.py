@@ -89,6 +89,18 @@ def test_a_thin_class_between_two_others_is_no_blend(tmp_path, cache):
     np.testing.assert_array_equal(masks_of(write_set(tmp_path, mask), cache)[1][0], mask // 127)
 
 
+def test_a_blurred_rim_is_kept_or_refused_but_never_lost(tmp_path, cache):
+    def rim(width):
+        far = np.hypot(Y - 140, X - 150)
+        large = np.select([far < 70, far < 70 + width], [0, 128], 255).astype(np.uint8)
+        return Image.fromarray(large).resize((SIDE, SIDE), Image.Resampling.BILINEAR)
+
+    assert masks_of(write_set(tmp_path / "a", rim(15)), cache)[0] == ["0", "128", "255"]
+    assert "likeliest are 0, 128, 255" in refusal(write_set(tmp_path / "b", rim(9)), cache, **TASK)
+    table = write(tmp_path / "t.csv", "0,cup,0\n1,disc,128\n2,back,255\n")
+    assert len(masks_of(tmp_path / "b", cache, mask_classes=str(table))[0]) == 3
+
+
 def test_a_small_third_class_in_a_jpeg_is_not_lost(tmp_path, cache):
     mask = np.array([255, 128, 0], np.uint8)[TRUTH]
     root = write_set(tmp_path / "set", mask, place="{d}/masks/{n}.jpg", kind="JPEG")
@@ -151,6 +163,7 @@ def test_sites_that_write_their_classes_differently_are_refused(tmp_path, cache)
         ("{d}/1st_manual/{n}_manual1.png", "{d}/mask/{n}_mask.png", "1st_manual"),
         ("{d}/labels/{n}.png", "{d}/lung_masks/{n}.png", "labels"),
         ("{d}/masks/{n}.png", "{d}/rater2/{n}.png", "masks"),
+        ("{d}/hand/left/m{n}.png", "{d}/masks/{n}.png", "hand/left"),
         ("{d}/images/{n}_gt.png", "{d}/images/{n}_mask.png", "_gt"),
     ],
 )

@@ -11,7 +11,7 @@ AUTO, NONE = "auto", "none"
 
 _NUMBER = r"-?\d+(\.\d+)?(e[-+]?\d+)?"
 _RANGE = rf"{_NUMBER}\.\.{_NUMBER}"
-_KIND = rf"(integer|float|hounsfield):{_RANGE}"
+_KIND = rf"(integer|float|hounsfield|ct_values):{_RANGE}"
 _LEVEL = r"(domain|class|split|group|\*)"
 
 

@@ -90,7 +90,7 @@ def add_onnx(
     )
     plain = Classifier(trained, len(predictor.classes), settings, predictor._backbone(settings))
     facts = {"classes": json.dumps(predictor.classes), "window": settings.window}
-    facts["task"] = settings.task
+    facts |= {"channels": settings.channels, "task": settings.task}
     if threshold := predictor._described_threshold:
         facts["threshold"] = json.dumps(threshold)
     shape = (_TRIED_IMAGES, settings.image_size, settings.image_size, 3)

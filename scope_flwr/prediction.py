@@ -13,13 +13,13 @@ from PIL import Image
 
 from scope_flwr.config import VIT, Settings
 from scope_flwr.config.groups.run import CLASSIFICATION, SEGMENTATION
+from scope_flwr.data import contrast
 from scope_flwr.data.catalog import Catalog
 from scope_flwr.data.decode import attempt, map_sources, open_image, read_images, resized
 from scope_flwr.data.form import Form
 from scope_flwr.data.intensity import Intensity
 from scope_flwr.data.mask_classes import number_of
 from scope_flwr.data.sources import list_images, open_catalog, unbounded_cache
-from scope_flwr.data.survey import fit_intensity
 from scope_flwr.errors import ScopeError
 from scope_flwr.inference.answers import Answers, Decoded, staged
 from scope_flwr.inference.classifier import Classifier
@@ -157,7 +157,8 @@ class Predictor:
     def _decoded(
         self, images: ImageLike | Iterable[ImageLike], form: Form
     ) -> tuple[list[str | None], Iterator[Sized | ScopeError]]:
-        size, given = self._site.settings.image_size, Intensity.of(self._site.settings.window)
+        size = self._site.settings.image_size
+        given = contrast.rule_for_call(self._site.settings, form)
 
         def sized(source: Any, intensity: Intensity) -> Sized:
             return resized(image := open_image(source, intensity), size), image.size
@@ -175,6 +176,9 @@ class Predictor:
         for item in _as_list(images):
             if isinstance(item, str | os.PathLike):
                 catalog, intensity = self._listed([Path(item)], form)
+                for problem in catalog.problems:
+                    if problem.kind == contrast.KIND:
+                        log.warning("Warning: %s", problem.message)
                 names += [sample.name for sample in catalog.samples]
                 parts.append(of_files(catalog, intensity))
             else:
@@ -195,9 +199,8 @@ class Predictor:
             catalog = open_catalog(
                 str(Path(paths[0]).expanduser().absolute()), unbounded_cache(), form
             )
-        fitted = fit_intensity(catalog.samples, self._site.settings.window)
-        catalog.add(fitted.problems)
-        return catalog, fitted.applied
+        is_site = to_score or self._site.whole_site
+        return catalog, contrast.checked_rule(catalog, self._site.settings, form, is_site)
 
     def _answers(self, catalog: Catalog, intensity: Intensity, skip_bad: bool) -> Answers:
         decoded = read_images(catalog.samples, self._site.settings.image_size, intensity)

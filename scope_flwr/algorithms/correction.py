@@ -3,7 +3,8 @@
 Two steps. A new domain tilts all logits the same way, so that offset is estimated and removed.
 And a domain's images still cluster by class, so each answer is mixed with its neighbours'.
 Each step is taken only as far as the images bear its premise out. Both would wear a rare class
-away, so an answer never moves to a class that is much commoner at the site.
+away, so an answer never moves to a class that is much commoner at the site. And a class that may
+be rare keeps the answers that it had before any adapting, unless the evidence is strong.
 """
 
 from dataclasses import dataclass, field, replace
@@ -21,6 +22,9 @@ NEIGHBOURS_EVENNESS = (0.5, 0.75)
 # cluster by something else, such as their background.
 AGREEMENT_RANGE = (0.2, 0.45)
 MOST_COMMONER = 2  # an answer moves only to a class with at most this many times the images
+RARE_BELOW = 0.9  # of an even share. Adapting evens the answers out, so a rare class looks commoner
+# An answer leaves a class that looks rare, or either of two classes, only at these odds.
+ODDS_OF_RARE, ODDS_OF_TWO = 10, 4
 CONFIDENT = (0.75, 0.85)  # a mean confidence
 _POWER_RANGE = (0.3, 6)
 SAME_IMAGE = 0.999  # a cosine
@@ -37,6 +41,9 @@ class Correction:
     answers: np.ndarray  # images × classes: their probabilities after both steps
     share: np.ndarray  # one number: the neighbours' share of an answer
     power: np.ndarray = field(default_factory=lambda: np.ones(1, np.float32))  # one number
+    # A model of an earlier release has neither of these.
+    uncentre: np.ndarray | None = None  # classes: added to the logits, it undoes site centring
+    odds: np.ndarray | None = None  # classes: at which an unadapted answer may leave each
 
     @property
     def counts(self) -> np.ndarray:
@@ -52,9 +59,11 @@ class Correction:
         """Return class probabilities."""
         parts = [slice(start, start + _CHUNK) for start in range(0, len(features), _CHUNK)]
         proposed = np.concatenate([self._proposed(features[part], logits[part]) for part in parts])
-        return _raised(
-            accepted(scipy.special.softmax(logits, axis=1), proposed, self.counts), self.power
-        )
+        answers = accepted(scipy.special.softmax(logits, axis=1), proposed, self.counts)
+        if self.odds is not None:
+            unadapted = (logits + self.uncentre).argmax(axis=1)
+            answers = spared(answers, proposed, unadapted, self.odds)
+        return _raised(answers, self.power)
 
     def _proposed(self, features: np.ndarray, logits: np.ndarray) -> np.ndarray:
         similarity = _unit(features - self.centre) @ self.bank.T
@@ -72,10 +81,14 @@ def fewest_images(classes: int) -> int:
 
 
 def fit_correction(
-    features: np.ndarray, logits: np.ndarray, calibrated: bool = False
+    features: np.ndarray,
+    logits: np.ndarray,
+    calibrated: bool = False,
+    uncentre: np.ndarray | float = 0,
 ) -> Correction | None:
-    """Return None if the images are too few to learn from. A calibrated model keeps its
-    confidence.
+    """Return None if the images are too few to learn from.
+
+    A calibrated model keeps its confidence. `uncentre` is what site centring took from `logits`.
     """
     images, classes = logits.shape
     if images < fewest_images(classes):
@@ -97,6 +110,12 @@ def fit_correction(
         np.float32
     )
     correction = Correction(offset, centre, bank, answers, np.full(1, share, np.float32))
+    named = np.bincount(correction.apply(features, logits).argmax(axis=1), minlength=classes)
+    correction = replace(
+        correction,
+        uncentre=np.zeros(classes, np.float32) + np.float32(uncentre),
+        odds=odds_to_leave(named),
+    )
     if calibrated:
         return correction
     # A hesitant model's confidence rises as its accuracy is likely to: by up to half of the
@@ -117,10 +136,25 @@ def accepted(plain: np.ndarray, proposed: np.ndarray, counts: np.ndarray) -> np.
     rows, old, new = np.arange(len(plain)), plain.argmax(axis=1), proposed.argmax(axis=1)
     ratio = (counts[new] + 1) / (counts[old] + 1)
     strong = proposed[rows, new] >= ratio**2 * proposed[rows, old]
-    new = np.where((ratio <= MOST_COMMONER) & strong, new, old)
-    swapped = plain.copy()
-    swapped[rows, old], swapped[rows, new] = plain[rows, new], plain[rows, old]
-    return swapped
+    return _naming(plain, np.where((ratio <= MOST_COMMONER) & strong, new, old))
+
+
+def odds_to_leave(named: np.ndarray) -> np.ndarray:
+    """For each class, from how often the adapted model names it. 0 leaves a class unguarded.
+
+    Of two classes either may be rare, for a new style and a skewed mix then look alike.
+    """
+    usual = ODDS_OF_TWO if len(named) == 2 else 0
+    return np.where(named < RARE_BELOW * named.mean(), ODDS_OF_RARE, usual).astype(np.float32)
+
+
+def spared(
+    answers: np.ndarray, proposed: np.ndarray, unadapted: np.ndarray, odds: np.ndarray
+) -> np.ndarray:
+    """Give back each `unadapted` answer, unless the new one is proposed at its class's `odds`."""
+    rows, new = np.arange(len(answers)), answers.argmax(axis=1)
+    is_close = proposed[rows, new] < odds[unadapted] * proposed[rows, unadapted]
+    return _naming(answers, np.where(is_close, unadapted, new))
 
 
 def agreement(graph: scipy.sparse.csr_array, logits: np.ndarray) -> float:
@@ -163,6 +197,14 @@ def propagate(graph: scipy.sparse.csr_array, own: np.ndarray, share: float) -> n
     for _ in range(15):
         spread = (1 - share) * own + share * (graph @ spread)
     return spread / spread.sum(axis=1, keepdims=True)
+
+
+def _naming(probabilities: np.ndarray, new: np.ndarray) -> np.ndarray:
+    """In each row, the class `new` swaps its probability with the likeliest."""
+    rows, old = np.arange(len(new)), probabilities.argmax(axis=1)
+    swapped = probabilities.copy()
+    swapped[rows, old], swapped[rows, new] = probabilities[rows, new], probabilities[rows, old]
+    return swapped
 
 
 def _ramp(value: float, limits: tuple[float, float]) -> float:

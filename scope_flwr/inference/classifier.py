@@ -141,7 +141,8 @@ class Classifier:
         correction = trained.correction
         if self.settings.corrects:
             logits = self._logits(self._shifted(features, shift))
-            correction = fit_correction(features, logits, trained.calibration is not None)
+            uncentre = 0 if shift is None else trained.shared[HEAD_WEIGHT] @ shift
+            correction = fit_correction(features, logits, trained.calibration is not None, uncentre)
         return Adaptation(weights, shift, correction)
 
     def answer(

@@ -92,11 +92,17 @@ class _Correction(nn.Module):
     bank: Tensor
     answers: Tensor
     counts: Tensor
+    uncentre: Tensor
+    odds: Tensor
 
     def __init__(self, fitted: correction.Correction) -> None:
         super().__init__()
         arrays = {name: getattr(fitted, name) for name in ("offset", "centre", "bank", "answers")}
-        for name, array in (arrays | {"counts": fitted.counts + 1}).items():
+        arrays["counts"] = fitted.counts + 1
+        for name in ("uncentre", "odds"):
+            array = getattr(fitted, name)
+            arrays[name] = np.zeros_like(fitted.offset) if array is None else array
+        for name, array in arrays.items():
             self.register_buffer(name, torch.tensor(array, dtype=torch.float32))
         self._share, self._power = float(fitted.share[0]), float(fitted.power[0])
         self._neighbours = correction.neighbour_count(*fitted.answers.shape)
@@ -115,7 +121,13 @@ class _Correction(nn.Module):
         ratio = self.counts[new] / self.counts[old]
         strong = proposed.gather(1, new) >= ratio**2 * proposed.gather(1, old)
         new = torch.where((ratio <= correction.MOST_COMMONER) & strong, new, old)
-        swapped = logits.scatter(1, old, logits.gather(1, new)).scatter(
-            1, new, logits.gather(1, old)
-        )
-        return swapped * self._power
+        unadapted = (logits + self.uncentre).argmax(dim=1, keepdim=True)
+        is_close = proposed.gather(1, new) < self.odds[unadapted] * proposed.gather(1, unadapted)
+        final = torch.where(is_close, unadapted, new)
+        return _swapped(_swapped(logits, old, new), new, final) * self._power
+
+
+def _swapped(values: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    """In each row, the two columns trade places."""
+    half = values.scatter(1, first, values.gather(1, second))
+    return half.scatter(1, second, values.gather(1, first))

@@ -74,25 +74,29 @@ class Card:
         return found
 
     def _input(self) -> list[str]:
-        size, window = (
+        size, settings = (
             self.description.preprocessing["image_size"],
-            self.description.run_settings().window,
+            self.description.run_settings(),
         )
+        window = settings.window
         brightness = {
-            "auto": "A DICOM file is shown through its own window.",
+            "auto": "It was trained on no images that need a range. A DICOM file other than CT or "
+            "PET is shown through its own window."
+            if settings.pixel_rule > 2
+            else "A DICOM file is shown through its own window.",
             "per_image": "An image of more than 8 bits is scaled by the fewest bits that hold it.",
         }.get(window, f"Values of more than 8 bits go from black to white over `{window}`.")
+        if settings.channels != "auto":
+            brightness += f" It sees the channels `{settings.channels}`."
         found = [
             "An image is turned upright, laid on white and converted to RGB. It is then resized to "
             f"{size} × {size} with Pillow's bicubic filter, and not cropped. {brightness}"
         ]
         if self.has_onnx:
             same = "`scope-flwr predict` on this folder"
-            if self.description.run_settings().is_dense:
+            if settings.is_dense:
                 same = f"each class at each pixel, batch × classes × {size} × {size}, as in {same}"
-            same += (
-                ", which does not adapt without `--adapt`" * self.description.run_settings().adapts
-            )
+            same += ", which does not adapt without `--adapt`" * settings.adapts
             found += [
                 f"`model.onnx` takes those bytes as `images`, batch × {size} × {size} × 3, and "
                 f"normalises them itself. It gives the `probabilities` of {same}. It does not flag "

@@ -37,10 +37,11 @@ def source(classes):
 
 def before_and_after(mix, style, seed):
     (centre, head), (features, labels) = source(len(mix)), draw(mix, style, seed)
-    logits = (features - centre.shift(features, head)) @ head.T
+    taken = head @ centre.shift(features, head)
+    logits = features @ head.T - taken
     answers = (
         softmax(features @ head.T, 1),
-        fit_correction(features, logits).apply(features, logits),
+        fit_correction(features, logits, uncentre=taken).apply(features, logits),
     )
     return [Predictions([""] * len(mix), labels, own) for own in answers]
 

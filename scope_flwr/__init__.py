@@ -71,7 +71,7 @@ def load(
     `adapt=True` says that the images of a call are a whole site's, in its usual mix of classes:
     the model then adapts to them. `site` names a simulated site, for its own model. With two
     classes, `sensitivity` sets a threshold for naming `positive`, which is otherwise the second.
-    `fast` multiplies in bfloat16 on a CPU that has it, which can change a close call.
+    `fast` multiplies in bfloat16 on a GPU, or a CPU that has it, which can change a close call.
     """
     from scope_flwr.prediction import Predictor
 

@@ -31,7 +31,7 @@ from scope_flwr.models.encoders import Start
 from scope_flwr.runs import model_file
 from scope_flwr.runs.folder import RunFolder
 from scope_flwr.tasks.segmentation import mask_at
-from scope_flwr.training.runtime import choose_runtime, place
+from scope_flwr.training.runtime import choose_runtime, for_answers, place
 
 PathLike = str | os.PathLike[str]
 ImageLike = PathLike | bytes | Image.Image | np.ndarray
@@ -94,7 +94,7 @@ class Predictor:
         trained, self._description = model_file.load_model(path)
         self.classes = self._description.classes
         settings = self._description.run_settings().replace(device=device)
-        settings = settings.replace(precision="fast") if fast else settings
+        settings = for_answers(settings, fast)
 
         decision = self._description.decision or {}
         sensitivity = decision.get("sensitivity") if sensitivity is None else sensitivity

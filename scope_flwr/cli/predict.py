@@ -40,7 +40,7 @@ def predict(
     positive: Positive = None,
     fast: Annotated[
         bool,
-        typer.Option("--fast", help="Use bfloat16 on a CPU that has it. Close calls can flip."),
+        typer.Option("--fast", help="Use bfloat16 where the device has it. Close calls can flip."),
     ] = False,
     heatmaps: Annotated[
         Path | None, typer.Option(help="A new folder for pictures of where the model looked.")

@@ -9,7 +9,7 @@ from scope_flwr.config.groups.reading import AUTO, NONE
 from scope_flwr.config.groups.run import MULTILABEL, SEGMENTATION
 from scope_flwr.data.bookkeeping import CHECKSUM, is_bookkeeping, maybe_bookkeeping
 from scope_flwr.data.catalog import Problem, note
-from scope_flwr.data.finding_cells import MEANINGS, NO_VALUE, why_no_names
+from scope_flwr.data.finding_cells import MEANINGS, NO_VALUE, meaning_of, why_no_names
 from scope_flwr.data.form import Form
 from scope_flwr.data.names import SPLITS, fold, some, split_of
 from scope_flwr.data.roles import PLAIN_NAMES, candidates
@@ -144,8 +144,7 @@ class Columns:
             "" if cells.get(role) in NO_VALUE else cells.get(role) for role in ("label", "group")
         )
         findings = [
-            (self.table.header[i], MEANINGS.get(row[i].lower()))
-            for i in self.used.get("findings", [])
+            (self.table.header[i], meaning_of(row[i])) for i in self.used.get("findings", [])
         ]
         known = tuple((name, value) for name, value in findings if value is not None)
         if odd := [name for name, value in findings if value is None]:
@@ -249,10 +248,14 @@ class Columns:
 
     def _is_finding(self, index: int) -> bool:
         """A few odd cells do not make it something else. They are named later."""
-        cells = [
-            MEANINGS.get(cell.lower()) for cell in self.table.column(index) if cell not in NO_VALUE
-        ]
-        return bool(self.table.header[index]) and 10 * cells.count(None) <= len(cells) > 0
+        cells = [cell for cell in self.table.column(index) if cell not in NO_VALUE]
+        if not (cells and self.table.header[index]):
+            return False
+        if not self.form.is_checked:
+            return 10 * sum(cell.lower() not in MEANINGS for cell in cells) <= len(cells)
+        odd = [cell for cell in cells if meaning_of(cell) is None]
+        # Other whole numbers make it a grade or a count. Anything else is more likely a slip.
+        return (10 if any(map(str.isdigit, odd)) else 2) * len(odd) <= len(cells)
 
     def _are_splits(self, index: int) -> bool:
         return all(split_of(value) not in ("", "full") for value in self._values(index))

@@ -1,6 +1,8 @@
 """What one cell of a table says of a finding."""
 
+import functools
 import re
+import unicodedata
 from collections.abc import Collection
 
 NO_VALUE = frozenset({"", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null"})
@@ -15,6 +17,18 @@ MEANINGS |= dict.fromkeys(map(str.lower, NO_VALUE), BLANK) | {"unknown": UNKNOWN
 _NESTED = re.compile(r"""\{\s*(["'}]|\d+:)|\[\s*[\[{]""")
 _MARK = re.compile(r"-?[01](\.0*)?|true|false", re.IGNORECASE)
 _NUMBER = re.compile(r"-?\d+(\.\d*)?|true|false", re.IGNORECASE)
+
+
+@functools.lru_cache(maxsize=1024)
+def meaning_of(cell: str) -> int | None:
+    """Also of numbers as spreadsheets write them, such as `1,0`, `1E+00` and `−1`."""
+    if (found := MEANINGS.get(cell.lower())) is not None:
+        return found
+    try:
+        number = float(unicodedata.normalize("NFKC", cell).replace("−", "-").replace(",", "."))
+    except ValueError:
+        return None
+    return {1.0: PRESENT, 0.0: ABSENT, -1.0: UNCERTAIN}.get(number)
 
 
 def why_no_names(cells: Collection[str]) -> str:

@@ -3,14 +3,14 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from scope_flwr.data.bookkeeping import CHECKSUM
 from scope_flwr.data.catalog import Entry
 from scope_flwr.data.names import fold, split_of
-from scope_flwr.data.text import read_text
+from scope_flwr.data.text import decoded
 from scope_flwr.data.walk import IMAGE_SUFFIXES
-from scope_flwr.errors import ScopeError
 
 _PEEKED_BYTES = 1_000_000
 _ENOUGH_IMAGES = 20  # a file that names so many is about the images, however many there are
@@ -56,10 +56,7 @@ class Mentions:
 
         Checksums, and the names of splits, are no words.
         """
-        try:
-            text = read_text(path, _PEEKED_BYTES) if path.is_file() else ""
-        except ScopeError:
-            return [], set()
+        text = _start_of(path)
         words = {*_QUOTED.findall(text), *_PATH.findall(_QUOTED.sub("", text))}
         named = sorted(word for word in words if not word.isdigit() and self.meant(word))
         if len(named) < max(3, min(len(self._by_stem) / 4, _ENOUGH_IMAGES)):
@@ -70,6 +67,17 @@ class Mentions:
             for word in others
             if not (split_of(word) or CHECKSUM.fullmatch(word) or _is_image(word))
         }
+
+
+def _start_of(path: Path) -> str:
+    """Binary files, such as pickles, hold names as plain bytes too."""
+    with suppress(OSError):
+        if path.is_file():  # opening a pipe would wait
+            with path.open("rb") as file:
+                content = file.read(_PEEKED_BYTES)
+            is_binary = b"\0" in content and not content.startswith((b"\xff\xfe", b"\xfe\xff"))
+            return content.decode("latin-1") if is_binary else decoded(content)
+    return ""
 
 
 def _is_image(name: str) -> bool:

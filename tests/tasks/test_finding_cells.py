@@ -109,6 +109,11 @@ def test_a_finding_with_one_value_is_refused_only_in_a_whole_set(read, tmp_path,
     assert own.classes == ["a", "b"]
 
 
+def test_a_slip_or_a_spreadsheets_spelling_does_not_lose_a_finding(read):
+    assert read("a,b", ['"1,0",1E+00', '"0,0",−1.0', "0,0"]) == {"a": [1, 0, 0], "b": [1, -1, 0]}
+    assert "row 3: b must be 1, 0" in refused(read, "a,b", ["1,1", "0,#REF!", "0,0"])
+
+
 def test_patients_in_the_paths_are_groups(read):
     table = "a", ["1", "0", "0", "1"], "train/patient{half:03}/study{n}/view.png"
     read(*table)

@@ -148,7 +148,10 @@ class Columns:
         ]
         known = tuple((name, value) for name, value in findings if value is not None)
         if odd := [name for name, value in findings if value is None]:
-            raise ScopeError(f"{where(index)}: {odd[0]} must be 1, 0, or -1 or blank if unknown.")
+            raise ScopeError(
+                f"{where(index)}: {odd[0]} must be 1, 0, -1 or blank. If it is no finding, name "
+                "those that are with label_column=a+b."
+            )
         return Said(label, cells.get("domain"), cells.get("split"), group, cells.get("mask"), known)
 
     def described(self, name: str) -> Problem:

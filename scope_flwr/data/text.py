@@ -13,6 +13,8 @@ _PEEKED_BYTES = 65536
 def decoded(content: bytes) -> str:
     from bs4.dammit import UnicodeDammit
 
+    if not content:  # of which the library would warn
+        return ""
     # It goes by the byte order mark, and then takes the first of these that fits.
     return UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
 

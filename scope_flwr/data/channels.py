@@ -55,8 +55,8 @@ def looks_like_alpha(values: np.ndarray) -> bool:
     """
     step = max(1, min(values.shape[:2]) // 256)
     colour, alpha = values[::step, ::step, :-1], _opacity(values[::step, ::step, -1])
-    if _is_flat(colour) or (_is_flat(alpha) and alpha.any()):
-        return True
+    if _is_flat(colour) or _is_flat(alpha):
+        return _is_flat(colour) or bool(alpha.max() > 0.25)
     is_clear = alpha == 0
     if is_clear.mean() > 0.5 and _is_flat(colour[is_clear][None]):
         return True  # it hides nothing, as around thin strokes

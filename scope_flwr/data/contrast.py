@@ -18,7 +18,7 @@ from scope_flwr.data.channels import looks_like_alpha
 from scope_flwr.data.decode import in_rgb, inspect_images
 from scope_flwr.data.form import Form
 from scope_flwr.data.intensity import Intensity, covering, rounded, written
-from scope_flwr.data.raw import HOUNSFIELD, Range, Raw, Unreadable, span
+from scope_flwr.data.raw import FLOAT, HOUNSFIELD, Range, Raw, Unreadable, span
 from scope_flwr.data.survey import FIRST_ROWS, by_domain, spread
 
 KIND = "contrast"
@@ -133,7 +133,9 @@ def _cause(looks: Sequence[_Look], rule: Intensity) -> str:
     deep = [own for own in looks if own.values]
     if len(deep) < half:
         return _BLANK_FILES if _is_blank(looks) else ""
-    reach = written(rounded(deep[0].kind, *covering(own.values for own in deep if own.values)))
+    low, high = covering(own.values for own in deep if own.values)
+    is_narrow = deep[0].kind != FLOAT and 0 < high - low < 64  # rounding would leave it blank
+    reach = written((low, high) if is_narrow else rounded(deep[0].kind, low, high))
     advice = (
         f"Their values lie within {reach}. Bring all files to one scale, or say which values "
         f"become black and white in all high-bit files, as in window={reach}."

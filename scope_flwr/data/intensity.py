@@ -18,7 +18,8 @@ from scope_flwr.data.raw import BYTE, FLOAT, HOUNSFIELD, INTEGER, Range, Raw, Un
 from scope_flwr.errors import ScopeError
 
 PER_IMAGE = "per_image"
-_FAR_WIDER = 7.9  # a header's window with three bits to spare says nothing about the values
+CT_VALUES = "ct_values"  # the range of CT images that state no window. Any real window replaces it
+FAR_WIDER = 3.9  # a header's window with two bits to spare says nothing about the values
 _ALIKE = 4  # ranges that differ by no more than this factor are taken to be of one scale
 
 
@@ -80,12 +81,12 @@ class Intensity:
         if self.per_image:
             return raw.own if raw.own and not raw.misses(raw.own) else None
         if raw.kind == HOUNSFIELD:  # these units mean the same in every file, whatever its window
-            if HOUNSFIELD not in self.ranges:
+            if not (units := self.ranges.get(HOUNSFIELD) or self.ranges.get(CT_VALUES)):
                 raise Unreadable(
                     "it is a CT image, and the model was trained on none. Say which Hounsfield "
                     "units become black and white, as in window=-160..240"
                 )
-            return self.ranges[HOUNSFIELD]
+            return units
         shared = self._shared(raw)
         if raw.own and not raw.misses(raw.own):
             return shared if shared and _is_too_wide(raw, raw.own, shared) else raw.own
@@ -136,6 +137,8 @@ def joined(extents: Iterable[Mapping[str, Range]]) -> dict[str, Range]:
     found: dict[str, Range] = {}
     for kind, own in (item for each in extents for item in each.items()):
         found[kind] = covering([own, found.get(kind, own)])
+    if HOUNSFIELD in found:
+        found.pop(CT_VALUES, None)
     return found
 
 
@@ -182,7 +185,7 @@ def _is_too_wide(raw: Raw, own: Range, shared: Range) -> bool:
     slack = span(shared) / 4
     low, high = raw.extent
     fits = shared[0] - slack <= low and high <= shared[1] + slack
-    return fits and span(own) > (1 if raw.own_is_depth else _FAR_WIDER) * span(shared)
+    return fits and span(own) > (1 if raw.own_is_depth else FAR_WIDER) * span(shared)
 
 
 def _evident_range(raw: Raw) -> Range | None:

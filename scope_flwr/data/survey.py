@@ -12,7 +12,7 @@ from typing import NamedTuple
 from scope_flwr.data import earlier_pixels
 from scope_flwr.data.catalog import Problem, Sample, note
 from scope_flwr.data.decode import inspect_images
-from scope_flwr.data.intensity import Intensity, covering, joined, rounded
+from scope_flwr.data.intensity import CT_VALUES, FAR_WIDER, Intensity, covering, joined, rounded
 from scope_flwr.data.raw import HOUNSFIELD, Range, Raw, span
 
 _LOOKED_AT = 200  # images of each domain
@@ -105,11 +105,12 @@ def _ranges(domain: Sequence[_Seen]) -> dict[str, Range]:
         seen = [one for one in domain if one.kind == kind]
         reach = covering(one.reach for one in seen)
         # A window that is far wider than all the values was not chosen for them.
-        windows = [one.window for one in seen if one.window and span(one.window) < 7 * span(reach)]
+        widest = FAR_WIDER * span(reach) * (2 if kind == HOUNSFIELD else 1)
+        windows = [one.window for one in seen if one.window and span(one.window) < widest]
         if kind == HOUNSFIELD and windows:
             found[kind] = _union(windows)
         elif len(windows) < len(seen):
-            found[kind] = rounded(kind, *reach)
+            found[CT_VALUES if kind == HOUNSFIELD else kind] = rounded(kind, *reach)
     return found
 
 

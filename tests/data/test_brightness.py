@@ -75,11 +75,16 @@ def test_equal_units_give_equal_pixels_at_a_site_with_another_window(decoded):
         ([ct(40, 80)] * 19 + [ct(400, 1800)], "0..79"),  # one stray file, for bone
         ([ct(40, 400)] * 2 + [ct(-600, 1500)] * 2, "-1350..249"),
         ([ct(41.3, 397), ct(44.9, 391)], "-160..249"),  # nothing of one file's own is told
-        ([ct(0, 65536)] * 2, "-1024..1023"),
     ],
 )
 def test_ct_windows_give_their_round_union(decoded, files, wanted):
     assert decoded({"a": files})[1] == f"hounsfield:{wanted}"
+
+
+def test_ct_values_give_the_range_only_where_no_site_has_a_window(decoded):
+    assert decoded({"a": ct(0, 65536)})[1] == "ct_values:-1024..1023"
+    assert resolve({"window": "ct_values:-1024..1023"})
+    assert decoded({"b": ct(40, 80)})[1] == "hounsfield:0..79"
 
 
 def test_only_the_domains_that_train_have_a_say(decoded):

@@ -37,14 +37,13 @@ class Fitted:
 
 
 def fit_intensity(
-    samples: Sequence[Sample], given: Intensity | str, unseen: Collection[str] = ()
+    samples: Sequence[Sample], given: Intensity, unseen: Collection[str] = ()
 ) -> Fitted:
     """Give `window=auto` a round range for each kind of value that the training images have.
 
     Each domain's range comes from its own images, and the rule is their union, so a deployment's
     sites arrive at the rule of a simulation. The `unseen` domains have no say, like a new site.
     """
-    given = Intensity.of(given) if isinstance(given, str) else given
     domains, read = by_domain(samples), functools.partial(_high_bit, rule=given)
     problems = []
     if given.is_earlier:

@@ -98,6 +98,7 @@ def _said(settings: Settings) -> dict[str, Any]:
     # Where these change anything, the fingerprint differs.
     del values["backbone_reading"], values["backbone_projection"], values["data_reading"]
     del values["pixel_rule"], values["check_contrast"]
+    del values["label_checks"], values["backbone_guesses"]
     for key in ("calibrate", "flag_unfamiliar", "estimate_new_site"):  # these change no answer
         del values[key]
     if values["window"] == "auto":

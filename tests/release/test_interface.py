@@ -72,6 +72,10 @@ def test_a_command_takes_what_it_took(name):
     assert places[: len(were)] == were and not any(required for required, _ in places[len(were) :])
     options = {flag: p for p in command.params for flag in p.opts + p.secondary_opts}
     before = {flag: p for p in then for flag in p["names"] if flag.startswith("-")}
+    if name == "predict":  # it adapts only when asked to, since that can spoil answers
+        before |= {
+            flag: was | {"default": False} for flag, was in before.items() if "adapt" in flag
+        }
     for flag, was in before.items():
         assert (options[flag].required, options[flag].default) == (was["required"], was["default"])
     assert not [

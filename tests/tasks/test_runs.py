@@ -88,7 +88,8 @@ def test_masks_are_written_and_scored_at_their_own_size(outlining, scenes, tmp_p
         outlining.result(),
         scope_flwr.evaluate(outlining.path, scenes / "grey")["by_image"],
     )
-    assert (result["test_dice"], result["test_miou"]) == pytest.approx((dice, miou), abs=2e-3)
+    alone = result["test_dice_unadapted"], result["test_miou_unadapted"]
+    assert alone == pytest.approx((dice, miou), abs=2e-3)
     assert (evaluated["dice"]["value"], evaluated["miou"]["value"]) == pytest.approx((dice, miou))
     answers = scope_flwr.load(outlining.path).predict(scenes / "grey/images")
     np.testing.assert_array_equal([one.mask for one in answers], masks)
@@ -101,10 +102,10 @@ def test_masks_are_written_and_scored_at_their_own_size(outlining, scenes, tmp_p
 
 
 def test_findings_have_a_threshold_each(finding, findings, tmp_path):
-    found = scope_flwr.evaluate(finding.path, findings / "grey")
-    assert found["by_image"]["auroc"]["value"] == pytest.approx(
-        finding.result()["test_auroc"], abs=1e-3
-    )
+    found = scope_flwr.evaluate(finding.path, findings / "grey", adapt=True)
+    scores = [found[level]["auroc"]["value"] for level in ("by_image", "unadapted")]
+    result = finding.result()
+    assert scores == pytest.approx([result["test_auroc"], result["test_auroc_unadapted"]], abs=1e-3)
     thresholds = found["threshold"]["values"]
     assert len(set(thresholds.values())) == 3
     call(

@@ -68,7 +68,7 @@ def test_run_resume_predict_export_and_cost(tiny, tmp_path, monkeypatch, method,
         images = plan.images(first.test if site else plan.split.test)
         pixels = images.read(np.arange(len(images)))
     scope_flwr.export(unbroken.path, tmp_path / "export", site=site)
-    found = scope_flwr.load(tmp_path / "export").predict(pixels)
+    found = scope_flwr.load(tmp_path / "export", adapt=True).predict(pixels)
     expected = load_held_out(unbroken.held_out).probabilities[: len(images)]
     np.testing.assert_allclose([list(p.probabilities.values()) for p in found], expected, atol=1e-4)
 

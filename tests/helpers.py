@@ -22,7 +22,7 @@ from scope_flwr.runs.resume import reopen, resumed_settings
 
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "scope_flwr"]
-# With these, a run trains as one of release 0.1.0 did. docs/scope.md says so.
+# With these, a run trains as one of release 0.1.0 did. CHANGELOG.md says so.
 FIRST_DEFAULTS = {"site_centring": False, "head_penalty": 0.3, "select_start": False}
 FIRST_DEFAULTS |= {"calibrate": False, "flag_unfamiliar": False, "estimate_new_site": False}
 FIRST_DEFAULTS |= {"even_batches": False, "reply_groups": None, "select_by": "accuracy"}

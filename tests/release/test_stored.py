@@ -63,7 +63,7 @@ def test_a_model_gives_the_answers_that_it_gave(expected, folder):
     """Where the correction acts, only the labels: the release's wore a rare class away."""
     then = expected["predictions"][folder]
     backbone = None if folder.startswith("export") else "vit"
-    model = scope_flwr.load(folder, site=then["site"], model=backbone)
+    model = scope_flwr.load(folder, site=then["site"], model=backbone, adapt=True)
     found, few = answers(model, "data/grey"), answers(model, "data/grey/down")
     assert found.argmax(axis=1).tolist() == np.argmax(then["answers"], axis=1).tolist()
     if then["site"]:
@@ -74,7 +74,7 @@ def test_a_model_gives_the_answers_that_it_gave(expected, folder):
 
 def test_a_run_can_be_exported_again():
     invoke("export", "finished/scope", "again", "--model", "vit")
-    found = answers(scope_flwr.load("again"), "data/grey/down")
+    found = answers(scope_flwr.load("again", adapt=True), "data/grey/down")
     np.testing.assert_allclose(found, FEW_IMAGES["export"], atol=2e-4)
 
 

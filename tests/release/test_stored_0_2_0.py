@@ -24,6 +24,7 @@ from scope_flwr.report import read_study, write_report
 from scope_flwr.runs.evaluation_file import Evaluation
 from scope_flwr.runs.folder import RunFolder
 from tests.deploy.conftest import Sites
+from tests.experiments.test_study import planned
 from tests.helpers import arguments, resume
 from tests.release.test_stored import assert_same_models, invoke
 
@@ -119,9 +120,10 @@ def test_a_runs_own_settings_file_repeats_it_whatever_the_defaults_have_become(e
     assert_same_models("again", f"finished/{name}")
 
 
-def test_a_finished_run_is_known_to_be_finished():
-    for folder in (Path("finished", name) for name in RUNS):
-        assert scope_flwr.resume(folder).result == RunFolder(folder).result()
+def test_a_finished_run_is_known_to_be_finished(expected):
+    for name in RUNS:
+        folder, method = Path("finished", name), expected["runs"][name].get("method", "scope")
+        assert scope_flwr.resume(folder, method=method).result == RunFolder(folder).result()
 
 
 @pytest.mark.parametrize("name", ["scope", "segmentation", "multilabel"])
@@ -139,6 +141,13 @@ def test_a_study_has_its_report():
     page = write_report("study")[0].read_text()
     assert read_study("study").side_by_side()
     assert all(f"method={name}" in page for name in ("scope", "fedavg", "frozen"))
+
+
+@pytest.mark.parametrize(("centring", "found"), [(True, ["scope"]), (False, ["fedavg", "frozen"])])
+def test_a_study_finds_its_runs_with_that_releases_defaults(expected, centring, found):
+    then = {"method": "scope,fedavg,frozen", "select_by": "accuracy", "site_centring": centring}
+    jobs = planned(expected["study"] | then)[1]
+    assert [job.settings.method for job in jobs if job.folder.result()] == found
 
 
 class StoredSites(Sites):

@@ -113,4 +113,6 @@ def _adapted(predictor: "Predictor", places: list[PathLike]) -> tuple["Answers",
     if predictor.task != CLASSIFICATION:
         return answers, None
     scored = Scoring(catalog, predictor.classes, predictor._threshold).of(answers, catalog.samples)
-    return answers, scored and Evaluation("", predictor.classes, scored, predictor._positive)
+    if scored is None:
+        return answers, None
+    return answers, Evaluation("", predictor.classes, scored, predictor._positive)

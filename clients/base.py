@@ -12,9 +12,10 @@ from flwr.client import NumPyClient
 from flwr.common import NDArrays, Scalar
 
 from scope_flwr import wire
-from scope_flwr.algorithms import Arrays, centring, elma, familiarity
+from scope_flwr.algorithms import Arrays, centring, elma, familiarity, label_check
 from scope_flwr.algorithms.layout import HEAD_BIAS, HEAD_WEIGHT, expert_layers
 from scope_flwr.algorithms.scores import tally
+from scope_flwr.clients.reported import Reported, frozen_sums, with_own_means
 from scope_flwr.config import Settings, method_of
 from scope_flwr.errors import SharedError
 from scope_flwr.models.products import roughly
@@ -42,6 +43,7 @@ class Site:
     groups: np.ndarray | None = None  # a number for each training image's group, if any has one
     ledger: Ledger | None = None  # a real site's, which outlasts the run
     fewest_a_class: int = 1  # the fewest images of a class that it reports on
+    withholds: bool = False  # whether it keeps the statistics of its small classes to itself
 
 
 class SiteClient(NumPyClient):
@@ -65,6 +67,7 @@ class SiteClient(NumPyClient):
     def handlers(self) -> dict[Exchange, Handler]:
         """The exchanges that this client knows. Any other goes to `work`."""
         return {
+            common.CENSUS: self._take_census,
             common.COUNT: self._count_classes,
             common.HEAD: self._sum_features,
             self.training: self.in_round(self.work),
@@ -87,10 +90,16 @@ class SiteClient(NumPyClient):
         stamp = {"site": self.site.name, "step": list(step)}
         stamp["fingerprint"] = self.backbone.fingerprint
         reply = exchange.reply.of(Packet(fields=stamp))
-        if told := common.Request.of(request).centring:
-            self.centring = SiteCentring(self.learner, self.site.train, told["means"])
+        asked = common.Request.of(request)
+        self._reported = Reported(self.site, self.learner, asked, self.settings.secure_aggregation)
         with roughly():
+            if asked.directions:
+                self._reported.check_labels(asked.directions, asked.is_in_directions)
+            if asked.centring:
+                means = with_own_means(self.learner, self.site.train, asked.centring["means"])
+                self.centring = SiteCentring(self.learner, self.site.train, means)
             handle(step, exchange.request.of(request), reply)
+        self._reported.withhold_scores(reply)
         return reply
 
     def in_round(self, work: Handler) -> Handler:
@@ -143,7 +152,9 @@ class SiteClient(NumPyClient):
         self.load(request.model, request.chosen)
         plain = self.settings.without_adaptation()
         description = describe_model(plain, self.site.classes, self.backbone)
-        model, sums = TrainedModel(self.network.arrays(), []), self._measured(bool(self.centring))
+        description = replace(description, lineage=common.Request.of(request).lineage)
+        model = TrainedModel(self.network.arrays(), [])
+        sums = self._measured(self.site.train, bool(self.centring), stays_here=True)
         if self.centring:
             model = model.shifted(sums["centred"]["shift"])
         model = model.assessed(sums)
@@ -175,39 +186,58 @@ class SiteClient(NumPyClient):
             state.save(trained, {})
         state.save(number, self.memory)
 
+    def _take_census(self, step: Step, request: common.CensusRequest, reply: common.Census) -> None:
+        reply.census = {"images": self._reported.for_census(request.shared_classes)}
+
     def _count_classes(self, step: Step, request: Packet, reply: common.ClassCounts) -> None:
-        reply.counts = {"classes": self.class_counts()}
-        if self.settings.centres:
-            reply.features = _as_sent({"sums": self._frozen_sums()["sums"]})
+        images, settings = self._reported.train, self.settings
+        reply.counts = {"classes": self.learner.count(images).astype(np.float32)}
+        if settings.centres or settings.checks_labels:
+            sums = frozen_sums(self.learner, images)
+            reply.features = _as_sent({"sums": sums["sums"]}) if settings.centres else {}
+            reply.directions = (
+                _as_sent(label_check.directions(sums)) if settings.checks_labels else {}
+            )
 
     def _sum_features(
         self, step: Step, request: common.HeadRequest, reply: common.HeadSums
     ) -> None:
         self.load({}, 0)
-        means = request.centring.get("means")
-        shift = 0 if means is None else centring.site_shift(self._frozen_sums(), means)
+        images, means = self._reported.train, request.centring.get("means")
+        if not len(images):
+            size, classes = self.network.width + 1, len(self.site.classes)
+            reply.head = _as_sent(
+                {"gram": np.zeros((size, size)), "cross": np.zeros((size, classes))}
+            )
+            return
+        shift = (
+            0 if means is None else centring.site_shift(frozen_sums(self.learner, images), means)
+        )
         weights = np.array(request.class_weights)
-        reply.head = _as_sent(self.learner.head_statistics(self.site.train, weights, shift))
-
-    def _frozen_sums(self) -> Arrays:
-        with self.learner.as_at_setup():
-            return self.learner.class_sums(self.site.train)
+        reply.head = _as_sent(self.learner.head_statistics(images, weights, shift))
 
     def _assess(self, step: Step, request: common.AssessRequest, reply: common.Assessment) -> None:
         self.load(request.model, request.chosen)
         with self.network.with_trunk(False):
-            sums = self._measured(request.wants_centre)
+            sums = self._measured(self._reported.train, request.wants_centre, stays_here=False)
         reply.sections |= {name: _as_sent(arrays) for name, arrays in sums.items()}
         if request.others and self.settings.estimates:
             reply.as_new = self._score_as_new(request.others).tolist()
 
-    def _measured(self, wants_centre: bool) -> dict[str, Arrays]:
+    def _measured(self, images: Images, wants_centre: bool, stays_here: bool) -> dict[str, Arrays]:
         """The loaded model's sums, by the sections of an `Assessment`."""
         settings, site, sums = self.settings, self.site, {}
-        if wants_centre or settings.flag_unfamiliar:
-            features, labels = self.learner.sample(site.train, site.fewest_a_class)
+        features, labels = np.zeros((0, self.network.width), np.float32), images.labels
+        if len(images) and (wants_centre or settings.flag_unfamiliar):
+            features, labels = self.learner.sample(images, site.fewest_a_class)
         if wants_centre and self.centring:
-            sums["centred"] = self.centring.measure(features, labels)
+            # This sum may lack sites of the census, so only the site's own images count here.
+            kept = np.ones(len(labels), bool) if stays_here else self._reported.are_large(labels)
+            if kept.any():
+                sums["centred"] = self.centring.measure(features[kept], labels[kept])
+            else:
+                shapes = common.centred_shapes(len(site.classes), features.shape[1])
+                sums["centred"] = {name: np.zeros(shape) for name, shape in shapes.items()}
         if settings.flag_unfamiliar:
             sums["familiar"] = familiarity.sums(features)
         if settings.calibrate:

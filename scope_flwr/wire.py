@@ -19,6 +19,7 @@ Item = TypeVar("Item")
 HELLO, COUNT, HEAD, TRAIN = "hello", "count", "head", "train"
 MIX, JOIN, SCORE, FINISH = "mix", "join", "score", "finish"
 ASSESS, PRIVATE_HEAD, EVALUATE = "assess", "private_head", "evaluate"
+CENSUS, NOTICE = "census", "notice"
 CLOSING = (SCORE, JOIN, ASSESS, FINISH)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from scope_flwr.algorithms import Arrays
 from scope_flwr.algorithms.averaging import summed
 from scope_flwr.algorithms.layout import Shapes
 from scope_flwr.algorithms.scores import scores
@@ -36,8 +37,7 @@ class Assessing(Stage):
         server, found = self.server, {}
         classes, width = len(server.task.classes), server.feature_width
         if self._wants_centre:
-            shapes: Shapes = {"sums": (classes, width), "counts": (classes,), "shift": (width,)}
-            found["centred"] = shapes | {"scatter": (2,)}
+            found["centred"] = common.centred_shapes(classes, width)
         if server.settings.calibrate:
             found["calibration"] = TASKS[server.settings.task].calibration_shapes(classes)
         if server.settings.flag_unfamiliar:
@@ -49,6 +49,8 @@ class Assessing(Stage):
         for name in replies[0].packet.sections:
             memory.sections[name] = summed([reply.packet.sections[name] for reply in replies])
         if replies[0].packet.centred:
+            means = memory.sections["centring"]["means"]
+            memory.sections["centred"] = _completed(memory.sections["centred"], means)
             sites = sum(len(reply.by_site) for reply in replies)
             memory.fields["centred"] = {"round": number, "sites": sites}
         as_new = {reply.site: reply.packet.as_new for reply in replies if reply.packet.as_new}
@@ -81,3 +83,10 @@ class Assessing(Stage):
 
     def _others(self, site: str) -> dict[str, np.ndarray]:
         return self.server.memory.sections.get(without(site), {})
+
+
+def _completed(centred: Arrays, means: np.ndarray) -> Arrays:
+    """A class that is small at every site gets its frozen mean, on which training centres it."""
+    lacking = (centred["counts"] == 0) & means.any(axis=1)
+    sums = np.where(lacking[:, None], means, centred["sums"])
+    return centred | {"sums": sums, "counts": centred["counts"] + lacking}

@@ -24,11 +24,14 @@ from scope_flwr.algorithms import Arrays
 from scope_flwr.algorithms.layout import Shapes
 from scope_flwr.config import Settings
 from scope_flwr.config.groups.run import CLASSIFICATION
+from scope_flwr.config.protection import is_plain_method
 from scope_flwr.errors import ScopeError
+from scope_flwr.privacy.head_check import noisy_head_check
 from scope_flwr.protocol.checks import Refused, check_arrays, decoded
 from scope_flwr.protocol.message import Exchange, Message, Sender
-from scope_flwr.protocol.quorum import BelowQuorum, quorum_of
+from scope_flwr.protocol.quorum import MISNAMED, BelowQuorum, SitesAtFault, quorum_of
 from scope_flwr.protocol.secure import fewest_summed
+from scope_flwr.protocol.sizes import Bounds, Scale, check_sizes, most_steps
 from scope_flwr.wire import Packet, Step
 
 Record = Callable[[dict[str, Any]], None]
@@ -45,6 +48,9 @@ class Task:
     backbone: Any  # untyped, so that a strategy that only reads its sizes needs no torch
     source: tuple[Any, ...] = ()  # the server's own training and validation images, if any
     validation: dict[str, int] = field(default_factory=dict)  # each site's number of images
+    scale: Scale | None = None  # of the backbone's numbers, for the check of an upload's size
+    # How many sites have named each class. With it, a run with secure sums begins with a census.
+    holders: list[int] | None = None
 
 
 @dataclass(frozen=True)
@@ -183,6 +189,11 @@ class SiteStrategy(Strategy):
         return self._parameters(), metrics
 
     def record_left_out(self, step: Step, causes: dict[str, str]) -> None:
+        if misnamed := {site: own for site, own in causes.items() if own.startswith(MISNAMED)}:
+            # The set-up's sums hold its labels already, so leaving it out now would not do.
+            lines = [f"At {site}: {cause}" for site, cause in sorted(misnamed.items())]
+            heading = "The sites do not agree on what their classes are."
+            raise SitesAtFault("\n".join([heading, *lines]), misnamed)
         if causes:
             event = {"event": "left_out", "round": step.round, "exchange": step.kind}
             self.record(event | {"causes": dict(sorted(causes.items()))})
@@ -223,26 +234,33 @@ class SiteStrategy(Strategy):
     def sender(self, site: str) -> Sender:
         task = self.task
         sizes = (len(task.classes), task.sites[site], task.validation.get(site))
-        return Sender(*sizes, task.settings.task == CLASSIFICATION)
+        withholds = bool(task.settings.sites) or task.settings.secure_aggregation
+        return Sender(*sizes, task.settings.task == CLASSIFICATION, withholds)
 
-    def signed_packet(self, step: Step, site: str, result: FitRes) -> Packet:
-        """The reply's content, if it says that it is this site's answer to this exchange."""
-        packet = decoded(
-            "it", lambda: wire.unpack(parameters_to_ndarrays(result.parameters), result.metrics)
+    def check_sizes(self, packet: Packet, sites: list[str]) -> None:
+        """Raise Refused if one site's upload, or several sites' sum, is too large to be right."""
+        images = [self.task.sites[site] for site in sites]
+        bounds = Bounds(
+            images=sum(images),
+            head_weight=self.most_head_weight(sum(images)),
+            start=self.global_model() if "model" in packet.sections else {},
+            steps=most_steps(self.settings, max(images)),
+            scale=self.task.scale,
+            is_plain=is_plain_method(self.settings),
+            is_noisy_head=noisy_head_check(self.settings, images),
         )
-        result.parameters.tensors.clear()  # with many sites, two copies of each reply add up
-        if packet.fields.get("site") != site:
-            raise Refused(f"it is signed with the name {packet.fields.get('site')!r}")
-        if packet.fields.get("step") != list(step):
-            raise Refused("it answers another exchange")
-        return packet
+        check_sizes(packet.sections, bounds, self.settings)
+
+    def most_head_weight(self, images: int) -> float:
+        """What that many images can weigh together in the closed-form head."""
+        return images
 
     def check_fingerprint(self, packet: Packet) -> None:
         if packet.fields.get("fingerprint") != self.task.backbone.fingerprint:
             raise Refused("its backbone's weights are not the server's")
 
     def checked(self, step: Step, site: str, result: FitRes) -> Reply[Message]:
-        packet = self.signed_packet(step, site, result)
+        packet = signed_packet(step, site, result)
         self.check_fingerprint(packet)
         if (count := result.num_examples) != (images := self.task.sites[site]):
             raise Refused(f"it counts {count} training images, but joined with {images}")
@@ -251,9 +269,23 @@ class SiteStrategy(Strategy):
         )
         reply = Reply(site, result.num_examples, self.exchange(step).reply.of(packet))
         reply.packet.check(self.sender(site))
+        self.check_sizes(reply.packet, [site])
         if reason := self.objection(step, reply):
             raise Refused(reason)
         return reply
 
     def objection(self, step: Step, reply: Reply) -> str | None:
         return self.refuse(step, reply)
+
+
+def signed_packet(step: Step, site: str, result: FitRes) -> Packet:
+    """The reply's content, if it says that it is this site's answer to this exchange."""
+    packet = decoded(
+        "it", lambda: wire.unpack(parameters_to_ndarrays(result.parameters), result.metrics)
+    )
+    result.parameters.tensors.clear()  # with many sites, two copies of each reply add up
+    if packet.fields.get("site") != site:
+        raise Refused(f"it is signed with the name {packet.fields.get('site')!r}")
+    if packet.fields.get("step") != list(step):
+        raise Refused("it answers another exchange")
+    return packet

@@ -5,7 +5,7 @@ resuming then need no code of its own.
 """
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -24,6 +24,7 @@ from scope_flwr.strategies import aggregation, earlier_model, private, stages, t
 from scope_flwr.strategies.aggregation import Round
 from scope_flwr.strategies.assessing import Assessing
 from scope_flwr.strategies.base import Record, Reply, SiteStrategy, Task
+from scope_flwr.strategies.counting import CountingClasses, TakingCensus
 from scope_flwr.strategies.round_log import RoundLog
 from scope_flwr.strategies.selection import Selection, Snapshot
 from scope_flwr.tasks import TASKS
@@ -44,11 +45,13 @@ class RoundStrategy(SiteStrategy):
         self.members = list(task.sites)  # the sites that train
         self.memory = Packet()
         self.selection = Selection(task.settings, lambda event: self.record(event))
+        # The runs and sites that the model descends from, for the sites' own models.
+        self.lineage: Callable[[], list[dict[str, Any]] | None] = lambda: None
         self._log = RoundLog(TASKS[task.settings.task])
         self._metrics: dict[str, Scalar] = {}
         self._groups: dict[str, int] = {}
         self._stages: dict[str, stages.Stage] = {}
-        for stage in (stages.CountingClasses, stages.SolvingHead, stages.Scoring):
+        for stage in (TakingCensus, CountingClasses, stages.SolvingHead, stages.Scoring):
             self.add_stage(stage(self))
         self._assessing = Assessing(self)
         self.add_stage(self._assessing)
@@ -161,6 +164,8 @@ class RoundStrategy(SiteStrategy):
         else:
             setup = [wire.COUNT] * (settings.solves_head or settings.centres)
             setup += [wire.HEAD] * settings.solves_head
+            if setup and settings.secure_aggregation and self.task.holders:
+                setup.insert(0, wire.CENSUS)
             closing = [wire.SCORE, *[wire.ASSESS] * settings.assesses]
         ending = [Step(kind, last) for kind in (*closing, wire.FINISH)]
         return [*(Step(kind, 0) for kind in setup), *rounds, *ending]
@@ -206,7 +211,22 @@ class RoundStrategy(SiteStrategy):
         request.trained = self.latest.trained.get(site, 0)
         request.chosen = self.chosen.trained.get(site, 0)
         request.centring = self.memory.sections.get("centring", {})
+        request.pooled_classes = self.memory.fields.get("pooled_classes")
+        follows_count = step.kind == wire.HEAD if self.settings.solves_head else step.round == 1
+        if follows_count and self.settings.checks_labels and "directions" in self.memory.sections:
+            request.directions = self.memory.sections["directions"]
+            request.is_in_directions = site not in self.memory.fields["not_counted"]
+        if step.kind == wire.FINISH:
+            request.lineage = self.lineage()
         return request
+
+    def most_head_weight(self, images: int) -> float:
+        if "class_counts" not in self.memory.fields or self.settings.dp_epsilon:
+            return images
+        counts = np.array(self.memory.fields["class_counts"])
+        heaviest = images * max(1, TASKS[self.settings.task].head_weights(counts).max())
+        # The weights are made to add up to all the images. Masks are a sample, which can be off.
+        return min(heaviest, sum(self.task.sites.values()) * (4 if self.settings.is_dense else 1))
 
     def expected(self, step: Step, site: str) -> dict[str, Shapes]:
         return self._stage(step).uploads(step, site)
@@ -226,6 +246,7 @@ class RoundStrategy(SiteStrategy):
                     self.latest.tallies |= {
                         s: p.fields["incoming"] for s, p in reply.by_site.items()
                     }
+            self.latest.tallies = _of_one_width(self.latest.tallies)
             self._metrics["validated_round"] = self.latest.round
             self._metrics |= self.selection.named(self.latest.validation())
         self._groups = {one.site: one.count for one in replies} if self.groups(step) else {}
@@ -236,8 +257,7 @@ class RoundStrategy(SiteStrategy):
                 self._log.note(reply, self.task.sites)
         if self.settings.dp_epsilon:
             for site, said in (pair for reply in replies for pair in reply.by_site.items()):
-                spent = {key: said.fields[key] for key in ("epsilon", "unit")}
-                self.memory.fields.setdefault("spent", {})[site] = spent
+                self.memory.fields.setdefault("spent", {})[site] = private.spending_of(said)
         stage.learn(step, replies)
         return self._metrics
 
@@ -296,3 +316,9 @@ class RoundStrategy(SiteStrategy):
         selection.chosen = self.latest if same else snapshot(fields["chosen"])
         self.memory = Packet(changing.sections, fields["memory"])
         self._log.uploads = fields["uploads"]
+
+
+def _of_one_width(tallies: dict[str, list[list[int]]]) -> dict[str, list[list[int]]]:
+    """Only some sites' tallies have the further column of their small classes."""
+    width = max((len(own[0]) for own in tallies.values()), default=0)
+    return {site: [row + [0] * (width - len(row)) for row in own] for site, own in tallies.items()}

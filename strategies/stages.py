@@ -56,27 +56,6 @@ class Stage:
         pass
 
 
-class CountingClasses(Stage):
-    exchange, is_a_sum = common.COUNT, True
-
-    def uploads(self, step: Step, site: str) -> dict[str, Shapes]:
-        task = self.server.task
-        shapes: dict[str, Shapes] = {
-            "counts": {"classes": TASKS[task.settings.task].count_shape(len(task.classes))}
-        }
-        if task.settings.centres:
-            shapes["features"] = {"sums": (len(task.classes), task.backbone.feature_width)}
-        return shapes
-
-    def learn(self, step: Step, replies: list[Reply[common.ClassCounts]]) -> None:
-        counts = np.sum([reply.packet.counts["classes"] for reply in replies], 0, dtype=np.float64)
-        self.server.memory.fields["class_counts"] = counts.tolist()
-        if self.server.settings.centres:
-            packets = [reply.packet for reply in replies]
-            parts = [one.features | {"counts": one.counts["classes"]} for one in packets]
-            self.server.memory.sections["centring"] = {"means": centring.class_means(parts)}
-
-
 class SolvingHead(Stage):
     """The closed-form head, which is round 0's model."""
 

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 from rich.table import Table
 
+from scope_flwr import wire
 from scope_flwr.api.deployments import evaluate_deployed, run_deployed
 from scope_flwr.api.output import console, warn
 from scope_flwr.api.progress import show_result
@@ -19,6 +20,7 @@ from scope_flwr.config import read_arguments, resolve
 from scope_flwr.config.unread import unread_warnings
 from scope_flwr.data.names import some
 from scope_flwr.deploy import daemons, policy
+from scope_flwr.deploy.audit_summary import what_left
 from scope_flwr.deploy.bundles import NODE_CONFIG, NODE_KEY, Bundle
 from scope_flwr.deploy.logs import AUDIT_NAME, read_audit
 from scope_flwr.deploy.membership import expiry_warnings, fingerprints
@@ -112,7 +114,7 @@ def evaluate(
     sensitivity: Sensitivity = None,
     positive: Positive = None,
 ) -> None:
-    """Score a run's model at every site, a new one too. Only counts and histograms leave them."""
+    """Score a run's model at every site, a new one too. Their counts come as a secure sum."""
     from scope_flwr.api.evaluations import show_evaluation
     from scope_flwr.report import write_report
 
@@ -164,10 +166,19 @@ def audit(folder: Site, state: State = None) -> None:
             *(str(len(entries) - refusals), str(refusals), *(f"{n / 1e6:.1f}" for n in sizes)),
             f"{spent:.2f}" if spent else "none",
         )
-    console().print(table)
-    console().print(
-        f"Its private runs together spent ε = {ledger.spent():.2f} at δ = {ledger.delta:g}."
-    )
+    (out := console()).print(table)
+    plain = 0
+    for name, entries in runs.items():
+        out.print("\n  ".join([f"Run {name[:8] or 'unknown'}:", *what_left(entries)]))
+        scored = any(own.get("arrays") and own["exchange"] == wire.EVALUATE for own in entries)
+        plain += scored or (any(own.get("arrays") for own in entries) and not ledger.spent(name))
+    if spent := ledger.spent():
+        out.print(f"Its private runs together spent ε = {spent:.2f} at δ = {ledger.delta:g}.")
+    if plain:
+        out.print(
+            f"In {plain} of its runs, something left without differential privacy. No ε bounds "
+            "what that shows."
+        )
 
 
 @app.command()

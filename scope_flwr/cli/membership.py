@@ -53,7 +53,7 @@ def add_site(
     public = membership.add_site(bundle, name, key, target)
     console().print(
         f"Give {target} to {name}. It can join the next run.\n"
-        f"A site that requires secure aggregation must put {public} into its own peers folder.\n"
+        f"Each other site must first put {public} into its own peers folder.\n"
         f"Its fingerprint is {membership.fingerprints([public])[0]}"
     )
 
@@ -61,7 +61,11 @@ def add_site(
 def remove_site(folder: Coordinator, name: Name) -> None:
     """Shut a site out, at once. A run that is under way goes on within its quorum."""
     membership.remove_site(Bundle.open(folder, "coordinator"), name)
-    console().print(f"{name} is no longer a site.")
+    console().print(
+        f"{name} is no longer a site. Earlier models still hold what it taught them, and so will "
+        "any run that starts from one with init_from. Only a new run without init_from is free of "
+        f"it. Each other site should delete its own peers/{name}.pub."
+    )
 
 
 def renew(

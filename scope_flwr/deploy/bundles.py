@@ -43,10 +43,13 @@ state = "state"  # the private trunk, this site's model and its logs: back it up
 # model = "dinov2-small"  # a local copy of the backbone's weights, for a site with no hub
 # group_pattern = '^(patient\\d+)'  # finds the patient in a file's name
 
-# Its policy, which no run can loosen. As it stands, it takes any installed method in the clear.
+# Its policy, which no run can loosen. As it stands, the coordinator reads only secure sums, over
+# sites whose keys are in peers/, and no statistic of a class with fewer than five images.
 # allow_methods = ["scope", "frozen"]
 # allow_models = ["facebook/dinov2-small"]
-# require_secure_aggregation = true  # and only with the sites whose keys are in peers/
+# require_secure_aggregation = false  # let the coordinator read this site's own uploads
+# share_scores = true  # let it read this site's own counts from `deploy evaluate`
+# report_small_classes = true  # report on classes with fewer than five images too
 # privacy_budget = 8.0  # the total epsilon of all runs, at privacy_delta
 # privacy_delta = 1e-5
 # min_class_images = 10  # a class with fewer is left out

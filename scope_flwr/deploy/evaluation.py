@@ -1,32 +1,56 @@
-"""The coordinator's side of `deploy evaluate`: send a run's model, and add the counts up."""
+"""The coordinator's side of `deploy evaluate`: send a run's model, and add the counts up.
+
+Counts come as a secure sum, or in the clear from a site that shares its own. The sites that trained
+and those that did not are summed apart: the run's validation is of the first kind alone, and could
+be taken from a sum of both.
+"""
 
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 from flwr.common import Code, FitIns, FitRes, ndarrays_to_parameters, parameters_to_ndarrays
 
 import scope_flwr
 from scope_flwr import wire
+from scope_flwr.algorithms import Arrays
+from scope_flwr.algorithms.layout import Shapes
 from scope_flwr.config import Settings, stored_settings
+from scope_flwr.config.groups.run import MULTILABEL
+from scope_flwr.config.protection import FEWEST_IMAGES, FEWEST_SITES, MOST_SITES
+from scope_flwr.deploy.asking import ask
 from scope_flwr.deploy.roster import ABSENT, TWICE
+from scope_flwr.deploy.status import refused_sites
 from scope_flwr.errors import ScopeError
+from scope_flwr.federation.secure_exchange import SecureExchange, Sum
 from scope_flwr.files import read_mapping
 from scope_flwr.flower.messages import Mailbox, addressed, result_of
 from scope_flwr.inference.thresholds import positive_class, threshold_of
+from scope_flwr.privacy import small_classes
+from scope_flwr.protocol import evaluation, secure
 from scope_flwr.protocol.checks import Refused, check_arrays, decoded
-from scope_flwr.protocol.evaluation import EvaluationRequest, SiteCounts
-from scope_flwr.protocol.message import Sender
-from scope_flwr.runs import model_file
-from scope_flwr.runs.evaluation_file import NEW, UNUSED, VALIDATION, Evaluation, Scored
+from scope_flwr.protocol.evaluation import CENSUS, GREETING, SCORING, EvaluationRequest
+from scope_flwr.protocol.quorum import BelowQuorum
+from scope_flwr.runs import evaluation_file, model_file
+from scope_flwr.runs.checkpoint import Checkpoints
+from scope_flwr.runs.evaluation_file import Evaluation, Scored
 from scope_flwr.runs.folder import RunFolder
 from scope_flwr.tasks import TASKS
 from scope_flwr.wire import Packet, Step
 
 GREETING_SECONDS = 60
+_TO_SHARE = (
+    "It has its own scores in its state folder. To send them, it adds the line "
+    "`share_scores = true` to its node.toml, and starts its node again."
+)
+_TOO_FEW = (
+    f"A secure sum needs {FEWEST_SITES} to {MOST_SITES} sites that all trained, or of which none "
+    f"did. {_TO_SHARE}"
+)
 
 
 class SiteEvaluation:
-    """Building it checks all that can be checked before a site is asked."""
+    """One evaluation. Building it checks all that can be checked before a site is asked."""
 
     def __init__(
         self, folder: RunFolder, sites: list[str], sensitivity: float | None, positive: str | None
@@ -37,105 +61,207 @@ class SiteEvaluation:
         self._trained, description = model_file.load_model(folder.model)
         self._classes, self._fingerprint = description.classes, description.backbone["fingerprint"]
         self._settings = _as_sent(folder, sites, description.run_settings().window)
+        self._as_validated = _centring_of(folder, result["selected_round"])
         self._positive, self._sensitivity = positive_class(self._classes, positive), sensitivity
+        self._kind = TASKS[self._settings.task].counts_type
         self._threshold = None
         if self._settings.has_one_model:
             found = threshold_of(
                 self._trained, self._settings.task, self._classes, sensitivity, positive
             )
             self._threshold = found.described(self._classes) if found else None
+        self._nodes: dict[str, int] = {}
+        self._causes: dict[str, str] = {}  # why a site is in no figure
+        self._counts: dict[str, dict[str, Arrays]] = {}  # of a site, or of several as in "a+b+c"
 
     def do(self, mailbox: Mailbox) -> Evaluation:
-        nodes, causes = self._greet(mailbox)
-        with ThreadPoolExecutor(max(1, len(nodes))) as pool:
-            sent = {
-                site: pool.submit(self._ask, mailbox, node, site) for site, node in nodes.items()
-            }
+        """Raise only if no counts come at all."""
+        self._mailbox = mailbox
+        sharing = self._greet()
+        alone = set(self._nodes)
+        for took_part in (True, False):
+            pool = [s for s in sorted(alone - sharing) if self._took_part(s) == took_part]
+            if FEWEST_SITES <= len(pool) <= MOST_SITES:
+                alone -= self._ask_together(pool)
+        with ThreadPoolExecutor(max(1, len(alone))) as threads:
+            list(threads.map(lambda site: self._ask_alone(site, site in sharing), sorted(alone)))
+        return self._evaluation()
+
+    def _evaluation(self) -> Evaluation:
         scored, warnings = {}, []
-        for site, outcome in sorted(sent.items()):
-            if (result := outcome.result()).status.code != Code.OK:
-                causes[site] = result.status.message
-                continue
+        for name, sections in sorted(self._counts.items()):
             try:
-                scored[site], left_out = self._checked(result)
+                scored[name], left_out = self._scored(sections)
             except Refused as reason:
-                causes[site] = reason.as_cause()
+                self._causes[name] = reason.as_cause()
                 continue
             if left_out:
                 warnings.append(
-                    f"{site} left out {left_out:,} images, of classes that the model lacks or that "
-                    "its policy does not report on."
+                    f"{name} left out {left_out:,} images, of classes that the model lacks or that "
+                    f"have too few images to report on. That takes {FEWEST_IMAGES}, or what a "
+                    "site's policy says."
                 )
-        missing = [f"{site} was not scored. {cause}" for site, cause in sorted(causes.items())]
+        missing = [f"{site} is in no figure. {why}" for site, why in sorted(self._causes.items())]
         if not scored:
             raise ScopeError("\n".join(missing))
         rest = (self._positive, self._threshold, scored, missing + warnings, self._settings.task)
-        return Evaluation(self._name, self._classes, Scored.pooled(list(scored.values())), *rest)
+        overall = Scored.pooled(list(scored.values()))
+        return Evaluation(self._name, self._classes, overall, *rest, _adaptation(scored))
 
-    def _greet(self, mailbox: Mailbox) -> tuple[dict[str, int], dict[str, str]]:
-        """Each site's node, and why any has none. Only these get the model."""
-        online, hello = mailbox.nodes(), Packet(fields={"step": Step(wire.EVALUATE, 0, 0)})
-        with ThreadPoolExecutor(max(1, len(online))) as pool:
-            replies = list(
-                pool.map(
-                    lambda node: self._send(mailbox, node, "", hello, GREETING_SECONDS), online
-                )
-            )
-        nodes, causes = {}, {}
+    def _greet(self) -> set[str]:
+        """Find each site's node, for only those get the model. Return the sites that share."""
+        online, refused = self._mailbox.nodes(), refused_sites()
+        with ThreadPoolExecutor(max(1, len(online))) as threads:
+            replies = list(threads.map(self._hello, online))
+        sharing = set()
         for site in self._sites:
-            own = [
-                pair
-                for pair in zip(online, replies, strict=True)
-                if pair[1].metrics.get("site") == site
-            ]
+            own = [p for p in zip(online, replies, strict=True) if p[1].metrics.get("site") == site]
             if len(own) == 1 and own[0][1].status.code == Code.OK:
-                nodes[site] = own[0][0]
+                self._nodes[site] = own[0][0]
+                sharing |= {site} if own[0][1].metrics.get("shares") is True else set()
+            elif own:
+                self._causes[site] = TWICE if own[1:] else own[0][1].status.message
             else:
-                causes[site] = TWICE if own[1:] else own[0][1].status.message if own else ABSENT
-        return nodes, causes
+                self._causes[site] = refused[site].refused if site in refused else ABSENT
+        return sharing
 
-    def _ask(self, mailbox: Mailbox, node: int, site: str) -> FitRes:
+    def _ask_alone(self, site: str, shares: bool) -> None:
+        """A site that does not share its counts still gets them for itself."""
+        result = self._send(site, _packed(self._request(site), SCORING))
+        if result.status.code != Code.OK:
+            self._causes[site] = result.status.message
+        elif not shares:
+            self._causes[site] = (
+                f"{cause} {_TO_SHARE}" if (cause := self._causes.get(site)) else _TOO_FEW
+            )
+        else:
+            try:
+                arrays = decoded("it", lambda: parameters_to_ndarrays(result.parameters))
+                self._counts[site] = decoded(
+                    "it", lambda: wire.unpack(arrays, result.metrics)
+                ).sections
+            except Refused as reason:
+                self._causes[site] = reason.as_cause()
+
+    def _ask_together(self, sites: list[str]) -> set[str]:
+        """A census of their classes, and then the sum of their counts. Return the sites in it."""
+        shape = small_classes.census_shape(len(self._classes), self._settings.task == MULTILABEL)
+        try:
+            asked = {site: EvaluationRequest(took_part=self._took_part(site)) for site in sites}
+            census = self._sum(CENSUS, asked, {"census": {"images": shape}})
+            self._causes |= census.left_out
+            asked = {site: self._request(site) for site in census.in_clear}
+            are_large = ~small_classes.are_small(census.arrays["census/images"])
+            for request in asked.values():
+                request.pooled_classes = np.flatnonzero(are_large).tolist()
+            total = self._sum(
+                SCORING, asked, evaluation.count_shapes(self._kind, len(self._classes))
+            )
+        except BelowQuorum as error:
+            lacking = f"Its secure sum could not be made without {', '.join(sorted(error.causes))}."
+            self._causes |= dict.fromkeys(sites, lacking) | error.causes
+            return set()
+        self._counts["+".join(sorted(total.in_clear))] = wire.unflatten(total.arrays)
+        return set(total.in_clear)
+
+    def _sum(
+        self, step: Step, asked: dict[str, EvaluationRequest], parts: dict[str, Shapes]
+    ) -> Sum:
+        def check(site: str, shapes: Shapes, packet: Packet) -> None:
+            if shapes != wire.flatten(parts):
+                raise Refused("its vector does not have the parts that were asked for")
+
+        run, topics = self._result["run"], [secure.EVALUATION]
+        exchange = SecureExchange(self._send, len(asked), run, step, topics, check)
+        requests = {site: _packed(request, step) for site, request in asked.items()}
+        return exchange.do(requests, secure.fewest_summed(len(asked)))
+
+    def _request(self, site: str) -> EvaluationRequest:
         request = EvaluationRequest(
             fingerprint=self._fingerprint,
-            took_part=site in self._result["clients"],
+            took_part=self._took_part(site),
             sensitivity=self._sensitivity,
             positive=self._positive,
+            as_validated=self._as_validated if self._took_part(site) else {},
         )
-        request.fields["step"] = Step(wire.EVALUATE, 0, 1)
-        request.sections = self._trained.sections() if self._settings.has_one_model else {}
-        return self._send(mailbox, node, site, request, self._settings.round_timeout)
+        request.sections |= self._trained.sections() if self._settings.has_one_model else {}
+        return request
 
-    def _send(
-        self, mailbox: Mailbox, node: int, site: str, packet: Packet, timeout: float
-    ) -> FitRes:
-        arrays, header = wire.pack(packet)
+    def _took_part(self, site: str) -> bool:
+        return site in self._result["clients"]
+
+    def _send(self, site: str, ins: FitIns) -> FitRes:
+        ins = self._addressed(site, ins)
+        return ask(self._mailbox, self._nodes[site], site, ins, self._settings, print)
+
+    def _hello(self, node: int) -> FitRes:
+        ins = self._addressed("", _packed(Packet(), GREETING))
+        reply = self._mailbox.send(node, ins, GREETING_SECONDS, lambda seconds: None)
+        return result_of(reply, GREETING_SECONDS)
+
+    def _addressed(self, site: str, ins: FitIns) -> FitIns:
         more = {"classes": self._classes, "version": scope_flwr.__version__}
-        ins = addressed(
-            FitIns(ndarrays_to_parameters(arrays), header),
-            self._settings,
-            self._result["run"],
-            site,
-            **more,
-        )
-        return result_of(mailbox.send(node, ins, timeout, lambda seconds: None), timeout)
+        return addressed(ins, self._settings, self._result["run"], site, **more)
 
-    def _checked(self, result: FitRes) -> tuple[Scored, int]:
-        packet = decoded(
-            "it", lambda: wire.unpack(parameters_to_ndarrays(result.parameters), result.metrics)
-        )
-        reply, kind = SiteCounts.of(packet), TASKS[self._settings.task].counts_type
-        shapes = {name: np.zeros(shape) for name, shape in kind.shapes(len(self._classes)).items()}
-        expected = {"by_image": shapes} | ({"by_group": shapes} if reply.by_group else {})
-        check_arrays("array", wire.flatten(reply.sections), wire.flatten(expected))
-        reply.check(Sender(len(self._classes), 0, None))
-        if reply.on not in (NEW, UNUSED, VALIDATION):
-            raise Refused("it does not say what it was scored on")
-        counts = [kind.from_arrays(own) for own in (reply.by_image, reply.by_group) if own]
-        negative = any((array < 0).any() for array in wire.flatten(reply.sections).values())
+    def _scored(self, sent: dict[str, Arrays]) -> tuple[Scored, int]:
+        """Check one site's counts or a sum of them. Also return the images that were left out."""
+        shapes = wire.flatten(evaluation.count_shapes(self._kind, len(self._classes)))
+        check_arrays("array", wire.flatten(sent), {k: np.zeros(v) for k, v in shapes.items()})
+        sections = evaluation.in_units(sent, 1 / evaluation.UNIT)
+        counts = [self._kind.from_arrays(sections[level]) for level in evaluation.LEVELS]
+        negative = any((array < 0).any() for array in wire.flatten(sections).values())
         if negative or not all(own.size and own.is_possible for own in counts):
             raise Refused("its counts are impossible")
-        flags = (reply.unfamiliar[0], reply.unfamiliar[1]) if reply.unfamiliar else None
-        return Scored(counts[0], counts[1] if counts[1:] else None, flags, reply.on), reply.left_out
+        total = dict(zip(evaluation.TOTALS, map(int, sections["images"]["totals"]), strict=True))
+        kinds = {
+            evaluation_file.NEW: total["on_new"],
+            evaluation_file.UNUSED: total["on_unused"],
+            evaluation_file.VALIDATION: total["on_validation"],
+        }
+        if not (on := [name for name, sites in kinds.items() if sites]):
+            raise Refused("it does not say what it was scored on")
+        scored = Scored(
+            by_image=counts[0],
+            by_group=counts[1] if total["has_groups"] else None,
+            unfamiliar=(total["flagged"], total["flagged_and_right"])
+            if total["can_flag"]
+            else None,
+            on=evaluation_file.UNUSED_AND_VALIDATION if on[1:] else on[0],
+            unadapted=counts[2] if total["adapted"] else None,
+        )
+        return scored, total["left_out"]
+
+
+def _adaptation(scored: dict[str, Scored]) -> dict[str, Any]:
+    """How the sites adapted the model, for evaluation.json."""
+    kinds = {own.on for own in scored.values() if own.unadapted}
+    ways = ["Each site adapted the model to its test images, as a whole site's."] * bool(
+        kinds - {evaluation_file.VALIDATION}
+    )
+    ways += [
+        "From its validation images a site removed its own shift, which it knows from its labels, "
+        "as it did in the run. A new site has no labels for that."
+    ] * bool(kinds & {evaluation_file.VALIDATION, evaluation_file.UNUSED_AND_VALIDATION})
+    reason = " ".join(ways) or "Not adapted: each image was answered alone."
+    return {"adapted": bool(kinds), "parts": [], "reason": reason}
+
+
+def _packed(packet: Packet, step: Step) -> FitIns:
+    arrays, header = wire.pack(Packet(packet.sections, packet.fields | {"step": step}))
+    return FitIns(ndarrays_to_parameters(arrays), header)
+
+
+def _centring_of(folder: RunFolder, selected: int) -> Arrays:
+    """What a site needs to score its validation images as the run did, if the run centred."""
+    checkpoint = Checkpoints(folder.checkpoints).load()
+    if checkpoint is None or "centring" not in (memory := checkpoint.state.sections):
+        return {}
+    means, measured = memory["centring"]["means"], checkpoint.state.fields["memory"].get("centred")
+    is_shifted = measured and measured["round"] == selected
+    shift = (
+        memory["centred"]["shift"] / measured["sites"] if is_shifted else np.zeros(means.shape[1])
+    )
+    return {"means": means, "shift": shift.astype(np.float32)}
 
 
 def _as_sent(folder: RunFolder, sites: list[str], window: str) -> Settings:

@@ -7,8 +7,9 @@ error, and the site's log has the rest. Every reply is in the audit log before i
 import json
 import sys
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,10 +26,16 @@ from flwr.common import (
 import scope_flwr
 from scope_flwr import activity, wire
 from scope_flwr.config import PLACES, Settings, resolve
-from scope_flwr.deploy import logs
+from scope_flwr.deploy import logs, notices
 from scope_flwr.deploy.bundles import Bundle
 from scope_flwr.deploy.node_config import NodeConfig
-from scope_flwr.deploy.policy import check_evaluation, check_model, check_step, check_training
+from scope_flwr.deploy.policy import (
+    check_evaluation,
+    check_model,
+    check_new_private_run,
+    check_step,
+    check_training,
+)
 from scope_flwr.deploy.site_run import SiteRun
 from scope_flwr.errors import ScopeError, SharedError, reported_as
 from scope_flwr.federation import secure_node
@@ -38,7 +45,8 @@ from scope_flwr.privacy import accounting
 from scope_flwr.privacy.identity import Identity
 from scope_flwr.privacy.ledger import Ledger
 from scope_flwr.privacy.site_sum import SiteSum
-from scope_flwr.protocol.evaluation import EvaluationRequest
+from scope_flwr.protocol import secure
+from scope_flwr.protocol.evaluation import CENSUS, GREETING, EvaluationRequest
 from scope_flwr.runs.site_state import SiteState
 from scope_flwr.wire import Packet, Step
 
@@ -95,7 +103,7 @@ class _Request:
             )
         if config.name not in str(address["settings"].get("sites")).split("+"):
             raise SharedError("It is not one of this run's sites.")
-        self._settings = _own_settings(address["settings"], config)
+        self._settings = _own_settings(address["settings"], config, self._run)
         about["method"] = self._settings.method
         check_model(config, self._settings, str(address["settings"]["model"]))
         if self._step.kind == wire.EVALUATE:
@@ -103,7 +111,10 @@ class _Request:
         else:
             check_training(config, self._settings)
             check_step(self._settings, self._step)
-        self._ledger = Ledger(Path(config.state), config.privacy_budget, config.privacy_delta)
+            if not self._run.has_joined:
+                check_new_private_run(config, self._settings)
+        form = replace(config.form, group_pattern=self._settings.group_pattern)
+        self._ledger = Ledger(Path(config.state), config.privacy_budget, config.privacy_delta, form)
 
     def answer(self) -> FitRes:
         step, run, settings = self._step, self._run, self._settings
@@ -114,18 +125,26 @@ class _Request:
                 return self._evaluate()
             if step.kind == wire.HELLO:
                 return self._join()
-            if not settings.secure_aggregation:
-                return self._reply()
-            strict = self._config.require_secure_aggregation
-            identity = self._bundle.identity(strict) if self._bundle else Identity(strict=strict)
-            own = SiteSum(run.folder, run.run, self._config.name, identity)
-            return secure_node.answer(self._ins, settings, own, self._reply)
+            if step.kind == wire.NOTICE:
+                log(self._config, notices.as_shown(self._fields.get("text")))
+                return _result(Packet())
+            return self._masked(self._reply) if settings.secure_aggregation else self._reply()
+
+    def _masked(self, work: Callable[[], FitRes]) -> FitRes:
+        """Do this request's stage of a secure sum."""
+        # Flower's own node has no bundle. It runs any app, so a list of peers would guard nothing.
+        strict = self._config.require_secure_aggregation
+        identity = self._bundle.identity(strict) if self._bundle else Identity()
+        own = SiteSum(self._run.folder, self._run.run, self._config.name, identity)
+        return secure_node.answer(self._ins, self._settings, own, work)
 
     def _join(self) -> FitRes:
         config, settings = self._config, self._settings
         data, fingerprint = self._loaded(afresh=True)
         lines = [f"joining run {self._run.run}", *data.dataset.catalog.notes, *data.warnings]
         log(config, "\n".join(lines), echo=False)
+        if self._withholds and (words := data.small_classes_note()):
+            log(config, words)
         # The server answers a range that it has yet to hear of with one for all the sites.
         is_settled = data.dataset.window == settings.window
         if not is_settled and settings.dp_epsilon:
@@ -135,6 +154,7 @@ class _Request:
             )
         if settings.dp_epsilon:
             units = len(data.split.train) if data.groups is None else len(set(data.groups.tolist()))
+            self._ledger.check_unit(data.groups)
             self._ledger.check_room(self._run.run, accounting.plan(settings, units).releases)
         # A wrong backbone is for the server to name, and must not bind the site to it.
         if fingerprint == self._fields["fingerprint"] and is_settled:
@@ -150,19 +170,25 @@ class _Request:
         return FitRes(Status(Code.OK, ""), Parameters([], ""), len(data.split.train), header)
 
     def _evaluate(self) -> FitRes:
-        from scope_flwr.deploy.site_evaluation import evaluate_here
+        from scope_flwr.deploy.site_evaluation import SiteEvaluator
 
-        config, ins, reply = self._config, self._ins, Packet()
-        if self._step.part:
-            request = EvaluationRequest.of(
-                wire.unpack(parameters_to_ndarrays(ins.parameters), ins.config)
-            )
-            reply = evaluate_here(request, config, self._settings, self._run, self._classes)
-            log(config, f"evaluated the model of run {self._run.run}")
-        arrays, header = wire.pack(reply)
-        return FitRes(
-            Status(Code.OK, ""), ndarrays_to_parameters(arrays), 0, header | {"site": config.name}
-        )
+        config, ins, step = self._config, self._ins, self._step
+        if step == GREETING:
+            return _result(Packet(), site=config.name, shares=config.shares_scores)
+        is_summed = secure.KEY in ins.config
+
+        def work() -> FitRes:
+            request = wire.unpack(parameters_to_ndarrays(ins.parameters), ins.config)
+            about = (config, self._settings, self._run, self._classes)
+            here = SiteEvaluator(EvaluationRequest.of(request), *about)
+            if step == CENSUS and is_summed:
+                reply = here.census()
+            else:
+                reply = here.score(is_summed)
+                log(config, f"evaluated. For its own scores: scope-flwr report {here.folder}")
+            return _result(Packet(reply.sections, {"site": config.name, "step": step}))
+
+        return self._masked(work) if is_summed else work()
 
     def _reply(self) -> FitRes:
         """In the clear. A request that comes again gets the stored reply, with the same noise."""
@@ -186,19 +212,26 @@ class _Request:
 
     def _work(self) -> FitRes:
         from scope_flwr.clients.base import Site
+        from scope_flwr.federation.own_check import checked
 
         config, run, classes = self._config, self._run, self._classes
         data, fingerprint = self._loaded(afresh=False)
         run.check_same(config.name, self._settings, data.dataset.fingerprint, fingerprint)
         train, val = (data.images(own, classes) for own in (data.split.train, data.split.val))
         state = SiteState(run.folder, run.run, config.name)
-        rules = (data.groups, self._ledger, config.min_class_images)
+        rules = (data.groups, self._ledger, config.min_class_images, self._withholds)
         site = Site(config.name, classes, train, val, state, len(train), *rules)
         try:
-            return fit(self._settings, site, self._ins)
+            return checked(self._settings, site, self._ins, fit(self._settings, site, self._ins))
         except Exception:
             self._settle()  # that the work failed can tell of the images too
             raise
+
+    @property
+    def _withholds(self) -> bool:
+        """Under differential privacy the noise hides a small class."""
+        is_labelled = self._settings.protocol != "unlabelled"
+        return is_labelled and not (self._config.report_small_classes or self._settings.dp_epsilon)
 
     def _loaded(self, afresh: bool) -> "tuple[SiteData, str]":
         """The images, and the backbone's fingerprint."""
@@ -211,7 +244,12 @@ class _Request:
             return data, backbone_of(self._settings).fingerprint
 
 
-def _own_settings(sent: Mapping[str, Any], config: NodeConfig) -> Settings:
+def _result(packet: Packet, **more: Any) -> FitRes:
+    arrays, header = wire.pack(packet)
+    return FitRes(Status(Code.OK, ""), ndarrays_to_parameters(arrays), 0, header | more)
+
+
+def _own_settings(sent: Mapping[str, Any], config: NodeConfig, run: SiteRun) -> Settings:
     """The run's settings, with the node's own answer to every question of place and consent."""
     ours = (*PLACES, "model", "cache_gb", "device", "release_private_trunk")
     ours += ("class_descriptions",)  # the server's alone, and it could name a file
@@ -225,6 +263,8 @@ def _own_settings(sent: Mapping[str, Any], config: NodeConfig) -> Settings:
         model=config.model or f"hf-hub:{str(sent['model']).removeprefix('hf-hub:')}",
         release_private_trunk=config.release_private_trunk,
         group_pattern=config.group_pattern or settings.group_pattern,
+        # An older way of reading could hide its patients, so only a run that began so keeps that.
+        data_reading=run.joined_with("data_reading") or "own",
         init_from="an-earlier-run" if sent.get("init_from") else None,  # only that there is one
     )
 

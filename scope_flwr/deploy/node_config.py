@@ -43,6 +43,11 @@ class NodeConfig(
     group_column: str = Field("", description=_TEXT)
     split_column: str = Field("", description=_TEXT)
     mask_column: str = Field("", description=_TEXT)
+    blank_means: str = Field("", description=_TEXT)
+    uncertain_means: str = Field("", description=_TEXT)
+    mask_source: str = Field("", description=_TEXT)
+    mask_values: str = Field("", description=_TEXT)
+    mask_orientation: str = Field("", description=_TEXT)
     mask_classes: str = Field("", description=_TEXT)
     ignore_value: int | str = Field("", description="a number, or text in quotes")
     layout: str = Field("", description=_TEXT)
@@ -52,12 +57,14 @@ class NodeConfig(
 
     allow_methods: list[str] | None = Field(None, description=_NAMES)
     allow_models: list[str] | None = Field(None, description=_NAMES)
-    require_secure_aggregation: bool = Field(False, description=_SWITCH)
+    require_secure_aggregation: bool = Field(True, description=_SWITCH)
     privacy_budget: float | None = Field(None, gt=0, description="a number above 0")
     privacy_delta: float = Field(1e-5, ge=1e-10, le=0.01, description="from 1e-10 to 0.01")
     min_class_images: int = Field(1, ge=1, description="a whole number from 1")
+    report_small_classes: bool = Field(False, description=_SWITCH)
     release_private_trunk: bool = Field(False, description=_SWITCH)
     allow_evaluation: bool | None = Field(None, description=_SWITCH)
+    share_scores: bool | None = Field(None, description=_SWITCH)
 
     @classmethod
     def of(cls, given: Mapping[str, Any], base: Path) -> "NodeConfig":
@@ -94,8 +101,15 @@ class NodeConfig(
 
     @property
     def evaluates(self) -> bool:
-        guarded = self.require_secure_aggregation or self.privacy_budget is not None
-        return not guarded if self.allow_evaluation is None else self.allow_evaluation
+        """Scores have no noise, so a site with a privacy budget must allow them itself."""
+        said = self.allow_evaluation
+        return self.privacy_budget is None if said is None else said
+
+    @property
+    def shares_scores(self) -> bool:
+        """Whether its own counts from an evaluation may leave outside a secure sum."""
+        said = self.share_scores
+        return not self.require_secure_aggregation if said is None else said
 
     @property
     def form(self) -> Form:

@@ -2,10 +2,13 @@
 
 from scope_flwr import wire
 from scope_flwr.config import VIT, Settings
+from scope_flwr.config.groups import SHARED
 from scope_flwr.config.groups.run import CLASSIFICATION, FROM_TIMM
+from scope_flwr.config.protection import FEWEST_IMAGES, FEWEST_SITES, is_plain_method
 from scope_flwr.deploy.node_config import NodeConfig
 from scope_flwr.errors import SharedError
 from scope_flwr.federation.methods import client_class
+from scope_flwr.privacy import disclosure
 from scope_flwr.wire import Step
 
 
@@ -23,15 +26,13 @@ def check_model(config: NodeConfig, settings: Settings, model: str) -> None:
 
 
 def check_evaluation(config: NodeConfig, settings: Settings) -> None:
-    """Its counts go in the clear, so a site that asks for more protection must say yes itself."""
     if not config.evaluates:
-        _refuse("gives no counts of its own scores without allow_evaluation = true")
+        _refuse("takes no part in an evaluation without allow_evaluation = true")
     _check_pattern(config, settings)
 
 
 def check_training(config: NodeConfig, settings: Settings) -> None:
-    if config.require_secure_aggregation and not settings.secure_aggregation:
-        _refuse("requires secure_aggregation=true")
+    _check_clear(config, settings)
     if config.privacy_budget is not None and not settings.dp_epsilon:
         _refuse("has a privacy_budget, and so requires dp_epsilon")
     if config.privacy_budget is not None and (settings.max_per_class or settings.max_train_images):
@@ -46,10 +47,32 @@ def check_training(config: NodeConfig, settings: Settings) -> None:
         _refuse(f"has min_class_images, and method={settings.method} uploads a row for each image")
 
 
+def check_new_private_run(config: NodeConfig, settings: Settings) -> None:
+    """Refuse the settings that would make a site's stated ε untrue, or change what it is for."""
+    if settings.dp_epsilon and settings.group_pattern and not config.group_pattern:
+        raise SharedError(
+            "With dp_epsilon a site's groups are its own, so it takes no group_pattern from a "
+            "run. Give that in its node config."
+        )
+    for key in ("label_checks", "pixel_rule"):
+        if settings.dp_epsilon and getattr(settings, key) != SHARED[key].default:
+            raise SharedError(
+                f"With dp_epsilon a site's groups are its own, and {key} can change them. Leave "
+                "that setting out."
+            )
+    if settings.dp_epsilon and (settings.max_per_class or settings.max_train_images):
+        raise SharedError(
+            "With dp_epsilon it takes neither max_per_class nor max_train_images: under a cap, "
+            "one image can displace others, which ε does not count."
+        )
+
+
 def check_step(settings: Settings, step: Step) -> None:
     """A site that allows a method has allowed only the exchanges which that has."""
     belongs = {
         wire.HELLO: True,
+        wire.NOTICE: True,
+        wire.CENSUS: settings.secure_aggregation and not settings.dp_epsilon,
         wire.COUNT: settings.solves_head or settings.centres,
         wire.HEAD: settings.solves_head,
         wire.PRIVATE_HEAD: settings.solves_head,
@@ -65,14 +88,47 @@ def in_words(config: NodeConfig) -> list[str]:
     """For the site's operator, as the node starts."""
     budget = f"ε = {config.privacy_budget or 0:g} at δ = {config.privacy_delta:g}, over all runs"
     methods = "any installed" if config.allow_methods is None else _listed(config.allow_methods)
+    scores = "allowed, and its own counts leave" if config.shares_scores else "only as a secure sum"
+    floor = 1 if config.report_small_classes else FEWEST_IMAGES
     return [
         f"methods: {methods}",
         f"models: {'any' if config.allow_models is None else _listed(config.allow_models)}",
         f"secure aggregation: {'' if config.require_secure_aggregation else 'not '}required",
         f"differential privacy: {budget if config.privacy_budget else 'not required'}",
-        f"evaluation: {'' if config.evaluates else 'not '}allowed",
-        f"fewest images of a class: {config.min_class_images}",
+        f"evaluation: {scores if config.evaluates else 'not allowed'}",
+        f"fewest images of a class to train on it: {config.min_class_images}",
+        f"fewest images behind a class's statistic: {max(floor, config.min_class_images)}",
     ]
+
+
+def _check_clear(config: NodeConfig, settings: Settings) -> None:
+    """Name every line that the run needs at once, so that one edit of node.toml is enough."""
+    lines, reasons = [], []
+    if config.require_secure_aggregation and not settings.secure_aggregation:
+        lines.append("require_secure_aggregation = false")
+        reasons.append(f"requires secure aggregation, and {_why_in_clear(settings)}")
+    if not config.report_small_classes and client_class(settings).uploads_by_image:
+        lines.append("report_small_classes = true")
+        reasons.append(
+            f"reports on no fewer than {FEWEST_IMAGES} images of a class, and "
+            f"method={settings.method} uploads a row for each image"
+        )
+    if lines:
+        noise = ", with the noise of differential privacy" * bool(settings.dp_epsilon)
+        _refuse(
+            f"{'. It also '.join(reasons)}. The coordinator would read, of this site alone{noise}: "
+            f"{disclosure.listed(disclosure.uploads_of(settings))}. To allow that, add "
+            f"{' and '.join(f'the line `{line}`' for line in lines)} to its node.toml, and start "
+            "its node again"
+        )
+
+
+def _why_in_clear(settings: Settings) -> str:
+    if not is_plain_method(settings) or settings.has_own_rule:
+        return f"the server of method={settings.method} needs each site's upload"
+    if len(settings.site_names) < FEWEST_SITES:
+        return f"a secure sum needs {FEWEST_SITES} sites"
+    return "this run has secure_aggregation=false"
 
 
 def _check_pattern(config: NodeConfig, settings: Settings) -> None:
@@ -80,7 +136,10 @@ def _check_pattern(config: NodeConfig, settings: Settings) -> None:
         config.require_secure_aggregation or config.privacy_budget or config.min_class_images > 1
     )
     if guarded and settings.group_pattern and not config.group_pattern:
-        _refuse("takes no group_pattern from a run, which could probe its file names with it")
+        _refuse(
+            "takes no group_pattern from a run, which could probe its file names with it. Give "
+            "group_pattern in its node.toml instead"
+        )
 
 
 def _listed(names: list[str]) -> str:

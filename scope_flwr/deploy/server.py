@@ -1,5 +1,6 @@
 """One deployed run, from settings to a finished run folder. The server holds no site's images."""
 
+import functools
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
@@ -10,12 +11,15 @@ from scope_flwr.config.groups.run import MULTILABEL
 from scope_flwr.data.checks import unrelated_domains
 from scope_flwr.data.intensity import Intensity, joined
 from scope_flwr.data.names import Names, fold, some
+from scope_flwr.deploy import notices
 from scope_flwr.deploy.roster import Member, Roster
 from scope_flwr.errors import ScopeError
 from scope_flwr.federation.coordinator import coordinate
 from scope_flwr.federation.methods import check_method
 from scope_flwr.federation.plan import Plan, catalog_of, check_classes, make_plan
 from scope_flwr.flower.messages import Mailbox
+from scope_flwr.protocol.checks import REFUSED
+from scope_flwr.protocol.quorum import SitesAtFault
 from scope_flwr.runs.folder import RunFolder
 from scope_flwr.training.runtime import backbone_of
 
@@ -44,6 +48,11 @@ def deploy(settings: Settings, grid: Grid, *, begun: bool = False) -> RunFolder:
             newcomers = _join(
                 roster, [s for s in settings.site_names if s not in federation["clients"]]
             )
+            if high := [site for site, own in newcomers.items() if own.intensity.ranges]:
+                raise ScopeError(
+                    f"{', '.join(high)} cannot join: its images have values of more than 8 bits, "
+                    "for which this run has no range. Convert them to 8 bits, or start a new run."
+                )
             federation["clients"] = dict(
                 sorted((federation["clients"] | _sizes(newcomers)).items())
             )
@@ -57,7 +66,7 @@ def deploy(settings: Settings, grid: Grid, *, begun: bool = False) -> RunFolder:
             agreed = (
                 {"classes": roster.classes, "warnings": plan.warnings}
                 if plan
-                else _agree(members, settings)
+                else _agree(members, settings, roster)
             )
             federation = agreed | marks | {"clients": _sizes(members), "window": window}
             roster.classes = federation["classes"]
@@ -70,9 +79,21 @@ def deploy(settings: Settings, grid: Grid, *, begun: bool = False) -> RunFolder:
         )
         for warning in federation["warnings"]:
             note(f"Warning: {warning}")
-        outcome = coordinator.train(strategy, roster, federation)
+        note(_what_is_read(settings))
+        coordinator.on_left_out = functools.partial(notices.tell, roster)
+        try:
+            outcome = coordinator.train(strategy, roster, federation)
+        except SitesAtFault as error:
+            notices.tell(roster, error.causes)
+            raise
         coordinator.finish(outcome.summary | federation, federation["warnings"])
     return coordinator.folder
+
+
+def _what_is_read(settings: Settings) -> str:
+    if settings.secure_aggregation:
+        return "secure aggregation: the coordinator reads only sums over three sites or more"
+    return "no secure aggregation: the coordinator reads each site's uploads, as all have allowed"
 
 
 def server_plan(settings: Settings) -> AbstractContextManager[Plan | None]:
@@ -89,7 +110,10 @@ def _join(roster: Roster, names: list[str]) -> dict[str, Member]:
     roster.gather(names, len(names))
     members = roster.members
     if missing := [name for name in names if name not in members]:
-        lines = [f"At {name}: {roster.cause(name)}" for name in missing]
+        by_cause: dict[str, list[str]] = {}
+        for name in missing:
+            by_cause.setdefault(roster.cause(name), []).append(name)
+        lines = [f"At {', '.join(sites)}: {cause}" for cause, sites in by_cause.items()]
         heading = f"The run cannot start without {', '.join(missing)}."
         raise ScopeError("\n".join([heading, *lines]))
     return {name: members[name] for name in names}
@@ -99,7 +123,7 @@ def _sizes(members: dict[str, Member]) -> dict[str, dict[str, int]]:
     return {site: {"train": own.train, "val": own.val} for site, own in members.items()}
 
 
-def _agree(members: dict[str, Member], settings: Settings) -> dict[str, Any]:
+def _agree(members: dict[str, Member], settings: Settings, roster: Roster) -> dict[str, Any]:
     said = [member.classes for member in members.values()]
     if settings.is_dense:
         _check_numbers(members)
@@ -107,6 +131,7 @@ def _agree(members: dict[str, Member], settings: Settings) -> dict[str, Any]:
     held = {site: list(map(names.of, own.classes)) for site, own in members.items()}
     classes = names.names
     if message := unrelated_domains(held):
+        notices.tell(roster, dict.fromkeys(members, f"{REFUSED}. {message}"))
         raise ScopeError(message)
     check_classes(settings, classes)
     lacking = {site: [name for name in classes if name not in own] for site, own in held.items()}
@@ -118,7 +143,8 @@ def _agree(members: dict[str, Member], settings: Settings) -> dict[str, Any]:
         for site, own in members.items()
         if own.fewest > 1
     ]
-    return {"classes": classes, "warnings": warnings}
+    holders = [sum(name in own for own in held.values()) for name in classes]
+    return {"classes": classes, "holders": holders, "warnings": warnings}
 
 
 def _check_numbers(members: dict[str, Member]) -> None:

@@ -8,8 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
+from scope_flwr.clients import floor
 from scope_flwr.config import Settings
 from scope_flwr.config.groups.run import CLASSIFICATION, MULTILABEL, SEGMENTATION
+from scope_flwr.config.protection import FEWEST_IMAGES
 from scope_flwr.data.cache import Cache
 from scope_flwr.data.catalog import Catalog, raise_errors
 from scope_flwr.data.dataset import Dataset
@@ -23,6 +25,7 @@ from scope_flwr.data.unlabelled import split_unlabelled
 from scope_flwr.deploy.node_config import NodeConfig
 from scope_flwr.errors import ScopeError, SharedError, reported_as
 from scope_flwr.federation.plan import dataset_of, images_of, unlabelled_cap
+from scope_flwr.privacy.small_classes import are_small
 from scope_flwr.training.batches import Images
 
 _EXPECTED = {
@@ -56,6 +59,17 @@ class SiteData:
         if (Renumbering.of(own, agreed).places < 0).any():
             raise SharedError("It has a class that this run does not.")
         return images_of(self.dataset, indices, agreed)
+
+    def small_classes_note(self) -> str:
+        """For the site's operator: the classes that have too few training images to report on."""
+        counts = floor.counted(self.images(self.split.train, self.classes), len(self.classes))
+        if not (small := [self.classes[n] for n in np.flatnonzero(are_small(counts))]):
+            return ""
+        return (
+            f"It has fewer than {FEWEST_IMAGES} training images of {some(small, 20)}. They train, "
+            "but no statistic of such a class leaves, except in a secure sum that stands on "
+            f"{FEWEST_IMAGES} images or more."
+        )
 
 
 def site_catalog(config: NodeConfig, cache: Cache, form: Form, labelled: bool = True) -> Catalog:
@@ -107,7 +121,8 @@ def _check_layout(catalog: Catalog, root: Path, levels: list[str]) -> None:
 
 
 def form_at(config: NodeConfig, settings: Settings) -> Form:
-    of_the_run = {key: getattr(settings, key) for key in ("task", "group_pattern", "data_reading")}
+    keys = ("task", "group_pattern", "data_reading", "label_checks", "pixel_rule")
+    of_the_run = {key: getattr(settings, key) for key in keys}
     return dataclasses.replace(config.form, **of_the_run)
 
 

@@ -1,83 +1,218 @@
-"""A site's side of `deploy evaluate`. Only counts and histograms leave it."""
+"""A site's side of `deploy evaluate`. It keeps its own scores, and only counts can leave it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
+from scope_flwr.clients import floor
+from scope_flwr.clients.reported import with_own_means
 from scope_flwr.config import Settings
 from scope_flwr.config.groups.run import CLASSIFICATION
+from scope_flwr.config.protection import FEWEST_IMAGES
 from scope_flwr.data.cache import Cache
 from scope_flwr.data.dataset import Dataset
 from scope_flwr.deploy.node_config import NodeConfig
 from scope_flwr.deploy.site_data import form_at, open_site_data, site_catalog
 from scope_flwr.deploy.site_run import SiteRun
 from scope_flwr.errors import SharedError, reported_as
-from scope_flwr.federation.plan import dataset_of
+from scope_flwr.federation.plan import dataset_of, images_of
+from scope_flwr.files import write_json
+from scope_flwr.inference.answers import Answers, Part
 from scope_flwr.inference.classifier import Classifier
 from scope_flwr.inference.scoring import Scoring
-from scope_flwr.inference.thresholds import threshold_of
-from scope_flwr.protocol.evaluation import EvaluationRequest, SiteCounts
-from scope_flwr.runs import model_file
-from scope_flwr.runs.evaluation_file import NEW, UNUSED, VALIDATION
+from scope_flwr.inference.thresholds import Decision, threshold_of
+from scope_flwr.privacy import small_classes
+from scope_flwr.protocol import evaluation
+from scope_flwr.protocol.evaluation import EvaluationRequest
+from scope_flwr.runs import evaluation_file, model_file
+from scope_flwr.runs.evaluation_file import NEW, UNUSED, VALIDATION, Evaluation, Scored
 from scope_flwr.runs.model_file import TrainedModel
-from scope_flwr.training.runtime import backbone_of
+from scope_flwr.training.batches import Images
+from scope_flwr.training.centring import SiteCentring
+from scope_flwr.training.runtime import backbone_of, for_answers
+from scope_flwr.wire import Packet
+
+_NO_IMAGES = "It has no labelled image of the model's classes to be scored on."
 
 
-def evaluate_here(
-    request: EvaluationRequest,
-    config: NodeConfig,
-    settings: Settings,
-    run: SiteRun,
-    classes: list[str],
-) -> SiteCounts:
-    took_part = request.took_part or run.has_joined
-    with reported_as("It cannot load the backbone; its node config's `model` can name a copy"):
-        backbone = backbone_of(settings)
-    if backbone.fingerprint != request.fingerprint:
-        raise SharedError("Its backbone's weights are not the server's.")
-    trained, used = TrainedModel.of(request.sections, []), settings
-    if not settings.has_one_model:
-        if not (path := run.folder / model_file.FILE_NAME).is_file():
-            raise SharedError("This method gives each site its own model, and it has none.")
-        trained, used = model_file.load_model(path)[0], settings.without_adaptation()
-    positive = (
-        classes[request.positive] if settings.task == CLASSIFICATION and len(classes) == 2 else None
-    )
-    with reported_as("It has too few validation images for that sensitivity"):
-        threshold = threshold_of(trained, settings.task, classes, request.sensitivity, positive)
-    used = used.replace(tta_correction=False) if threshold else used
-    classifier = Classifier(trained, len(classes), used, backbone)
+@dataclass(frozen=True)
+class ScoredImages:
+    """The images on which a site is scored."""
 
-    with _test_images(config, settings, run, took_part) as (dataset, indices, on):
-        # Copies count once, and the order must not follow the classes.
-        distinct = {dataset.digests[index]: index for index in indices}
-        indices = np.array([distinct[digest] for digest in sorted(distinct)], np.int64)
-        labels = dataset.labels[indices] + 1
-        kept = indices[np.bincount(labels)[labels] >= config.min_class_images]
-        scoring = Scoring(dataset.catalog, classes, threshold, summable=True)
-        found = scoring.of_dataset(classifier, dataset, kept) if len(kept) else None
-    if found is None:
-        raise SharedError("It has no labelled image of the model's classes to be scored on.")
-    reply = SiteCounts(
-        by_image=found.by_image.arrays(), on=on, left_out=len(indices) - found.by_image.size
-    )
-    reply.by_group = found.by_group.arrays() if found.by_group else {}
-    reply.unfamiliar = list(found.unfamiliar) if found.unfamiliar else None
-    return reply
+    dataset: Dataset
+    indices: np.ndarray
+    on: str  # what kind of images they are
+    train: np.ndarray | None = None  # with validation images, those beside them that trained
+
+
+@dataclass(frozen=True)
+class SiteEvaluator:
+    """For one request."""
+
+    request: EvaluationRequest
+    config: NodeConfig
+    settings: Settings
+    run: SiteRun
+    classes: list[str]
+
+    @property
+    def folder(self) -> Path:
+        """Where the site's own scores are kept."""
+        return Path(self.config.state, "evaluations", self.run.run)
+
+    def census(self) -> Packet:
+        """Its part in the secure count of each class's test images."""
+        with self._images() as test:
+            counts = self._counted(test)
+        counts *= ~self._left_out_by_policy(counts)
+        if not counts.any():
+            raise SharedError(_NO_IMAGES)
+        return Packet({"census": {"images": small_classes.for_census(counts)}})
+
+    def score(self, is_summed: bool) -> Packet:
+        """Score the model, and keep the scores. Return the counts that may leave, if any may."""
+        classifier, threshold = self._model()
+        with self._images() as test:
+            scoring = Scoring(test.dataset.catalog, self.classes, threshold)
+            rows = test.dataset.rows[test.indices].tolist()
+            samples = [test.dataset.catalog.samples[index] for index in test.indices]
+            by_row = dict(zip(rows, samples, strict=True))
+            answers, alone = self._answers(classifier, test) if rows else ([], None)
+
+            def scored(scoring: Scoring) -> Scored | None:
+                found = scoring.of(answers, by_row) if rows else None
+                unadapted = scoring.of(alone, by_row) if found and alone else None
+                return (
+                    replace(found, unadapted=unadapted.by_image) if found and unadapted else found
+                )
+
+            if (own := scored(scoring)) is None:
+                raise SharedError(_NO_IMAGES)
+            self._keep(replace(own, on=test.on), threshold)
+            if not (is_summed or self.config.shares_scores):
+                return Packet()
+            small = self._small(self._counted(test), is_summed)
+            # A name that no image has takes a class out of the scores.
+            nameless = "-1" if self.settings.is_dense else ""
+            names = np.where(small, nameless, self.classes).tolist()
+            has_only_one = self.settings.is_dense and len(names) == 2 and small.any()
+            found = None if has_only_one else scored(replace(scoring, classes=names, summable=True))
+        if found is None:
+            raise SharedError(
+                f"It has no class with the {FEWEST_IMAGES} test images that it needs to report on "
+                "it. It has its own scores in its state folder."
+            )
+        return _as_counts(found, test.on, len(rows))
+
+    def _model(self) -> tuple[Classifier, Decision | None]:
+        request, settings, classes = self.request, for_answers(self.settings), self.classes
+        with reported_as("It cannot load the backbone; its node config's `model` can name a copy"):
+            backbone = backbone_of(settings)
+        if backbone.fingerprint != request.fingerprint:
+            raise SharedError("Its backbone's weights are not the server's.")
+        trained, used = TrainedModel.of(request.sections, []), settings
+        if not settings.has_one_model:
+            if not (path := self.run.folder / model_file.FILE_NAME).is_file():
+                raise SharedError("This method gives each site its own model, and it has none.")
+            trained, used = model_file.load_model(path)[0], settings.without_adaptation()
+        has_two = settings.task == CLASSIFICATION and len(classes) == 2
+        positive = classes[request.positive] if has_two else None
+        with reported_as("It has too few validation images for that sensitivity"):
+            threshold = threshold_of(trained, settings.task, classes, request.sensitivity, positive)
+        used = used.replace(tta_correction=False) if threshold else used
+        return Classifier(trained, len(classes), used, backbone), threshold
+
+    def _answers(
+        self, classifier: Classifier, test: ScoredImages
+    ) -> tuple[Iterable[Part], Answers | None]:
+        """The answers, and those without adapting where the first cannot give them themselves.
+
+        Validation images are too few to adapt to. The run removed the site's shift from them with
+        the help of its labels, and so does this, or the same images would get two scores.
+        """
+        labelled = images_of(test.dataset, test.indices, self.classes)
+        images = Images.cached(test.dataset.images_path, labelled.rows, np.full(len(labelled), -1))
+        if test.train is None:
+            return Answers(classifier.given(whole_site=True), images), None
+        alone, centring = Answers(classifier, images), self.request.as_validated
+        if not centring:
+            return alone, None
+        unshifted = classifier.trained.shifted(-centring["shift"])
+        rest = (len(self.classes), classifier.settings, classifier.learner.backbone)
+        learner = Classifier(unshifted, *rest).learner
+        train = images_of(test.dataset, test.train, self.classes)
+        with learner.network.with_trunk(False):
+            means = with_own_means(learner, train, centring["means"])
+            probabilities = SiteCentring(learner, train, means).answers(labelled)
+        if calibration := classifier.trained.calibration:
+            probabilities = calibration.apply(probabilities)
+        flags = classifier.flag(classifier.features(images))
+        return [Part(images.rows, probabilities, flags)], alone
+
+    def _counted(self, test: ScoredImages) -> np.ndarray:
+        return floor.counted(images_of(test.dataset, test.indices, self.classes), len(self.classes))
+
+    def _left_out_by_policy(self, counts: np.ndarray) -> np.ndarray:
+        return np.asarray(((counts > 0) & (counts < self.config.min_class_images)).any(axis=0))
+
+    def _small(self, counts: np.ndarray, is_summed: bool) -> np.ndarray:
+        """For each class, whether it stays out of the counts that leave."""
+        pooled = (
+            np.isin(np.arange(len(self.classes)), self.request.pooled_classes or []) & is_summed
+        )
+        small = small_classes.are_small(counts) & ~pooled & (not self.config.report_small_classes)
+        return np.asarray(small | self._left_out_by_policy(counts))
+
+    def _keep(self, own: Scored, threshold: Decision | None) -> None:
+        described = threshold.described(self.classes) if threshold else None
+        rest = (self.request.positive, described, {self.config.name: own})
+        name, task = f"run {self.run.run[:8]}", self.settings.task
+        found = Evaluation(name, self.classes, own, *rest, task=task)
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        write_json(self.folder / evaluation_file.FILE_NAME, found.as_json(), flat_lists=True)
+
+    @contextmanager
+    def _images(self) -> Iterator[ScoredImages]:
+        took_part = self.request.took_part or self.run.has_joined
+        with _test_images(self.config, self.settings, self.run, took_part) as test:
+            # Copies count once, and the order must not follow the classes.
+            distinct = {test.dataset.digests[index]: index for index in test.indices}
+            indices = np.array([distinct[digest] for digest in sorted(distinct)], np.int64)
+            yield replace(test, indices=indices)
+
+
+def _as_counts(found: Scored, on: str, images: int) -> Packet:
+    flagged, right = found.unfamiliar or (0, 0)
+    totals = {
+        "left_out": images - found.by_image.size,
+        "flagged": flagged,
+        "flagged_and_right": right,
+        "can_flag": found.unfamiliar is not None,
+        "has_groups": found.by_group is not None,
+        "adapted": found.unadapted is not None,
+        "on_new": on == NEW,
+        "on_unused": on == UNUSED,
+        "on_validation": on == VALIDATION,
+    }
+    levels = {name: (getattr(found, name) or found.by_image).arrays() for name in evaluation.LEVELS}
+    levels["images"] = {"totals": np.array([totals[name] for name in evaluation.TOTALS])}
+    return evaluation.SiteCounts.of(Packet(evaluation.in_units(levels, evaluation.UNIT)))
 
 
 @contextmanager
 def _test_images(
     config: NodeConfig, settings: Settings, run: SiteRun, took_part: bool
-) -> Iterator[tuple[Dataset, np.ndarray, str]]:
+) -> Iterator[ScoredImages]:
     """Never an image that trained the model, a copy of one, or another of its group."""
     if config.test_data or not took_part or settings.protocol == "unlabelled":
         own = config.model_copy(update={"data": config.test_data or config.data})
         cache = Cache(Path(settings.cache_dir), settings.cache_gb)
         with reported_as("Its labelled test images are missing, or cannot be read"):
-            dataset = dataset_of(settings, site_catalog(own, cache, form_at(own, settings)))
+            catalog = site_catalog(own, cache, form_at(own, settings))
+            dataset = dataset_of(settings, catalog, fit=False)
         with dataset:
             indices = np.arange(len(dataset.labels))
             if took_part and settings.protocol != "unlabelled":
@@ -85,7 +220,7 @@ def _test_images(
                     indices = _unseen(
                         dataset, data.dataset, [*data.split.train, *data.split.val], by_group=False
                     )
-            yield dataset, indices, UNUSED if took_part and config.test_data else NEW
+            yield ScoredImages(dataset, indices, UNUSED if took_part and config.test_data else NEW)
         return
     with open_site_data(config, settings, 0) as data:
         if not run.began_with(data.dataset.fingerprint):
@@ -97,9 +232,9 @@ def _test_images(
             data.dataset, data.dataset, [*data.split.train, *data.split.val], by_group=True
         )
         yield (
-            (data.dataset, unused, UNUSED)
+            ScoredImages(data.dataset, unused, UNUSED)
             if len(unused)
-            else (data.dataset, data.split.val, VALIDATION)
+            else ScoredImages(data.dataset, data.split.val, VALIDATION, data.split.train)
         )
 
 

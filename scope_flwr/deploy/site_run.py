@@ -56,6 +56,11 @@ class SiteRun:
     def has_joined(self) -> bool:
         return (self.folder / "run.json").is_file()
 
+    def joined_with(self, key: str) -> Any:
+        """The value that a setting had when the site joined, or None if it has not."""
+        first = read_mapping(self.folder / "run.json")
+        return as_stored(first["settings"])[key] if first else None
+
     def began_with(self, data: str) -> bool:
         return read_mapping(self.folder / "run.json").get("data") == data
 

@@ -1,7 +1,7 @@
 """The server's side of one run, simulated or deployed: exchanges, checkpoints and the result."""
 
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 from scope_flwr.config import Settings
 from scope_flwr.federation.exchanges import Exchanges, Link
 from scope_flwr.federation.methods import strategy_class
+from scope_flwr.privacy import lineage
 from scope_flwr.protocol.message import Phase
 from scope_flwr.runs.checkpoint import Checkpoint, Checkpoints
 from scope_flwr.runs.folder import RunFolder
@@ -18,6 +19,7 @@ from scope_flwr.runs.resume import last_checkpoint
 from scope_flwr.strategies.base import Record, Task
 from scope_flwr.strategies.rounds import Outcome, RoundStrategy
 from scope_flwr.training.runtime import backbone_of
+from scope_flwr.training.scale import scale_of
 
 LOST_HISTORY = "metrics.jsonl was gone, so the figures of the earlier rounds are missing."
 
@@ -35,10 +37,14 @@ class Coordinator:
             not folder.metrics.exists()
         )
         self.metrics = Metrics(folder, self.checkpoint.metrics_bytes if self.checkpoint else 0)
+        # It is given the causes for which sites were left out of an exchange.
+        self.on_left_out: Callable[[dict[str, str]], None] = lambda causes: None
 
     def record(self, event: dict[str, Any]) -> None:
         self.metrics.record(event)
         print(describe(event), flush=True)
+        if event["event"] == "left_out":
+            self.on_left_out(event["causes"])
 
     def strategy(
         self, federation: dict[str, Any], backbone: Any, source: tuple[Any, ...]
@@ -50,6 +56,11 @@ class Coordinator:
         steps, exchanges = strategy.steps, Exchanges(strategy, link, self.run)
         closes = [strategy.exchange(step).phase is Phase.CLOSING for step in steps]
         opening = closes.count(False)
+        # The earlier run's folder may be gone by the end, so its sites are noted now.
+        noted = self.checkpoint.federation.get("earlier") if self.checkpoint else None
+        federation["earlier"] = lineage.before(self.settings) if noted is None else noted
+        if self.settings.sites:
+            strategy.lineage = lambda: _lineage(self.folder, self.settings, federation)
 
         def save(done: int) -> None:
             size = self.metrics.sync()
@@ -69,11 +80,12 @@ class Coordinator:
                 break
             if closes[index + 1] or not 0 < steps[index].round == steps[index + 1].round:
                 save(index + 1)  # never inside a round
-        return _save_outcome(self.folder, self.settings, strategy)
+        return _save_outcome(self.folder, self.settings, strategy, federation)
 
     def finish(self, result: dict[str, Any], warnings: list[str]) -> None:
         events = self.folder.events()
         gaps = [e for e in events if e["event"] == "left_out" or e.get("text") == LOST_HISTORY]
+        warnings = warnings + [event["text"] for event in events if event["event"] == "warning"]
         self.folder.finish(
             {
                 "method": self.settings.traits.name,
@@ -81,7 +93,7 @@ class Coordinator:
                 "protocol": self.settings.protocol,
                 "test_domain": None,
                 "test_accuracy": None,
-                **result,
+                **{key: own for key, own in result.items() if key not in ("earlier", "holders")},
                 "run": self.run,
                 "rounds": self.settings.comm,
                 "sites_without_model": self.folder.sites_without_model(),
@@ -104,7 +116,7 @@ def rebuild_model(folder: RunFolder, settings: Settings) -> bool:
         checkpoint.check(backbone.fingerprint, federation.get("data_fingerprint"))
         settings = settings.replace(window=federation.get("window", settings.window))
         strategy = _strategy(settings, federation, backbone, (), lambda event: None, checkpoint)
-        _save_outcome(folder, settings, strategy)
+        _save_outcome(folder, settings, strategy, federation)
     return True
 
 
@@ -118,20 +130,30 @@ def _strategy(
 ) -> RoundStrategy:
     clients = federation["clients"]
     train, val = ({site: clients[site][part] for site in clients} for part in ("train", "val"))
-    task = Task(settings.on_server(), train, federation["classes"], backbone, source, val)
+    known = (scale_of(settings.on_server(), backbone), federation.get("holders"))
+    task = Task(settings.on_server(), train, federation["classes"], backbone, source, val, *known)
     strategy = strategy_class(settings)(task, record)
     if checkpoint:
         strategy.restore(checkpoint.state, checkpoint.snapshots)
     return strategy
 
 
-def _save_outcome(folder: RunFolder, settings: Settings, strategy: RoundStrategy) -> Outcome:
+def _save_outcome(
+    folder: RunFolder, settings: Settings, strategy: RoundStrategy, federation: dict[str, Any]
+) -> Outcome:
     outcome, task = strategy.outcome(), strategy.task
-    description = describe_model(settings, task.classes, task.backbone)
-    save_model(
-        folder.model, outcome.model, replace(description, privacy=outcome.summary["privacy"])
-    )
-    return outcome
+    facts = {
+        "privacy": outcome.summary["privacy"],
+        "lineage": _lineage(folder, settings, federation),
+    }
+    description = replace(describe_model(settings, task.classes, task.backbone), **facts)
+    save_model(folder.model, outcome.model, description)
+    return Outcome(outcome.model, outcome.summary | facts)
+
+
+def _lineage(folder: RunFolder, settings: Settings, federation: dict[str, Any]) -> list[Any]:
+    earlier = federation["earlier"] if "earlier" in federation else lineage.before(settings)
+    return [*earlier, lineage.of_run(settings, federation, folder.events())]
 
 
 @contextmanager

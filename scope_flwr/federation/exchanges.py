@@ -8,7 +8,7 @@ from flwr.server import Server, SimpleClientManager
 from flwr.server.client_proxy import ClientProxy
 
 from scope_flwr.federation.grouped_exchange import grouped_replies
-from scope_flwr.federation.secure_exchange import SecureExchange
+from scope_flwr.federation.secure_exchange import summed_reply
 from scope_flwr.protocol.quorum import BelowQuorum
 from scope_flwr.strategies.base import SiteStrategy
 
@@ -73,7 +73,7 @@ class Exchanges:
             if groups := strategy.groups(step):
                 replies = grouped_replies(strategy, self._link, step, requests, groups)
             else:
-                replies = [SecureExchange(strategy, self._link, self._run, step).do(requests)]
+                replies = [summed_reply(strategy, self._link, self._run, step, requests)]
             strategy.absorb(step, replies)
             return
         flower_log.setLevel(logging.WARNING)  # its lines count exchanges, and ours count rounds

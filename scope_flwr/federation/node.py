@@ -1,5 +1,6 @@
 """A virtual node's side of an exchange: build the site's client, and let it answer."""
 
+import dataclasses
 import json
 import os
 import traceback
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 def answer(ins: FitIns) -> FitRes:
     load_torch()  # only here: the server's process loads the client app too, before Ray starts
+    from scope_flwr.federation.own_check import checked
     from scope_flwr.federation.virtual_sites import open_site
 
     address = json.loads(str(ins.config["address"]))
@@ -36,8 +38,11 @@ def answer(ins: FitIns) -> FitRes:
         site = open_site(folder, address["run"], address["site"], processes)
         if not settings.secure_aggregation:
             return fit(settings, site, ins)
+        site = dataclasses.replace(site, withholds=True)  # as a real site does
         own = SiteSum(site.state.folder, site.state.run, site.name, Identity())
-        return secure_node.answer(ins, settings, own, lambda: fit(settings, site, ins))
+        return secure_node.answer(
+            ins, settings, own, lambda: checked(settings, site, ins, fit(settings, site, ins))
+        )
     except (ScopeError, OSError) as error:
         return failure(str(error))
     except Exception as error:  # such as a mistake in a user's own client

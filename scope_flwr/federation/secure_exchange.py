@@ -5,6 +5,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
@@ -12,6 +13,7 @@ import pydantic
 from flwr.common import Code, FitIns, FitRes, Parameters
 
 from scope_flwr import wire
+from scope_flwr.algorithms import Arrays
 from scope_flwr.algorithms.layout import Shapes
 from scope_flwr.errors import ScopeError
 from scope_flwr.privacy import summands
@@ -21,9 +23,9 @@ from scope_flwr.protocol import secure
 from scope_flwr.protocol.checks import Refused, check_arrays
 from scope_flwr.protocol.common import Answer, Request
 from scope_flwr.protocol.private import Spent
-from scope_flwr.protocol.quorum import BelowQuorum
+from scope_flwr.protocol.quorum import BelowQuorum, SitesAtFault
 from scope_flwr.protocol.secure import Order
-from scope_flwr.strategies.base import Reply, SiteStrategy
+from scope_flwr.strategies.base import Reply, SiteStrategy, signed_packet
 from scope_flwr.wire import Packet, Step
 
 if TYPE_CHECKING:
@@ -33,19 +35,80 @@ Said = TypeVar("Said", bound=pydantic.BaseModel)
 _FREE_SECTIONS = ("losses/", "scores/")  # what the strategy does not list among the arrays
 
 
-class SecureExchange:
-    """One attempt. A site that fails at a stage is left out of the later ones."""
+def summed_reply(
+    strategy: SiteStrategy, link: "Link", run: str, step: Step, requests: Mapping[str, FitIns]
+) -> Reply:
+    """Do one of a strategy's exchanges as a secure sum, which stands in for all its sites."""
 
-    def __init__(self, strategy: SiteStrategy, link: "Link", run: str, step: Step) -> None:
-        self._strategy, self._link, self._run, self._step = strategy, link, run, step
+    def check(site: str, shapes: Shapes, packet: Packet) -> None:
+        arrays = {k: shape for k, shape in shapes.items() if not k.startswith(_FREE_SECTIONS)}
+        expected = wire.flatten(strategy.expected(step, site))
+        if arrays != expected or shapes.get("scores/sums", (3,)) != (3,):
+            raise Refused("its vector does not have the parts that were asked for")
+        strategy.check_fingerprint(packet)
+        kind = Spent if strategy.settings.dp_epsilon else Answer
+        kind.of(packet).check(strategy.sender(site))
+
+    topics = secure.topics(step, Request.of(strategy.request(step, min(requests))))
+    exchange = SecureExchange(link.send, link.at_once, run, step, topics, check)
+    found = exchange.do(requests, strategy.needed(step))
+    strategy.record_left_out(step, found.left_out)
+    sites = sorted(found.in_clear)
+    images = sum(strategy.task.sites[site] for site in sites)
+    packet = strategy.exchange(step).reply.of(summands.pooled(found.arrays, images))
+    try:
+        strategy.check_sizes(packet, sites)
+    except Refused as reason:
+        cause = f"{reason.as_cause()} That is of its sum with the other sites', not of it alone."
+        raise SitesAtFault(
+            f"The secure sum over {', '.join(sites)} cannot be right: {reason}. One of these sites "
+            "is faulty, and the sum hides which. Nothing of it was used. Start a new run without "
+            "each in turn, with sites=, to find it.",
+            dict.fromkeys(sites, cause),
+        ) from None
+    return Reply("+".join(sites), images, packet, found.in_clear)
+
+
+@dataclass(frozen=True)
+class Sum:
+    """An opened sum."""
+
+    arrays: Arrays  # by "section/name"
+    in_clear: dict[str, Packet]  # for each site in it, the fields that are not masked
+    left_out: dict[str, str]  # why any other site is not in it
+
+
+class SecureExchange:
+    """One attempt at a sum. A site that fails at a stage is left out of the later ones.
+
+    Args:
+        send: Delivers a request to a site, and waits for its reply.
+        at_once: The most requests that may be under way.
+        run: The run's id, which the sites sign.
+        step: The exchange.
+        topics: What the sum tells of, as `secure.topics` gives it.
+        check: Raises Refused for a site whose vector has the wrong parts, or whose reply is wrong.
+    """
+
+    def __init__(
+        self,
+        send: Callable[[str, FitIns], FitRes],
+        at_once: int,
+        run: str,
+        step: Step,
+        topics: list[str],
+        check: Callable[[str, Shapes, Packet], None],
+    ) -> None:
+        self._send, self._at_once, self._run, self._step = send, at_once, run, step
+        self._topics, self._check = topics, check
         self._attempt = os.urandom(16).hex()
-        self._invited = sorted(strategy.participants(step))
-        self._needed = strategy.needed(step)
         self._causes: dict[str, str] = {}
         self._required: list[str] = []  # those of a sum that has been opened before
         self._packets: dict[str, Packet] = {}  # the last stage's replies
 
-    def do(self, requests: Mapping[str, FitIns]) -> Reply:
+    def do(self, requests: Mapping[str, FitIns], needed: int) -> Sum:
+        """Ask each site its request. With fewer than `needed` in the sum, raise BelowQuorum."""
+        self._invited, self._needed = sorted(requests), needed
         keys = self._advertised()
         order = Order(stage="share", attempt=self._attempt, keys=keys)
 
@@ -65,18 +128,11 @@ class SecureExchange:
         order = Order(stage="open", attempt=self._attempt, summed=summed)
         openings = self._ask(dict.fromkeys(summed, order), secure.Opening, check_opening)
         sums = summands.decode(opened(total, summed, keys, openings, self._needed), shapes)
-        self._strategy.record_left_out(self._step, left_out)
-        images = sum(self._strategy.task.sites[site] for site in summed)
-        packet = self._strategy.exchange(self._step).reply.of(summands.pooled(sums, images))
-        return Reply("+".join(summed), images, packet, clear)
+        return Sum(sums, clear, left_out)
 
     def _advertised(self) -> dict[str, secure.Keys]:
-        request = Request.of(self._strategy.request(self._step, self._invited[0]))
         first = Order(
-            stage="keys",
-            attempt=self._attempt,
-            invited=self._invited,
-            topics=secure.topics(self._step, request),
+            stage="keys", attempt=self._attempt, invited=self._invited, topics=self._topics
         )
 
         def check(site: str, said: secure.Advertised) -> None:
@@ -125,16 +181,10 @@ class SecureExchange:
         return np.asarray(total), shapes, clear
 
     def _check_masked(self, site: str, said: secure.Masked) -> None:
-        expected = wire.flatten(self._strategy.expected(self._step, site))
-        arrays = {k: tuple(v) for k, v in said.shapes.items() if not k.startswith(_FREE_SECTIONS)}
-        if arrays != expected or said.shapes.get("scores/sums", [3]) != [3]:
-            raise Refused("its vector does not have the parts that were asked for")
         packet, length = self._packets[site], sum(map(math.prod, said.shapes.values()))
         like = np.broadcast_to(np.uint64(0), length)
         check_arrays("array", wire.flatten(packet.sections), {"masked/vector": like})
-        self._strategy.check_fingerprint(packet)
-        kind = Spent if self._strategy.settings.dp_epsilon else Answer
-        kind.of(packet).check(self._strategy.sender(site))
+        self._check(site, {name: tuple(shape) for name, shape in said.shapes.items()}, packet)
 
     def _ask(
         self,
@@ -148,19 +198,17 @@ class SecureExchange:
         def send(site: str) -> FitRes:
             ins = requests[site] if requests else empty
             config = ins.config | {secure.KEY: orders[site].model_dump_json()}
-            return self._link.send(site, FitIns(ins.parameters, config))
+            return self._send(site, FitIns(ins.parameters, config))
 
         answers, self._packets = {}, {}
-        with ThreadPoolExecutor(self._link.at_once) as pool:
+        with ThreadPoolExecutor(self._at_once) as pool:
             results = dict(zip(orders, pool.map(send, orders), strict=True))
         for site, result in sorted(results.items()):
             if result.status.code != Code.OK:
                 self._causes[site] = result.status.message
                 continue
             try:
-                packet = self._packets[site] = self._strategy.signed_packet(
-                    self._step, site, result
-                )
+                packet = self._packets[site] = signed_packet(self._step, site, result)
                 check(site, said := kind.model_validate(packet.fields.get(secure.KEY)))
                 answers[site] = said
             except pydantic.ValidationError:

@@ -38,7 +38,9 @@ def answer(ins: FitIns, settings: Settings, site: SiteSum, work: Callable[[], Fi
             reply.sections["masked"] = {"vector": vector}
             reply.fields[secure.KEY] = masked.model_dump()
     elif order.stage == "keys":
-        fewest = max(FEWEST_SITES, settings.sites_a_round(len(settings.site_names)))
+        in_a_round = settings.sites_a_round(len(settings.site_names))
+        # An evaluation's sum is of just the sites that keep their own scores to themselves.
+        fewest = FEWEST_SITES if step.kind == wire.EVALUATE else max(FEWEST_SITES, in_a_round)
         reply.fields[secure.KEY] = site.advertise(step, order, fewest).model_dump()
     else:
         stage = site.share if order.stage == "share" else site.open

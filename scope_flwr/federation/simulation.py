@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from scope_flwr.config import Settings
 from scope_flwr.config.groups.run import CLASSIFICATION
 from scope_flwr.data.catalog import Catalog
@@ -57,6 +59,15 @@ def simulate(
     return coordinator.folder
 
 
+def _holders(plan: Plan) -> list[int]:
+    """How many of the clients would name each class. All name every finding and mask class."""
+    clients, classes = plan.split.clients, len(plan.split.classes)
+    if plan.dataset.catalog.task != CLASSIFICATION:
+        return [len(clients)] * classes
+    held = [np.unique(plan.images(np.append(one.train, one.val)).labels) for one in clients]
+    return np.bincount(np.concatenate(held), minlength=classes).tolist()
+
+
 def _train_and_score(
     coordinator: Coordinator, plan: Plan, backbone: Any, nodes: Nodes | None
 ) -> dict[str, Any]:
@@ -66,12 +77,15 @@ def _train_and_score(
         "classes": split.classes,
         "clients": {c.name: {"train": len(c.train), "val": len(c.val)} for c in split.clients},
         "splits": split.used,
+        **({"holders": _holders(plan)} if settings.secure_aggregation else {}),
         "window": settings.window,
         "data_fingerprint": plan.dataset.fingerprint,
         "backbone_fingerprint": backbone.fingerprint,
     }
     if coordinator.checkpoint:
         coordinator.checkpoint.check(backbone.fingerprint, plan.dataset.fingerprint)
+        if "holders" not in coordinator.checkpoint.federation:  # It began without a census.
+            federation.pop("holders", None)
     strategy = coordinator.strategy(federation, backbone, plan.source())
     held_out = HeldOutDomain(settings.on_server(), plan, backbone)
 
@@ -79,8 +93,9 @@ def _train_and_score(
         trained = strategy.centred(snapshot) or strategy.trained(snapshot)
         if settings.centres and not trained.centre:
             trained = held_out.centred(trained, strategy.memory.sections["centring"]["means"])
-        accuracy = held_out.score(trained)["accuracy"]
-        coordinator.record({"event": "test_curve", "round": snapshot.round, "accuracy": accuracy})
+        found = held_out.score(trained)
+        scores = {key: found[key] for key in ("accuracy", "accuracy_unadapted")}
+        coordinator.record({"event": "test_curve", "round": snapshot.round, **scores})
 
     if settings.test_every_round:
         strategy.selection.watch = score_round
@@ -96,12 +111,13 @@ def _train_and_score(
         result |= score_task(settings.on_server(), plan, backbone, folder)
     elif len(split.test):
         result |= held_out.score_and_save(outcome.model, folder)
-        curve = {e["round"]: e["accuracy"] for e in folder.events() if e["event"] == "test_curve"}
-        result |= {"test_accuracy_by_round": curve} if curve else {}
+        points = [event for event in folder.events() if event["event"] == "test_curve"]
+        for key in ("accuracy", "accuracy_unadapted"):
+            curve = {point["round"]: point[key] for point in points if key in point}
+            result |= {f"test_{key}_by_round": curve} if curve else {}
     elif settings.protocol != "unseen":
         result |= score_sites(settings.on_server(), plan, backbone, folder)
     if (value := result.get(f"test_{(score := TASKS[settings.task].tested_by[0])}")) is not None:
-        coordinator.record(
-            {"event": "test", "round": outcome.summary["selected_round"], score: value}
-        )
+        event = {"event": "test", "round": outcome.summary["selected_round"], score: value}
+        coordinator.record(event | {"unadapted": result.get(f"test_{score}_unadapted")})
     return result | outcome.summary | federation

@@ -12,10 +12,13 @@ from scope_flwr.algorithms.scores import scores
 from scope_flwr.errors import SharedError
 from scope_flwr.wire import Packet
 
-SUMMED = ("counts", "features", "head", "centred", "calibration", "familiar")
+SUMMED = (
+    *("census", "counts", "features", "directions", "head", "centred", "calibration", "familiar"),
+    *("by_image", "by_group", "unadapted", "images"),  # of `deploy evaluate`
+)
 AVERAGED = ("model", "moments")  # by the sites' training images, as the losses are
 # These say nothing of the images, and stay readable.
-IN_CLEAR = ("site", "step", "fingerprint", "seconds", "epsilon", "unit")
+IN_CLEAR = ("site", "step", "fingerprint", "seconds", "epsilon", "delta", "unit")
 SCORES = ("accuracy", "balanced_accuracy")
 
 FRACTION_BITS = 26

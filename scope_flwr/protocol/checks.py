@@ -11,6 +11,7 @@ Result = TypeVar("Result")
 # An array to resemble, or the shape of a float32 one.
 Template = np.ndarray | tuple[int, ...]
 
+REFUSED = "Its reply was refused"
 _MOST_NAMED = 4
 _VARIANCES = ("/var", ".running_var")
 
@@ -19,7 +20,7 @@ class Refused(Exception):
     """Why one reply is left out."""
 
     def as_cause(self) -> str:
-        return f"Its reply was refused: {self}."
+        return f"{REFUSED}: {self}."
 
 
 def decoded(what: str, decode: Callable[[], Result]) -> Result:

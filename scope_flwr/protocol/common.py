@@ -1,17 +1,18 @@
 """The exchanges of every run: the head's set-up, training, the last score and the close."""
 
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 from pydantic import Field, FiniteFloat
 
 from scope_flwr import wire
 from scope_flwr.algorithms import Arrays
+from scope_flwr.algorithms.layout import Shapes
 from scope_flwr.protocol.checks import Refused
 from scope_flwr.protocol.message import Exchange, Message, Need, Phase, Sender, section, value
 
-# The right answers for each class, and its images.
+# The right answers for each class, and its images. A further column may hold the small classes.
 Tally = list[list[Annotated[int, Field(ge=0, lt=2**40)]]]
 Numbers = dict[str, FiniteFloat]
 
@@ -19,18 +20,24 @@ Numbers = dict[str, FiniteFloat]
 def check_tally(name: str, tally: Tally | None, sender: Sender) -> None:
     if tally is None:
         return
-    if list(map(len, tally)) != [sender.classes] * 2 or np.greater(tally[0], tally[1]).any():
+    widths = [[sender.classes + further] * 2 for further in range(1 + sender.withholds)]
+    if list(map(len, tally)) not in widths or np.greater(tally[0], tally[1]).any():
         raise Refused(f"the field '{name}' holds impossible counts")
     # A site that claimed more validation images than it has would choose the round alone.
-    if (images := sender.validation_images) not in (None, sum(tally[1])) and sender.counts_images:
+    images = sender.validation_images
+    if images is not None and sender.counts_images and not _adds_up(sum(tally[1]), images, sender):
         raise Refused(f"the field '{name}' does not count its {images} validation images")
 
 
 def check_class_counts(counts: np.ndarray, sender: Sender) -> None:
     images = sender.training_images
-    is_whole = not (counts % 1).any() and counts.sum(dtype=np.float64) == images
+    is_whole = not (counts % 1).any() and _adds_up(counts.sum(dtype=np.float64), images, sender)
     if (counts < 0).any() or counts.max() > images or (sender.counts_images and not is_whole):
         raise Refused(f"its class counts do not add up to its {images} images")
+
+
+def _adds_up(counted: float, images: int, sender: Sender) -> bool:
+    return counted <= images if sender.withholds else counted == images
 
 
 class Request(Message):
@@ -42,6 +49,12 @@ class Request(Message):
     trained: int = value(default=0)
     chosen: int = value(default=0)  # the same, as of the best round so far
     centring: Arrays = section()  # with site centring: "means", of each class's frozen features
+    # The classes of which the census found enough images at the sites together.
+    pooled_classes: list[int] | None = value()
+    # The sum of the sites' class directions, for `label_check`, and whether this site's are in it.
+    directions: Arrays = section()
+    is_in_directions: bool = value(default=True)
+    lineage: list[dict[str, Any]] | None = value()  # at the close, for the site's own model
 
 
 class Answer(Message):
@@ -53,9 +66,18 @@ class Answer(Message):
         check_tally("incoming", self.incoming, sender)
 
 
+class CensusRequest(Request):
+    shared_classes: list[int] = value()  # those that three sites or more have named
+
+
+class Census(Answer):
+    census: Arrays = section(Need.SUM)  # "images", as `small_classes.for_census` gives them
+
+
 class ClassCounts(Answer):
     counts: Arrays = section(Need.SUM)  # "classes"
     features: Arrays = section(Need.SUM)  # with site centring: "sums", of each class
+    directions: Arrays = section(Need.SUM)  # with check_labels: `label_check.directions`
 
     def check(self, sender: Sender) -> None:
         super().check(sender)
@@ -75,6 +97,11 @@ class AssessRequest(Request):
     others: Arrays = section()  # a head that was solved without this site, and its `Centre`
 
 
+def centred_shapes(classes: int, width: int) -> Shapes:
+    """Of an `Assessment`'s section "centred"."""
+    return {"sums": (classes, width), "counts": (classes,), "scatter": (2,), "shift": (width,)}
+
+
 class Assessment(Answer):
     centred: Arrays = section(Need.SUM)  # as `centring.centred_sums` gives them
     calibration: Arrays = section(Need.SUM)  # `calibration.sums`
@@ -91,11 +118,12 @@ class Assessment(Answer):
                 raise Refused("its calibration does not count its validation images")
             if any((array < 0).any() for array in self.calibration.values()):
                 raise Refused("its calibration holds a negative sum")
-        if self.familiar and not 0 < self.familiar["gram"][-1, -1] <= sender.training_images:
+        fewest = 0 if sender.withholds else 1
+        if self.familiar and not fewest <= self.familiar["gram"][-1, -1] <= sender.training_images:
             raise Refused("its moments are of more images than it has, or of none")
         if self.centred:
             counts = self.centred["counts"]
-            if not (np.isin(counts, (0, 1)).all() and counts.any()):
+            if not (np.isin(counts, (0, 1)).all() and counts.sum() >= fewest):
                 raise Refused("it does not say of each class whether it holds it")
             if (self.centred["scatter"] < 0).any():
                 raise Refused("its scatter is negative")
@@ -125,6 +153,7 @@ class UnsummedUpdate(Update):
     model: Arrays = section(Need.EACH)
 
 
+CENSUS = Exchange(wire.CENSUS, CensusRequest, Census, Phase.SETUP)
 COUNT = Exchange(wire.COUNT, Request, ClassCounts, Phase.SETUP)
 HEAD = Exchange(wire.HEAD, HeadRequest, HeadSums, Phase.SETUP)
 TRAIN = Exchange(wire.TRAIN, TrainRequest, Update)

@@ -65,6 +65,7 @@ class Sender:
     training_images: int
     validation_images: int | None
     counts_images: bool = True  # whether its counts by class add up to its images
+    withholds: bool = False  # whether it may leave small classes out of those counts
 
 
 @dataclass_transform(kw_only_default=True, eq_default=False)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from scope_flwr.config.groups import MachineSettings
 from scope_flwr.errors import ScopeError
-from scope_flwr.wire import Step
+from scope_flwr.wire import EVALUATE, Step
 
 
 def quorum_of(sites: int, settings: MachineSettings) -> int:
@@ -14,7 +14,19 @@ def quorum_of(sites: int, settings: MachineSettings) -> int:
     return math.ceil(round(settings.quorum * sites, 6))
 
 
-class BelowQuorum(ScopeError):
+# How the cause begins with which a site says that its labels are not the other sites'.
+MISNAMED = "Its classes seem to carry each other's names"
+
+
+class SitesAtFault(ScopeError):
+    """What stops a run, with the part of it that each site concerned should be told."""
+
+    def __init__(self, message: str, causes: dict[str, str]) -> None:
+        super().__init__(message)
+        self.causes = causes
+
+
+class BelowQuorum(SitesAtFault):
     """Too few sites answered an exchange. The strategy is as it was before it."""
 
     def __init__(
@@ -25,6 +37,7 @@ class BelowQuorum(ScopeError):
         for site, cause in sorted(causes.items()):
             sites_by_cause.setdefault(cause, []).append(site)
         what = f"Round {step.round}" if step.round else "Set-up"
+        what = "The evaluation" if step.kind == EVALUATE else what
         lines = [f"At {', '.join(sites)}: {cause}" for cause, sites in sites_by_cause.items()]
-        super().__init__("\n".join([f"{what} failed: its quorum is {needed}.", *lines]))
-        self.causes, self.required = causes, list(required)
+        super().__init__("\n".join([f"{what} failed: its quorum is {needed}.", *lines]), causes)
+        self.required = list(required)

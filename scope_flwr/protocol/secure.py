@@ -12,7 +12,7 @@ from scope_flwr.protocol.common import Request
 from scope_flwr.wire import Step
 
 KEY = "secure"  # of an `Order` in a request's config, and of a site's part in its reply's fields
-SETUP = "set-up"
+SETUP, EVALUATION = "set-up", "the evaluation"
 
 Hex = Annotated[str, pydantic.Field(pattern=r"^([0-9a-f]{2})+$")]
 Bytes32 = Annotated[str, pydantic.Field(pattern=r"^[0-9a-f]{64}$")]
@@ -74,8 +74,10 @@ def topics(step: Step, request: Request) -> list[str]:
 
     The set-up's exchanges share one, since each holds the class counts in some form.
     """
-    if step.kind in (wire.COUNT, wire.HEAD, wire.PRIVATE_HEAD):
+    if step.kind in (wire.CENSUS, wire.COUNT, wire.HEAD, wire.PRIVATE_HEAD):
         return [SETUP]
+    if step.kind == wire.EVALUATE:  # Every model of a run is scored on the same images.
+        return [EVALUATION]
     if step.kind == wire.ASSESS:
         model = b"".join(array.tobytes() for _, array in sorted(request.model.items()))
         return [f"model {hashlib.sha256(model).hexdigest()[:16]}"]

@@ -2,9 +2,11 @@
 
 from collections.abc import Collection, Sequence
 
+from scope_flwr.privacy import lineage
 from scope_flwr.report import figures
 from scope_flwr.report.experts import matchings, reorderings
 from scope_flwr.report.figures.federation import MOST_SITES, uploads_by_round
+from scope_flwr.report.lineage_sections import descent, what_left
 from scope_flwr.report.page import Block, Heading, Pairs, Section, Table, Text, chart
 from scope_flwr.report.run import Run
 from scope_flwr.report.words import counted, setting, without_paths
@@ -97,15 +99,16 @@ def traffic_table(runs: dict[str, Run]) -> Table:
 
 def privacy_section(run: Run) -> Section:
     privacy = run.result.get("privacy") or {}
-    blocks: list[Block] = [Text(privacy["covers"])] if privacy else []
-    if privacy.get("secure_aggregation"):
-        words = "With secure aggregation, the coordinator saw only sums over three sites or more."
-        blocks.append(Text(f"{words} So this report has no scores or losses of single sites."))
+    if not run.result:
+        return Section("", [])
+    found = run.result.get("lineage") or lineage.of_folder(run.folder.path)
+    blocks: list[Block] = [*descent(found), *what_left(found)]
+    blocks.append(Text(privacy.get("covers", "The model has no differential privacy.")))
     if sites := privacy.get("sites"):
         blocks.append(Text("Validation would spend budget, so the last round was kept."))
         rows = [[name, f"{own['epsilon']:.2f}", own["unit"]] for name, own in sites.items()]
         blocks.append(Table(["Site", "ε spent", "For each"], rows))
-    return Section("Privacy", blocks)
+    return Section("Sites and privacy", blocks)
 
 
 def warnings_section(runs: Sequence[Run]) -> Section:

@@ -71,6 +71,8 @@ def describe(event: dict[str, Any]) -> str:
         return f"going on after round {number}"
     if kind == "note":
         return str(event["text"])
+    if kind == "warning":
+        return f"Warning: {event['text']}"
     if kind == "left_out":
         causes = (f"{site} was left out. {cause}" for site, cause in event["causes"].items())
         return f"round {number}: {' '.join(causes)}"
@@ -81,5 +83,7 @@ def describe(event: dict[str, Any]) -> str:
         return f"round {number}: training loss {event['loss']:.3f}"
     score = next((key for key in ("accuracy", *NAMES) if key in event), None)
     said = f"{NAMES[score]} {event[score]:.1%}" if score else "score unknown (no images)"
+    if (alone := event.get("unadapted", event.get("accuracy_unadapted"))) is not None:
+        said += f" ({alone:.1%} without adapting)"
     where = "validation" if kind == "validation" else "held-out"
     return f"round {number}: {where} {said}"

@@ -17,9 +17,9 @@ from scope_flwr.algorithms.layout import HEAD_BIAS, HEAD_WEIGHT
 from scope_flwr.config import PLACES, Settings, stored_settings
 from scope_flwr.config.groups.run import FROM_TIMM
 from scope_flwr.config.method import Traits
-from scope_flwr.runs import tensor_file
+from scope_flwr.runs import recounting, tensor_file
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 FILE_NAME = "model.safetensors"
 BACKBONE_FOLDER = "backbone"  # in an export
 _PARTS = {
@@ -88,6 +88,8 @@ class Description:
     method: dict[str, Any] | None  # its traits, which version 1 lacks
     privacy: dict[str, Any] | None = None  # as in result.json
     decision: dict[str, Any] | None = None  # an export's own "sensitivity" and "positive"
+    # The runs that its weights descend from, as `privacy.lineage` has them. Version 3 added it.
+    lineage: list[dict[str, Any]] | None = None
 
     def run_settings(self) -> Settings:
         return stored_settings(self.settings, Traits.of(self.method) if self.method else None)
@@ -144,7 +146,8 @@ def load_model(path: Path) -> tuple[TrainedModel, Description]:
         header["preprocessing"],
         header["backbone"],
         method=header.get("method"),
-        privacy=header.get("privacy"),
+        privacy=recounting.restated(header.get("privacy"), header["settings"]["comm"]),
         decision=header.get("decision"),
+        lineage=header.get("lineage"),
     )
     return TrainedModel.of(sections, library), description

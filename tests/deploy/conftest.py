@@ -11,14 +11,14 @@ from scope_flwr.deploy.evaluation import SiteEvaluation
 from scope_flwr.flower.messages import reply_content
 from scope_flwr.runs.folder import RunFolder
 from scope_flwr.runs.resume import reopen, resumed_settings
-from tests.deploy.helpers import deployed, write_sites
+from tests.deploy.helpers import OPEN, deployed, write_sites
 
 
 class Sites:
     """`configs` maps node ids to node configs. `tamper` may change a request on its way."""
 
-    def __init__(self, root, tiny, images=None):
-        self.root, self.tiny = root, tiny
+    def __init__(self, root, tiny, images=None, policy=OPEN):
+        self.root, self.tiny, self.policy = root, tiny, policy
         self.images = images or write_sites(tiny, root / "images")
         self.configs = {number: self.config(name) for number, name in enumerate("cab")}
         self.folder = RunFolder(root / "out")
@@ -29,7 +29,7 @@ class Sites:
 
     def config(self, name):
         places = {"data": str(self.images / name), "state": str(self.root / "state" / name)}
-        return {"name": name, "model": self.tiny["model"], "device": "cpu"} | places
+        return {"name": name, "model": self.tiny["model"], "device": "cpu"} | places | self.policy
 
     def nodes(self):
         return sorted(self.configs)
@@ -54,7 +54,10 @@ class Sites:
     def train(self, **changes):
         names = "a+b+c+d" if (self.images / "d").exists() else "a+b+c"
         own = {"sites": names, "output_dir": self.folder.path, "join_timeout": 0.1}
-        return server.deploy(resolve(deployed(self.tiny, **own | changes)), None)
+        given = deployed(self.tiny, **own | changes)
+        if self.policy is not OPEN and "secure_aggregation" not in changes:
+            del given["secure_aggregation"]
+        return server.deploy(resolve(given), None)
 
     def evaluate(self, sensitivity=None, positive=None):
         names = sorted(config["name"] for config in self.configs.values())
@@ -68,5 +71,13 @@ class Sites:
 @pytest.fixture
 def sites(tmp_path, tiny, monkeypatch):
     sites = Sites(tmp_path, tiny)
+    monkeypatch.setattr(server, "Mailbox", lambda grid, pause: sites)
+    return sites
+
+
+@pytest.fixture
+def silent(tmp_path, tiny, monkeypatch):
+    """Sites whose configs say nothing of a policy, and a coordinator who asks for no protection."""
+    sites = Sites(tmp_path, tiny, policy={})
     monkeypatch.setattr(server, "Mailbox", lambda grid, pause: sites)
     return sites

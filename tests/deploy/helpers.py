@@ -21,6 +21,8 @@ from tests.helpers import COMMAND, arguments, running, wait_for
 from tests.release.conftest import ARCHIVE
 
 DOMAINS = {"a": "blue", "b": "green", "c": "red", "d": "grey"}
+# The policy of a site that lets everything leave, so that a test can read it.
+OPEN = {"require_secure_aggregation": False, "report_small_classes": True}
 _GATE = """
 import pathlib, time
 from scope_flwr.deploy import node
@@ -60,9 +62,9 @@ def audit_of(state):
 
 
 def deployed(tiny, **changes):
-    """The settings that a coordinator gives: none about data or devices."""
+    """The settings that a coordinator gives: none about data or devices. They are in the clear."""
     own = {k: v for k, v in tiny.items() if k not in ("dataset", "test_domain", "device")}
-    return own | changes
+    return own | {"secure_aggregation": False} | changes
 
 
 def simulated(settings, images, folder):
@@ -70,7 +72,7 @@ def simulated(settings, images, folder):
 
 
 class Federation:
-    def __init__(self, root, tiny, names, released=False, host="127.0.0.1"):
+    def __init__(self, root, tiny, names, released=False, host="127.0.0.1", policy=OPEN):
         self.root, self.tiny, self.processes = root, tiny, {}
         self.variables = {}  # by process
         self.inside = lambda name: []  # the words that put a process into its network namespace
@@ -82,6 +84,8 @@ class Federation:
             self._use_the_releases_files(self.port)
         for name in names:
             self.configure(name)
+            for key, value in policy.items():
+                self.configure(name, f"{key} = {json.dumps(value)}")
 
     def configure(self, name, lines=None):
         model = f'model = "{self.tiny["model"]}"' if "model" in self.tiny else ""

@@ -2,13 +2,22 @@
 
 import re
 from dataclasses import dataclass
+from typing import Any
 
 from scope_flwr.config.declaration import Group, setting
 from scope_flwr.config.groups.data import trains
+from scope_flwr.config.groups.run import CLASSIFICATION
 
 _NAME = r"[A-Za-z0-9][A-Za-z0-9_-]{0,39}"
 SITE_NAME = re.compile(_NAME)
 SITE_NAMES = "distinct names of letters, digits, - and _, joined as in a+b+c"
+
+
+def _has_class_sums(settings: Any) -> bool:
+    """Whether sites with labels of their own add up their classes' frozen features."""
+    has_sums = (settings.solves_head or settings.centres) and not settings.dp_epsilon
+    is_labelled = settings.task == CLASSIFICATION and settings.protocol != "unlabelled"
+    return bool(has_sums and is_labelled and settings.partition == "domain")
 
 
 @dataclass(frozen=True)
@@ -77,6 +86,13 @@ class MachineSettings(Group):
         at_most=1,
         may_change=True,
     )
+    check_labels: bool = setting(
+        True,
+        "Stop if a site's classes seem to [carry each other's names](deployment.md#a-faulty-site)",
+        may_change=True,
+        read_if=_has_class_sums,
+        absent=False,
+    )
     reply_groups: int | None = setting(
         64,
         "With more sites than this, their replies are [added up](speed.md#many-clients) in this "
@@ -93,6 +109,10 @@ class MachineSettings(Group):
         role="pace",
         read_if=lambda s: s.sites,
     )
+
+    @property
+    def checks_labels(self) -> bool:
+        return self.check_labels and _has_class_sums(self)
 
     @property
     def site_names(self) -> list[str]:

@@ -22,7 +22,8 @@ NEIGHBOURS_EVENNESS = (0.5, 0.75)
 # cluster by something else, such as their background.
 AGREEMENT_RANGE = (0.2, 0.45)
 MOST_COMMONER = 2  # an answer moves only to a class with at most this many times the images
-RARE_BELOW = 0.9  # of an even share. Adapting evens the answers out, so a rare class looks commoner
+# These are of an even share. Adapting evens the answers out, so a rare class looks commoner.
+RARE_BELOW, COMMON_FROM = 0.9, 1.5
 # An answer leaves a class that looks rare, or either of two classes, only at these odds.
 ODDS_OF_RARE, ODDS_OF_TWO = 10, 4
 CONFIDENT = (0.75, 0.85)  # a mean confidence
@@ -114,7 +115,7 @@ def fit_correction(
     correction = replace(
         correction,
         uncentre=np.zeros(classes, np.float32) + np.float32(uncentre),
-        odds=odds_to_leave(named),
+        odds=odds_to_leave(named, kappa),
     )
     if calibrated:
         return correction
@@ -139,13 +140,16 @@ def accepted(plain: np.ndarray, proposed: np.ndarray, counts: np.ndarray) -> np.
     return _naming(plain, np.where((ratio <= MOST_COMMONER) & strong, new, old))
 
 
-def odds_to_leave(named: np.ndarray) -> np.ndarray:
+def odds_to_leave(named: np.ndarray, kappa: float) -> np.ndarray:
     """For each class, from how often the adapted model names it. 0 leaves a class unguarded.
 
-    Of two classes either may be rare, for a new style and a skewed mix then look alike.
+    Where neighbours agree little (`kappa`), the answers come out even whatever the mix, so any
+    class may be rare that is not plainly common. Of two classes either may always be.
     """
-    usual = ODDS_OF_TWO if len(named) == 2 else 0
-    return np.where(named < RARE_BELOW * named.mean(), ODDS_OF_RARE, usual).astype(np.float32)
+    shares, doubt = named / named.mean(), 1 - _ramp(kappa, AGREEMENT_RANGE)
+    odds = np.where((shares < COMMON_FROM) & (doubt > 0), ODDS_OF_RARE**doubt, 0)
+    odds = np.where(shares < RARE_BELOW, ODDS_OF_RARE, odds)
+    return np.maximum(odds, ODDS_OF_TWO if len(named) == 2 else 0).astype(np.float32)
 
 
 def spared(

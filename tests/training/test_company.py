@@ -89,8 +89,9 @@ def test_a_whole_site_gains(model_of, classes):
 
 
 def test_an_answer_leaves_a_rare_class_only_at_long_odds():
-    assert odds_to_leave(np.array([10, 45, 45])).tolist() == [10, 0, 0]
-    assert odds_to_leave(np.array([52, 48])).tolist() == [4, 4]
+    assert odds_to_leave(np.array([10, 35, 55]), kappa=0.6).tolist() == [10, 0, 0]
+    assert odds_to_leave(np.array([10, 35, 55]), kappa=0.1).tolist() == [10, 10, 0]
+    assert odds_to_leave(np.array([52, 48]), kappa=0.6).tolist() == [4, 4]
     answers = np.array([[0.1, 0.9, 0], [0.05, 0.95, 0], [0.55, 0.45, 0]])
     found = spared(answers, answers, np.array([0, 0, 1]), np.array([10, 0, 0]))
     np.testing.assert_array_equal(found, [[0.9, 0.1, 0], answers[1], answers[2]])

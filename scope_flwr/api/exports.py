@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -40,6 +41,7 @@ def export(
     """
     from scope_flwr import exporting
     from scope_flwr.prediction import Predictor
+    from scope_flwr.privacy import lineage
     from scope_flwr.report import model_card
     from scope_flwr.report.card_scores import CardScores
 
@@ -57,6 +59,13 @@ def export(
     )
     adapted, at_its_site = _adapted(predictor, places) if places else (None, None)
     trained, description = exporting.exported(predictor, library, adapted)
+    descent = description.lineage or lineage.of_folder(folder.path)
+    if adapted:
+        paths = paths_and_form(list(map(Path, places)))[0]
+        descent = [*descent, lineage.adapted(paths, len(adapted.images))]
+    description = replace(
+        description, lineage=descent if library else lineage.without_names(descent)
+    )
     settings = predictor._site.settings
     is_pretrained = settings.network == VIT or (
         settings.network in FROM_TIMM and settings.pretrained

@@ -5,7 +5,7 @@ from typing import Any
 
 from scope_flwr.algorithms.scores import NAMES, titled
 from scope_flwr.report import evaluation_sections
-from scope_flwr.report.page import Table
+from scope_flwr.report.page import Table, Text
 from scope_flwr.report.words import area, counted, percent
 from scope_flwr.runs.evaluation_file import Evaluation
 from scope_flwr.tasks import TASKS
@@ -52,27 +52,27 @@ class CardScores:
             found += " That is for naming the likelier class, and not for this export's threshold."
         return found
 
-    def blocks(self, names_sites: bool) -> list[str | Table]:
-        """Plain text and tables: all that is known of the run's model."""
-        found: list[str | Table] = []
+    def blocks(self, names_sites: bool) -> list[Text | Table]:
+        """All that is known of the run's model."""
+        found: list[Text | Table] = []
         if evaluation := self.evaluation:
             where = f"at {counted(len(evaluation.site_names), 'site')}" if evaluation.sites else ""
             adapted = " while adapting to them" * self._only_adapted(evaluation)
-            found.append(f"Evaluated {where or 'on labelled images'}{adapted}:")
+            found.append(Text(f"Evaluated {where or 'on labelled images'}{adapted}:"))
             found.append(
                 evaluation_sections.figures_table(evaluation, evaluation.overall, alone_first=True)
             )
             if evaluation.sites and names_sites:
                 found.append(evaluation_sections.sites_table(evaluation))
-            found.append(" ".join(evaluation_sections.remarks(evaluation)))
+            found.append(Text(" ".join(evaluation_sections.remarks(evaluation))))
         if rows := self._rows():
             found.append(Table(["In the run", *map(titled, self._scores)], rows))
         if not found:
-            return ["The run recorded none."]
+            return [Text("The run recorded none.")]
         note = "These are of the run's model, and were not measured again for this export."
         if self.lost_library and not self.adapted_to:
             note += " It has no library to blend, so its scores with adapting can differ."
-        return [*found, note]
+        return [*found, Text(note)]
 
     @property
     def _scores(self) -> tuple[str, ...]:

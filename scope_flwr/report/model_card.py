@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import scope_flwr
+from scope_flwr.report import lineage_sections
 from scope_flwr.report.card_scores import CardScores
-from scope_flwr.report.page import Table
-from scope_flwr.report.words import counted, percent, setting
+from scope_flwr.report.page import Table, Text
+from scope_flwr.report.words import percent, setting
 from scope_flwr.runs.model_file import Description, TrainedModel
 
 FILE_NAME = "model_card.md"
@@ -106,34 +107,18 @@ class Card:
         return found
 
     def _training(self) -> list[str]:
-        sites = self.result.get("clients")
-        if not sites:
-            return ["The run's record was not with the model, so its sites are not known here."]
-        rows = [
-            [name if self.names_sites else f"site {n}", f"{own['train']:,}", f"{own['val']:,}"]
-            for n, (name, own) in enumerate(sites.items(), start=1)
-        ]
-        found = [
-            f"{counted(len(sites), 'site')} took part. The model is that of round "
-            f"{self.result['selected_round']} of {self.result['rounds']}.",
-            _table(["Site", "Training images", "Validation images"], rows),
-        ]
-        if images := self.scores.adapted_to:
-            found.append(f"It then adapted to {images:,} unlabelled images, and was frozen.")
+        found = _paragraphs(lineage_sections.descent(self.description.lineage or []))
+        if self.result:
+            kept, rounds = self.result["selected_round"], self.result["rounds"]
+            found.append(f"The run kept the model of round {kept} of {rounds}.")
         return found
 
     def _scores(self) -> list[str]:
-        parts = (
-            _shown(block) if isinstance(block, Table) else [_text(block)]
-            for block in self.scores.blocks(self.names_sites)
-        )
-        return [words for part in parts for words in part if words]
+        return _paragraphs(self.scores.blocks(self.names_sites))
 
     def _privacy(self) -> list[str]:
         privacy = self.description.privacy or {}
-        found = [privacy.get("covers", "The model has no differential privacy.")]
-        if privacy.get("secure_aggregation"):
-            found.append("The coordinator saw only sums over three sites or more.")
+        covers = privacy.get("covers", "The model has no differential privacy.")
         held = ["trained weights"]
         held += ["each class's mean feature"] * bool(self.model.centre)
         held += ["the mean and covariance of the training features"] * bool(self.model.familiarity)
@@ -142,7 +127,8 @@ class Card:
             held.append(
                 f"the features of {len(self.model.correction.bank):,} images that it adapted to"
             )
-        return [" ".join([*found, f"It holds no image, but {'; '.join(held)}."])]
+        left = _paragraphs(lineage_sections.what_left(self.description.lineage or []))
+        return [*left, f"{covers} It holds no image, but {'; '.join(held)}."]
 
     def _limits(self) -> list[str]:
         limits = [
@@ -172,6 +158,13 @@ class Card:
             f"{_text(setting(self.backbone))}, with the fingerprint `{fingerprint}`. {licence} The "
             "terms of the training data may apply too."
         ]
+
+
+def _paragraphs(blocks: Sequence[Text | Table]) -> list[str]:
+    parts = (
+        _shown(block) if isinstance(block, Table) else [_text(block.words)] for block in blocks
+    )
+    return [words for part in parts for words in part if words]
 
 
 def _shown(table: Table) -> list[str]:

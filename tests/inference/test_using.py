@@ -215,7 +215,7 @@ def test_every_export_has_a_card_in_which_names_stay_text(model, tmp_path):
     nameless = scope_flwr.export(model, tmp_path / "nameless", library=False)
     assert "blue" not in (nameless / "model_card.md").read_text()
     again = scope_flwr.export(nameless, tmp_path / "again")
-    assert "sites are not known here" in (again / "model_card.md").read_text()
+    assert "| site 1 | 56 | 24 |" in (again / "model_card.md").read_text()
 
 
 @pytest.mark.parametrize("network", ["vit_adapters", "cnn"])

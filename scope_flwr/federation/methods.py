@@ -2,7 +2,6 @@
 
 import difflib
 import logging
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from scope_flwr.config import Settings, method_of
@@ -10,7 +9,7 @@ from scope_flwr.config.components import load_component
 from scope_flwr.config.registry import is_ours
 from scope_flwr.data.names import fold
 from scope_flwr.errors import ScopeError
-from scope_flwr.runs.folder import RunFolder
+from scope_flwr.privacy import lineage
 
 if TYPE_CHECKING:
     from scope_flwr.clients.base import SiteClient
@@ -66,8 +65,8 @@ def check_start(settings: Settings, fingerprint: str) -> None:
     from scope_flwr.strategies.earlier_model import read_earlier
 
     read_earlier(settings, fingerprint)
-    earlier, domain = RunFolder(Path(settings.init_from)).result() or {}, settings.test_domain
-    trained_on = [name for name, own in earlier.get("splits", {}).items() if "train" in own]
+    domain = settings.test_domain
+    trained_on = [name for run in lineage.before(settings) for name in run.get("domains", ())]
     if domain and fold(domain) in map(fold, trained_on):
         raise ScopeError(f"The run in init_from trained on {domain}, so that cannot be held out.")
 

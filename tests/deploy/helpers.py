@@ -23,6 +23,8 @@ from tests.release.conftest import ARCHIVE
 DOMAINS = {"a": "blue", "b": "green", "c": "red", "d": "grey"}
 # The policy of a site that lets everything leave, so that a test can read it.
 OPEN = {"require_secure_aggregation": False, "report_small_classes": True}
+# All that a site's replies may say outside a secure sum.
+PUBLIC = {"site", "step", "fingerprint", "seconds", "secure", "classes", "val", "consent", "fewest"}
 _GATE = """
 import pathlib, time
 from scope_flwr.deploy import node

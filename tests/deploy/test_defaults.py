@@ -16,12 +16,10 @@ from scope_flwr.runs.evaluation_file import NEW, VALIDATION
 from scope_flwr.runs.folder import RunFolder
 from scope_flwr.training.batches import Images
 from tests.data.helpers import encode, write
-from tests.deploy.helpers import audit_of, deployed, packet_of, simulated, step_of
+from tests.deploy.helpers import PUBLIC, audit_of, deployed, packet_of, simulated, step_of
 from tests.deploy.test_methods import deploy
 from tests.helpers import picture, same, tensors
 
-PUBLIC = {"site", "step", "fingerprint", "seconds", "secure"}
-PUBLIC |= {"classes", "val", "consent", "fewest"}
 CLEAR = {"require_secure_aggregation": False}
 
 

@@ -16,7 +16,15 @@ from scope_flwr.report.evaluation_sections import sites_table
 from scope_flwr.runs.evaluation_file import NEW, UNUSED, VALIDATION
 from scope_flwr.runs.model_file import load_model
 from tests.data.helpers import encode, write, write_dicom
-from tests.deploy.helpers import Federation, audit_of, deployed, packet_of, simulated, write_sites
+from tests.deploy.helpers import (
+    PUBLIC,
+    Federation,
+    audit_of,
+    deployed,
+    packet_of,
+    simulated,
+    write_sites,
+)
 from tests.helpers import command, picture, same, tensors
 
 
@@ -43,14 +51,14 @@ def test_each_site_is_scored_on_images_that_did_not_train(sites, tmp_path):
     export = scope_flwr.export(sites.folder.path, tmp_path / "export", library=False)
     there, here = (
         found["sites"]["d"]["by_image"],
-        scope_flwr.evaluate(export, sites.images / "d")["by_image"],
+        scope_flwr.evaluate(export, sites.images / "d", adapt=True)["by_image"],
     )
     assert there["confusion"] == here["confusion"]
     assert there["auroc"]["value"] == pytest.approx(here["auroc"]["value"], abs=0.01)
     for _, ins, result in sites.heard:
         assert "library" not in ins.config["names"]
-        assert packet_of(result).fields.keys() <= {"on", "left_out", "unfamiliar"}
-    assert audit_of(sites.root / "state/d")[-1]["arrays"].keys() == {
+        assert packet_of(result).fields.keys() <= {"site", "step"}
+    assert audit_of(sites.root / "state/d")[-1]["arrays"].keys() >= {
         f"by_image/{name}" for name in ("confusion", "ranks", "calibration")
     }
 
@@ -65,7 +73,7 @@ def test_each_site_is_scored_on_images_that_did_not_train(sites, tmp_path):
 def test_a_sites_policy_and_its_own_test_images(sites, tmp_path):
     sites.train(secure_aggregation=True)
     c, a, b = (sites.configs[number] for number in range(3))
-    a["require_secure_aggregation"] = b["require_secure_aggregation"] = b["allow_evaluation"] = True
+    a["privacy_budget"] = 8
     b |= {
         "test_data": str(write_sites(sites.tiny, tmp_path / "test", "d") / "d"),
         "min_class_images": 7,
@@ -81,7 +89,7 @@ def test_a_sites_policy_and_its_own_test_images(sites, tmp_path):
     )
     assert "b left out 6 images" in found.warnings[2]
     b["allow_evaluation"] = c["allow_evaluation"] = False
-    with pytest.raises(ScopeError, match="b was not scored"):
+    with pytest.raises(ScopeError, match="b is in no figure"):
         sites.evaluate()
 
 
@@ -100,12 +108,12 @@ def test_impossible_counts_are_left_out(sites):
         result = answer(number, ins)
         if number == 0 and result.parameters.tensors:
             result.parameters.tensors[0] = (
-                result.parameters.tensors[0][:-4] + np.float32(99).tobytes()
+                result.parameters.tensors[0][:-8] + np.float64(99).tobytes()
             )
         return result
 
     sites.answer = lying
-    assert "c was not scored. Its reply was refused: its counts" in sites.evaluate().warnings[0]
+    assert "c is in no figure. Its reply was refused: its counts" in sites.evaluate().warnings[0]
 
 
 def test_sites_read_their_own_forms_and_no_header_leaves_them(sites):
@@ -156,16 +164,27 @@ def test_sites_agree_on_one_window(sites, tiny, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.flower
-def test_the_command_with_real_processes(tiny, tmp_path):
-    with Federation(tmp_path, tiny, "abd") as federation:
-        run = federation.train(deployed(tiny, comm=1, sites="a+b"), out := tmp_path / "study one")
+def test_the_deployment_pages_steps_with_real_processes_and_no_policy(tiny, tmp_path):
+    settings = deployed(tiny, comm=1, sites="a+b+c")
+    del settings["secure_aggregation"]
+    with Federation(tmp_path, tiny, "abcd", policy={}) as federation:
+        federation.configure("d", "share_scores = true")
+        run = federation.train(settings, out := tmp_path / "study one")
         assert run.wait(600) == 0
         for _ in range(2):
             done = command("deploy", "evaluate", federation.coordinator, out)
             assert done.returncode == 0 and "AUROC" in done.stdout, done.stderr
-    assert json.loads((out / "evaluation.json").read_text())["sites"]["d"]["scored_on"] == NEW
+    scored = json.loads((out / "evaluation.json").read_text())["sites"]
+    assert {site: own["scored_on"] for site, own in scored.items()} == {
+        "a+b+c": VALIDATION,
+        "d": NEW,
+    }
     assert "<h1>study one</h1>" in (out / "report.html").read_text()
     assert len(list(out.glob("earlier/evaluation-*.json"))) == 1
+    for entry in audit_of(federation.folder / "sites/a/state"):
+        assert entry["arrays"].keys() <= {"masked/vector"} and entry["fields"].keys() <= PUBLIC
+    card = (scope_flwr.export(out, tmp_path / "handover") / "model_card.md").read_text()
+    assert "only their sums over three sites or more" in card
 
 
 def test_a_narrow_screen_breaks_no_number(sites):

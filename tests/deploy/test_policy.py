@@ -40,7 +40,7 @@ def invoke(*words):
         ),
         ({"allow_methods": []}, {}, r"allows only the methods \(none\)"),
         ({"allow_models": ["facebook/dinov2-small"]}, {}, "allows only the models facebook"),
-        ({"require_secure_aggregation": True}, {}, "requires secure_aggregation=true"),
+        ({"require_secure_aggregation": True}, {}, "requires secure aggregation"),
         ({"privacy_budget": 8}, {}, "requires dp_epsilon"),
         ({"privacy_budget": 8}, {"dp_epsilon": 1, "max_per_class": 5}, "with max_per_class"),
         ({"privacy_budget": 2}, {"dp_epsilon": 3, "comm": 1}, "privacy_budget is ε = 2"),
@@ -120,9 +120,10 @@ def test_the_audit_log_has_every_reply(sites, tmp_path):
         log.write('{"cut short')
     assert node.NOT_OURS in sites.answer(1, FitIns(Parameters([], ""), {})).status.message
     assert [entry is None for entry in audit_of(tmp_path / "state/a")[-3:]] == [False, True, False]
-    assert "ε = 0.00" in invoke(
-        "audit", tmp_path / "federation/sites/a", "--state", tmp_path / "state/a"
-    )
+    said = invoke("audit", tmp_path / "federation/sites/a", "--state", tmp_path / "state/a")
+    said = " ".join(said.split())
+    assert "ε =" not in said and "left without differential privacy" in said
+    assert "In the clear: its name" in said and "each class's mean feature" in said
 
 
 def test_nothing_leaves_that_cannot_be_put_on_record(sites, tmp_path):

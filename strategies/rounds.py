@@ -18,6 +18,7 @@ from scope_flwr.algorithms.layout import Shapes
 from scope_flwr.protocol import common
 from scope_flwr.protocol.message import Exchange, Phase
 from scope_flwr.protocol.private import TRAIN as PRIVATE_TRAIN
+from scope_flwr.protocol.sizes import TOO_LARGE
 from scope_flwr.runs.model_file import TrainedModel
 from scope_flwr.seeding import derive_rng
 from scope_flwr.strategies import aggregation, earlier_model, private, stages, text_head
@@ -234,7 +235,15 @@ class RoundStrategy(SiteStrategy):
     def objection(self, step: Step, reply: Reply[common.Answer]) -> str | None:
         if self.scores_now(step) and reply.packet.incoming is None:
             return "the field 'incoming' is missing"
+        if reply.site in self.memory.fields.get("faulty", ()) and step.kind != wire.FINISH:
+            return f"its sums at the set-up were {TOO_LARGE}"
         return super().objection(step, reply)
+
+    def record_left_out(self, step: Step, causes: dict[str, str]) -> None:
+        """A site whose features are wrong would train on them too, by steps of the usual size."""
+        super().record_left_out(step, causes)
+        if not step.round and (faulty := {s for s, cause in causes.items() if TOO_LARGE in cause}):
+            self.memory.fields["faulty"] = sorted({*self.memory.fields.get("faulty", ()), *faulty})
 
     def absorb(self, step: Step, replies: list[Reply]) -> dict[str, Scalar]:
         stage, self._metrics = self._stage(step), {"round": step.round}

@@ -19,6 +19,7 @@ from scope_flwr.protocol.checks import Refused
 # normalisation, and so vary little in length. The blocks' tokens do not, and training moves them.
 MOST_FEATURE_LENGTH, MOST_TOKEN_SIZE = 8, 100
 MOST_GROWTH = 30  # of a model's root mean square in one round, whatever the optimiser
+TOO_LARGE = "too large to be those of its images"
 _ADAM_STEP = 3  # Adam moves a value by about the rate in a step, and never by much more than this
 _ROUNDING = 1.001
 
@@ -82,7 +83,7 @@ def check_sizes(sections: Mapping[str, Arrays], bounds: Bounds, settings: Settin
         checks["head"] = ("sums for the head", bounds.is_noisy_head)
     for name, (what, fits) in checks.items():
         if name in wide and not fits(wide[name]):
-            raise Refused(f"its {what} are too large to be those of its images")
+            raise Refused(f"its {what} are {TOO_LARGE}")
     if grown := _overgrown(sections.get("model", {}), bounds, settings):
         raise Refused(
             f"its weights, {grown} among them, are far larger than a round of training makes them. "

@@ -9,7 +9,6 @@ from scope_flwr.algorithms import centring, label_check
 from scope_flwr.deploy import node, notices
 from scope_flwr.errors import ScopeError
 from scope_flwr.federation import own_check
-from scope_flwr.runs.folder import RunFolder
 from tests.deploy.helpers import packet_of
 from tests.helpers import same, tensors
 
@@ -59,6 +58,12 @@ def test_sums_that_are_too_large_are_left_out(four, monkeypatch, part, checks_it
     assert " larg" in log_of(four, "d") and " larg" not in log_of(four, "a")
 
 
+def test_a_site_with_impossible_set_up_sums_is_as_if_it_had_taken_no_part(four, monkeypatch):
+    without = four.train(sites="a+b+c", output_dir=four.root / "without")
+    spoil(monkeypatch, "features")
+    assert same(tensors(four.train()), tensors(without))
+
+
 @pytest.mark.parametrize("secure", [True, False])
 def test_a_site_whose_weights_explode_is_as_if_it_had_not_trained(four, monkeypatch, secure):
     given = {"secure_aggregation": secure, "head_init": "random", "select_by": "last"}
@@ -66,7 +71,7 @@ def test_a_site_whose_weights_explode_is_as_if_it_had_not_trained(four, monkeypa
     without = four.train(sites="a+b+c", output_dir=four.root / "without", **given)
     spoil(monkeypatch, "model")
     assert blamed(folder := four.train(**given)) == {"d"}
-    assert same(tensors(folder), tensors(RunFolder(without.path)))
+    assert same(tensors(folder), tensors(without))
     assert "far larger than a round of training" in log_of(four, "d")
 
 

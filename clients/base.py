@@ -93,8 +93,8 @@ class SiteClient(NumPyClient):
         asked = common.Request.of(request)
         self._reported = Reported(self.site, self.learner, asked, self.settings.secure_aggregation)
         with roughly():
-            if asked.directions:
-                self._reported.check_labels(asked.directions, asked.is_in_directions)
+            if asked.class_directions:
+                self._reported.check_labels(asked.class_directions, asked.is_in_directions)
             if asked.centring:
                 means = with_own_means(self.learner, self.site.train, asked.centring["means"])
                 self.centring = SiteCentring(self.learner, self.site.train, means)

@@ -19,7 +19,8 @@ Item = TypeVar("Item")
 HELLO, COUNT, HEAD, TRAIN = "hello", "count", "head", "train"
 MIX, JOIN, SCORE, FINISH = "mix", "join", "score", "finish"
 ASSESS, PRIVATE_HEAD, EVALUATE = "assess", "private_head", "evaluate"
-CENSUS, NOTICE = "census", "notice"
+# A method may add kinds of its own, so these avoid the plain words.
+CENSUS, NOTICE = "class_census", "coordinators_notice"
 CLOSING = (SCORE, JOIN, ASSESS, FINISH)
 
 

@@ -237,7 +237,7 @@ class SiteStrategy(Strategy):
         withholds = bool(task.settings.sites) or task.settings.secure_aggregation
         return Sender(*sizes, task.settings.task == CLASSIFICATION, withholds)
 
-    def check_sizes(self, packet: Packet, sites: list[str]) -> None:
+    def check_sizes(self, step: Step, packet: Packet, sites: list[str]) -> None:
         """Raise Refused if one site's upload, or several sites' sum, is too large to be right."""
         images = [self.task.sites[site] for site in sites]
         bounds = Bounds(
@@ -249,7 +249,7 @@ class SiteStrategy(Strategy):
             is_plain=is_plain_method(self.settings),
             is_noisy_head=noisy_head_check(self.settings, images),
         )
-        check_sizes(packet.sections, bounds, self.settings)
+        check_sizes(step.kind, packet.sections, bounds, self.settings)
 
     def most_head_weight(self, images: int) -> float:
         """What that many images can weigh together in the closed-form head."""
@@ -269,7 +269,7 @@ class SiteStrategy(Strategy):
         )
         reply = Reply(site, result.num_examples, self.exchange(step).reply.of(packet))
         reply.packet.check(self.sender(site))
-        self.check_sizes(reply.packet, [site])
+        self.check_sizes(step, reply.packet, [site])
         if reason := self.objection(step, reply):
             raise Refused(reason)
         return reply

@@ -215,7 +215,7 @@ class RoundStrategy(SiteStrategy):
         request.pooled_classes = self.memory.fields.get("pooled_classes")
         follows_count = step.kind == wire.HEAD if self.settings.solves_head else step.round == 1
         if follows_count and self.settings.checks_labels and "directions" in self.memory.sections:
-            request.directions = self.memory.sections["directions"]
+            request.class_directions = self.memory.sections["directions"]
             request.is_in_directions = site not in self.memory.fields["not_counted"]
         if step.kind == wire.FINISH:
             request.lineage = self.lineage()

@@ -26,7 +26,7 @@ COMMAND = [sys.executable, "-m", "scope_flwr"]
 FIRST_DEFAULTS = {"site_centring": False, "head_penalty": 0.3, "select_start": False}
 FIRST_DEFAULTS |= {"calibrate": False, "flag_unfamiliar": False, "estimate_new_site": False}
 FIRST_DEFAULTS |= {"even_batches": False, "reply_groups": None, "select_by": "accuracy"}
-FIRST_DEFAULTS |= {"backbone_guesses": True}
+FIRST_DEFAULTS |= {"backbone_guesses": True, "check_labels": False}
 TINTS = {"blue": (0, 0, 90), "green": (0, 90, 0), "grey": (30, 30, 30), "red": (90, 0, 0)}
 
 

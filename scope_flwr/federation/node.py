@@ -1,6 +1,5 @@
 """A virtual node's side of an exchange: build the site's client, and let it answer."""
 
-import dataclasses
 import json
 import os
 import traceback
@@ -38,7 +37,6 @@ def answer(ins: FitIns) -> FitRes:
         site = open_site(folder, address["run"], address["site"], processes)
         if not settings.secure_aggregation:
             return fit(settings, site, ins)
-        site = dataclasses.replace(site, withholds=True)  # as a real site does
         own = SiteSum(site.state.folder, site.state.run, site.name, Identity())
         return secure_node.answer(
             ins, settings, own, lambda: checked(settings, site, ins, fit(settings, site, ins))

@@ -39,7 +39,7 @@ def checked(settings: Settings, site: Site, ins: FitIns, result: FitRes) -> FitR
         is_noisy_head=noisy_head_check(settings, [images]),
     )
     try:
-        check_sizes(sections, bounds, settings)
+        check_sizes(request.fields["step"][0], sections, bounds, settings)
     except Refused as reason:
         raise SharedError(f"It withheld its reply: {reason}.") from None
     return result

@@ -57,7 +57,7 @@ def summed_reply(
     images = sum(strategy.task.sites[site] for site in sites)
     packet = strategy.exchange(step).reply.of(summands.pooled(found.arrays, images))
     try:
-        strategy.check_sizes(packet, sites)
+        strategy.check_sizes(step, packet, sites)
     except Refused as reason:
         cause = f"{reason.as_cause()} That is of its sum with the other sites', not of it alone."
         raise SitesAtFault(

@@ -20,8 +20,11 @@ FORMAT_VERSION = 2
 _ADVICE = "On a Ray cluster, output_dir and cache_dir must be folders that every node shares."
 
 
-def write_sites(folder: RunFolder, plan: Plan, run: str) -> None:
-    """Store what the sites train and validate on: no test image, and no label they lack."""
+def write_sites(folder: RunFolder, plan: Plan, run: str, withhold: bool) -> None:
+    """Store what the sites train and validate on: no test image, and no label they lack.
+
+    They `withhold` their small classes' statistics where they stand for a deployment's sites.
+    """
     arrays = {}
     for index, client in enumerate(plan.split.clients):
         for part, own in {
@@ -36,6 +39,7 @@ def write_sites(folder: RunFolder, plan: Plan, run: str) -> None:
             arrays[f"{index}/groups"] = groups
     header = {
         "run": run,
+        "withhold": withhold,
         "images": str(plan.dataset.images_path),
         "masks": None
         if plan.server or not plan.dataset.masks_path
@@ -66,6 +70,7 @@ def open_site(folder: RunFolder, run: str, name: str, processes: int) -> Site:
         state=SiteState(folder.site_path(index, name), run, name),
         process_images=everyone // processes,
         groups=arrays.get(f"{index}/groups"),
+        withholds=header["withhold"],
     )
 
 

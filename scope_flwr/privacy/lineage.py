@@ -28,7 +28,8 @@ def of_run(
 
     Args:
         settings: The run's.
-        federation: Its "clients" with their numbers of images, and a simulation's "splits".
+        federation: Its "clients" with their numbers of images, and a simulation's "splits". It has
+            "holders" if the floor on small classes held from the run's start.
         events: Its metrics.jsonl. A site that was left out of the set-up has missed round 0.
     """
     gaps = [e for e in events if e["event"] == "left_out" and e["exchange"] not in wire.CLOSING]
@@ -50,7 +51,7 @@ def of_run(
         "sent": disclosure.uploads_of(settings),
         "summed": settings.secure_aggregation,
         "noisy": bool(settings.dp_epsilon),
-        "floor": bool(settings.sites or settings.secure_aggregation) and not settings.dp_epsilon,
+        "floor": "holders" in federation and not settings.dp_epsilon,
     }
 
 
@@ -74,7 +75,7 @@ def of_folder(path: Path, _seen: frozenset[Path] = frozenset()) -> Lineage:
         return [{"kind": "unknown", "sites": {source.name: {} for source in model.library}}]
     settings = stored_settings(read_mapping(folder.settings), folder.traits())
     earlier = of_folder(Path(settings.init_from), _seen | {path}) if settings.init_from else []
-    return [*earlier, of_run(settings, result, folder.events()) | {"floor": False}]
+    return [*earlier, of_run(settings, result, folder.events())]
 
 
 def adapted(places: Sequence[Path], images: int) -> dict[str, Any]:

@@ -52,7 +52,7 @@ class Request(Message):
     # The classes of which the census found enough images at the sites together.
     pooled_classes: list[int] | None = value()
     # The sum of the sites' class directions, for `label_check`, and whether this site's are in it.
-    directions: Arrays = section()
+    class_directions: Arrays = section()
     is_in_directions: bool = value(default=True)
     lineage: list[dict[str, Any]] | None = value()  # at the close, for the site's own model
 

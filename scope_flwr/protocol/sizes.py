@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from scope_flwr import wire
 from scope_flwr.algorithms import Arrays
 from scope_flwr.config import Settings
 from scope_flwr.protocol.checks import Refused
@@ -22,6 +23,7 @@ MOST_GROWTH = 30  # of a model's root mean square in one round, whatever the opt
 TOO_LARGE = "too large to be those of its images"
 _ADAM_STEP = 3  # Adam moves a value by about the rate in a step, and never by much more than this
 _ROUNDING = 1.001
+_OF_ALL_METHODS = (wire.COUNT, wire.HEAD, wire.PRIVATE_HEAD, wire.ASSESS)
 
 
 @dataclass(frozen=True)
@@ -61,12 +63,18 @@ def most_steps(settings: Settings, images: int) -> int:
     return settings.local_steps or settings.local_epochs * math.ceil(images / settings.batch_size)
 
 
-def check_sizes(sections: Mapping[str, Arrays], bounds: Bounds, settings: Settings) -> None:
-    """Raise Refused for the first section that is too large. The reason holds no value of it."""
+def check_sizes(
+    kind: str, sections: Mapping[str, Arrays], bounds: Bounds, settings: Settings
+) -> None:
+    """Raise Refused for the first section that is too large. The reason holds no value of it.
+
+    `kind` is the exchange's. In a method's own exchange, a section's name can mean anything.
+    """
+    is_scopes = kind == wire.TRAIN and "elma_temp" in settings.traits.reads
     wide = {
         name: {key: np.asarray(array, np.float64) for key, array in arrays.items()}
         for name, arrays in sections.items()
-        if name != "model"
+        if kind in _OF_ALL_METHODS or (is_scopes and name == "moments")
     }
     length = MOST_FEATURE_LENGTH * bounds.scale.feature_length if bounds.scale else math.inf
     tokens = MOST_TOKEN_SIZE * bounds.scale.token_size if bounds.scale else math.inf

@@ -42,7 +42,6 @@ def invoke(*words):
         ({"allow_models": ["facebook/dinov2-small"]}, {}, "allows only the models facebook"),
         ({"require_secure_aggregation": True}, {}, "requires secure aggregation"),
         ({"privacy_budget": 8}, {}, "requires dp_epsilon"),
-        ({"privacy_budget": 8}, {"dp_epsilon": 1, "max_per_class": 5}, "with max_per_class"),
         ({"privacy_budget": 2}, {"dp_epsilon": 3, "comm": 1}, "privacy_budget is ε = 2"),
         ({"min_class_images": 2}, {"group_pattern": r"(\d+)"}, "no group_pattern from a run"),
         ({"min_class_images": 2}, {"max_per_class": 1}, "no class with so many"),
@@ -54,6 +53,25 @@ def test_a_policy_refuses_what_it_forbids_and_says_why(sites, policy, given, cau
         sites.train(**given)
     (entry,) = audit_of(sites.root / "state/c")
     assert entry["refusal"].startswith("Its policy") and "fields" not in entry
+
+
+@pytest.mark.parametrize(
+    "given", [{"max_per_class": 5}, {"label_checks": False}, {"pixel_rule": 2}]
+)
+def test_a_private_run_cannot_change_what_epsilon_is_for(sites, given):
+    with pytest.raises(ScopeError, match=f"At a, b, c: With dp_epsilon .*{next(iter(given))}"):
+        sites.train(dp_epsilon=1, **given)
+
+
+def test_a_run_cannot_hide_a_sites_patients_by_an_older_reading(sites):
+    for site in "abc":
+        paths = sorted(
+            path.relative_to(sites.images / site) for path in sites.images.glob(f"{site}/*/*")
+        )
+        rows = [f"{path},{path.parent},p{number // 2}" for number, path in enumerate(paths)]
+        (sites.images / site / "labels.csv").write_text("\n".join(["path,label,subject_id", *rows]))
+    result = sites.train(dp_epsilon=3, comm=0, data_reading="first_release").result()
+    assert result["privacy"]["unit"] == "group"
 
 
 def test_a_policy_holds_at_every_request(sites):

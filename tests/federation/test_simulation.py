@@ -29,7 +29,7 @@ def test_the_run_folder(finished):
     assert result["test_accuracy"] > 0.9 and result["selected_round"] in (1, 2)
     adapter = 4 * 64 * 8 * (2 + 6) + (128 * 256 + 256 + 256 * 4 + 1) + 384
     assert result["upload_values"] == 2 * adapter + 3 * 129 + 4 * 2 * 128
-    assert result["setup_upload_values"] == 3 + 3 * 128 + 129 * 129 + 129 * 3
+    assert result["setup_upload_values"] == 2 * (3 + 3 * 128) + 129 * 129 + 129 * 3
     assert {"flwr", "torch"} <= json.loads((finished.path / "versions.json").read_text()).keys()
     curves = EventAccumulator(str(finished.path / "tensorboard")).Reload()
     assert [point.step for point in curves.Tensors("validation/accuracy")] == [0, 1, 2]

@@ -29,7 +29,7 @@ def test_the_demo_with_pretrained_weights_then_predict(tmp_path):
     assert len(result["clients"]) == 3
 
     printed = next(Path(os.environ["SCOPE_FLWR_CACHE"]).rglob("demo/printed"))
-    done = command("predict", "out", printed, "--output", "labels.csv", cwd=tmp_path)
+    done = command("predict", "out", printed, "--adapt", "--output", "labels.csv", cwd=tmp_path)
     assert float(re.search(r"Accuracy: (\S+)", done.stdout)[1]) == pytest.approx(
         result["test_accuracy"], abs=0.05
     )

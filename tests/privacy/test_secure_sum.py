@@ -141,7 +141,7 @@ def test_a_secure_run_repeats_bit_for_bit_and_has_a_report(run):
     first, second = run(**SECURE), run(**SECURE)
     assert first.model.read_bytes() == second.model.read_bytes()
     assert not any("loss" in own for e in first.events() for own in e.get("sites", {}).values())
-    assert "only sums over three sites" in write_report(first.path)[0].read_text()
+    assert "only their sums over three sites" in write_report(first.path)[0].read_text()
 
 
 def test_matching_at_the_sites_renumbers_experts_that_start_apart(run):
@@ -171,7 +171,7 @@ def test_a_round_survives_a_drop_out_and_shows_nothing_of_that_site(sites, tmp_p
     secure = sites.train(**SECURE, comm=1, select_by="last")
     sums, summed = readable_sums(sites.heard), "abcd" if stage == "open" else "abc"
     assert sums.pop(("train", 1)) == {tuple(summed)}
-    assert len(sums) == 4 and all(own == {tuple("abcd")} for own in sums.values())
+    assert len(sums) == 5 and all(own == {tuple("abcd")} for own in sums.values())
     assert bool(secure.result()["warnings"]) == (stage != "open")
 
     sites.folder, sites.loses = RunFolder(tmp_path / "clear"), lambda number, ins: False

@@ -179,6 +179,7 @@ def test_a_clear_deployment_goes_on_once_its_sites_allow_that(monkeypatch):
     for bundle in sites.bundles:
         with (bundle.path / "node.toml").open("a") as file:
             file.write("require_secure_aggregation = false\n")
+            file.write("report_small_classes = true\n")  # Otherwise the centre leaves those out.
     assert not sites.resume(model="vit", cache_dir="cache").result()["warnings"]
     for model in ("run", "sites/red/state/latest"):
         assert_same_models(sites.root / model, f"deployed/clear/finished/{model}")

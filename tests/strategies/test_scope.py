@@ -30,6 +30,7 @@ def strategy(**changes):
     settings = resolve(
         {"head_init": "random", "comm": 3, "private_blocks_count": 2}
         | {"calibrate": False, "flag_unfamiliar": False}
+        | {"secure_aggregation": False, "local_steps": 50}  # The made-up replies move that far.
         | changes
         | {"adapter_blocks": "odd"}
     )

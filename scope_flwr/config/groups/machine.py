@@ -89,7 +89,7 @@ class MachineSettings(Group):
     check_labels: bool = setting(
         True,
         "Stop if a site's classes seem to [carry each other's names](deployment.md#a-faulty-site)",
-        may_change=True,
+        role="pace",
         read_if=_has_class_sums,
         absent=False,
     )

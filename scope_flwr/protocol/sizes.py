@@ -78,6 +78,8 @@ def check_sizes(
     }
     length = MOST_FEATURE_LENGTH * bounds.scale.feature_length if bounds.scale else math.inf
     tokens = MOST_TOKEN_SIZE * bounds.scale.token_size if bounds.scale else math.inf
+    if "moments" in wide and _growth(sections.get("model", {}), bounds.start) > MOST_GROWTH:
+        tokens = math.inf  # Such weights give any tokens, and it is they that are judged.
     checks: dict[str, tuple[str, Callable[[Arrays], bool]]] = {
         "counts": ("class counts", lambda own: own["classes"].max() <= _ROUNDING * bounds.images),
         "features": ("sums of features", lambda own: _class_sums_fit(own, wide["counts"], length)),
@@ -143,23 +145,33 @@ def _familiar_fits(gram: np.ndarray, images: int) -> bool:
 
 def _overgrown(model: Arrays, bounds: Bounds, settings: Settings) -> str | None:
     """The name of an array that shows it, if the model has grown more than it can."""
-    # Batch normalisation's statistics follow the images, and not the optimiser.
-    names = [name for name in model if name in bounds.start and ".running_" not in name]
-    now, before = ({name: _size(own[name]) for name in names} for own in (model, bounds.start))
-    reach = 0.0
+    names, reach = _trained(model, bounds.start), 0.0
+    now = {name: _size([model[name]]) for name in names}
     if settings.optimizer == "adamw":
         relative = bounds.scale.rate if bounds.scale and settings.relative_lr else 1
         rate = settings.lr * max(1, settings.head_lr_scale, relative)
         reach = _ADAM_STEP * rate * bounds.steps
         if bounds.is_plain:
-            return next((name for name in names if now[name] > 2 * before[name] + reach), None)
-    values = [model[name].size for name in names]
-    after, start = (np.dot(values, np.square(list(own.values()))) ** 0.5 for own in (now, before))
-    if start and after > MOST_GROWTH * start + reach * sum(values) ** 0.5:
+            grown = (n for n in names if now[n] > 2 * _size([bounds.start[n]]) + reach)
+            return next(grown, None)
+    if _growth(model, bounds.start) > MOST_GROWTH and _size([model[n] for n in names]) > reach:
         return max(names, key=now.__getitem__)
     return None
 
 
-def _size(array: np.ndarray) -> float:
-    """The root mean square."""
-    return float(np.sqrt(np.square(array, dtype=np.float64).sum() / max(array.size, 1)))
+def _trained(model: Arrays, start: Arrays) -> list[str]:
+    """Batch normalisation's statistics follow the images, and not the optimiser."""
+    return [name for name in model if name in start and ".running_" not in name]
+
+
+def _growth(model: Arrays, start: Arrays) -> float:
+    """The model's size over its start's, or 1 if that cannot be told."""
+    names = _trained(model, start)
+    now, before = (_size([own[name] for name in names]) for own in (model, start))
+    return now / before if before else 1
+
+
+def _size(arrays: list[np.ndarray]) -> float:
+    """The root mean square of all their values."""
+    squares = sum(np.square(array, dtype=np.float64).sum() for array in arrays)
+    return math.sqrt(squares / max(sum(array.size for array in arrays), 1))

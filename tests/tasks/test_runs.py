@@ -173,6 +173,8 @@ def test_a_deployment_is_its_simulation(sites, tiny, scenes, findings, tmp_path,
             (scenes if task == "segmentation" else findings) / domain, sites.images / name
         )
     changes = {"task": task, "secure_aggregation": secure, "local_epochs": 2}
+    for number in range(3):  # A secure simulation has the floor on small classes.
+        sites.configs[number]["report_small_classes"] = not secure
     folder = sites.train(sites="a+b+c", **changes)
     twin = simulated(deployed(tiny, test_domain="d", **changes), sites.images, tmp_path / "twin")
     assert same(tensors(folder), tensors(twin))

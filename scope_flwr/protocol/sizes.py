@@ -150,7 +150,8 @@ def _overgrown(model: Arrays, bounds: Bounds, settings: Settings) -> str | None:
     if settings.optimizer == "adamw":
         relative = bounds.scale.rate if bounds.scale and settings.relative_lr else 1
         rate = settings.lr * max(1, settings.head_lr_scale, relative)
-        reach = _ADAM_STEP * rate * bounds.steps
+        # Past this, the decay itself overshoots and makes the weights grow in every step.
+        reach = _ADAM_STEP * rate * bounds.steps if rate * settings.weight_decay <= 2 else math.inf
         if bounds.is_plain:
             grown = (n for n in names if now[n] > 2 * _size([bounds.start[n]]) + reach)
             return next(grown, None)

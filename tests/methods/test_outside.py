@@ -309,6 +309,8 @@ def test_a_deployed_site_never_loads_a_file_that_a_run_names(sites, tmp_path, ke
     ):
         sites.train()
     sites.tamper = lambda _, ins: rewritten(ins, **{key: "compact"})
-    with pytest.raises(ScopeError, match=r"At a: It refuses the settings.*compact is not known"):
+    with pytest.raises(
+        ScopeError, match=r"At a, b, c: It refuses the settings.*compact is not known"
+    ):
         sites.resume()
     assert not (tmp_path / "ran").exists()

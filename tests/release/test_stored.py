@@ -16,6 +16,7 @@ from scope_flwr.deploy import server
 from scope_flwr.federation.simulation import simulate
 from scope_flwr.report import figures, read_run, read_study, save_figure, write_report
 from scope_flwr.runs.folder import RunFolder
+from scope_flwr.runs.held_out_file import SCORING_VERSION
 from tests.deploy.conftest import Sites
 from tests.experiments.test_study import planned
 from tests.helpers import FIRST_DEFAULTS, arguments, resume, same, tensors
@@ -170,7 +171,7 @@ def test_a_study_goes_on_without_repeating_its_runs(expected):
     invoke("benchmark", *arguments(expected["study"] | FIRST_DEFAULTS))
     assert trained() == rounds and len(list(Path("study/runs").iterdir())) == 2
     for run, model in zip(runs, models, strict=True):
-        assert same(model, tensors(run)) and run.result()["scoring_version"] == 2
+        assert same(model, tensors(run)) and run.result()["scoring_version"] == SCORING_VERSION
         assert list(run.path.glob("earlier/*/result.json"))
     assert "2 runs, 2 of them done" in invoke(
         "benchmark", *arguments(expected["study"] | FIRST_DEFAULTS)

@@ -73,10 +73,9 @@ def with_real_processes(test):
 
 @pytest.fixture(scope="module")
 def federation(tiny, tmp_path_factory):
-    with Federation(tmp_path_factory.mktemp("access"), tiny, "abc") as federation:
+    with Federation(tmp_path_factory.mktemp("access"), tiny, "abc", policy={}) as federation:
         federation.start_link()
         for name in "abc":
-            federation.configure(name, "require_secure_aggregation = true")
             federation.start_node(name)
         federation.bundle = Bundle.open(federation.coordinator, "coordinator")
         federation.operator = daemons.operator_port(federation.bundle)
@@ -184,7 +183,7 @@ def test_a_living_federation_takes_a_site_a_certificate_and_a_removal(federation
         given = deployed(tiny, comm=1, output_dir=tmp_path / name, **changes)
         return command("deploy", "run", federation.coordinator, *arguments(given))
 
-    assert "At a: Its policy requires secure_aggregation=true" in train("clear").stderr
+    assert "At a, b, c: Its policy requires secure aggregation" in train("clear").stderr
     assert train("first", secure_aggregation=True).returncode == 0
 
     own = federation.folder / "sites/d"
@@ -213,6 +212,6 @@ def test_a_living_federation_takes_a_site_a_certificate_and_a_removal(federation
     assert done.returncode == 0, done.stderr
     assert list(RunFolder(tmp_path / "second").result()["clients"]) == list("abcd")
 
-    deploy("remove-site", federation.coordinator, "d")
+    assert "Earlier models still hold" in deploy("remove-site", federation.coordinator, "d")
     wait_for(lambda: "Its key is not one of the sites'" in federation.said("d"))
     assert list(ask_statuses(federation.operator)) == list("abc")

@@ -107,7 +107,7 @@ def test_a_connection_is_known_as_this_users_only_while_it_is_open(ask):
 def test_the_public_port_refuses_every_call_but_the_nodes(federation, harmless, tmp_path):
     address, authority = f"127.0.0.1:{federation.port}", federation.bundle.authority
     paths = set(hosting.superlink_app(1).openapi()["paths"]) - {"/health"}
-    closed = {path for path in paths if not re.match("/v1/fleet/(?!(un)?register)", path)}
+    closed = {path for path in paths if not re.match("/v1/fleet/(?!(un)?register|get-)", path)}
     assert all(
         any(word in path for path in closed)
         for word in ("start-run", "register-node", "acquire-task")

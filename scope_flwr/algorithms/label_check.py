@@ -16,6 +16,9 @@ MOST_IMAGES = 4096  # on which a site tests what the means suggest
 # Other names must fit this well, and this much better than the site's own. Both are mean cosines
 # over the classes that would be renamed. Less will do where its own names do not fit at all.
 FIT_AND_GAIN, IF_NONE_FITS, NO_FIT = (0.4, 0.5), (0.2, 0.25), 0.05
+# In fewer directions, anything can fit. A pretrained ViT's features vary in 10 to 40.
+FEWEST_DIRECTIONS = 7
+CHANCE, _DRAWS = 0.01, 300  # with which unrelated classes may fit as well
 CERTAINTY = 0.999  # with which its images must bear that gain out
 
 
@@ -76,7 +79,32 @@ def likelier_names(
     margin = scipy.special.stdtrit(freedom, CERTAINTY) * np.sqrt(variances.sum())
     if sum(each.mean() for each in gains) < margin:
         return {}
+    # A style can reverse all the directions, as a negative does. No renaming fits as well as that.
+    if len(moved) > 2 and fit < -as_named:
+        return {}
+    if cosines[np.arange(len(common)), best].mean() <= _fit_by_chance(features, labels, theirs):
+        return {}
     return dict(zip(common[moved].tolist(), common[best[moved]].tolist(), strict=True))
+
+
+def _fit_by_chance(features: np.ndarray, labels: np.ndarray, theirs: np.ndarray) -> float:
+    """How well the best names seldom fit a site whose classes have nothing to do with theirs.
+
+    Some renaming always fits best, and it fits well where the features vary in few directions. The
+    unrelated classes are drawn from the ways in which this site's images vary within a class.
+    """
+    spread = features.astype(np.float64)
+    for label in np.unique(labels):
+        spread[labels == label] -= spread[labels == label].mean(axis=0)
+    scatter, freedom = spread.T @ spread, len(spread) - len(np.unique(labels))
+    # The directions in which they vary, by the participation ratio. Few images show fewer.
+    if np.trace(scatter) ** 2 * (1 / FEWEST_DIRECTIONS + 1 / freedom) < np.square(scatter).sum():
+        return np.inf
+    rng, fits = np.random.default_rng(0), []
+    for _ in range(_DRAWS):
+        cosines = _unit(rng.normal(size=(len(theirs), len(spread))) @ spread) @ theirs.T
+        fits.append(cosines[scipy.optimize.linear_sum_assignment(cosines, maximize=True)].mean())
+    return float(np.quantile(fits, 1 - CHANCE))
 
 
 def _unit(means: np.ndarray) -> np.ndarray:

@@ -127,6 +127,24 @@ def accused(sites, classes):
 
 
 @pytest.mark.parametrize("classes", [2, 4, 10])
+def test_sites_with_nothing_in_common_are_not_accused(classes):
+    """As under a backbone that does not suit the images: its features vary in few directions."""
+    rng, labels = np.random.default_rng(classes), np.repeat(np.arange(classes), 100)
+    for _ in range(20):
+        axes = rng.normal(size=(4, 64))
+        points = [rng.normal(size=(classes, 4))[labels] for _ in range(3)]
+        sites = [((own + rng.normal(size=own.shape)) @ axes, labels) for own in points]
+        assert accused(sites, classes) == []
+
+
+def test_a_style_that_reverses_every_direction_is_no_renaming():
+    rng, labels = np.random.default_rng(0), np.repeat(np.arange(3), 50)
+    means = rng.normal(size=(3, 64))[labels]
+    sites = [(sign * means + rng.normal(size=means.shape), labels) for sign in (1, 1, 1, -1)]
+    assert accused(sites, 3) == []
+
+
+@pytest.mark.parametrize("classes", [2, 4, 10])
 def test_styles_and_class_mixes_are_not_taken_for_wrong_names(classes):
     rng = np.random.default_rng(classes)
     for _ in range(20):

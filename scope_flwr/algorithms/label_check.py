@@ -10,8 +10,8 @@ import scipy
 
 from scope_flwr.algorithms import Arrays
 from scope_flwr.algorithms.layout import Shapes
+from scope_flwr.config.protection import FEWEST_IMAGES
 
-FEWEST_IMAGES = 5  # of a class, for its mean to count
 MOST_IMAGES = 4096  # on which a site tests what the means suggest
 # Other names must fit this well, and this much better than the site's own. Both are mean cosines
 # over the classes that would be renamed. Less will do where its own names do not fit at all.

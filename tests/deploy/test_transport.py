@@ -225,9 +225,10 @@ def echoes(federation, faults, size):
 
 @pytest.mark.slow
 @pytest.mark.flower
-def test_each_loss_is_made_good_and_flowers_own_node_is_named(tiny, tmp_path):
+def test_each_loss_is_made_good_and_flowers_own_node_is_named(tiny, tmp_path, monkeypatch):
+    # The link runs the echoing server, and `flwr run` imports it first to check the app.
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
     with Federation(tmp_path, tiny, "ab") as federation:
-        federation.variables["link"] = {"PYTHONPATH": str(ROOT)}
         federation.start_link()
         found = echoes(federation, echo.FAULTS, 2**21)
         print(json.dumps(found, indent=1))  # with each fault's seconds, for pytest -s

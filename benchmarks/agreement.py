@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from benchmarks.workload import CLASSES, Workload
-from scope_flwr.training.augment import Augmentation, augment
+from scope_flwr.training.augment import Augmentation
+from scope_flwr.training.batches import evened_counts
 from scope_flwr.training.step import FastPath, TrainStep
 from tests.oracle import dense_loss
 
@@ -20,6 +21,7 @@ def measure(given: Mapping[str, Any]) -> dict[str, Any]:
     arrays = work.images.read(batch), drawn, work.images.labels[batch]
     raw, draws, labels = (torch.tensor(array, device=device) for array in arrays)
     counts = np.bincount(work.images.labels, minlength=CLASSES)
+    counts = (evened_counts(counts) if settings.plans_steps else counts).astype(np.float32)
 
     client = work.client()
     client.network.train()
@@ -30,7 +32,10 @@ def measure(given: Mapping[str, Any]) -> dict[str, Any]:
 
     backbone, values, trained = work.dense_inputs()
     targets = {name: torch.tensor(value, device=device) for name, value in work.targets.items()}
-    pixels, prior = augment(raw, draws), torch.tensor(counts, device=device)
+    pixels, prior = (
+        Augmentation.of(settings)(raw, draws, labels)[0],
+        torch.tensor(counts, device=device),
+    )
     torch.manual_seed(0)
     loss = dense_loss(backbone, values, pixels, labels, settings, prior, targets)
     wanted, found = (

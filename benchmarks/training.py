@@ -34,7 +34,7 @@ def _product(work: Workload) -> Callable[[], int]:
     def task() -> int:
         client.network.load(work.values)
         client.train(Step(TRAIN, 1), TrainRequest(), Update())
-        return len(work.images) * work.settings.local_epochs
+        return len(work.images) * (work.settings.local_epochs or 1)
 
     return task
 

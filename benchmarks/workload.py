@@ -96,7 +96,8 @@ def settings_for(given: Mapping[str, Any]) -> Settings:
     own = {key: value for key, value in given.items() if key != "weights"}
     on_gpu = choose_runtime(own.get("device", "auto")).device.type == "cuda"
     # With the private adapters and all patches, every step is the dearest kind.
-    return resolve({"private_dropout": 0, **(_ON_GPU if on_gpu else _ON_CPU), **own})
+    dearest = {"private_dropout": 0, "token_keep": 1, "local_epochs": 1, "batch_size": 32}
+    return resolve({**dearest, **(_ON_GPU if on_gpu else _ON_CPU), **own})
 
 
 def images_per_second(tasks: Mapping[str, Callable[[], int]], repeats: int = 5) -> dict[str, float]:

@@ -74,7 +74,8 @@ class DualAdaptClient(FedAvgClient):
                 for weight in local_head.parameters():
                     weight.add_(torch.randn_like(weight), alpha=NUDGE)
         optimizer = torch.optim.SGD(local_head.parameters(), settings.client_lr)
-        sizes = (len(features), settings.batch_size, settings.local_epochs, settings.local_steps)
+        steps = settings.round_steps(len(features), len(self.site.classes))
+        sizes = (len(features), settings.batch_size, 1, steps)
         losses = []
         for batch in round_batches(*sizes, derive_rng(*self._name(step))):
             own = torch.from_numpy(features[batch]).to(self.learner.device)

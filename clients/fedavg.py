@@ -15,7 +15,7 @@ from scope_flwr.errors import SharedError
 from scope_flwr.models.encoding import Encoding
 from scope_flwr.protocol.common import TrainRequest, Update
 from scope_flwr.training import loop
-from scope_flwr.training.course import Course, epoch_by_epoch, one_span
+from scope_flwr.training.course import Course, epoch_by_epoch, one_span, planned
 from scope_flwr.training.learner import Losses
 from scope_flwr.training.step import Batch, FastPath, Scored
 from scope_flwr.wire import Step
@@ -36,8 +36,9 @@ class FedAvgClient(SiteClient):
     def train(self, step: Step, request: TrainRequest, reply: Update) -> None:
         """Train the loaded model on `objective`."""
         settings, site = self.settings, self.site
-        images = site.process_images * settings.local_epochs * settings.comm
-        course, fast = self._course(step, request), FastPath.of(self.learner, images)
+        course = self._course(step, request)
+        passes = sum(span.batches.size for span in course.spans) / len(site.train)
+        fast = FastPath.of(self.learner, round(site.process_images * passes * settings.comm))
         with self.timed("training", reply):
             self.seen = loop.train(self.learner, site.train, [self.objective], course, fast)
         reply.losses = self.seen.losses
@@ -70,13 +71,16 @@ class FedAvgClient(SiteClient):
 
     @functools.cached_property
     def log_prior(self) -> Tensor:
-        return self.learner.log_prior(self.site.train)
+        return self.learner.log_prior(self.site.train, evened=self.settings.plans_steps)
 
     def _course(self, step: Step, request: TrainRequest) -> Course:
         settings, images = self.settings, len(self.site.train)
         usual = step == Step(wire.TRAIN, step.round) and not (request.steps or request.progress)
-        if usual and settings.traits.model == "adapters":
+        if usual and settings.traits.model == "adapters" and not settings.plans_steps:
             return epoch_by_epoch(images, settings, step.round, self.site.name)
         start, end = request.progress or (n / settings.comm for n in (step.round - 1, step.round))
-        length = (settings.local_epochs, request.steps or settings.local_steps)
-        return one_span(images, settings, *length, (start, end), (*step, self.site.name))
+        name = (*step, self.site.name)
+        steps = request.steps or settings.round_steps(images, len(self.site.classes))
+        if settings.plans_steps:
+            return planned(self.site.train.labels, settings, steps, (start, end), name)
+        return one_span(images, settings, 1, steps, (start, end), name)

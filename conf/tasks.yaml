@@ -1,9 +1,13 @@
 # What goes with each task besides classification. `defaults` are laid over the recipe, and
-# `needs` gives each setting that can have only one value, with the reason.
+# `tuned` over that recipe alone. `needs` gives each setting that can have only one value, with the
+# reason.
 multilabel:
   methods: [scope, fedavg, fedprox, lora, frozen, local, centralized]
   networks: [vit_adapters, cnn, resnet, focalnet]
   defaults: {}
+  tuned:  # A crop or a dropped patch can remove a small finding.
+    crop_min_area: 0.85
+    token_keep: 1
   needs: &one_class_an_image
     tta_correction: [false, it moves an image from one class to another]
     site_centring: [false, it measures a site's style class by class]

@@ -72,12 +72,9 @@ class ArithStrategy(FedAvgStrategy):
 
     @property
     def _steps(self) -> int:
-        """The same at every site, whatever its size: by default, the mean site's epochs."""
-        settings = self.settings
-        epoch = math.ceil(
-            sum(self.task.sites.values()) / len(self.task.sites) / settings.batch_size
-        )
-        return settings.local_steps or epoch * settings.local_epochs
+        """The same at every site, whatever its size: by default, the mean site's."""
+        images = math.ceil(sum(self.task.sites.values()) / len(self.task.sites))
+        return self.settings.round_steps(images, len(self.task.classes))
 
     def _outer_step(self, mean: Arrays, last: Arrays, stages: int) -> Arrays:
         settings, start = self.settings, self.shared_part(self.latest)

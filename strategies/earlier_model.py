@@ -17,6 +17,7 @@ from scope_flwr.runs.model_file import Description, TrainedModel
 _SAME = (
     *("network", "network_width", "network_depth", "head_width", "backbone_projection"),
     *("adapter", "lora_alpha", "where", "num_experts", "expert_rank", "train_rule"),
+    "expert_form",
 )
 
 
@@ -32,7 +33,8 @@ def read_earlier(settings: Settings, fingerprint: str) -> tuple[TrainedModel, De
     adapters = any(name.startswith(("block", "encoder.adapters")) for name in model.shared)
     keys = [key for key in _SAME if adapters or key.startswith(("network", "head", "backbone"))]
     keys += ["adapter_blocks"] * adapters
-    keys += ["seed"] * (adapters and RULE_U in model.shared and not then.train_rule)  # its rule
+    has_fixed_rule = RULE_U in model.shared and not then.train_rule
+    keys += ["seed"] * (adapters and has_fixed_rule and then.expert_form == "kronecker")
     differing = {k: getattr(then, k) for k in keys if getattr(then, k) != getattr(settings, k)}
     if (then.traits.model, then.traits.head) != (settings.traits.model, settings.traits.head):
         differing["method"] = then.traits.name

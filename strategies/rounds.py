@@ -14,7 +14,7 @@ from flwr.common import Scalar
 
 from scope_flwr import wire
 from scope_flwr.algorithms import Arrays
-from scope_flwr.algorithms.layout import Shapes
+from scope_flwr.algorithms.layout import Shapes, taps_of
 from scope_flwr.protocol import common
 from scope_flwr.protocol.message import Exchange, Phase
 from scope_flwr.protocol.private import TRAIN as PRIVATE_TRAIN
@@ -45,7 +45,7 @@ class RoundStrategy(SiteStrategy):
         super().__init__(task, record)
         self.members = list(task.sites)  # the sites that train
         self.memory = Packet()
-        self.selection = Selection(task.settings, lambda event: self.record(event))
+        self.selection = Selection(task.settings, lambda event: self.record(event), task.validation)
         # The runs and sites that the model descends from, for the sites' own models.
         self.lineage: Callable[[], list[dict[str, Any]] | None] = lambda: None
         self._log = RoundLog(TASKS[task.settings.task])
@@ -106,7 +106,8 @@ class RoundStrategy(SiteStrategy):
     def feature_width(self) -> int:
         """Of what the head reads."""
         backbone = self.task.backbone
-        return int(backbone.width if self.settings.is_dense else backbone.feature_width)
+        dense = backbone.width * taps_of(self.settings)
+        return int(dense if self.settings.is_dense else backbone.feature_width)
 
     def add_stage(self, stage: stages.Stage) -> None:
         """Serve a further kind of exchange, or replace the stage that serves one."""

@@ -1,4 +1,4 @@
-"""The latest round, and the choice of the best one on the sites' validation images."""
+"""The latest round, and the choice of the one to keep on the sites' validation images."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from scope_flwr.algorithms import Arrays
-from scope_flwr.algorithms.scores import scores
+from scope_flwr.algorithms.scores import gap_error, scores
 from scope_flwr.config.groups import RunSettings
 from scope_flwr.config.groups.run import CLASSIFICATION
 from scope_flwr.strategies.base import Record
@@ -26,6 +26,8 @@ class Snapshot:
     judged: bool = False
     pooled: dict[str, float] = field(default_factory=dict)  # validation, from a secure sum
     groups: dict[str, int] = field(default_factory=dict)  # their images, if replies were added up
+    # Of the chosen round, if an earlier one scored higher: that one's "tallies" and "pooled".
+    best: dict[str, Any] = field(default_factory=dict)
 
     @property
     def model(self) -> Arrays:
@@ -42,8 +44,9 @@ class Snapshot:
 
 
 class Selection:
-    def __init__(self, settings: RunSettings, record: Record) -> None:
-        self._settings, self._record = settings, record
+    def __init__(self, settings: RunSettings, record: Record, images: Mapping[str, int]) -> None:
+        """`images` are each site's number of validation images, as far as they are known."""
+        self._settings, self._record, self._images = settings, record, images
         self.named = TASKS[settings.task].named
         self.latest = self.chosen = Snapshot(0)
         # Shown every round, for the held-out curve. Nothing comes back from it.
@@ -75,8 +78,26 @@ class Selection:
         if not scored or (measure := self._settings.select_by) == "last":
             return
         measure = measure if self._settings.task == CLASSIFICATION else "balanced_accuracy"
-        # Only sites that scored both rounds count. A tie goes to the later round.
-        competes = chosen.round or self._settings.select_start
-        best = chosen.validation(latest.tallies).get(measure, 0.0) if competes else 0.0
-        if latest.validation(chosen.tallies).get(measure, 0.0) >= best:
+        if not (chosen.round or self._settings.select_start):
             self.chosen = latest
+            return
+        # Only sites that scored both rounds count. A tie goes to the later round.
+        best = Snapshot(0, **chosen.best) if chosen.best else chosen
+        high = best.validation(latest.tallies).get(measure, 0.0)
+        own = latest.validation(best.tallies).get(measure, 0.0)
+        if own >= high:
+            self.chosen = latest
+        elif high - own < self._settings.select_margin * gap_error(high, own, self._worth(measure)):
+            # It is measured against the best again next time, or a slow decline would pass.
+            latest.best, self.chosen = {"tallies": best.tallies, "pooled": best.pooled}, latest
+
+    def _worth(self, measure: str) -> float:
+        """The number of images that the latest score is as steady as a share of."""
+        tallies = self.latest.tallies
+        if not tallies or self._settings.task != CLASSIFICATION:  # Others count pixels, or pairs.
+            return sum(n for site, n in self._images.items() if site in tallies or not tallies)
+        totals = np.sum(list(tallies.values()), axis=0)[1]
+        totals = totals[totals > 0]
+        if measure == "accuracy" or not len(totals):
+            return float(totals.sum())
+        return float(len(totals) ** 2 / (1 / totals).sum())

@@ -15,6 +15,8 @@ from safetensors.numpy import load_file
 from safetensors.torch import save_file
 
 from scope_flwr.algorithms.start import starting_values
+from scope_flwr.config import resolve
+from scope_flwr.config.library import conf
 from scope_flwr.federation.simulation import simulate
 from scope_flwr.models.backbone import load_backbone
 from scope_flwr.models.network import Network
@@ -22,12 +24,24 @@ from scope_flwr.runs.resume import reopen, resumed_settings
 
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "scope_flwr"]
-# With these, a run trains as one of release 0.1.0 did. CHANGELOG.md says so.
+# The tuned recipe that both earlier releases had on the ViT. CHANGELOG.md lists it.
+EARLIER_RECIPE = conf("by_epochs") | {"select_margin": 0}
+# With these as well, a run trains as one of release 0.1.0 did. CHANGELOG.md says so.
 FIRST_DEFAULTS = {"site_centring": False, "head_penalty": 0.3, "select_start": False}
 FIRST_DEFAULTS |= {"calibrate": False, "flag_unfamiliar": False, "estimate_new_site": False}
 FIRST_DEFAULTS |= {"even_batches": False, "reply_groups": None, "select_by": "accuracy"}
 FIRST_DEFAULTS |= {"backbone_guesses": True, "check_labels": False}
 TINTS = {"blue": (0, 0, 90), "green": (0, 90, 0), "grey": (30, 30, 30), "red": (90, 0, 0)}
+
+
+def as_then(given):
+    """Settings of an earlier release, with the defaults that its tuned recipe had."""
+    if given.get("recipe") == "paper":
+        return given
+    method = given.get("method", "scope").partition(",")[0]
+    kind = {"method": method} | {key: given[key] for key in ("network", "task") if key in given}
+    on_vit = resolve(kind).network == "vit_adapters"
+    return (EARLIER_RECIPE if on_vit else {"select_margin": 0}) | given
 
 
 def write_tiny_vit(folder, seed=0):

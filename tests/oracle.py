@@ -27,10 +27,14 @@ def dense_adapter(x, values, name, noisy):
     cosines = F.normalize(projected, dim=1) @ F.normalize(own("signatures"), dim=0)
     scores = cosines * torch.exp(torch.clamp(own("temperature"), max=math.log(100)))
     count = scores.shape[1]
-    noise = torch.randn(scores.shape, device=x.device) / count if noisy else 0
-    gate, best = (scores + noise).softmax(dim=1).max(dim=1)
-    experts = dense_experts(own("a"), own("b"), values["rule.u"], values["rule.v"])
-    added = sum((gate * (best == e))[:, None] * (tokens @ h) for e, h in enumerate(experts))
+    if own("a").ndim == 3:  # Low-rank experts, all of which serve every token.
+        gates, experts = count * scores.softmax(dim=1), own("a").mT @ own("b")
+    else:
+        noise = torch.randn(scores.shape, device=x.device) / count if noisy else 0
+        gate, best = (scores + noise).softmax(dim=1).max(dim=1)
+        gates = gate[:, None] * F.one_hot(best, count)
+        experts = dense_experts(own("a"), own("b"), values["rule.u"], values["rule.v"])
+    added = sum(gates[:, e, None] * (tokens @ h) for e, h in enumerate(experts))
     importance = scores.softmax(dim=1).sum(dim=0)
     balance = ((importance - importance.mean()) ** 2).mean() / importance.mean() ** 2
     return (added + own("bias")).reshape(*x.shape[:-1], -1), balance
@@ -85,5 +89,7 @@ def dense_objective(logits, features, balance, labels, settings, log_prior, targ
             spread, scale = (f.std(dim=0) - var.sqrt()) ** 2, var.mean()
         gap = settings.drift_lambda_mean * (f.mean(dim=0) - mean) ** 2
         drift = drift + (gap + settings.drift_lambda_var * spread).mean() / scale / len(features)
-    cross_entropy = F.cross_entropy(logits + log_prior, labels)
+    logs, share = (logits + log_prior).log_softmax(dim=1), settings.label_smoothing
+    prior = log_prior.exp() / log_prior.exp().sum()
+    cross_entropy = (1 - share) * F.nll_loss(logs, labels) - share * (logs * prior).sum(1).mean()
     return cross_entropy + settings.aux_loss_weight * balance + drift

@@ -1,26 +1,35 @@
 # scope-flwr run recipe=tuned
-# SCOPE's parts, started and trained so that a few epochs are enough.
+# SCOPE's parts, started and trained so that a hundred steps are enough.
 model: facebook/dinov2-small
 backbone_projection: null  # as the checkpoint has it
 private_blocks_count: 1
-adapter_blocks: early
+adapter_blocks: all
+where: every_qkv
+expert_form: low_rank
+decoder: deep
 train_rule: false
 common_start: true
 head_init: ridge
 own_head: true
 
+augment: general
 flip_prob: 0
 
 comm: 6
 select_by: balanced_accuracy
-local_epochs: 1
-optimizer: adamw
+select_margin: 2
+local_epochs: null  # The steps are planned.
+batch_size: 8
+token_keep: 0.5
+optimizer: muon
+momentum: 0.8
 lr: 0.01
 relative_lr: true
 head_lr_scale: 0.3
 lr_policy: cosine
 weight_decay: 0.01
 balanced_loss: true
+label_smoothing: 0.1
 private_dropout: 0.5
 even_batches: true
 

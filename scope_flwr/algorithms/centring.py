@@ -18,8 +18,8 @@ CLASSES_HELD = (
     0.75,
 )  # a site with few of the classes would remove what tells them from others
 IMAGES = (4, 32)
-EVIDENCE = (0.3, 0.6)
-MOST_NOVELTY = 0.75  # a stranger style moves the logits no further
+EVIDENCE = (0.28, 0.45)
+MOST_NOVELTY = 1  # a stranger style moves the logits no further
 
 
 def class_sums(features: np.ndarray, labels: np.ndarray, classes: int) -> Arrays:

@@ -10,6 +10,8 @@ from scope_flwr.errors import ScopeError
 
 SLICES = 64  # p, the number of Kronecker terms
 ROUTER_WIDTH = 256
+LOW_RANK_ROUTER_WIDTH = 16  # The published width would cost more than these experts do.
+DEEP_TAPS = 3  # The blocks that a deep decoder reads, and its head too.
 SUBCELLS = 4  # a side: what the decoder unfolds each patch into
 HEAD_WEIGHT, HEAD_BIAS, RULE_U, RULE_V = "head.weight", "head.bias", "rule.u", "rule.v"
 
@@ -47,6 +49,8 @@ class Layout:
     lora_scale: float | None = None  # if the adapters are LoRA's, and not mixtures of experts
     dense: bool = False  # whether the head reads each patch
     decoder_width: int = 0
+    low_rank: bool = False  # whether the experts are plain low-rank ones, and not Kronecker sums
+    taps: int = 1  # the number of blocks whose tokens are the features, side by side
 
     @classmethod
     def of(
@@ -80,6 +84,7 @@ class Layout:
                 f"{depth} blocks, and at least one is shared."
             )
         is_lora = settings.adapter == "lora"
+        low_rank = settings.expert_form == "low_rank" and not is_lora
         return cls(
             width=width,
             depth=depth,
@@ -89,18 +94,29 @@ class Layout:
             layers=("qkv", "proj") if settings.where == "every" else ("qkv",),
             experts=settings.num_experts,
             rank=settings.expert_rank,
-            train_rule=settings.train_rule and bool(blocks) and not is_lora,
+            train_rule=settings.train_rule and bool(blocks) and not (is_lora or low_rank),
             avg_tokens=settings.avg_tokens,
             feature_width=None if settings.is_dense else feature_width,
             fixed_length=settings.fixes_length,
             lora_scale=settings.lora_alpha / settings.expert_rank if is_lora else None,
             dense=settings.is_dense,
             decoder_width=settings.decoder_width * settings.is_dense,
+            low_rank=low_rank,
+            taps=taps_of(settings),
         )
 
     @property
     def head_inputs(self) -> int:
-        return self.feature_width or self.width
+        return self.feature_width or self.taps * self.width
+
+    @property
+    def tapped_blocks(self) -> list[int]:
+        """Evenly spaced, and ending with the last."""
+        return [-(-self.depth * number // self.taps) for number in range(1, self.taps + 1)]
+
+    @property
+    def decoder_shapes(self) -> Shapes:
+        return decoder_shapes(self.head_inputs, self.decoder_width, self.classes, self.taps > 1)
 
     @property
     def slots(self) -> list[Slot]:
@@ -120,12 +136,14 @@ class Layout:
         n = 3 * m if slot.layer == "qkv" else m
         if self.lora_scale:
             return {"a": (self.width, self.rank), "b": (self.rank, SLICES * n)}
+        experts, rank = self.experts, self.rank
+        router = LOW_RANK_ROUTER_WIDTH if self.low_rank else ROUTER_WIDTH
         return {
-            "a": (self.experts, SLICES, m, self.rank),
-            "b": (self.experts, SLICES, self.rank, n),
-            "router_weight": (self.width, ROUTER_WIDTH),
-            "router_bias": (ROUTER_WIDTH,),
-            "signatures": (ROUTER_WIDTH, self.experts),
+            "a": (experts, rank, self.width) if self.low_rank else (experts, SLICES, m, rank),
+            "b": (experts, rank, SLICES * n) if self.low_rank else (experts, SLICES, rank, n),
+            "router_weight": (self.width, router),
+            "router_bias": (router,),
+            "signatures": (router, experts),
             "temperature": (1,),
             "bias": (SLICES * n,),
         }
@@ -139,7 +157,7 @@ class Layout:
         """The parameters that a client uploads."""
         shapes = self.adapter_shapes(self.shared_slots)
         shapes |= {HEAD_WEIGHT: (self.classes, self.head_inputs), HEAD_BIAS: (self.classes,)}
-        shapes |= decoder_shapes(self.width, self.decoder_width, self.classes)
+        shapes |= self.decoder_shapes
         if self.train_rule:
             shapes |= dict.fromkeys((RULE_U, RULE_V), (SLICES, SLICES))
         return shapes
@@ -148,11 +166,17 @@ class Layout:
         return dict.fromkeys(("mean", "var"), (self.depth - self.private_blocks, self.width))
 
 
-def decoder_shapes(width: int, channels: int, classes: int) -> Shapes:
+def taps_of(settings: Settings) -> int:
+    return DEEP_TAPS if settings.is_dense and settings.decoder == "deep" else 1
+
+
+def decoder_shapes(width: int, channels: int, classes: int, deep: bool) -> Shapes:
     """Its convolutions, by their outputs, inputs and side."""
     n = channels
     layers = {"cells": (n * SUBCELLS**2, width, 1), "stem": (n, 3, 3), "down": (n, n, 3)}
     layers |= {"mix": (2 * n, 2 * n, 3), "narrow": (n, 2 * n, 3), "join": (n, 2 * n, 1)}
+    if deep:
+        layers |= {"stem": (n, 3, 5), "fine": (n, n, 3), "join": (n, 2 * n, 3)}
     shapes: Shapes = {}
     for name, (outputs, inputs, side) in (layers | {"out": (classes, n, 3)}).items() if n else ():
         shapes[f"decoder.{name}.weight"] = (outputs, inputs, side, side)

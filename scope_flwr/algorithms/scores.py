@@ -36,3 +36,13 @@ def scores(counts: np.ndarray) -> dict[str, float]:
         "accuracy": float(right.sum() / total.sum()),
         "balanced_accuracy": float((right[present] / total[present]).mean()),
     }
+
+
+def gap_error(first: float, second: float, images: float) -> float:
+    """The standard error of the gap between two shares of that many images each.
+
+    Each gets one more success and one more failure (Agresti and Caffo, 2000), so that a perfect
+    score of a few images is not taken for certain.
+    """
+    shares = (np.array([first, second]) * images + 1) / (images + 2)
+    return float(np.sqrt((shares * (1 - shares)).sum() / (images + 2)))

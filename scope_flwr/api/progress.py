@@ -13,7 +13,7 @@ from scope_flwr.algorithms.scores import NAMES, titled
 from scope_flwr.api.output import console
 from scope_flwr.errors import ScopeError
 from scope_flwr.runs.folder import RunFolder
-from scope_flwr.runs.metrics import describe
+from scope_flwr.runs.metrics import describe, duration
 from scope_flwr.tasks import TASKS
 
 
@@ -25,7 +25,8 @@ class Watcher(Progress):
         super().__init__(
             *columns, console=out, transient=True, disable=out.quiet or not out.is_terminal
         )
-        self._folder = folder
+        self._folder, self._rounds = folder, rounds
+        self._began: float | None = None  # The last event before a round's training.
         # A resumed run takes its last lines back, so lines are told apart by their time stamps.
         self._shown = {event["time"] for event in folder.events()}
         self._stamp = (0, 0)
@@ -45,8 +46,21 @@ class Watcher(Progress):
             for event in self._folder.events():
                 if event["time"] not in self._shown:
                     self._shown.add(event["time"])
-                    self.show(describe(event))
+                    self.show(describe(event) + self._time_left(event))
                     self.update(self._task, description="Training", completed=event["round"])
+
+    def _time_left(self, event: dict[str, Any]) -> str:
+        """At the pace of the round that has just ended."""
+        if event["event"] not in ("setup", "resumed", "train"):
+            self._began = self._began or event["time"]
+            return ""
+        began, self._began = self._began, event["time"]
+        left = (self._rounds - event["round"]) * (event["time"] - (began or event["time"]))
+        return (
+            f" ({duration(left)} of training left)"
+            if event["event"] == "train" and left >= 60
+            else ""
+        )
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from rich.console import Console
 from scope_flwr.api.output import console, warn
 from scope_flwr.api.progress import show_result, watching
 from scope_flwr.config import VIT, Settings, resolve
-from scope_flwr.config.arguments import with_files
+from scope_flwr.config.arguments import chooses, with_files
 from scope_flwr.config.unread import unread_warnings
 from scope_flwr.errors import ScopeError
 from scope_flwr.federation.methods import check_method, check_start
@@ -41,7 +41,7 @@ def run(*files: PathLike, quiet: bool = False, **settings: Any) -> Run:
     """Simulate one federation on Flower and Ray, and score it.
 
     `settings` are those of docs/settings.md, and win over any YAML `files`. `quiet` hides the
-    progress, but no warning.
+    progress, but no warning. With `choose_by`, it first chooses among the settings that are lists.
     """
     return start_run(with_files(files, settings), console(quiet=quiet))
 
@@ -61,8 +61,13 @@ def resume(
 
 
 def start_run(given: Mapping[str, Any], out: Console) -> Run:
-    settings = resolve(given)
-    warn(unread_warnings(given, settings))
+    if chooses(given):
+        from scope_flwr.api.choices import choose_for_a_run
+
+        settings = choose_for_a_run(given, out)
+    else:
+        settings = resolve(given)
+        warn(unread_warnings(given, settings))
     if settings.sites:
         raise ScopeError("sites= names a real federation. Start it with `scope-flwr deploy run`.")
     folder = RunFolder.of(settings)

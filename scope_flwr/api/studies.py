@@ -11,11 +11,14 @@ from typing import Any
 
 from rich.console import Console
 
+from scope_flwr.api.choices import run_trials
 from scope_flwr.api.output import console, warn
 from scope_flwr.api.runs import PathLike
 from scope_flwr.api.study_output import print_tables
 from scope_flwr.config.arguments import with_files
-from scope_flwr.experiments.jobs import Job, make_jobs, shard_of
+from scope_flwr.data.catalog import Catalog
+from scope_flwr.experiments.choosing import as_chosen, contests_of
+from scope_flwr.experiments.jobs import Job, JobMaker, shard_of, turns_of
 from scope_flwr.experiments.marks import notes
 from scope_flwr.experiments.results import accuracy, kept_round_0, unadapted
 from scope_flwr.experiments.runner import hold_shard, run_jobs
@@ -69,27 +72,40 @@ def study(*files: PathLike, shard: str = "1/1", quiet: bool = False, **settings:
 def run_study(given: Mapping[str, Any], shard: str, out: Console) -> StudyTable:
     plan = expand_study(given)
     warn(plan.warnings)
-    shard_of([], shard)  # refuse a mistyped shard before any slow check
+    turns = turns_of(shard)  # A mistyped shard is refused before any slow check.
     out.print("Checking the data and the backbones")
     catalog = catalog_of(plan.rows[0].settings.replace(test_domain=None))
     with ExitStack() as held:
-        jobs, warnings = make_jobs(plan, catalog, held)
+        make = JobMaker(plan, catalog, held)
+        jobs = make.of_the_table()
+        contests = contests_of(plan, jobs, catalog, make) if plan.choose_by else []
         out.print(*catalog.notes, sep="\n")
-        warn(warnings)
-        mine = shard_of(jobs, shard)
-        waiting = [job for job in mine if job.status != "finished"]
-        hold_shard(plan.folder, waiting, held)
-        runs = "1 run" if len(mine) == 1 else f"{len(mine)} runs"
-        out.print(f"{runs}, {len(mine) - len(waiting)} of them done, in {plan.folder}")
+        warn(make.warnings)
+        mine, trials = shard_of(jobs, shard), []
+        if not contests:
+            hold_shard(plan.folder, [job for job in mine if job.status != "finished"], held)
         try:
-            with out.status("Training"):
-                run_jobs(plan.folder, waiting, catalog, _Progress(plan, waiting, out).done)
+            if contests:  # A shard takes whole contests, so that it never waits for another.
+                trials = run_trials(plan, contests[turns], catalog, held, out)
+                winners = filter(None, (contest.winner() for contest in contests[turns]))
+                mine = [winner.run for winner in winners]
+                hold_shard(plan.folder, [job for job in mine if job.status != "finished"], held)
+            _train(plan, mine, catalog, out)
         finally:  # also after Ctrl-C: the table then shows what there is
-            summary = summarise(plan, jobs)
+            summary = summarise(*as_chosen(plan, contests)) if contests else summarise(plan, jobs)
             write_tables(plan.folder, summary)
     print_tables(out, summary)
     out.print(f"Tables and summary.json are in {plan.folder}")
-    return StudyTable(plan.folder, summary, sum(job.status == "failed" for job in mine), len(mine))
+    statuses = list({job.folder: job.status for job in [*trials, *mine]}.values())
+    return StudyTable(plan.folder, summary, statuses.count("failed"), len(statuses))
+
+
+def _train(plan: Study, jobs: list[Job], catalog: Catalog, out: Console) -> None:
+    waiting = [job for job in jobs if job.status != "finished"]
+    runs = "1 run" if len(jobs) == 1 else f"{len(jobs)} runs"
+    out.print(f"{runs}, {len(jobs) - len(waiting)} of them done, in {plan.folder}")
+    with out.status("Training"):
+        run_jobs(plan.folder, waiting, catalog, _Progress(plan, waiting, out).done)
 
 
 class _Progress:

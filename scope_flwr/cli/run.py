@@ -8,11 +8,13 @@ import typer
 from scope_flwr.api.output import console
 from scope_flwr.cli.common import SettingArguments
 from scope_flwr.config import read_arguments, resolve
+from scope_flwr.config.arguments import chooses
 
 
 def run(arguments: SettingArguments = None) -> None:
     """Simulate one federation on Flower and Ray, and score it."""
-    resolve(given := read_arguments(arguments or []))  # a typo need not wait for the imports
+    if not chooses(given := read_arguments(arguments or [])):
+        resolve(given)  # A typo need not wait for the imports.
     from scope_flwr.api.runs import start_run
 
     start_run(given, console())

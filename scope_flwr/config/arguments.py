@@ -38,6 +38,11 @@ def with_files(files: Iterable[str | os.PathLike[str]], given: Mapping[str, Any]
     return {key: value for content in (*from_files, given) for key, value in content.items()}
 
 
+def chooses(given: Mapping[str, Any]) -> bool:
+    """Whether a run is to choose among several settings first."""
+    return bool(given.keys() & {"choose_by", "draws"})
+
+
 class _TextLoader(yaml.BaseLoader):
     """Keeps values as text, as on the command line: YAML would turn a domain `no` into false."""
 

@@ -49,7 +49,8 @@ class Setting:
         if isinstance(value, list | tuple) or (not has_commas and "," in str(value)):
             raise ScopeError(
                 f"{self.name}={value} gives several values, which means a sweep; one run takes "
-                "one. Write a list with +, as in adapter_blocks=1+3+6, and decimals with a point."
+                "one, or chooses with choose_by=source_site. Write a list with +, as in "
+                "adapter_blocks=1+3+6, and decimals with a point."
             )
         if self.optional and (value is None or str(value).lower() in _EMPTY):
             return None

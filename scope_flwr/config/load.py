@@ -5,18 +5,21 @@ from pathlib import Path
 from typing import Any
 
 from scope_flwr.config import descriptions
-from scope_flwr.config.arguments import read_arguments
+from scope_flwr.config.arguments import read_arguments, read_file
 from scope_flwr.config.declaration import BY_RECIPE, UNSAID, Setting
 from scope_flwr.config.groups import SHARED, keys_of
 from scope_flwr.config.groups.data import NO_DATASET
 from scope_flwr.config.groups.run import CLASSIFICATION, SEGMENTATION, VIT
-from scope_flwr.config.library import dataset_key, named_dataset, network_entry, recipe_entry
+from scope_flwr.config.library import conf, dataset_key, named_dataset, network_entry, recipe_entry
 from scope_flwr.config.method import Method, Traits
+from scope_flwr.config.policies import policy_values
 from scope_flwr.config.protection import check_protection, protected_values
 from scope_flwr.config.registry import find_method, is_method_file, our_settings
 from scope_flwr.config.settings import Settings
 from scope_flwr.config.tasks import check_task, for_task, task_values
 from scope_flwr.errors import ScopeError, suggest
+
+_OF_THE_ADAPTERS = ("adapter_blocks", "where", "expert_form", "num_experts", "expert_rank")
 
 
 def load_settings(arguments: Sequence[str] = ()) -> Settings:
@@ -35,7 +38,8 @@ def resolve(given: Mapping[str, Any]) -> Settings:
     if "class_descriptions" in given:
         given = {**given, "class_descriptions": descriptions.inline(given["class_descriptions"])}
     user = {key: declared[key].convert(value) for key, value in given.items()}
-    values = _recipe(user, method, lead, declared) | method.defaults
+    values = _recipe(user, method, lead, declared)
+    values |= _kind_of_model(values | user) | method.defaults
     if user.get("sites"):
         values |= {"dataset": NO_DATASET, "partition": "domain"}
     from_dataset = named_dataset((values | user)["dataset"]).get("settings", {})
@@ -44,7 +48,8 @@ def resolve(given: Mapping[str, Any]) -> Settings:
     unfit |= set() if user.get("task", CLASSIFICATION) == CLASSIFICATION else {"num_classes"}
     unfit |= set() if values["network"] == VIT else {"image_size"}
     values |= {key: value for key, value in from_dataset.items() if key not in unfit} | user
-    values |= task_values(values["task"], user)
+    values |= policy_values(values | method.fixed, {*user, *method.defaults})
+    values |= task_values(values, user)
     values |= protected_values(values, user)
     for key, value in method.fixed.items():
         if user.get(key, fixed := declared[key].convert(value)) != fixed:
@@ -123,6 +128,8 @@ def _recipe(
     its_network = leads.get("network", VIT)
     network = user.get("network") or (VIT if user.get("task") == SEGMENTATION else its_network)
     whole = network_entry(network).get("settings", {})
+    if recipe == "tuned" and (whole or user.get("dp_epsilon", method.defaults.get("dp_epsilon"))):
+        values |= conf("by_epochs")
     if whole or its_network == VIT:  # so a whole network's recipe never reaches the ViT
         sizes = () if network == its_network else ("model", "network_width", "network_depth")
         values |= whole | {key: value for key, value in leads.items() if key not in sizes}
@@ -136,6 +143,20 @@ def _recipe(
                 f"method={method.name} takes {key}={' or '.join(allowed)}{for_it}, not {value}."
             )
     return values | chosen
+
+
+def _kind_of_model(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The defaults that follow from an earlier model, or from asking for a trained rule."""
+    found = {"expert_form": "kronecker"} if values["train_rule"] else {}
+    earlier = Path(values["init_from"] or "", "settings.yaml").expanduser()
+    if values["init_from"] and earlier.is_file():
+        then = as_stored(read_file(earlier))
+        if then.get("comm"):  # A closed-form head alone suits any adapters.
+            found = {key: then[key] for key in _OF_THE_ADAPTERS if key in then}
+    if "kronecker" in (values["expert_form"], found.get("expert_form")):
+        # Muon's steps are sized for plain matrices.
+        found |= {"optimizer": "adamw"} if values["optimizer"] == "muon" else {}
+    return found
 
 
 def _with_absolute_paths(values: dict[str, Any]) -> dict[str, Any]:

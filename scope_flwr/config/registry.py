@@ -14,7 +14,7 @@ from scope_flwr.config.settings import Settings
 from scope_flwr.errors import ScopeError, suggest
 
 ENTRY_POINTS = "scope_flwr.methods"
-STUDY_KEYS = ("seeds", "selection", "score", "variants")
+STUDY_KEYS = ("seeds", "selection", "score", "variants", "choose_by", "draws")
 
 _OURS = CONF / "methods"
 _RESERVED = {

@@ -29,10 +29,14 @@ def for_task(method: Method, task: str) -> Method:
     return dataclasses.replace(method, **changes)
 
 
-def task_values(task: str, user: Mapping[str, Any]) -> dict[str, Any]:
-    """What to lay over a run's values."""
-    entry = conf("tasks").get(task, {"defaults": {}, "needs": {}})
-    changes = {key: value for key, value in entry["defaults"].items() if key not in user}
+def task_values(values: Mapping[str, Any], user: Mapping[str, Any]) -> dict[str, Any]:
+    """What to lay over a run's `values`."""
+    entry = conf("tasks").get(task := values["task"], {"defaults": {}, "needs": {}})
+    is_tuned = values["recipe"] == "tuned" and values["network"] == VIT
+    defaults = entry["defaults"] | (entry.get("tuned", {}) if is_tuned else {})
+    if "augment" in user:  # A policy that was asked for keeps its own crop.
+        defaults.pop("crop_min_area", None)
+    changes = {key: value for key, value in defaults.items() if key not in user}
     for key, (needed, reason) in entry["needs"].items():
         if user.get(key, needed) != needed:
             raise ScopeError(

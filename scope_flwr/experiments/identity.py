@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from scope_flwr.config import PACE, Settings, method_of, stored_settings
+from scope_flwr.config import PACE, Settings, method_of, policies, stored_settings
 from scope_flwr.config.components import user_code_digest
 from scope_flwr.config.groups.model import can_solve_own_head
 from scope_flwr.config.groups.run import CLASSIFICATION
@@ -56,6 +56,11 @@ def identity(settings: Settings, data: str, backbone: list[Any]) -> str:
 
         rule = code_digest(source_of(load_rule(settings.agg_strategy)))
     code = [RESULTS_VERSION, method.versions, user_code_digest(method), rule]
+    if not policies.is_ours(settings.augment):
+        from scope_flwr.training.own_augment import OwnAugmentation
+
+        own = OwnAugmentation.named(settings.augment)
+        code.append(own and own.digest)
     if settings.dp_epsilon:  # the private runs of release 0.2.0 had too little noise
         code.append(PRIVACY_VERSION)
     return _identity(settings, data, backbone, code)

@@ -29,9 +29,12 @@ class Job:
     settings: Settings
     folder: RunFolder
     overlaps: bool = False  # some held-out images are also in another domain
+    choice: dict[str, Any] | None = None  # With choose_by: the candidates, and the chosen one.
 
     @property
     def status(self) -> str:
+        if self.choice and self.choice["chosen"] is None:
+            return "missing"
         if (result := self.folder.result()) is not None:
             # Each scoring version has changed how a model adapts to the held-out images.
             adapted = self.settings.adapts and "test_images" in result
@@ -50,75 +53,98 @@ def held_out_domains(study: Study, catalog: Catalog) -> Sequence[str | None]:
     return [domain for domain in catalog.domains if not named or domain in named]
 
 
-def make_jobs(study: Study, catalog: Catalog, held: ExitStack) -> tuple[list[Job], list[str]]:
-    """Check every row's backbone and data, which `held` keeps in the cache. Also give warnings."""
-    from scope_flwr.models.backbones.facts import Facts
-    from scope_flwr.models.encoders import open_backbone
+class JobMaker:
+    """Checks a run's backbone and data, which `held` keeps in the cache, and names its folder."""
 
-    warnings: dict[str, None] = {}
+    def __init__(self, study: Study, catalog: Catalog, held: ExitStack) -> None:
+        self._study, self._catalog, self._held = study, catalog, held
+        self.warnings: dict[str, None] = {}
+        self._dataset = functools.cache(self._open_dataset)
+        self._backbone = functools.cache(_backbone)
+        self._overlapping = functools.cache(_overlapping)
+        for row in study.rows:
+            check_method(row.settings)
+        self._earlier = runs_of_the_first_release(study.folder)
 
-    @functools.cache
-    def dataset(reading: tuple[Any, ...], domain: str | None) -> Dataset:
+    def __call__(self, row: int, settings: Settings) -> Job:
+        named = (settings.network, settings.model, settings.image_size, settings.pretrained)
+        sizes, weights = self._backbone(*named, _facts(settings))
+        if sizes:
+            Layout.of(settings, sizes[0], sizes[1], len(self._catalog.classes))
+            used_tower(settings, sizes[2])
+        reading, domain = tuple(getattr(settings, key) for key in _READING), settings.test_domain
+        opened = self._dataset(reading, None, self._study.rows[0].settings.source_domains)
+        if opened.window != settings.window:  # The range is fitted to the sources alone.
+            opened = self._dataset(reading, domain, settings.source_domains)
+        data = opened.fingerprint
+        digest = identity(settings, data, weights)
+        name = f"{slug(settings.traits.name)}-{slug(domain or settings.protocol)}-{settings.seed}"
+        path = self._study.folder / "runs" / f"{name}-{digest}"
+        if self._earlier and not path.exists():
+            unfinished = self._earlier.get(identity(settings, data, weights[:1]), path)
+            path = self._earlier.get(digest, unfinished)
+        settings = settings.replace(output_dir=str(path))
+        return Job(row, settings, RunFolder(path), domain in self._overlapping(opened))
+
+    def of_the_table(self) -> list[Job]:
+        """Seed by seed, so that a study cut short still has whole rows."""
+        study = self._study
+        return [
+            self(index, row.settings.replace(seed=seed, test_domain=domain))
+            for seed in study.seeds
+            for domain in held_out_domains(study, self._catalog)
+            for index, row in enumerate(study.rows)
+        ]
+
+    def _open_dataset(
+        self, reading: tuple[Any, ...], domain: str | None, sources: str | None
+    ) -> Dataset:
         changes = dict(zip(_READING, reading, strict=True))
-        settings = study.rows[0].settings.replace(test_domain=domain, **changes)
-        opened = held.enter_context(dataset_of(settings, catalog))
-        warnings.update(dict.fromkeys(problem.message for problem in opened.catalog.problems))
+        changes |= {"test_domain": domain, "source_domains": sources}
+        settings = self._study.rows[0].settings.replace(**changes)
+        opened = self._held.enter_context(dataset_of(settings, self._catalog))
+        self.warnings.update(dict.fromkeys(problem.message for problem in opened.catalog.problems))
         return opened
 
-    @functools.cache
-    def backbone(
-        network: str, model: str, size: int, pretrained: bool, facts: Facts
-    ) -> tuple[Any, ...]:
-        opened = open_backbone(network, model, size, pretrained, facts)
-        sizes = (opened.width, opened.depth, opened.text) if network == VIT else None
-        return sizes, [opened.fingerprint, opened.mean, opened.std]
 
-    @functools.cache
-    def overlapping(opened: Dataset) -> set[str]:
-        pairs = set(zip(opened.digests, (s.domain for s in opened.catalog.samples), strict=True))
-        copies = Counter(digest for digest, _ in pairs)
-        return {domain for digest, domain in pairs if copies[digest] > 1}
+def make_jobs(study: Study, catalog: Catalog, held: ExitStack) -> tuple[list[Job], list[str]]:
+    """A job for each row, fold and seed, and the data's warnings."""
+    make = JobMaker(study, catalog, held)
+    return make.of_the_table(), list(make.warnings)
 
-    for row in study.rows:
-        check_method(row.settings)
-    jobs, domains = [], held_out_domains(study, catalog)
-    earlier = runs_of_the_first_release(study.folder)
-    for seed in study.seeds:  # seed by seed, so that a study cut short still has whole rows
-        for domain in domains:
-            for index, row in enumerate(study.rows):
-                settings = row.settings.replace(seed=seed, test_domain=domain)
-                sizes, weights = backbone(
-                    settings.network,
-                    settings.model,
-                    settings.image_size,
-                    settings.pretrained,
-                    Facts.of(settings),
-                )
-                if sizes:
-                    Layout.of(settings, sizes[0], sizes[1], len(catalog.classes))
-                    used_tower(settings, sizes[2])
-                reading = tuple(getattr(settings, key) for key in _READING)
-                if (opened := dataset(reading, None)).window != settings.window:
-                    opened = dataset(reading, domain)  # the range is fitted to the sources alone
-                data = opened.fingerprint
-                digest = identity(settings, data, weights)
-                name = f"{slug(settings.traits.name)}-{slug(domain or settings.protocol)}-{seed}"
-                path = study.folder / "runs" / f"{name}-{digest}"
-                if earlier and not path.exists():
-                    unfinished = earlier.get(identity(settings, data, weights[:1]), path)
-                    path = earlier.get(digest, unfinished)
-                settings = settings.replace(output_dir=str(path))
-                jobs.append(Job(index, settings, RunFolder(path), domain in overlapping(opened)))
-    return jobs, list(warnings)
+
+def _facts(settings: Settings) -> Any:
+    from scope_flwr.models.backbones.facts import Facts
+
+    return Facts.of(settings)
+
+
+def _backbone(network: str, model: str, size: int, pretrained: bool, facts: Any) -> tuple[Any, ...]:
+    from scope_flwr.models.encoders import open_backbone
+
+    opened = open_backbone(network, model, size, pretrained, facts)
+    sizes = (opened.width, opened.depth, opened.text) if network == VIT else None
+    return sizes, [opened.fingerprint, opened.mean, opened.std]
+
+
+def _overlapping(opened: Dataset) -> set[str]:
+    pairs = set(zip(opened.digests, (s.domain for s in opened.catalog.samples), strict=True))
+    copies = Counter(digest for digest, _ in pairs)
+    return {domain for digest, domain in pairs if copies[digest] > 1}
 
 
 def shard_of(jobs: list[Job], shard: str) -> list[Job]:
-    """The distinct runs of shard `i/n`. A job array may count from 0 or from 1."""
-    number, _, count = shard.partition("/")
-    if not (number.isdigit() and count.isdigit() and int(number) <= int(count) and int(count)):
-        raise ScopeError(f"--shard {shard} must be i/n, with i from 0 to n−1 or from 1 to n.")
+    """The distinct runs of shard `i/n`."""
     distinct = list({job.folder: job for job in jobs}.values())
     # Dealt row by row, so that no shard gets all the slow runs.
     by_row = sorted(distinct, key=lambda job: job.row)
-    mine = {job.folder for job in by_row[int(number) % int(count) :: int(count)]}
+    mine = {job.folder for job in by_row[turns_of(shard)]}
     return [job for job in distinct if job.folder in mine]
+
+
+def turns_of(shard: str) -> slice:
+    """What shard `i/n` takes of a list. A job array may count from 0 or from 1."""
+    number, _, count = shard.partition("/")
+    if not (number.isdigit() and count.isdigit() and int(number) <= int(count) and int(count)):
+        raise ScopeError(f"--shard {shard} must be i/n, with i from 0 to n−1 or from 1 to n.")
+    return slice(int(number) % int(count), None, int(count))

@@ -1,6 +1,7 @@
 """The marks on a study's rows and cells, and the notes that explain them."""
 
 import string
+from collections import Counter
 from typing import Any
 
 IN_EVERY_RUN, IN_SOME_RUNS = "†", "‡"
@@ -27,11 +28,23 @@ def round_0_mark(row: dict[str, Any], domains: list[str]) -> str:
 
 
 def notes(summary: dict[str, Any]) -> list[str]:
-    """A sentence for each mark that the table has."""
+    """A sentence for each mark that the table has, and for each row that chose its settings."""
     spans = [*([domain] for domain in summary["domains"]), summary["domains"]]
     used = {round_0_mark(row, domains) for row in summary["rows"] for domains in spans}
     lacks = [f"({letter}) Lacks {words}." for words, letter in _letters(summary).items()]
-    return lacks + [f"{mark} {words}" for mark, words in _ROUND_0.items() if mark in used]
+    rounds = [f"{mark} {words}" for mark, words in _ROUND_0.items() if mark in used]
+    return lacks + rounds + [said for row in summary["rows"] if (said := _choices(row))]
+
+
+def _choices(row: dict[str, Any]) -> str | None:
+    """What the row's folds and seeds chose, if they did."""
+    chosen = Counter(
+        " ".join(f"{k}={v}" for k, v in choice["chosen"].items() if k not in row["settings"])
+        for run in row["runs"]
+        if (choice := run.get("choice")) and choice["chosen"] and len(choice["candidates"]) > 1
+    )
+    said = [f"{words} in {count} of {chosen.total()}" for words, count in chosen.most_common()]
+    return f"{row['label']} chose {'; '.join(said)}." if said else None
 
 
 def lack_in_words(lack: dict[str, Any]) -> str:

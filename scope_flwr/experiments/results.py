@@ -16,6 +16,12 @@ def unadapted(result: dict[str, Any], selection: str, score: str = "accuracy") -
     return _curve(result, "test_accuracy_unadapted_by_round").get(number)
 
 
+def validation(result: dict[str, Any], score: str) -> float | None:
+    """Of the round that the run kept. Masks and findings are validated by one score only."""
+    found = result.get("validation") or {}
+    return found.get(score, next(iter(found.values()), None))
+
+
 def kept_round_0(result: dict[str, Any], selection: str) -> bool:
     """Whether a run trained, and yet counts with the model that it started from."""
     is_start = result.get("selected_round") == 0 and _round_on_curve(result, selection) is None

@@ -63,7 +63,8 @@ def _products(layout: Layout, sizes: Sizes, image_size: int) -> tuple[int, int]:
     patches, d = (image_size // sizes.patch) ** 2, sizes.width
     tokens, first = patches + 1, min(layout.blocks, default=sizes.depth + 1)
     forward, backward = patches * 3 * sizes.patch**2 * d, 0
-    needs_all_tokens = layout.avg_tokens or Slot(sizes.depth, "proj") in layout.slots
+    last_proj = Slot(sizes.depth, "proj")
+    needs_all_tokens = layout.avg_tokens or (last_proj in layout.slots and not layout.low_rank)
     for block in range(1, sizes.depth + 1):
         queries = tokens if block < sizes.depth or needs_all_tokens else 1
         qkv, attention, rest = tokens * 3 * d * d, queries * 2 * tokens * d, queries * 9 * d * d
@@ -71,6 +72,11 @@ def _products(layout: Layout, sizes: Sizes, image_size: int) -> tuple[int, int]:
         backward += qkv * (block > first) + (2 * attention + rest) * (block >= first)
     for slot in layout.slots:
         shapes = layout.fields(slot)
+        if layout.low_rank:
+            rows = 1 if slot == last_proj and not needs_all_tokens else tokens
+            trained = rows * sum(math.prod(shapes[own]) for own in ("a", "b", "router_weight"))
+            forward, backward = forward + trained, backward + 2 * trained
+            continue
         m, n = shapes["a"][2], shapes["b"][3]
         trained = tokens * (math.prod(shapes["router_weight"]) + SLICES * m * n)
         rule = tokens * SLICES**2 * (m + n)

@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +20,17 @@ from scope_flwr.config.tasks import for_task
 from scope_flwr.config.unread import foreign_settings, unread_settings
 from scope_flwr.data.form import KEYS as FORM_KEYS
 from scope_flwr.errors import ScopeError, suggest
+from scope_flwr.experiments.draws import drawn, range_of
 from scope_flwr.experiments.identity import folder_digest
 from scope_flwr.tasks import TASKS
 
 SELECTIONS = ("validation", "last", "oracle")
+CHOICES = ("validation", "source_site")
 MOST_RUNS = 2000  # rows × seeds
 
+_CHOOSE_BY = Setting("choose_by", str, True, None, "", choices=CHOICES)
+_DRAWS = Setting("draws", int, True, None, "", at_least=2)
+_OF_THE_SCORED = ("val_fraction", "test_fraction", "max_test_images", "source_domains")
 _FILES = ("model", "method", "recipe_of")  # a comma sweeps these, unless a file has that name
 # A row leaves these out where its partition or protocol has no use for them.
 _BY_PARTITION = (
@@ -44,6 +49,8 @@ class Row:
     label: str
     varied: dict[str, Any]
     settings: Settings  # a run adds its seed, held-out domain and folder
+    given: dict[str, Any] = field(default_factory=dict)  # What `settings` were resolved from.
+    group: str = ""  # With choose_by, the table's row for which this one is a candidate.
 
 
 @dataclass(frozen=True)
@@ -54,6 +61,7 @@ class Study:
     selection: str
     score: str
     folder: Path
+    choose_by: str | None = None
 
     @property
     def warnings(self) -> list[str]:
@@ -96,7 +104,8 @@ def expand_study(written_settings: Mapping[str, Any]) -> Study:
         raise ScopeError("A study takes seeds=, so leave seed= out.")
     written = _values("seeds", given.pop("seeds", given.pop("seed", "0")))
     written = [seed for text in written for seed in str(text).split("+")]
-    _check_size(given, variants, len(written))
+    choose_by, draws = _choosing(given)
+    _check_size(given, variants, len(written), draws)
     seeds = list(map(SHARED["seed"].convert, written))
     for seed in seeds:
         SHARED["seed"].check(seed)
@@ -115,9 +124,11 @@ def expand_study(written_settings: Mapping[str, Any]) -> Study:
     choices = {key: _values(key, value) for key, value in given.items()}
     if "recipe_of" not in choices and (lead := _lead(choices, variants, task)):
         choices["recipe_of"] = [lead]
-    rows = [row for name, changes in variants.items() for row in _rows(choices, name, changes)]
+    rows = [row for own in variants.items() for row in _rows(choices, *own, declared, draws)]
     _check_names(rows)
     _check_one_protocol(rows, domains, selection)
+    if choose_by:
+        _check_choice(rows, choose_by, selection)
     if score == "balanced_accuracy" and (
         rows[0].settings.protocol != "unseen" or selection != "validation"
     ):
@@ -127,7 +138,19 @@ def expand_study(written_settings: Mapping[str, Any]) -> Study:
         change: dict[str, Any] = {"test_every_round": True} if unseen else {"select_by": "last"}
         rows = [replace(row, settings=row.settings.replace(**change)) for row in rows]
     folder = Path(rows[0].settings.output_dir or _default_folder(rows))
-    return Study(rows, list(dict.fromkeys(seeds)), domains, selection, score, folder)
+    return Study(rows, list(dict.fromkeys(seeds)), domains, selection, score, folder, choose_by)
+
+
+def expand_choice(given: Mapping[str, Any]) -> Study:
+    """The candidates of a single run that has `choose_by`, as one group of a study's rows."""
+    for key in given.keys() & {"seeds", "selection", "variants"}:
+        raise ScopeError(f"{key} belongs to a study. Use `scope-flwr benchmark`.")
+    if any(given.get(key) not in ("", "null", None) for key in ("sites", "init_from")):
+        raise ScopeError("choose_by simulates fresh runs, so it takes neither sites nor init_from.")
+    study = expand_study(given)
+    if study.rows[0].settings.protocol == "unseen" and study.score == "accuracy":
+        study = replace(study, score=str(given.get("score", "balanced_accuracy")))
+    return replace(study, rows=[replace(row, group="") for row in study.rows])
 
 
 def shipped_study(argument: str) -> str:
@@ -156,11 +179,47 @@ def _values(key: str, value: Any) -> list[Any]:
     return values
 
 
+def _choosing(given: dict[str, Any]) -> tuple[str | None, int | None]:
+    """Take `choose_by` and `draws` out of what was given."""
+    choose_by, draws = (own.convert(given.pop(own.name, None)) for own in (_CHOOSE_BY, _DRAWS))
+    _CHOOSE_BY.check(choose_by)
+    _DRAWS.check(draws)
+    if draws and not choose_by:
+        raise ScopeError("draws needs choose_by=validation or source_site, to choose among them.")
+    return choose_by, draws
+
+
+def _check_choice(rows: list[Row], choose_by: str, selection: str) -> None:
+    if len({row.group for row in rows}) == len(rows):
+        raise ScopeError(
+            "choose_by has nothing to choose among. Give a setting several values, as in "
+            "augment=general,microscopy. Each method and variant stays a row of its own."
+        )
+    if selection == "oracle":
+        raise ScopeError("choose_by never looks at the held-out domain, and selection=oracle does.")
+    if any(row.settings.dp_epsilon for row in rows):
+        raise ScopeError("choose_by cannot go with dp_epsilon, which does not count the choice.")
+    if choose_by == "source_site" and rows[0].settings.protocol != "unseen":
+        raise ScopeError("choose_by=source_site needs protocol=unseen. Give choose_by=validation.")
+    if choose_by == "validation" and not all(row.settings.val_fraction for row in rows):
+        raise ScopeError("choose_by=validation needs validation images, and val_fraction is 0.")
+    for key in _OF_THE_SCORED:
+        if len({(row.group, getattr(row.settings, key)) for row in rows}) > len(
+            {row.group for row in rows}
+        ):
+            raise ScopeError(f"choose_by cannot choose {key}, which changes the images it scores.")
+
+
 def _check_size(
-    given: Mapping[str, Any], variants: Mapping[str, Mapping[str, Any]], seeds: int
+    given: Mapping[str, Any],
+    variants: Mapping[str, Mapping[str, Any]],
+    seeds: int,
+    draws: int | None,
 ) -> None:
-    layers = ({**given, **changes, "test_domain": ""} for changes in variants.values())
+    layers = [{**given, **changes, "test_domain": ""} for changes in variants.values()]
     rows = sum(math.prod(len(_values(*item)) for item in layer.items()) for layer in layers)
+    if draws:
+        rows = draws * sum(len(_values("method", layer.get("method", ""))) for layer in layers)
     if rows * seeds > MOST_RUNS:
         raise ScopeError(
             f"This study has {rows * seeds:,} runs or more for each held-out domain, and the limit "
@@ -236,12 +295,20 @@ def _check_one_protocol(rows: list[Row], domains: list[str], selection: str) -> 
         )
 
 
-def _rows(choices: dict[str, list[Any]], variant: str, changes: Mapping[str, Any]) -> list[Row]:
+def _rows(
+    choices: dict[str, list[Any]],
+    variant: str,
+    changes: Mapping[str, Any],
+    declared: Mapping[str, Setting],
+    draws: int | None,
+) -> list[Row]:
     choices = choices | {key: _values(key, value) for key, value in changes.items()}
-    swept = [key for key, values in choices.items() if len(values) > 1]
+    ranges = [k for k, own in choices.items() if any(range_of(declared[k], v) for v in own)]
+    swept = [key for key, values in choices.items() if len(values) > 1 or key in ranges]
+    if ranges and not draws:
+        raise ScopeError(f"{ranges[0]} is given a range, which needs draws=N and choose_by.")
     rows = {}
-    for combination in itertools.product(*choices.values()):
-        values = dict(zip(choices, combination, strict=True))
+    for values in _combinations(choices, declared, draws):
         if "method" in swept or "method" in changes:
             values = _for_its_method(values)
         settings = _resolved(values)
@@ -249,8 +316,23 @@ def _rows(choices: dict[str, list[Any]], variant: str, changes: Mapping[str, Any
         label = ", ".join(filter(None, [variant, *shown])) or settings.traits.name
         held = settings.as_dict()
         varied = {key: _shown(key, held[key]) for key in [*changes, *swept] if key in held}
-        rows[settings] = Row(label, ({"variant": variant} if variant else {}) | varied, settings)
+        varied = ({"variant": variant} if variant else {}) | varied
+        method = [own for own in shown if own.startswith("method=")]
+        group = ", ".join(filter(None, [variant, *method])) or settings.traits.name
+        rows[settings] = Row(label, varied, settings, values, group)
     return list(rows.values())
+
+
+def _combinations(
+    choices: dict[str, list[Any]], declared: Mapping[str, Setting], draws: int | None
+) -> list[dict[str, Any]]:
+    """All of them, or else the same draws for each method."""
+    if not draws:
+        return [
+            dict(zip(choices, own, strict=True)) for own in itertools.product(*choices.values())
+        ]
+    methods = [{"method": name} for name in choices.get("method", [])] or [{}]
+    return [drawn(choices, declared, n) | method for method in methods for n in range(draws)]
 
 
 def _for_its_method(values: dict[str, Any]) -> dict[str, Any]:

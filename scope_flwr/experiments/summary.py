@@ -12,7 +12,7 @@ from scope_flwr.algorithms.scores import NAMES
 from scope_flwr.data.splits import POOL
 from scope_flwr.experiments.extras import lacking
 from scope_flwr.experiments.jobs import Job
-from scope_flwr.experiments.results import accuracy, kept_round_0, unadapted
+from scope_flwr.experiments.results import accuracy, kept_round_0, unadapted, validation
 from scope_flwr.experiments.study import Study
 
 FORMAT_VERSION = 1
@@ -25,7 +25,10 @@ _RULES = {
     "last": "Each run counts with its last round.",
     "oracle": "Oracle: the round is chosen on the held-out domain, so the figures are optimistic.",
 }
-
+_CHOSEN: dict[str | None, str] = {
+    "validation": " Each fold and seed chose its settings on the sources' validation images.",
+    "source_site": " Each fold and seed chose its settings by leaving each source site out.",
+}
 
 _SCORED = {
     "unseen": "Held-out accuracy",
@@ -44,6 +47,7 @@ def summarise(study: Study, jobs: list[Job]) -> dict[str, Any]:
         selection, rule = "last", _RULES["last"]
     elif selection == "validation" and last:
         rule += f" These count with their last round: {'; '.join(last)}."
+    rule += _CHOSEN.get(study.choose_by, "")
     dataset = Path(study.rows[0].settings.dataset).name
     seeds = ", ".join(map(str, study.seeds))
     spread = (
@@ -56,6 +60,7 @@ def summarise(study: Study, jobs: list[Job]) -> dict[str, Any]:
         "selection": selection,
         "caption": f"{scored} (%) on {dataset}, {spread}. {rule}",
         "score": study.score,
+        "choose_by": study.choose_by,
         "dataset": dataset,
         "domains": domains,
         "seeds": study.seeds,
@@ -81,6 +86,7 @@ def _rows(study: Study, domains: list[str], jobs: list[Job]) -> list[dict[str, A
             "settings": row.varied,
             **figures(scores, index),
             "unadapted": figures(alone, index) if has_both else None,
+            "validation": _validation(study, by_row[index]),
             "lacks": lacks[index],
             "round_0_kept": _runs_at_round_0(study, domains, by_row[index]),
             "runs": [_run(study, job) for job in by_row[index]],
@@ -178,7 +184,16 @@ def _run(study: Study, job: Job) -> dict[str, Any]:
         "seed": job.settings.seed,
         "status": job.status,
         "error": job.folder.error(),
+        "validation": _result(job).get("validation"),
+        "choice": job.choice,
     }
+
+
+def _validation(study: Study, jobs: list[Job]) -> float | None:
+    """The mean over the finished runs of their score on the sources' validation images."""
+    found = [validation(_result(job), study.score) for job in jobs]
+    known = [score for score in found if score is not None]
+    return statistics.fmean(known) if known else None
 
 
 def _standard_error(values: list[float]) -> float | None:

@@ -4,11 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from scope_flwr.config import Settings
+from scope_flwr.config import VIT, Settings
 from scope_flwr.config.groups.run import CLASSIFICATION
 from scope_flwr.data.catalog import Catalog
 from scope_flwr.errors import ScopeError
 from scope_flwr.federation.coordinator import Coordinator, coordinate
+from scope_flwr.federation.forecast import forecast
 from scope_flwr.federation.held_out import HeldOutDomain
 from scope_flwr.federation.plan import Plan, catalog_of, count_clients, make_plan, site_domains
 from scope_flwr.federation.site_scores import score_sites
@@ -87,6 +88,15 @@ def _train_and_score(
         if "holders" not in coordinator.checkpoint.federation:  # It began without a census.
             federation.pop("holders", None)
     strategy = coordinator.strategy(federation, backbone, plan.source())
+    if (
+        settings.comm
+        and settings.plans_steps
+        and settings.network == VIT
+        and not coordinator.checkpoint
+    ):
+        sizes = [len(client.train) for client in split.clients]
+        text = forecast(settings, sizes, len(split.classes), backbone)
+        coordinator.record({"event": "note", "round": 0, "text": text})
     held_out = HeldOutDomain(settings.on_server(), plan, backbone)
 
     def score_round(snapshot: Snapshot) -> None:

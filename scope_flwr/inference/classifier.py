@@ -18,6 +18,7 @@ from scope_flwr.config import Settings
 from scope_flwr.config.groups.run import CLASSIFICATION
 from scope_flwr.errors import ScopeError
 from scope_flwr.inference.blending import Library
+from scope_flwr.models.adapted_vit import Pass
 from scope_flwr.protocol.checks import Refused, check_arrays
 from scope_flwr.runs.model_file import TrainedModel
 from scope_flwr.training.batches import Images, in_order
@@ -215,33 +216,36 @@ class Classifier:
         batches = self._lower_blocks(images, library.slots[0].block)
         if self.settings.tta_scope == "batch":
             shares = []
-            for tokens, lower in batches:
-                weights = library.weights(self._probe(library, tokens, lower))
-                keep(self._finish(library, tokens, library.blend(weights)))
-                shares.append(weights * len(tokens) / len(images))
+            for below in batches:
+                weights = library.weights(self._probe(library, below))
+                keep(self._finish(library, below, library.blend(weights)))
+                shares.append(weights * len(below.tokens) / len(images))
             return torch.stack(shares).sum(dim=0)
         kept = deque(islice(batches, -(-PROBE_IMAGES // self.settings.test_batch_size)))
-        weights = library.weights(torch.cat([self._probe(library, *one) for one in kept], dim=1))
+        weights = library.weights(torch.cat([self._probe(library, one) for one in kept], dim=1))
         blend = library.blend(weights)
         while kept:
-            keep(self._finish(library, kept.popleft()[0], blend))
-        for tokens, _ in batches:
-            keep(self._finish(library, tokens, blend))
+            keep(self._finish(library, kept.popleft(), blend))
+        for below in batches:
+            keep(self._finish(library, below, blend))
         return weights
 
-    def _lower_blocks(self, images: Images, first: int) -> Iterator[tuple[Tensor, list[Tensor]]]:
+    def _lower_blocks(self, images: Images, first: int) -> Iterator[Pass]:
         vit = self.network.vit
         for pixels in in_order(images, self.settings.test_batch_size, self.learner.device):
             with self.learner.runtime.autocast(), vit.using([]):
                 below = vit.through(vit.embed(pixels), last=first - 1)
-            yield below.tokens, below.summaries
+            yield below
 
-    def _probe(self, library: Library, tokens: Tensor, lower: list[Tensor]) -> Tensor:
+    def _probe(self, library: Library, below: Pass) -> Tensor:
         with self.learner.runtime.autocast(), self.network.with_trunk(self.has_trunk):
-            above = self.network.vit.through(tokens, library.slots[0].block, library.last_block)
-        return torch.stack(lower + above.summaries).float()
+            above = self.network.vit.through(
+                below.tokens, library.slots[0].block, library.last_block
+            )
+        return torch.stack(below.summaries + above.summaries).float()
 
-    def _finish(self, library: Library, tokens: Tensor, blend: dict[str, Tensor]) -> Tensor:
+    def _finish(self, library: Library, below: Pass, blend: dict[str, Tensor]) -> Tensor:
         vit = self.network.vit
         with self.learner.runtime.autocast(), vit.using(library.slots), self.network.holding(blend):
-            return vit.pool(vit.through(tokens, library.slots[0].block).tokens)
+            above = vit.through(below.tokens, library.slots[0].block)
+            return vit.pool(above.tokens, below.taps + above.taps)

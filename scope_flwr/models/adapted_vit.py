@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from scope_flwr.algorithms import Arrays
 from scope_flwr.algorithms.layout import RULE_U, RULE_V, Layout, Slot
-from scope_flwr.models.adapter import AdaptedLinear, AdapterWeights, Rule
+from scope_flwr.models.adapter import AdaptedLinear, AdapterWeights, LowRankExperts, Rule
 from scope_flwr.models.backbone import Backbone
 from scope_flwr.models.encoding import Encoding, compiled
 from scope_flwr.models.lora import LoraLinear
@@ -26,6 +26,7 @@ class Pass(NamedTuple):
     tokens: Tensor
     summaries: list[Tensor]  # batch × width, for each shared block that ran
     loads: list[Tensor]  # 2 × experts, for each adapter that ran
+    taps: list[Tensor]  # the tokens of each earlier block that the head reads besides the last
 
 
 class AdaptedViT(nn.Module):
@@ -45,6 +46,7 @@ class AdaptedViT(nn.Module):
             self.register_buffer(name, moment, persistent=False)
         u, v = (torch.tensor(values[name], device=device) for name in (RULE_U, RULE_V))
         self._rule = Rule(nn.Parameter(u), nn.Parameter(v)) if layout.train_rule else Rule(u, v)
+        experts = LowRankExperts if layout.low_rank else AdaptedLinear
         for slot in layout.slots:
             attention = self.vit.blocks[slot.block - 1].attn
             start = (
@@ -54,7 +56,7 @@ class AdaptedViT(nn.Module):
             adapted = (
                 LoraLinear(frozen, next(start), next(start), layout.lora_scale)
                 if layout.lora_scale
-                else AdaptedLinear(frozen, AdapterWeights(*start), self._rule)
+                else experts(frozen, AdapterWeights(*start), self._rule)
             )
             setattr(attention, slot.layer, adapted.train(self.vit.training))
         self.training = self.vit.training
@@ -139,11 +141,10 @@ class AdaptedViT(nn.Module):
 
     def through(self, tokens: Tensor, first: int = 1, last: int | None = None) -> Pass:
         """Run the tokens through blocks `first` to `last`, counted from 1."""
-        layout, summaries = self.layout, []
+        layout, summaries, taps = self.layout, [], []
         # The last block's shortcut would hide most tokens from a mean, or from a router.
-        shortcut = (
-            not (layout.avg_tokens or layout.dense)
-            and Slot(layout.depth, "proj") not in layout.slots
+        shortcut = not (layout.avg_tokens or layout.dense) and (
+            layout.low_rank or Slot(layout.depth, "proj") not in layout.slots
         )
         # All blocks share one compiled function, whose variants are few.
         call = compiled(_call) if self.compiles else _call
@@ -154,21 +155,26 @@ class AdaptedViT(nn.Module):
                 tokens = call(run, self.vit.blocks[number - 1], tokens)
                 if number > layout.private_blocks:
                     summaries.append(self.summary(tokens))
-            return Pass(tokens, summaries, self.take_loads())
+                taps += [tokens] * layout.tapped_blocks[:-1].count(number)
+            return Pass(tokens, summaries, self.take_loads(), taps)
 
-    def pool(self, tokens: Tensor) -> Tensor:
+    def pool(self, tokens: Tensor, taps: Sequence[Tensor] = ()) -> Tensor:
+        """The features that the head reads, from the last block's tokens and a pass's `taps`."""
         if self.layout.dense:
-            patches = self.vit.norm(tokens[:, self.vit.num_prefix_tokens :]).float()
-            return patches.unflatten(1, self.vit.patch_embed.grid_size)
+            first = self.vit.num_prefix_tokens
+            maps = [self.vit.norm(tokens[:, first:]).float()]
+            # The backbone's own norm is fitted to its last block.
+            maps += [F.layer_norm(own[:, first:].float(), own.shape[2:]) for own in taps]
+            return torch.cat(maps, dim=2).unflatten(1, self.vit.patch_embed.grid_size)
         return self.with_length(self.family.pool(self.vit, tokens).float())
 
     def with_length(self, features: Tensor) -> Tensor:
         return F.normalize(features) * self.width**0.5 if self.layout.fixed_length else features
 
     def forward(self, pixels: Tensor) -> Any:
-        tokens, summaries, loads = self.through(self.embed(pixels))
+        tokens, summaries, loads, taps = self.through(self.embed(pixels))
         stacked = torch.stack(loads) if loads else None
-        return Encoding(self.pool(tokens), torch.stack(summaries).float(), stacked)
+        return Encoding(self.pool(tokens, taps), torch.stack(summaries).float(), stacked)
 
 
 def _call(run: Callable[[Any, Tensor], Tensor], block: Any, tokens: Tensor) -> Tensor:

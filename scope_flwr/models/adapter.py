@@ -1,4 +1,4 @@
-"""A mixture of Kronecker experts with a cosine router."""
+"""A mixture of experts with a cosine router: the published Kronecker ones, or low-rank ones."""
 
 import math
 from typing import NamedTuple
@@ -63,18 +63,43 @@ class AdaptedLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if self.skipped:
             return self.frozen(x)
-        weights, noise = self.weights, None
-        if self.training:
-            experts = len(weights.a)
-            noise = torch.randn(x.shape[:-1].numel(), experts, device=x.device) / experts
-        out, load = adapted_linear(x, self.frozen, weights, self.rule, noise)
+        out, load = self.adapted(x)
         if self.watched:
             self._load = load
         return out
 
+    def adapted(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The layer's output, and the load as `adapted_linear` gives it."""
+        weights, noise = self.weights, None
+        if self.training:
+            experts = len(weights.a)
+            noise = torch.randn(x.shape[:-1].numel(), experts, device=x.device) / experts
+        return adapted_linear(x, self.frozen, weights, self.rule, noise)
+
     def take_load(self) -> Tensor | None:
         load, self._load = self._load, None
         return load
+
+
+class LowRankExperts(AdaptedLinear):
+    """frozen(x) + M Σ_e g_e x A_eᵀ B_e + bias, where g are the router's probabilities.
+
+    Every expert learns from every token, which a short run needs, and an answer cannot jump
+    when rounding moves a token to another expert.
+    """
+
+    def adapted(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        frozen, weights = self.frozen, self.weights
+        experts, rank, _ = weights.a.shape
+        tokens = x.flatten(0, -2).to(frozen.weight.dtype)
+        gates = router_scores(tokens, weights).softmax(dim=1)
+        low = F.linear(tokens, weights.a.flatten(0, 1)).unflatten(1, (experts, rank))
+        low = (low * (experts * gates).to(low.dtype)[:, :, None]).flatten(1)
+        bias = weights.bias if frozen.bias is None else weights.bias + frozen.bias
+        out = torch.addmm(product(frozen, tokens, bias), low, weights.b.flatten(0, 1))
+        favoured = gates.argmax(dim=1, keepdim=True) == torch.arange(experts, device=x.device)
+        load = torch.stack([gates.sum(0), favoured.sum(0).to(gates.dtype)])
+        return out.unflatten(0, x.shape[:-1]), load
 
 
 def adapted_linear(
@@ -97,22 +122,27 @@ def adapted_linear(
     return out.unflatten(0, x.shape[:-1]), load
 
 
-def route(tokens: Tensor, weights: AdapterWeights, noise: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Return the gates, tokens × M with one entry a row that is not zero, and the load.
-
-    s_e = exp(min(t, ln 100)) cos(x W_r + b_r, S_e), and g = softmax(s + noise).
-    """
+def router_scores(tokens: Tensor, weights: AdapterWeights) -> Tensor:
+    """Return s_e = exp(min(t, ln 100)) cos(x W_r + b_r, S_e), as tokens × M."""
     projected = torch.addmm(weights.router_bias, tokens, weights.router_weight).float()
     # A token changes experts at the slightest change in its scores, so these stay in float32.
     with torch.autocast("cuda" if tokens.is_cuda else "cpu", enabled=False):
         length = torch.linalg.vector_norm(projected, dim=1, keepdim=True).clamp_min(1e-12)
         cosines = projected @ F.normalize(weights.signatures, dim=0) / length
-        scores = cosines * weights.temperature.clamp_max(MAX_LOG_TEMPERATURE).exp()
-        clean = scores.softmax(dim=1)
-        gates = clean if noise is None else (scores + noise).softmax(dim=1)
-        numbers = torch.arange(gates.shape[1], device=gates.device)
-        chosen = gates.argmax(dim=1, keepdim=True) == numbers
-        return gates * chosen, torch.stack([clean.sum(0), chosen.sum(0).to(clean.dtype)])
+        return cosines * weights.temperature.clamp_max(MAX_LOG_TEMPERATURE).exp()
+
+
+def route(tokens: Tensor, weights: AdapterWeights, noise: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Return the gates, tokens × M with one entry a row that is not zero, and the load.
+
+    g = softmax(s + noise).
+    """
+    scores = router_scores(tokens, weights)
+    clean = scores.softmax(dim=1)
+    gates = clean if noise is None else (scores + noise).softmax(dim=1)
+    numbers = torch.arange(gates.shape[1], device=gates.device)
+    chosen = gates.argmax(dim=1, keepdim=True) == numbers
+    return gates * chosen, torch.stack([clean.sum(0), chosen.sum(0).to(clean.dtype)])
 
 
 def masked_experts(tokens: Tensor, gates: Tensor, weights: AdapterWeights, rule: Rule) -> Tensor:

@@ -1,10 +1,13 @@
-"""A light decoder that adds detail finer than a patch to a segmentation's coarse logits."""
+"""A decoder that adds detail finer than a patch to a segmentation's coarse logits."""
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from scope_flwr.algorithms.layout import SUBCELLS, decoder_shapes
+from scope_flwr.algorithms.layout import SUBCELLS, Shapes
+
+# A thin class starts far below the others in the head's logits, and a short run must lift it.
+DEEP_GAIN = 4
 
 
 class Decoder(nn.ModuleDict):
@@ -13,9 +16,9 @@ class Decoder(nn.ModuleDict):
     Its last layer starts at zero, so that training starts from the closed-form head.
     """
 
-    def __init__(self, width: int, channels: int, classes: int) -> None:
+    def __init__(self, shapes: Shapes) -> None:
         super().__init__()
-        for name, shape in decoder_shapes(width, channels, classes).items():
+        for name, shape in shapes.items():
             _, layer, field = name.split(".")
             if field == "weight":
                 stride = 2 if layer == "down" else 1
@@ -26,18 +29,21 @@ class Decoder(nn.ModuleDict):
     def forward(self, features: Tensor, pixels: Tensor) -> Tensor:
         """Batch × rows × columns × width, and batch × 3 × y × x, to batch × classes × y × x."""
         fine = _activated(self._contrasts(pixels))
+        if is_deep := "fine" in self:
+            fine = fine + _activated(self["fine"](fine))
         half = _activated(self["down"](fine))
         cells = _activated(F.pixel_shuffle(self["cells"](features.permute(0, 3, 1, 2)), SUBCELLS))
         mixed = _activated(self["mix"](torch.cat([half, resized(cells, half)], dim=1)))
         mixed = resized(_activated(self["narrow"](mixed)), fine)
-        return self["out"](F.gelu(self["join"](torch.cat([fine, mixed], dim=1))))
+        detail = self["out"](F.gelu(self["join"](torch.cat([fine, mixed], dim=1))))
+        return DEEP_GAIN * detail if is_deep else detail
 
     def _contrasts(self, pixels: Tensor) -> Tensor:
         """Without their sign, or it learns "bright is foreground" and fails where it is dark."""
         pixels = pixels - pixels.mean(dim=(2, 3), keepdim=True)
         pixels = pixels.contiguous(memory_format=torch.channels_last)
         weight, bias = self["stem"].parameters()
-        return F.conv2d(pixels, weight, padding=1).abs() + bias[:, None, None]
+        return F.conv2d(pixels, weight, padding=weight.shape[2] // 2).abs() + bias[:, None, None]
 
 
 def resized(maps: Tensor, like: Tensor) -> Tensor:

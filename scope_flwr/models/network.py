@@ -137,7 +137,7 @@ class Network(Named):
             else:
                 self.head = nn.Linear(width, classes)
             has_decoder = settings.network == VIT and layout.decoder_width
-            self.decoder = Decoder(width, layout.decoder_width, classes) if has_decoder else None
+            self.decoder = Decoder(layout.decoder_shapes) if has_decoder else None
         self.local_head, self._task = None, settings.task
         if self._is_scopes:
             self.load(values)

@@ -77,7 +77,7 @@ def plan(settings: Settings, units: int) -> Plan:
     if not settings.comm:
         return Plan(head, None, 0)
     rate = min(1.0, settings.batch_size / units)
-    steps = settings.local_steps or settings.local_epochs * -(-units // settings.batch_size)
+    steps = settings.local_steps or (settings.local_epochs or 1) * -(-units // settings.batch_size)
     noise = _calibrated(head, rate, steps * settings.comm, settings.dp_epsilon, settings.dp_delta)
     return Plan(head, Release(noise, rate, steps), settings.comm)
 

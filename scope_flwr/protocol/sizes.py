@@ -60,7 +60,7 @@ class Bounds:
 
 def most_steps(settings: Settings, images: int) -> int:
     """Of a round, at a site with that many training images."""
-    return settings.local_steps or settings.local_epochs * math.ceil(images / settings.batch_size)
+    return settings.round_steps(images, classes=images)
 
 
 def check_sizes(
@@ -147,7 +147,7 @@ def _overgrown(model: Arrays, bounds: Bounds, settings: Settings) -> str | None:
     """The name of an array that shows it, if the model has grown more than it can."""
     names, reach = _trained(model, bounds.start), 0.0
     now = {name: _size([model[name]]) for name in names}
-    if settings.optimizer == "adamw":
+    if settings.optimizer != "sgd":  # A step of Muon's is no larger than one of Adam's.
         relative = bounds.scale.rate if bounds.scale and settings.relative_lr else 1
         rate = settings.lr * max(1, settings.head_lr_scale, relative)
         # Past this, the decay itself overshoots and makes the weights grow in every step.

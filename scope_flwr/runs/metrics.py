@@ -62,6 +62,14 @@ class Metrics:
                     self._curves.add_scalar(f"{group}/{name}", value, event["round"])
 
 
+def duration(seconds: float) -> str:
+    """For an estimate, so with no more digits than it deserves."""
+    if seconds < 50:
+        return "under a minute"
+    count, unit = (seconds / 60, "minute") if seconds < 5400 else (seconds / 3600, "hour")
+    return f"about {round(count):,} {unit}{'s' * (round(count) != 1)}"
+
+
 def describe(event: dict[str, Any]) -> str:
     """One line of progress."""
     kind, number = event["event"], event["round"]

@@ -101,7 +101,7 @@ def describe_model(settings: Settings, classes: list[str], backbone: Any) -> Des
 
     # A model is handed on, so it leaves out where its data and its run were kept.
     places = (*PLACES, *(key for key in FORM_KEYS if key != "task"), "sites", "late_sites")
-    names = {key: Path(getattr(settings, key)).name for key in ("method", "recipe_of")}
+    names = {key: Path(getattr(settings, key)).name for key in ("method", "recipe_of", "augment")}
     return Description(
         classes=classes,
         settings={k: v for k, v in settings.as_dict().items() if k not in places} | names,

@@ -1,5 +1,6 @@
 """Stream batches from the image cache to the device, a few steps ahead of their use."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,6 +13,9 @@ import torch
 from torch import Tensor
 
 AHEAD = 3
+MOST_REPEATS = (
+    4  # A rare class is drawn about this much more often at most, or it is learnt by heart.
+)
 _ALL = slice(None)
 
 
@@ -82,6 +86,27 @@ def round_batches(
     """`steps` batches, or else those of `epochs` passes."""
     passes = -(-steps // -(-count // batch_size)) if steps else epochs
     return np.concatenate([epoch_batches(count, batch_size, rng) for _ in range(passes)])[:steps]
+
+
+def evened_counts(counts: np.ndarray) -> np.ndarray:
+    """The class counts that `even_batches_of` draws by. They add up to the same."""
+    wanted = np.minimum(counts.sum() / np.count_nonzero(counts), MOST_REPEATS * counts)
+    return wanted * counts.sum() / wanted.sum()
+
+
+def even_batches_of(
+    labels: np.ndarray, batch_size: int, steps: int, rng: np.random.Generator
+) -> np.ndarray:
+    """Steps × batch indices, in which the classes take turns as their `evened_counts` say."""
+    size, counts = min(batch_size, len(labels)), evened_counts(np.bincount(labels))
+    indices, places = [], []
+    for label in np.flatnonzero(counts):
+        share = counts[label] / len(labels)
+        turns = np.arange(math.ceil(share * steps * size) + 1)
+        indices.append(np.resize(rng.permutation(np.flatnonzero(labels == label)), len(turns)))
+        places.append((turns + rng.random(len(turns))) / share)
+    order = np.argsort(np.concatenate(places))[: steps * size]
+    return np.concatenate(indices)[order].reshape(steps, size)
 
 
 def in_order(images: Images, batch_size: int, device: torch.device) -> Iterator[Tensor]:

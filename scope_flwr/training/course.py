@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from scope_flwr.config import Settings
+from scope_flwr.config import VIT, Settings
 from scope_flwr.seeding import derive_rng
-from scope_flwr.training.batches import round_batches
+from scope_flwr.training.batches import even_batches_of, round_batches
 
 Name = tuple[int | str, ...]
 
@@ -50,21 +50,42 @@ def one_span(
     return Course([Span(batches, progress, np.ones(len(batches), bool), rng)], name)
 
 
+def planned(
+    labels: np.ndarray, settings: Settings, steps: int, stretch: tuple[float, float], name: Name
+) -> Course:
+    """A round of planned steps, over that `stretch` of the rate's schedule."""
+    rng = derive_rng(settings.seed, *name)
+    if settings.balanced_loss:
+        batches = even_batches_of(labels, settings.batch_size, steps, rng)
+    else:
+        batches = round_batches(len(labels), settings.batch_size, 1, steps, rng)
+    progress = np.linspace(*stretch, steps, endpoint=False)
+    with_private = rng.random(steps) >= settings.private_dropout
+    span = Span(batches, progress, with_private, rng)
+    return Course([span], name, _token_keep(settings, stretch[1]))
+
+
 def epoch_by_epoch(images: int, settings: Settings, number: int, site: str) -> Course:
     """SCOPE's round `number`. Each epoch is a span, since DRIFT's moments are the last one's."""
-    first, spans = (number - 1) * settings.local_epochs, []
+    epochs = settings.local_epochs or 1
+    first, spans = (number - 1) * epochs, []
     # With local_steps, one longer or shorter span takes the place of all the epochs.
-    length = settings.local_epochs if settings.local_steps else 1
+    length = epochs if settings.local_steps else 1
     size = _batch_size(images, settings)
-    for epoch in range(first, first + settings.local_epochs, length):
+    for epoch in range(first, first + epochs, length):
         rng = derive_rng(settings.seed, "epoch", epoch, site)
         batches = round_batches(images, size, 1, settings.local_steps, rng)
         epochs_done = epoch + length * np.arange(len(batches)) / len(batches)
-        progress = epochs_done / (settings.comm * settings.local_epochs)
+        progress = epochs_done / (settings.comm * epochs)
         with_private = rng.random(len(batches)) >= settings.private_dropout
         spans.append(Span(batches, progress, with_private, rng))
-    is_early = number <= EARLY_ROUNDS * settings.comm and not settings.is_dense
-    return Course(spans, ("router", number, site), settings.token_keep if is_early else 1)
+    return Course(spans, ("router", number, site), _token_keep(settings, number / settings.comm))
+
+
+def _token_keep(settings: Settings, done: float) -> float:
+    """For a round after which that share of the run is `done`."""
+    is_early = done <= EARLY_ROUNDS and settings.network == VIT and not settings.is_dense
+    return settings.token_keep if is_early else 1
 
 
 def _batch_size(images: int, settings: Settings) -> int:

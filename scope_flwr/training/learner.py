@@ -13,13 +13,14 @@ from scope_flwr import activity
 from scope_flwr.algorithms import Arrays, centring
 from scope_flwr.algorithms.layout import HEAD_BIAS, HEAD_WEIGHT
 from scope_flwr.config import VIT, Settings
+from scope_flwr.config.groups.run import CLASSIFICATION
 from scope_flwr.models.adapter import balance_loss
 from scope_flwr.models.encoding import Encoding
 from scope_flwr.models.network import Network
 from scope_flwr.tasks import TASKS
-from scope_flwr.training.batches import Images, in_order, to_pixels
+from scope_flwr.training.batches import Images, evened_counts, in_order, to_pixels
 from scope_flwr.training.frozen import FrozenFeatures
-from scope_flwr.training.losses import TASK_LOSSES
+from scope_flwr.training.losses import TASK_LOSSES, smoothed
 from scope_flwr.training.moments import Moments
 from scope_flwr.training.runtime import choose_runtime, explain_out_of_memory, forget_backbone
 
@@ -42,9 +43,10 @@ class Learner:
         with self.runtime.autocast():
             return self.network.encoder(pixels)._replace(pixels=pixels)
 
-    def log_prior(self, images: Images) -> Tensor:
-        """What the balanced loss adds to the logits."""
+    def log_prior(self, images: Images, evened: bool = False) -> Tensor:
+        """What the balanced loss adds to the logits, for plain batches or for `evened` ones."""
         counts = self.count(images) if self.settings.balanced_loss else np.zeros(self.classes)
+        counts = evened_counts(counts) if evened and counts.any() else counts
         return torch.tensor(np.log1p(counts), dtype=torch.float32, device=self.device)
 
     def supervised(self, encoding: Encoding, labels: Tensor, log_prior: Tensor) -> Losses:
@@ -53,6 +55,8 @@ class Learner:
         balance = features.new_zeros(()) if loads is None else balance_loss(loads)
         (logits,) = self.network.logits(features, encoding.pixels, [self.network.head])
         logits = logits + log_prior if self.settings.balanced_loss else logits
+        if self.settings.task == CLASSIFICATION and self.settings.label_smoothing:
+            labels = smoothed(labels, log_prior, self.settings.label_smoothing)
         losses = TASK_LOSSES[self.settings.task](logits, labels)
         return losses | {"balance": self.settings.aux_loss_weight * balance}
 

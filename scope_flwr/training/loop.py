@@ -42,8 +42,9 @@ def train(
     Each batch takes one step down each of `objectives`, in turn.
     """
     settings, network = learner.settings, learner.network
-    optimizer = Optimizer.of(network, settings)
-    steps = [TrainStep(learner, objective, fast.over(course.steps)) for objective in objectives]
+    optimizer = Optimizer.of(network, settings, course.steps)
+    augmentation = Augmentation.of(settings, images)
+    steps = [TrainStep(learner, own, fast.over(course.steps), augmentation) for own in objectives]
     network.train_on(course.spans[0].batches.shape[1])
     try:
         with (
@@ -53,7 +54,7 @@ def train(
             activity.doing("training", course.steps) as progress,
         ):
             for span in course.spans:
-                seen = _train_span(learner, images, steps, optimizer, span, progress)
+                seen = _train_span(learner, images, augmentation, steps, optimizer, span, progress)
                 check_finite(seen.losses["loss"], network.tensors(), f"lr (now {settings.lr:g})")
     finally:
         network.eval()
@@ -63,13 +64,12 @@ def train(
 def _train_span(
     learner: Learner,
     images: Images,
+    augmentation: Augmentation,
     steps: list[TrainStep],
     optimizer: Optimizer,
     span: Span,
     progress: activity.Pass,
 ) -> Seen:
-    augmentation = Augmentation.of(learner.settings)
-
     def read(batch: np.ndarray) -> list[np.ndarray]:
         return [images.read(batch), augmentation.draw(len(batch), span.rng), images.targets(batch)]
 

@@ -15,6 +15,15 @@ def class_losses(logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
     return {"cross_entropy": F.cross_entropy(logits, labels)}
 
 
+def smoothed(labels: Tensor, log_prior: Tensor, share: float) -> Tensor:
+    """Batch × classes probabilities, with `share` of each label spread as the prior is.
+
+    An even spread would teach the balanced loss to name a rare class for every image.
+    """
+    own = labels[:, None] == torch.arange(len(log_prior), device=labels.device)
+    return (1 - share) * own + share * log_prior.softmax(dim=0)
+
+
 def finding_losses(logits: Tensor, targets: Tensor) -> dict[str, Tensor]:
     """An unknown finding, −1, adds nothing."""
     known = (targets >= 0).to(logits.dtype)

@@ -1,16 +1,25 @@
 """The optimiser and its rate schedule."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from scope_flwr.config import Settings
 from scope_flwr.config.groups import TrainingSettings
 from scope_flwr.models.adapted_vit import AdaptedViT
 from scope_flwr.models.network import Network
+from scope_flwr.training.muon import Muon
 
 USUAL_WEIGHT_SIZE = 0.02  # the root mean square at which relative_lr leaves the rate as it is
+
+# With Muon:
+FULL_RATE_STEPS = 150  # In a whole run. A longer run's rate falls with the root of its length.
+BESIDE_MUON = 0.1  # The rate of the routers and the biases, which AdamW moves, over `lr`.
+DECODER_RATE = 30  # The decoder starts from noise, where the adapters have a backbone to keep.
+_NOT_HIDDEN = ("head.", "decoder.out", "router_", "signatures", "rule")
 
 
 class Optimizer:
@@ -25,21 +34,27 @@ class Optimizer:
         """`scales` multiplies the rate of the parameters that it names."""
         self._parameters = list(parameters.values())
         self._settings = settings
-        by_rate: dict[float, list[Tensor]] = {}
-        for name, parameter in parameters.items():
-            by_rate.setdefault(settings.lr * scales.get(name, 1.0), []).append(parameter)
-        self._rates = list(by_rate)
-        groups = [{"params": group} for group in by_rate.values()]
+
+        def groups(names: Iterable[str]) -> list[dict[str, Any]]:
+            by_rate: dict[float, list[Tensor]] = {}
+            for name in names:
+                by_rate.setdefault(settings.lr * scales.get(name, 1), []).append(parameters[name])
+            return [{"params": group, "full_lr": rate} for rate, group in by_rate.items()]
+
         decay, momentum = settings.weight_decay, settings.momentum
-        self._optimizer: torch.optim.Optimizer
-        if settings.optimizer == "adamw":
-            betas = (momentum, 0.999)
-            self._optimizer = torch.optim.AdamW(groups, betas=betas, weight_decay=decay, fused=True)
-        else:
-            self._optimizer = torch.optim.SGD(groups, momentum=momentum, weight_decay=decay)
+        matrices = [name for name, one in parameters.items() if _is_muons(name, one, settings)]
+        others = groups(name for name in parameters if name not in matrices)
+        self._parts: list[torch.optim.Optimizer] = [
+            torch.optim.SGD(others, momentum=momentum, weight_decay=decay)
+            if settings.optimizer == "sgd"
+            else torch.optim.AdamW(others, betas=(momentum, 0.999), weight_decay=decay, fused=True)
+        ]
+        if matrices:
+            self._parts.append(Muon(groups(matrices), momentum, decay))
 
     @classmethod
-    def of(cls, network: Network, settings: TrainingSettings) -> "Optimizer":
+    def of(cls, network: Network, settings: Settings, steps: int = 1) -> "Optimizer":
+        """For a round of that many steps."""
         parameters = dict(network.named_parameters())
         scales = {
             name: settings.head_lr_scale
@@ -48,16 +63,31 @@ class Optimizer:
         }
         if settings.relative_lr and isinstance(network.encoder, AdaptedViT):
             scales |= {network.stored_name(k): v for k, v in expert_scales(network.vit).items()}
+        if settings.optimizer == "muon":
+            # Its steps never shrink with the gradient, so a long run would wander far.
+            damping = min(1, math.sqrt(FULL_RATE_STEPS / (steps * max(settings.comm, 1))))
+            for name, one in parameters.items():
+                is_matrix = _is_muons(name, one, settings)
+                if name.startswith("decoder.") and is_matrix:
+                    scales[name] *= DECODER_RATE
+                scales[name] = damping * scales.get(name, 1 if is_matrix else BESIDE_MUON)
         return cls(parameters, settings, scales)
 
     def step(self, gradients: Sequence[Tensor | None], progress: float) -> None:
         """`progress` is the share of the whole run's training that is done, in [0, 1)."""
         factor = rate_factor(self._settings.lr_policy, progress)
-        for group, rate in zip(self._optimizer.param_groups, self._rates, strict=True):
-            group["lr"] = rate * factor
         for parameter, gradient in zip(self._parameters, gradients, strict=True):
             parameter.grad = gradient
-        self._optimizer.step()
+        for part in self._parts:
+            for group in part.param_groups:
+                group["lr"] = group["full_lr"] * factor
+            part.step()
+
+
+def _is_muons(name: str, parameter: Tensor, settings: TrainingSettings) -> bool:
+    """Muon is for hidden matrices. A head's and a router's rows each stand for one thing."""
+    is_hidden = not any(part in name for part in _NOT_HIDDEN)
+    return settings.optimizer == "muon" and parameter.ndim > 1 and is_hidden
 
 
 def expert_scales(model: AdaptedViT) -> dict[str, float]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from scope_flwr.models.network import seeded
 from scope_flwr.privacy import head, randomness
 from scope_flwr.privacy.accounting import Release
-from scope_flwr.training.augment import Augmentation, augment
+from scope_flwr.training.augment import Augmentation
 from scope_flwr.training.batches import Images
 from scope_flwr.training.learner import Learner
 from scope_flwr.training.loop import check_finite
@@ -49,10 +49,15 @@ class PrivateTraining:
         self._rng = randomness.unknown_rng()
         self._pass_size = min(round(len(images) / len(units)), MOST_OF_A_GROUP)
         self._passes = 0
+        # It is not shown the images, or each would have a say in how the others are augmented.
+        self._augmentation = Augmentation.of(learner.settings)
 
     def train(self, release: Release, number: int) -> None:
         settings, network = self._learner.settings, self._learner.network
-        optimizer, received = Optimizer.of(network, settings), self._flat(self._parameters).detach()
+        optimizer, received = (
+            Optimizer.of(network, settings, release.steps),
+            self._flat(self._parameters).detach(),
+        )
         pull = settings.prox_mu if "prox_mu" in settings.traits.reads else 0
         network.train()
         try:
@@ -106,10 +111,12 @@ class PrivateTraining:
     def _gradient(self, unit: np.ndarray) -> Tensor:
         """Of a fresh sample of the unit's images. A small group's come more than once."""
         learner, part = self._learner, np.resize(self._rng.permutation(unit), self._pass_size)
-        draws = Augmentation.of(learner.settings).draw(len(part), self._rng)
+        draws = self._augmentation.draw(len(part), self._rng)
         inputs = (self._images.read(part), draws, self._images.labels[part])
-        raw, drawn, labels = (torch.from_numpy(one).to(learner.device) for one in inputs)
-        losses = learner.supervised(learner.encode(augment(raw, drawn)), labels, self._prior)
+        pixels, labels = self._augmentation(
+            *(torch.from_numpy(a).to(learner.device) for a in inputs)
+        )
+        losses = learner.supervised(learner.encode(pixels), labels, self._prior)
         loss = torch.stack(list(losses.values())).sum()
         gradients = torch.autograd.grad(loss, self._parameters, materialize_grads=True)
         self._passes += 1

@@ -14,7 +14,7 @@ from torch._functorch import config as functorch_config
 from scope_flwr.config import method_of
 from scope_flwr.errors import SharedError
 from scope_flwr.models.encoding import Encoding
-from scope_flwr.training.augment import augment, moved
+from scope_flwr.training.augment import Augmentation
 from scope_flwr.training.graphs import Graphed
 from scope_flwr.training.learner import Learner, Losses
 from scope_flwr.training.runtime import first_line, is_out_of_memory, say_once, should_compile
@@ -67,10 +67,18 @@ class FastPath:
 class TrainStep:
     """Serves one round of one client, since a graph keeps the tensors that it was captured with."""
 
-    def __init__(self, learner: Learner, objective: Objective, fast: FastPath) -> None:
+    def __init__(
+        self,
+        learner: Learner,
+        objective: Objective,
+        fast: FastPath,
+        augmentation: Augmentation | None = None,
+    ) -> None:
         self._learner, self._objective = learner, objective
+        self._augmentation = augmentation or Augmentation.of(learner.settings)
         self._parameters = list(learner.network.parameters())
-        self._compiles, self._captures = fast.compiles, fast.graphs
+        # A graph would replay whatever a user's augmentation drew on the host the first time.
+        self._compiles, self._captures = fast.compiles, fast.graphs and not self._augmentation.own
         self._graphs: dict[bool, Graphed[StepResult]] = {}
 
     def __call__(self, *inputs: Tensor, private: bool) -> StepResult:
@@ -134,10 +142,9 @@ class TrainStep:
             encoder.compiles = False
 
     def _compute(self, private: bool, *inputs: Tensor) -> StepResult:
-        (raw, draws, labels), network = inputs, self._learner.network
-        labels = moved(labels, draws) if labels.ndim == 3 else labels
+        network, batch = self._learner.network, Batch(*self._augmentation(*inputs))
         with network.with_trunk(private):
-            losses, encoding = self._objective(Batch(augment(raw, draws), labels))
+            losses, encoding = self._objective(batch)
         _check_terms(losses)
         loss = torch.stack(list(losses.values())).sum()
         gradients = torch.autograd.grad(loss, self._parameters, allow_unused=True)

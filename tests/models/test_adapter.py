@@ -39,7 +39,13 @@ def test_both_factored_forms_give_the_dense_values_and_gradients(tiny, form, tok
 
 
 @pytest.mark.parametrize(
-    "changes", [{}, {"where": "every", "adapter_blocks": "2+6"}, {"avg_tokens": True}]
+    "changes",
+    [
+        {},
+        {"where": "every", "adapter_blocks": "2+5"},
+        {"where": "every", "adapter_blocks": "2+6", "expert_form": "kronecker"},
+        {"avg_tokens": True},
+    ],
 )
 def test_the_model_matches_timms_forward_pass_with_dense_adapters(tiny, changes):
     settings = resolve(tiny | changes)

@@ -14,7 +14,7 @@ from scope_flwr.config import resolve
 from scope_flwr.config.declaration import UNSAID
 from scope_flwr.config.registry import our_settings
 from scope_flwr.experiments.study import load_study
-from tests.helpers import FIRST_DEFAULTS, arguments, same, tensors
+from tests.helpers import EARLIER_RECIPE, FIRST_DEFAULTS, arguments, as_then, same, tensors
 from tests.methods.helpers import train
 
 HERE = Path(__file__).parent
@@ -89,9 +89,8 @@ def test_every_method_and_recipe_has_the_settings_that_it_had(name):
     then = THEN["settings"] | THEN["recipes"][name]
     del then["cache_dir"]  # this user's
     changed = {"select_by": "balanced_accuracy"} if recipe == "tuned" else {}
-    assert (
-        resolve({"method": method, "recipe": recipe}).as_dict().items() >= (then | changed).items()
-    )
+    now = resolve(as_then({"method": method, "recipe": recipe})).as_dict()
+    assert now.items() >= (then | changed).items()
     assert resolve(then).as_dict().items() >= then.items()
 
 
@@ -101,7 +100,7 @@ def test_a_later_setting_says_what_a_stored_run_without_it_means():
 
 
 def test_the_same_command_finds_the_same_study_folder():
-    words = ["method=scope,frozen", "lr=0.1,0.2", *arguments(FIRST_DEFAULTS)]
+    words = ["method=scope,frozen", "lr=0.1,0.2", *arguments(EARLIER_RECIPE | FIRST_DEFAULTS)]
     assert load_study(words).folder.name == THEN["study_folder"]
 
 

@@ -19,7 +19,7 @@ from scope_flwr.runs.folder import RunFolder
 from scope_flwr.runs.held_out_file import SCORING_VERSION
 from tests.deploy.conftest import Sites
 from tests.experiments.test_study import planned
-from tests.helpers import FIRST_DEFAULTS, arguments, resume, same, tensors
+from tests.helpers import FIRST_DEFAULTS, arguments, as_then, resume, same, tensors
 
 pytestmark = pytest.mark.usefixtures("stored")
 
@@ -81,7 +81,9 @@ def test_a_run_can_be_exported_again():
 
 @pytest.mark.parametrize("name", RUNS)
 def test_the_same_settings_give_the_same_tensors_and_result(expected, name):
-    folder = simulate(resolve(expected["runs"][name] | FIRST_DEFAULTS | {"output_dir": "now"}))
+    folder = simulate(
+        resolve(as_then(expected["runs"][name]) | FIRST_DEFAULTS | {"output_dir": "now"})
+    )
     assert_same_models("now", f"finished/{name}")
     now, then = folder.result(), RunFolder(Path("finished", name)).result()
     assert now.keys() >= then.keys()
@@ -154,7 +156,7 @@ def test_a_study_takes_up_the_finished_and_interrupted_runs_of_each_method(expec
     for state in ("finished", "interrupted"):
         shutil.copytree(state, f"{state}-study/runs")
         for name, given in expected["runs"].items():
-            (job,) = planned(given | FIRST_DEFAULTS | {"output_dir": f"{state}-study"})[1]
+            (job,) = planned(as_then(given) | FIRST_DEFAULTS | {"output_dir": f"{state}-study"})[1]
             assert job.folder.path.name == name
 
 
@@ -168,13 +170,13 @@ def test_a_study_goes_on_without_repeating_its_runs(expected):
         return [[event for event in run.events() if event["event"] == "train"] for run in runs]
 
     rounds, models = trained(), [tensors(run) for run in runs]
-    invoke("benchmark", *arguments(expected["study"] | FIRST_DEFAULTS))
+    invoke("benchmark", *arguments(as_then(expected["study"]) | FIRST_DEFAULTS))
     assert trained() == rounds and len(list(Path("study/runs").iterdir())) == 2
     for run, model in zip(runs, models, strict=True):
         assert same(model, tensors(run)) and run.result()["scoring_version"] == SCORING_VERSION
         assert list(run.path.glob("earlier/*/result.json"))
     assert "2 runs, 2 of them done" in invoke(
-        "benchmark", *arguments(expected["study"] | FIRST_DEFAULTS)
+        "benchmark", *arguments(as_then(expected["study"]) | FIRST_DEFAULTS)
     )
     after = json.loads(Path("study/summary.json").read_text())
     for now, then in zip(after["rows"], before["rows"], strict=True):

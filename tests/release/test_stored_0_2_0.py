@@ -25,7 +25,7 @@ from scope_flwr.runs.evaluation_file import Evaluation
 from scope_flwr.runs.folder import RunFolder
 from tests.deploy.conftest import Sites
 from tests.experiments.test_study import planned
-from tests.helpers import arguments, resume
+from tests.helpers import arguments, as_then, resume
 from tests.release.test_stored import assert_same_models, invoke
 
 pytestmark = pytest.mark.usefixtures("stored")
@@ -146,7 +146,7 @@ def test_a_study_has_its_report():
 @pytest.mark.parametrize(("centring", "found"), [(True, ["scope"]), (False, ["fedavg", "frozen"])])
 def test_a_study_finds_its_runs_with_that_releases_defaults(expected, centring, found):
     then = {"method": "scope,fedavg,frozen", "select_by": "accuracy", "site_centring": centring}
-    jobs = planned(expected["study"] | then)[1]
+    jobs = planned(as_then(expected["study"] | then))[1]
     assert [job.settings.method for job in jobs if job.folder.result()] == found
 
 

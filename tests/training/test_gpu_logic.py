@@ -1,5 +1,6 @@
 """What can be checked of the GPU path without a GPU."""
 
+import dataclasses
 import json
 import os
 import subprocess
@@ -7,6 +8,7 @@ import sys
 import warnings
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from timm.layers import AttentionPoolLatent
@@ -19,7 +21,7 @@ from scope_flwr.flower.resources import Machine, share
 from scope_flwr.models.backbone import load_backbone
 from scope_flwr.models.network import Network
 from scope_flwr.training import gpus, runtime
-from scope_flwr.training.augment import augment, moved
+from scope_flwr.training.augment import Augmentation
 from scope_flwr.training.losses import TASK_LOSSES
 from scope_flwr.training.moments import drift_loss
 from tests.helpers import ROOT
@@ -45,6 +47,9 @@ def test_every_tensor_of_a_forward_pass_is_on_the_gpu(tiny, given, monkeypatch):
     on_gpu = runtime.Runtime(torch.device("cuda"), torch.bfloat16)
     runtime.place(backbone, runtime.Runtime(torch.device("cpu"), torch.bfloat16))
     network = Network(settings, 3, backbone).train()
+    augmentation = Augmentation.of(settings)
+    augmentation = dataclasses.replace(augmentation, colour_freedom=1)  # It has every change.
+    drawn = augmentation.draw(4, np.random.default_rng(0))
     with FakeTensorMode(), torch.no_grad():
         for module in network.modules():
             for held in (module._parameters, module._buffers):
@@ -53,18 +58,16 @@ def test_every_tensor_of_a_forward_pass_is_on_the_gpu(tiny, given, monkeypatch):
                         held[name] = torch.empty(own.shape, dtype=own.dtype, device="cuda")
         raw, draws = (
             torch.empty(4, 64, 64, 3, dtype=torch.uint8, device="cuda"),
-            torch.empty(4, 14, device="cuda"),
+            torch.empty(drawn.shape, device="cuda"),
         )
         labels = torch.empty(
             (4, 64, 64) if settings.is_dense else 4, dtype=torch.long, device="cuda"
         )
-        pixels = augment(raw, draws)
+        pixels, labels = augmentation(raw, draws, labels)
         with on_gpu.autocast(), network.vit.thinned(1 if settings.is_dense else 0.5):
             encoding = network.encoder(pixels)
         (logits,) = network.logits(encoding.features, pixels, [network.head])
-        losses = TASK_LOSSES[settings.task](
-            logits, moved(labels, draws) if settings.is_dense else labels
-        )
+        losses = TASK_LOSSES[settings.task](logits, labels)
         targets = encoding.blocks.mean(dim=1)
         losses["drift"] = drift_loss(encoding.blocks, targets, targets, 1, 1, scale_free=True)
     assert {(loss.device.type, loss.dtype) for loss in losses.values()} == {("cuda", torch.float32)}

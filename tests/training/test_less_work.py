@@ -12,7 +12,7 @@ from tests.helpers import random_network, same, tensors
     ("images", "shape"), [(54, (2, 27)), (33, (2, 17)), (189, (6, 32)), (5, (1, 5))]
 )
 def test_a_small_site_trains_on_each_image_about_once(images, shape):
-    (span,) = epoch_by_epoch(images, resolve({}), 1, "a").spans
+    (span,) = epoch_by_epoch(images, resolve({"batch_size": 32}), 1, "a").spans
     assert span.batches.shape == shape and len(np.unique(span.batches)) == images
 
 
@@ -32,9 +32,9 @@ def test_the_last_rounds_see_whole_images(given, shares):
     ] == shares
 
 
-@pytest.mark.parametrize("recipe", ["tuned", "paper"])
-def test_no_recipe_thins_unasked(recipe):
-    assert epoch_by_epoch(9, resolve({"comm": 3, "recipe": recipe}), 1, "a").token_keep == 1
+@pytest.mark.parametrize("given", [{"recipe": "paper"}, {"task": "multilabel"}])
+def test_the_published_recipe_and_findings_are_not_thinned(given):
+    assert epoch_by_epoch(9, resolve({"comm": 3} | given), 1, "a").token_keep == 1
 
 
 def test_thinning_keeps_the_class_token_and_distinct_patches_with_their_positions(tiny):
@@ -51,4 +51,4 @@ def test_thinning_keeps_the_class_token_and_distinct_patches_with_their_position
 @pytest.mark.parametrize(("image_size", "acts"), [(64, True), (16, False)])
 def test_it_changes_a_run_only_where_there_are_enough_patches(run, image_size, acts):
     given = {"image_size": image_size, "comm": 2, "max_per_class": 4, "select_by": "last"}
-    assert same(tensors(run(**given)), tensors(run(**given, token_keep=0.5))) != acts
+    assert same(tensors(run(**given)), tensors(run(**given, token_keep=1))) != acts

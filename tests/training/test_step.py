@@ -15,7 +15,7 @@ from scope_flwr.models.network import Network
 from scope_flwr.training import learner as learners
 from scope_flwr.training import runtime as runtimes
 from scope_flwr.training import step as steps
-from scope_flwr.training.augment import Augmentation, augment
+from scope_flwr.training.augment import Augmentation
 from scope_flwr.training.batches import Images
 from scope_flwr.training.moments import Moments, drift_loss
 from scope_flwr.training.optimizer import Optimizer, rate_factor
@@ -56,7 +56,8 @@ def errors_against_the_oracle(settings, device="cpu", **options):
     result = step(*inputs, private=True)
 
     exact, counts = prepare(settings, device)[0], torch.tensor(COUNTS, device=device)
-    values, pixels = named_tensors(exact.network), augment(*inputs[:2])
+    counts = 25 / 2 * (counts > 0)  # Planned steps draw the two classes equally often.
+    values, pixels = named_tensors(exact.network), Augmentation.of(settings)(*inputs)[0]
     torch.manual_seed(0)
     loss = dense_loss(exact.backbone, values, pixels, inputs[2], settings, counts, exact.targets)
     wanted = torch.autograd.grad(loss, list(exact.network.parameters()))
@@ -67,7 +68,11 @@ def errors_against_the_oracle(settings, device="cpu", **options):
 
 @pytest.mark.parametrize(
     "changes",
-    [{}, {"drift_form": "raw", "train_rule": True, "where": "every", "drift_lambda_var": 2}],
+    [
+        {},
+        {"expert_form": "kronecker"},
+        {"drift_form": "raw", "train_rule": True, "where": "every", "drift_lambda_var": 2},
+    ],
 )
 def test_loss_and_gradients_match_the_dense_oracle(tiny, changes):
     assert max(errors_against_the_oracle(resolve(tiny | changes))) < 1e-4

@@ -147,8 +147,19 @@ class AugmentationSettings(Group):
 
     title = "Augmentation"
 
+    augment: str = setting(
+        BY_RECIPE,
+        "[A policy](training.md#augmentation): `general`, `microscopy`, `radiology`, `photos`, "
+        "`basic`, `none` or your own. All but `basic` have their own defaults for the next four",
+        read_if=trains,
+        absent="basic",
+    )
     crop_min_area: float = setting(
-        0.7, "The smallest random crop. 1 turns cropping off", above=0, at_most=1, read_if=trains
+        0.7,
+        "The smallest random crop. 1 turns cropping off, and a policy's small turns with it",
+        above=0,
+        at_most=1,
+        read_if=trains,
     )
     flip_prob: float = setting(
         BY_RECIPE,
@@ -159,7 +170,8 @@ class AugmentationSettings(Group):
     )
     color_jitter: float = setting(
         0.4,
-        "How far brightness, contrast, saturation and hue vary",
+        "How far brightness, contrast, saturation and hue vary. 0 also turns off a policy's other "
+        "changes of colour and light",
         at_least=0,
         at_most=0.5,
         read_if=trains,

@@ -73,10 +73,18 @@ class ModelSettings(Group):
         absent=8,
     )
     where: str = setting(
-        "every_qkv",
+        BY_RECIPE,
         "`every` adapts the attention's output projection too",
         choices=("every_qkv", "every"),
         read_if=has_adapters,
+    )
+    expert_form: str = setting(
+        BY_RECIPE,
+        "`low_rank` mixes plain low-rank experts by the router's probabilities. `kronecker` sends "
+        "a token to one expert of the published form",
+        choices=("low_rank", "kronecker"),
+        read_if=has_experts,
+        absent="kronecker",
     )
     num_experts: int = setting(4, "In each adapter", at_least=1, read_if=has_experts)
     expert_rank: int = setting(
@@ -85,7 +93,7 @@ class ModelSettings(Group):
     train_rule: bool = setting(
         BY_RECIPE,
         "Train and upload the Kronecker rule (u, v), or derive it from the seed",
-        read_if=has_experts,
+        read_if=lambda s: has_experts(s) and s.expert_form == "kronecker",
     )
     common_start: bool = setting(
         BY_RECIPE, "Whether all clients start from the same values", read_if=has_adapters
@@ -128,6 +136,13 @@ class ModelSettings(Group):
         "The hidden layers of an `mlp` head, and of FedPall's amplifier",
         at_least=1,
         read_if=lambda s: s.traits.head == "mlp",
+    )
+    decoder: str = setting(
+        BY_RECIPE,
+        "`deep` reads three blocks, and has more layers at full size. `light` reads the last block",
+        choices=("deep", "light"),
+        read_if=lambda s: s.is_dense and s.network == VIT,
+        absent="light",
     )
     decoder_width: int = setting(
         16,

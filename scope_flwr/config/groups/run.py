@@ -75,9 +75,17 @@ class RunSettings(Group):
         choices=("accuracy", "balanced_accuracy", "last"),
         read_if=lambda s: s.comm and s.protocol != "unlabelled",
     )
+    select_margin: float = setting(
+        BY_RECIPE,
+        "The [round that is kept](training.md#the-round-that-is-kept) is the last within this many "
+        "standard errors of the best. 0 keeps the best",
+        at_least=0,
+        read_if=lambda s: s.comm and not s.keeps_last_round,
+        absent=0,
+    )
     select_start: bool = setting(
         True,
-        "Keep round 0, the head before any training, if it scores above every later round",
+        "Let round 0, the head before any training, be the round that is kept",
         read_if=lambda s: s.comm and s.head_init != "random" and not s.keeps_last_round,
         absent=False,
     )

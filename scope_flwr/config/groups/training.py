@@ -4,6 +4,13 @@ from dataclasses import dataclass
 
 from scope_flwr.config.declaration import BY_RECIPE, Group, setting
 from scope_flwr.config.groups.data import trains
+from scope_flwr.config.groups.run import CLASSIFICATION, VIT
+
+# A plan counts the images that a site's batches show in one round.
+SHOWN_A_CLASS = 16
+FEWEST_SHOWN = (128, 160)  # With few classes, and with many.
+MOST_PASSES = 4  # Over the images of a tiny site, which more would only learn by heart.
+MOST_SHOWN = 8000
 
 
 @dataclass(frozen=True)
@@ -12,9 +19,9 @@ class TrainingSettings(Group):
 
     title = "Training"
 
-    local_epochs: int = setting(
+    local_epochs: int | None = setting(
         BY_RECIPE,
-        "Passes over a client's images",
+        "Passes over a client's images. Without it, [the steps are planned](training.md#steps)",
         at_least=1,
         read_if=lambda s: s.comm and not s.local_steps,
     )
@@ -22,27 +29,35 @@ class TrainingSettings(Group):
         None, "A number of batches, in place of `local_epochs`", at_least=1, read_if=trains
     )
     batch_size: int = setting(
-        32, "An epoch's last batch is filled up from its first", at_least=1, read_if=trains
+        BY_RECIPE, "An epoch's last batch is filled up from its first", at_least=1, read_if=trains
     )
     even_batches: bool = setting(
         BY_RECIPE,
         "Use smaller batches where filling up would add more than a tenth to an epoch",
-        read_if=lambda s: s.comm and s.traits.model == "adapters" and not s.dp_epsilon,
+        read_if=lambda s: (
+            s.comm and s.traits.model == "adapters" and not (s.dp_epsilon or s.plans_steps)
+        ),
         absent=False,
     )
     token_keep: float = setting(
-        1.0,
+        BY_RECIPE,
         "The share of an image's patches that [the early rounds](speed.md#less-work) train on",
         above=0,
         at_most=1,
         read_if=lambda s: (
-            s.comm > 1 and s.traits.model == "adapters" and not (s.is_dense or s.dp_epsilon)
+            s.comm > 1
+            and (s.traits.model == "adapters" or (s.plans_steps and s.network == VIT))
+            and not (s.is_dense or s.dp_epsilon)
         ),
         absent=1.0,
     )
     test_batch_size: int = setting(32, "For scoring and prediction", at_least=1)
     optimizer: str = setting(
-        BY_RECIPE, "It starts afresh each round", choices=("adamw", "sgd"), read_if=trains
+        BY_RECIPE,
+        "It starts afresh each round. [`muon`](training.md#the-optimiser) is AdamW for all but the "
+        "adapters' and the decoder's matrices",
+        choices=("muon", "adamw", "sgd"),
+        read_if=trains,
     )
     lr: float = setting(BY_RECIPE, "The learning rate", above=0, read_if=trains)
     relative_lr: bool = setting(
@@ -57,14 +72,23 @@ class TrainingSettings(Group):
         choices=("constant", "step", "cosine"),
         read_if=trains,
     )
-    momentum: float = setting(0.9, "For AdamW, β₁", at_least=0, at_most=0.999, read_if=trains)
+    momentum: float = setting(BY_RECIPE, "For AdamW, β₁", at_least=0, at_most=0.999, read_if=trains)
     weight_decay: float = setting(
         BY_RECIPE, "As torch's optimiser takes it", at_least=0, read_if=trains
     )
     balanced_loss: bool = setting(
         BY_RECIPE,
-        "Add the log of the client's class counts to the logits in training",
+        "Add the log of the client's class counts to the logits in training. Planned steps also "
+        "draw the classes more evenly",
         read_if=trains,
+    )
+    label_smoothing: float = setting(
+        BY_RECIPE,
+        "The share of each label that is spread over all classes",
+        at_least=0,
+        at_most=0.5,
+        read_if=lambda s: trains(s) and s.task == CLASSIFICATION,
+        absent=0,
     )
     aux_loss_weight: float = setting(
         0.01,
@@ -72,6 +96,22 @@ class TrainingSettings(Group):
         at_least=0,
         read_if=lambda s: trains(s) and s.adapter == "experts",
     )
+
+    @property
+    def plans_steps(self) -> bool:
+        return not (self.local_epochs or self.local_steps)
+
+    def round_steps(self, images: int, classes: int) -> int:
+        """The batches of a round, at a site with that many training images.
+
+        A plan is one pass, but longer at a small site and shorter at a very large one.
+        """
+        epoch = -(-images // self.batch_size)
+        if not self.plans_steps:
+            return self.local_steps or (self.local_epochs or 1) * epoch
+        enough = min(max(SHOWN_A_CLASS * classes, FEWEST_SHOWN[0]), FEWEST_SHOWN[1])
+        shown = min(max(images, min(enough, MOST_PASSES * images)), MOST_SHOWN)
+        return -(-shown // self.batch_size)
 
 
 @dataclass(frozen=True)

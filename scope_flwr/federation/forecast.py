@@ -1,0 +1,42 @@
+"""Say how long a simulated run will take, before its first round."""
+
+import time
+from typing import Any
+
+import torch
+
+from scope_flwr.config import Settings
+from scope_flwr.runs.metrics import duration
+from scope_flwr.training.course import EARLY_ROUNDS
+from scope_flwr.training.runtime import choose_runtime
+
+# A run's whole time, over that of its training's matrix products at the speed of one large one.
+_OVERHEAD = 2
+
+
+def forecast(settings: Settings, images: list[int], classes: int, backbone: Any) -> str:
+    """`images` are each site's training images. Only a ViT on this machine's CPU gets a time."""
+    steps = [settings.round_steps(count, classes) for count in images]
+    fewest, most = min(steps), max(steps)
+    each = f"{fewest:,}" if fewest == most else f"{fewest:,} to {most:,}"
+    said = f"plan: a site takes {each} steps of {settings.batch_size} images in a round"
+    if (
+        choose_runtime(settings.on_server().device).device.type != "cpu"
+        or settings.device == "cuda"
+    ):
+        return said
+    kept = 1 if settings.is_dense or backbone.tokens < 64 else settings.token_keep
+    share = settings.client_fraction * (EARLY_ROUNDS * kept + 1 - EARLY_ROUNDS)
+    tokens = share * settings.comm * sum(steps) * settings.batch_size * backbone.tokens
+    # A block has 12 width² weights, and each is multiplied forwards and backwards.
+    products = tokens * backbone.depth * 24 * backbone.width**2
+    return f"{said}. On this CPU, expect {duration(_OVERHEAD * products / _products_a_second())}"
+
+
+def _products_a_second(side: int = 768) -> float:
+    matrix, seconds = torch.ones(side, side), []
+    for _ in range(3):
+        started = time.perf_counter()
+        matrix @ matrix
+        seconds.append(time.perf_counter() - started)
+    return side**3 / min(seconds)

@@ -1,0 +1,60 @@
+"""Muon (Jordan et al., 2024): a matrix moves as far along each of its gradient's directions.
+
+Torch's own takes only 2-D parameters, one at a time, and computes in bfloat16, which many CPUs
+only emulate. This one takes stacks of experts, and all matrices of one shape at once.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+STEP_SIZE = 0.06  # The root mean square of a step, over the rate. One `lr` then suits AdamW too.
+_ITERATIONS = 6
+_COEFFICIENTS = (3.4445, -4.7750, 2.0315)  # The authors', which raise small values fastest.
+
+
+class Muon(torch.optim.Optimizer):
+    """With Nesterov's momentum, and weight decay as in AdamW."""
+
+    def __init__(self, groups: Sequence[dict[str, Any]], momentum: float, decay: float) -> None:
+        super().__init__(groups, {"lr": 0, "momentum": momentum, "weight_decay": decay})
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        by_shape = defaultdict(list)
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if (gradient := parameter.grad) is None:
+                    continue
+                state, momentum = self.state[parameter], group["momentum"]
+                state["sum"] = gradient.add(state.get("sum", 0), alpha=momentum)
+                direction = as_matrix(gradient.add(state["sum"], alpha=momentum))
+                by_shape[direction.shape].append((parameter, group, direction))
+        for shape, members in by_shape.items():
+            steps = orthogonalised(torch.stack([direction for _, _, direction in members]))
+            for (parameter, group, _), step in zip(members, steps, strict=True):
+                parameter.mul_(1 - group["lr"] * group["weight_decay"])
+                size = group["lr"] * STEP_SIZE * max(shape) ** 0.5
+                parameter.sub_(step.reshape(parameter.shape), alpha=size)
+
+
+def as_matrix(tensor: Tensor) -> Tensor:
+    """Experts × rank × width is one matrix, so that the experts move in different directions."""
+    return tensor.flatten(0, 1) if tensor.ndim == 3 else tensor.flatten(1)
+
+
+def orthogonalised(matrices: Tensor) -> Tensor:
+    """Bring each matrix's singular values near to 1, by the Newton–Schulz iteration."""
+    if matrices.shape[1] > matrices.shape[2]:
+        return orthogonalised(matrices.mT).mT
+    first, third, fifth = _COEFFICIENTS
+    x = matrices / torch.linalg.matrix_norm(matrices, keepdim=True).clamp_min(1e-20)
+    for _ in range(_ITERATIONS):
+        gram = x @ x.mT
+        x = torch.baddbmm(
+            x, torch.baddbmm(gram, gram, gram, beta=third, alpha=fifth), x, beta=first
+        )
+    return x

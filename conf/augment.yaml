@@ -8,8 +8,8 @@ general:
   tilt: 14
   overhang: 0.2
   stain: 0.7
-  texture: 0.5
-  shading: 0.2
+  texture: 0.75
+  shading: 0.3
   optics: 1
   spares_colour: true
 microscopy:

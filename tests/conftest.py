@@ -47,6 +47,7 @@ def tiny(tmp_path_factory, own_cache):
         "private_blocks_count": 2,
         "adapter_blocks": "odd",
         "comm": 2,
+        "local_epochs": 1,  # Planned steps would take three times as long.
         "batch_size": 8,
         "val_fraction": 0.2,
         "device": "cpu",

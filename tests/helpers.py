@@ -15,7 +15,7 @@ from safetensors.numpy import load_file
 from safetensors.torch import save_file
 
 from scope_flwr.algorithms.start import starting_values
-from scope_flwr.config import resolve
+from scope_flwr.config import find_method, resolve
 from scope_flwr.config.library import conf
 from scope_flwr.federation.simulation import simulate
 from scope_flwr.models.backbone import load_backbone
@@ -41,7 +41,8 @@ def as_then(given):
     method = given.get("method", "scope").partition(",")[0]
     kind = {"method": method} | {key: given[key] for key in ("network", "task") if key in given}
     on_vit = resolve(kind).network == "vit_adapters"
-    return (EARLIER_RECIPE if on_vit else {"select_margin": 0}) | given
+    earlier = EARLIER_RECIPE if on_vit else {"select_margin": 0}
+    return {k: v for k, v in earlier.items() if k not in find_method(method).fixed} | given
 
 
 def write_tiny_vit(folder, seed=0):

@@ -17,7 +17,7 @@ flip_prob: 0
 
 comm: 6
 select_by: balanced_accuracy
-select_margin: 2
+select_margin: 2.5
 local_epochs: null  # The steps are planned.
 batch_size: 8
 token_keep: 0.5

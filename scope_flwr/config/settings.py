@@ -10,6 +10,7 @@ from scope_flwr.config.groups.data import NO_DATASET
 from scope_flwr.config.groups.machine import SITE_NAMES
 from scope_flwr.config.groups.run import FROM_TIMM, VIT
 from scope_flwr.config.method import Traits
+from scope_flwr.config.steps import planned_images
 from scope_flwr.errors import ScopeError
 
 PLACES = tuple(key for key, declared in SHARED.items() if declared.role == "place")
@@ -114,6 +115,12 @@ class Settings(
     def averages_uploads(self) -> bool:
         """Whether nothing needs each site's own upload of a round."""
         return not self.has_own_rule and self.ttablend_target != "both"
+
+    def round_steps(self, images: int, classes: int) -> int:
+        """The batches of a round, at a site with that many training images."""
+        if self.plans_steps:
+            return -(-planned_images(images, classes, self.is_dense) // self.batch_size)
+        return self.local_steps or (self.local_epochs or 1) * -(-images // self.batch_size)
 
     def on_server(self) -> "Settings":
         """device=cuda is for the clients: a cluster's login node may have no GPU."""

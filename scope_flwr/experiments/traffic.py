@@ -33,6 +33,7 @@ def count_uploads(settings: Settings, classes: int) -> Uploads:
             "mixture_weighting": False,
             "head_init": "random",
             "private_dropout": 0,
+            "optimizer": "sgd",  # A step's own work is not that of an image.
         }
         uploads.flops = _run_once(settings.replace(**one_batch), classes, full_size=True).flops
     return uploads

@@ -6,6 +6,7 @@ sites, so a site with an unusual style is not suspect. They stop faults, and not
 """
 
 import math
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -60,7 +61,7 @@ class Bounds:
 
 def most_steps(settings: Settings, images: int) -> int:
     """Of a round, at a site with that many training images."""
-    return settings.round_steps(images, classes=images)
+    return settings.round_steps(images, classes=sys.maxsize)
 
 
 def check_sizes(

@@ -11,7 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-STEP_SIZE = 0.06  # The root mean square of a step, over the rate. One `lr` then suits AdamW too.
+# The root mean square of a step, over the rate, so that one `lr` suits AdamW too. At the usual
+# rate, steps twice as large make DINOv2's features collapse within a round.
+STEP_SIZE = 0.07
 _ITERATIONS = 6
 _COEFFICIENTS = (3.4445, -4.7750, 2.0315)  # The authors', which raise small values fastest.
 

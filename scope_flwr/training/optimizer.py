@@ -16,9 +16,10 @@ from scope_flwr.training.muon import Muon
 USUAL_WEIGHT_SIZE = 0.02  # the root mean square at which relative_lr leaves the rate as it is
 
 # With Muon:
-FULL_RATE_STEPS = 150  # In a whole run. A longer run's rate falls with the root of its length.
+# Past this many steps in each of this many rounds, the rate falls with the root of the length.
+FULL_RATE_STEPS, USUAL_ROUNDS = 25, 6
 BESIDE_MUON = 0.1  # The rate of the routers and the biases, which AdamW moves, over `lr`.
-DECODER_RATE = 30  # The decoder starts from noise, where the adapters have a backbone to keep.
+DECODER_RATE = 25  # The decoder starts from noise, where the adapters have a backbone to keep.
 _NOT_HIDDEN = ("head.", "decoder.out", "router_", "signatures", "rule")
 
 
@@ -65,7 +66,8 @@ class Optimizer:
             scales |= {network.stored_name(k): v for k, v in expert_scales(network.vit).items()}
         if settings.optimizer == "muon":
             # Its steps never shrink with the gradient, so a long run would wander far.
-            damping = min(1, math.sqrt(FULL_RATE_STEPS / (steps * max(settings.comm, 1))))
+            length = steps * max(settings.comm / USUAL_ROUNDS, 1)
+            damping = min(1, math.sqrt(FULL_RATE_STEPS / length))
             for name, one in parameters.items():
                 is_matrix = _is_muons(name, one, settings)
                 if name.startswith("decoder.") and is_matrix:

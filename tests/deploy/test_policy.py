@@ -251,7 +251,7 @@ def test_a_fourth_site_with_a_new_class_starts_from_the_earlier_model(sites, tmp
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"num_experts": 2, "seed": 1}, "Give num_experts=4 seed=0"),
+        ({"num_experts": 2, "seed": 1}, "Give num_experts=4[.]"),
         ({"test_domain": "Red"}, "trained on Red"),
         ({"dp_epsilon": 1}, "features of one length"),
         ({"init_from": "nowhere"}, "not a finished run's folder"),

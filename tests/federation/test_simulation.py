@@ -27,7 +27,7 @@ def events(folder, kind):
 def test_the_run_folder(finished):
     result = finished.result()
     assert result["test_accuracy"] > 0.9 and result["selected_round"] in (1, 2)
-    adapter = 4 * 64 * 8 * (2 + 6) + (128 * 256 + 256 + 256 * 4 + 1) + 384
+    adapter = 4 * 8 * (128 + 384) + (128 * 16 + 16 + 16 * 4 + 1) + 384
     assert result["upload_values"] == 2 * adapter + 3 * 129 + 4 * 2 * 128
     assert result["setup_upload_values"] == 2 * (3 + 3 * 128) + 129 * 129 + 129 * 3
     assert {"flwr", "torch"} <= json.loads((finished.path / "versions.json").read_text()).keys()

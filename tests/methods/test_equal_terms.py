@@ -116,7 +116,7 @@ def test_a_stored_run_whose_method_ignored_centring_goes_on_without_it(tiny, tmp
 @pytest.mark.parametrize(("recipe", "chosen"), [("tuned", 1), ("paper", 2)])
 @pytest.mark.parametrize("summed", [False, True])
 def test_a_round_that_gives_up_a_rare_class_is_not_chosen(recipe, chosen, summed):
-    selection = Selection(resolve({"recipe": recipe}), lambda event: None)
+    selection = Selection(resolve({"recipe": recipe}), lambda event: None, {"a": 100})
     for number, right in enumerate([(80, 9), (90, 1)], 1):
         snapshot = Snapshot(number, tallies={"a": [list(right), [90, 10]]})
         selection.advance(Snapshot(number, pooled=snapshot.validation()) if summed else snapshot)

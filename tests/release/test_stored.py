@@ -180,4 +180,6 @@ def test_a_study_goes_on_without_repeating_its_runs(expected):
     )
     after = json.loads(Path("study/summary.json").read_text())
     for now, then in zip(after["rows"], before["rows"], strict=True):
+        for own, was in zip(now.pop("runs"), then.pop("runs"), strict=True):
+            assert own.items() >= was.items()
         assert now.items() >= then.items()

@@ -29,7 +29,7 @@ COUNTS = {"a": 10, "b": 30, "c": 7}
 def strategy(**changes):
     settings = resolve(
         {"head_init": "random", "comm": 3, "private_blocks_count": 2}
-        | {"calibrate": False, "flag_unfamiliar": False}
+        | {"calibrate": False, "flag_unfamiliar": False, "select_margin": 0}
         | {"secure_aggregation": False, "local_steps": 50}  # The made-up replies move that far.
         | changes
         | {"adapter_blocks": "odd"}

@@ -35,18 +35,24 @@ def pictures(domain, count=24):
     return Images(pixels, np.arange(count), np.arange(count) % 3)
 
 
+@pytest.fixture(scope="module")
+def tinted(run):
+    """The domains differ in their tint alone, which the default policy would hide."""
+    return run(augment="basic")
+
+
 @pytest.mark.parametrize("scope", ["batch", "target"])
 @pytest.mark.parametrize("domain", ["blue", "green", "red"])
-def test_the_source_that_a_batch_comes_from_weighs_most(tiny, finished, domain, scope):
-    site = site_of(tiny, finished, tta_scope=scope)
+def test_the_source_that_a_batch_comes_from_weighs_most(tiny, tinted, domain, scope):
+    site = site_of(tiny, tinted, tta_scope=scope)
     blend = site.blend_by_block(site.classify(pictures(domain)))
     assert list(blend) == [3, 5]
     for weights in blend.values():
         assert max(weights, key=weights.get) == domain and sum(weights.values()) == pytest.approx(1)
 
 
-def test_a_sharp_blend_is_that_sources_own_model(tiny, finished):
-    sharp, plain = (site_of(tiny, finished, **own) for own in ({"inv_temp": 1e5}, {"inv_temp": 0}))
+def test_a_sharp_blend_is_that_sources_own_model(tiny, tinted):
+    sharp, plain = (site_of(tiny, tinted, **own) for own in ({"inv_temp": 1e5}, {"inv_temp": 0}))
     images = pictures("red")
     found, averaged = sharp.classify(images).features, plain.classify(images).features
     plain.network.load(next(s.adapters for s in plain.trained.library if s.name == "red"))

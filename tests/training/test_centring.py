@@ -163,7 +163,8 @@ def test_a_sites_own_model_has_its_shift_built_in(run, tiny):
     ("right", "allowed", "chosen"), [(9, True, 0), (9, False, 1), (8, True, 1), (2, True, 1)]
 )
 def test_round_0_is_kept_only_if_it_is_the_best(right, allowed, chosen):
-    selection = Selection(resolve({"select_start": allowed}), lambda event: None)
+    settings = resolve({"select_start": allowed, "select_margin": 0})
+    selection = Selection(settings, lambda event: None, {})
     selection.latest.sections["model"] = {}
     for number, correct in enumerate([right, 8, 7]):
         selection.latest.tallies["a"] = [[correct], [10]]

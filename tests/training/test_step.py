@@ -56,7 +56,6 @@ def errors_against_the_oracle(settings, device="cpu", **options):
     result = step(*inputs, private=True)
 
     exact, counts = prepare(settings, device)[0], torch.tensor(COUNTS, device=device)
-    counts = 25 / 2 * (counts > 0)  # Planned steps draw the two classes equally often.
     values, pixels = named_tensors(exact.network), Augmentation.of(settings)(*inputs)[0]
     torch.manual_seed(0)
     loss = dense_loss(exact.backbone, values, pixels, inputs[2], settings, counts, exact.targets)

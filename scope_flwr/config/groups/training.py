@@ -6,12 +6,6 @@ from scope_flwr.config.declaration import BY_RECIPE, Group, setting
 from scope_flwr.config.groups.data import trains
 from scope_flwr.config.groups.run import CLASSIFICATION, VIT
 
-# A plan counts the images that a site's batches show in one round.
-SHOWN_A_CLASS = 16
-FEWEST_SHOWN = (128, 160)  # With few classes, and with many.
-MOST_PASSES = 4  # Over the images of a tiny site, which more would only learn by heart.
-MOST_SHOWN = 8000
-
 
 @dataclass(frozen=True)
 class TrainingSettings(Group):
@@ -100,18 +94,6 @@ class TrainingSettings(Group):
     @property
     def plans_steps(self) -> bool:
         return not (self.local_epochs or self.local_steps)
-
-    def round_steps(self, images: int, classes: int) -> int:
-        """The batches of a round, at a site with that many training images.
-
-        A plan is one pass, but longer at a small site and shorter at a very large one.
-        """
-        epoch = -(-images // self.batch_size)
-        if not self.plans_steps:
-            return self.local_steps or (self.local_epochs or 1) * epoch
-        enough = min(max(SHOWN_A_CLASS * classes, FEWEST_SHOWN[0]), FEWEST_SHOWN[1])
-        shown = min(max(images, min(enough, MOST_PASSES * images)), MOST_SHOWN)
-        return -(-shown // self.batch_size)
 
 
 @dataclass(frozen=True)

@@ -161,6 +161,8 @@ def _summary(run: Run, predictions: Predictions | None, is_evaluated: bool) -> l
     selected = run.result.get("validation", {}).get(measure, 1)
     if run.curve("validation", measure).get(0, 0) > selected:
         words = "On source validation the selected round is below round 0, before any training."
+        if run.fact("select_margin") and run.fact("select_start"):
+            words += " The gap is within what chance does to so few images."
         blocks.append(Text(words, alert=True))
     note = (
         "An interval allows for the number of images, taken as independent. It does not allow "

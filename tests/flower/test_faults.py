@@ -92,7 +92,7 @@ def test_a_disk_that_really_fills_up(settings, unbroken, tmp_path):
     unshare = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
     small, copy = tmp_path / "small", tmp_path / "copy"
     small.mkdir()
-    mount = f"mount -t tmpfs -o size=5m none {small}"
+    mount = f"mount -t tmpfs -o size=2m none {small}"
     if subprocess.run(["sh", "-c", '"$@"', "-", *unshare, mount]).returncode:
         pytest.skip("needs to mount a small file system")
     words = " ".join([*COMMAND, "run", *arguments(settings), f"output_dir={small}/out"])

@@ -30,7 +30,7 @@ def drawn(style: str, rng: np.random.Generator) -> tuple[Image.Image, Image.Imag
     for x, y, radius in rng.uniform((0, 0, 3), (SIDE, SIDE, 8), (3, 3)):
         ImageDraw.Draw(blots).ellipse((x - radius, y - radius, x + radius, y + radius), fill=1)
     light = Image.fromarray(rng.normal(0, 18, (6, 6)).astype(np.float32)).resize((SIDE, SIDE))
-    inked = np.maximum(mask, blots)[..., None] * np.array(ink)
+    inked = np.maximum(np.asarray(mask), np.asarray(blots))[..., None] * np.array(ink)
     pixels = ground + inked + np.asarray(light)[..., None] + rng.normal(0, noise, (SIDE, SIDE, 3))
     return Image.fromarray(pixels.clip(0, 255).astype(np.uint8)), mask
 

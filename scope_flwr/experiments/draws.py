@@ -28,7 +28,7 @@ def drawn(
     found = {}
     for key, values in choices.items():
         rng = derive_rng(0, "draw", number, key)
-        found[key] = values[rng.integers(len(values))]
+        found[key] = values[int(rng.integers(len(values)))]
         if ends := range_of(declared[key], found[key]):
             low, high = ends
             is_wide = low > 0 and high >= 10 * low  # Such as a rate, whose scale is what matters.

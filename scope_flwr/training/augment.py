@@ -55,7 +55,7 @@ class Augmentation:
     @property
     def changes(self) -> list[Change]:
         policy, freedom = self.policy, self.colour_freedom
-        strengths = [
+        strengths: list[tuple[Change, float]] = [
             (Stain(policy.stain), policy.stain),
             (
                 Shading(policy.shading * (1 + freedom) / 2, freedom * policy.adds_colour),

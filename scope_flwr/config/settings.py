@@ -119,7 +119,7 @@ class Settings(
     def round_steps(self, images: int, classes: int) -> int:
         """The batches of a round, at a site with that many training images."""
         if self.plans_steps:
-            return -(-planned_images(images, classes, self.is_dense) // self.batch_size)
+            return -(-planned_images(images, classes) // self.batch_size)
         return self.local_steps or (self.local_epochs or 1) * -(-images // self.batch_size)
 
     def on_server(self) -> "Settings":

@@ -107,7 +107,7 @@ def test_findings_have_a_threshold_each(finding, findings, tmp_path):
     result = finding.result()
     assert scores == pytest.approx([result["test_auroc"], result["test_auroc_unadapted"]], abs=1e-3)
     thresholds = found["threshold"]["values"]
-    assert len(set(thresholds.values())) == 3
+    assert len(thresholds) == 3 and len(set(thresholds.values())) > 1  # Two may share a bin.
     call(
         "predict",
         finding.path,

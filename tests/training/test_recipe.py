@@ -27,10 +27,6 @@ def test_a_plan_is_longer_at_a_small_site_and_shorter_at_a_large_one(images, cla
     assert settings.round_steps(images, classes) == steps <= most_steps(settings, images)
 
 
-def test_masks_need_fewer_steps():
-    assert resolve({"task": "segmentation"}).round_steps(45, 11) == 8
-
-
 def test_epochs_and_steps_replace_the_plan():
     assert resolve({"local_epochs": 2}).round_steps(100_001, 2) == 2 * 12_501
     assert resolve({"local_steps": 5}).round_steps(100, 2) == 5

@@ -151,7 +151,8 @@ def _kind_of_model(values: Mapping[str, Any]) -> dict[str, Any]:
     earlier = Path(values["init_from"] or "", "settings.yaml").expanduser()
     if values["init_from"] and earlier.is_file():
         then = as_stored(read_file(earlier))
-        if then.get("comm"):  # A closed-form head alone suits any adapters.
+        # The file's values are text. A closed-form head alone suits any adapters.
+        if then.get("comm") != "0":
             found = {key: then[key] for key in _OF_THE_ADAPTERS if key in then}
     if "kronecker" in (values["expert_form"], found.get("expert_form")):
         # Muon's steps are sized for plain matrices.

@@ -172,3 +172,8 @@ def test_a_run_goes_on_with_the_earlier_models_kind_of_experts(run, tiny):
     reseeded = resolve(tiny | {"init_from": earlier.path, "seed": 1})
     with pytest.raises(ScopeError, match="Give seed=0"):  # It fixes their rule.
         check_start(reseeded, earlier.result()["backbone_fingerprint"])
+
+
+def test_a_run_that_starts_from_a_frozen_head_still_has_adapters(run):
+    earlier = run(method="frozen", comm=0, adapter_blocks="none", private_blocks_count=0)
+    assert resolve({"init_from": earlier.path}).adapter_blocks == "all"

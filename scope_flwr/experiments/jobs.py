@@ -107,12 +107,6 @@ class JobMaker:
         return opened
 
 
-def make_jobs(study: Study, catalog: Catalog, held: ExitStack) -> tuple[list[Job], list[str]]:
-    """A job for each row, fold and seed, and the data's warnings."""
-    make = JobMaker(study, catalog, held)
-    return make.of_the_table(), list(make.warnings)
-
-
 def _facts(settings: Settings) -> Any:
     from scope_flwr.models.backbones.facts import Facts
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from scope_flwr.config import Settings
+from scope_flwr.models.adapted_vit import FEWEST_THINNED
 from scope_flwr.runs.metrics import duration
 from scope_flwr.training.course import EARLY_ROUNDS
 from scope_flwr.training.runtime import choose_runtime
@@ -25,7 +26,7 @@ def forecast(settings: Settings, images: list[int], classes: int, backbone: Any)
         or settings.device == "cuda"
     ):
         return said
-    kept = 1 if settings.is_dense or backbone.tokens < 64 else settings.token_keep
+    kept = 1 if settings.is_dense or backbone.tokens < FEWEST_THINNED else settings.token_keep
     share = settings.client_fraction * (EARLY_ROUNDS * kept + 1 - EARLY_ROUNDS)
     tokens = share * settings.comm * sum(steps) * settings.batch_size * backbone.tokens
     # A block has 12 width² weights, and each is multiplied forwards and backwards.

@@ -12,7 +12,7 @@ from scope_flwr.cli.main import app
 from scope_flwr.config.library import CONF
 from scope_flwr.errors import ScopeError
 from scope_flwr.experiments import identity
-from scope_flwr.experiments.jobs import make_jobs, shard_of
+from scope_flwr.experiments.jobs import JobMaker, shard_of
 from scope_flwr.experiments.results import accuracy
 from scope_flwr.experiments.runner import hold_shard
 from scope_flwr.experiments.study import load_study
@@ -37,7 +37,7 @@ def planned(settings, *words):
     study = load_study([*arguments(settings), *words])
     catalog = catalog_of(study.rows[0].settings.replace(test_domain=None))
     with ExitStack() as held:
-        return study, make_jobs(study, catalog, held)[0]
+        return study, JobMaker(study, catalog, held).of_the_table()
 
 
 def test_commas_sweep_and_a_baseline_keeps_what_it_fixes():

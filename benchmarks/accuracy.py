@@ -9,8 +9,8 @@ import torch
 
 from scope_flwr.clients.scope import ScopeClient
 from scope_flwr.config import resolve
-from scope_flwr.federation.simulation import simulate
 from scope_flwr.models.encoding import Encoding
+from scope_flwr.simulation.run import simulate
 from scope_flwr.training.step import Batch, Scored
 from tests.oracle import dense_forward, dense_objective
 

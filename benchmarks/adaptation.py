@@ -13,8 +13,8 @@ from scope_flwr.algorithms.layout import HEAD_BIAS, HEAD_WEIGHT
 from scope_flwr.config import Settings, load_settings
 from scope_flwr.federation.plan import catalog_of, make_plan
 from scope_flwr.inference.classifier import Classifier
-from scope_flwr.runs.folder import RunFolder
-from scope_flwr.runs.model_file import TrainedModel, load_model
+from scope_flwr.store.folder import RunFolder
+from scope_flwr.store.model_file import TrainedModel, load_model
 from scope_flwr.training.runtime import backbone_of
 
 DRAWS = 20

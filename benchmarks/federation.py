@@ -16,8 +16,8 @@ import psutil
 from PIL import Image
 
 from scope_flwr.config import resolve
-from scope_flwr.federation.simulation import simulate
-from scope_flwr.runs.folder import RunFolder
+from scope_flwr.simulation.run import simulate
+from scope_flwr.store.folder import RunFolder
 
 
 def overhead(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -104,7 +104,7 @@ def _megabytes(launcher: psutil.Process) -> dict[str, int]:
         for process in [launcher, *launcher.children(recursive=True)]:
             with contextlib.suppress(psutil.Error, OSError, IndexError):
                 total += process.memory_full_info().pss
-                if process.cmdline()[2:] == ["scope_flwr.flower.run_queue"]:
+                if process.cmdline()[2:] == ["scope_flwr.simulation.run_queue"]:
                     status = Path(f"/proc/{process.pid}/status").read_text()
                     server = 1024 * int(status.partition("VmHWM:")[2].split()[0])
     return {"server": server // 10**6, "all": total // 10**6}

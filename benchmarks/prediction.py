@@ -7,7 +7,7 @@ import numpy as np
 
 from benchmarks.workload import CLASSES, Workload, images_per_second
 from scope_flwr.inference.classifier import Classifier
-from scope_flwr.runs.model_file import Source, TrainedModel
+from scope_flwr.store.model_file import Source, TrainedModel
 from scope_flwr.training.batches import Images
 
 

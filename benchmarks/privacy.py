@@ -13,9 +13,9 @@ from flwr.common import FitIns, FitRes
 
 import scope_flwr
 from scope_flwr.config import resolve
-from scope_flwr.federation import node
-from scope_flwr.federation.simulation import simulate
-from scope_flwr.runs.folder import RunFolder
+from scope_flwr.simulation import node
+from scope_flwr.simulation.run import simulate
+from scope_flwr.store.folder import RunFolder
 from tests.deploy.helpers import Federation, deployed
 from tests.helpers import arguments, command, write_domains
 

@@ -17,7 +17,7 @@ from scope_flwr.errors import ScopeError
 from scope_flwr.federation.plan import catalog_of, make_plan
 from scope_flwr.flower.environment import private_environment
 from scope_flwr.flower.processes import Supervised, free_port, new_scratch
-from scope_flwr.flower.resources import usable_cpus
+from scope_flwr.simulation.resources import usable_cpus
 
 # Each is a whole run, so none is cut short by a look at the held-out domain.
 OURS: dict[str, dict[str, Any]] = {

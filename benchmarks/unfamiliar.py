@@ -10,7 +10,7 @@ import scope_flwr
 from scope_flwr.config import stored_settings
 from scope_flwr.federation.plan import catalog_of, make_plan
 from scope_flwr.files import read_mapping
-from scope_flwr.runs.folder import RunFolder
+from scope_flwr.store.folder import RunFolder
 
 IMAGES = 200  # of each kind
 

@@ -21,7 +21,7 @@ from scope_flwr.clients.scope import ScopeClient
 from scope_flwr.config import Settings, resolve
 from scope_flwr.models.backbone import Backbone, load_backbone, random_backbone
 from scope_flwr.models.network import seeded
-from scope_flwr.runs.site_state import SiteState
+from scope_flwr.store.site_state import SiteState
 from scope_flwr.training.batches import Images
 from scope_flwr.training.learner import Learner
 from scope_flwr.training.runtime import Runtime, choose_runtime, place

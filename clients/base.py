@@ -14,16 +14,16 @@ from flwr.common import NDArrays, Scalar
 from scope_flwr import wire
 from scope_flwr.algorithms import Arrays, centring, elma, familiarity, label_check
 from scope_flwr.algorithms.layout import HEAD_BIAS, HEAD_WEIGHT, expert_layers
-from scope_flwr.algorithms.scores import tally
 from scope_flwr.clients.reported import Reported, frozen_sums, with_own_means
 from scope_flwr.config import Settings, method_of
 from scope_flwr.errors import SharedError
+from scope_flwr.metrics.scores import tally
 from scope_flwr.models.products import roughly
 from scope_flwr.privacy.ledger import Ledger
 from scope_flwr.protocol import common
 from scope_flwr.protocol.message import Exchange
-from scope_flwr.runs.model_file import TrainedModel, describe_model
-from scope_flwr.runs.site_state import SiteState
+from scope_flwr.store.model_file import TrainedModel, describe_model
+from scope_flwr.store.site_state import SiteState
 from scope_flwr.training.batches import Images
 from scope_flwr.training.centring import SiteCentring
 from scope_flwr.training.learner import shared_learner

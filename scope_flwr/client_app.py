@@ -6,8 +6,8 @@ from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
 from scope_flwr.deploy import node as real_node
-from scope_flwr.federation import node as virtual_node
 from scope_flwr.flower.messages import replied
+from scope_flwr.simulation import node as virtual_node
 
 app = ClientApp()
 

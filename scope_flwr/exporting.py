@@ -22,8 +22,8 @@ from scope_flwr.models.backbones.transformers_format import WITH_TEXT
 from scope_flwr.models.licences import licence_of
 from scope_flwr.models.weight_files import WeightFiles, find_weights
 from scope_flwr.prediction import Predictor
-from scope_flwr.runs import model_file
-from scope_flwr.runs.model_file import BACKBONE_FOLDER, Description, TrainedModel
+from scope_flwr.store import model_file
+from scope_flwr.store.model_file import BACKBONE_FOLDER, Description, TrainedModel
 
 _TEXT = ("text_model.", "text_projection.")
 _TRIED_IMAGES = 5  # on which ONNX Runtime must agree

@@ -28,8 +28,8 @@ from scope_flwr.models.backbone import Backbone, load_backbone
 from scope_flwr.models.backbones.facts import Facts
 from scope_flwr.models.backbones.normalisation import as_text
 from scope_flwr.models.encoders import Start
-from scope_flwr.runs import model_file
-from scope_flwr.runs.folder import RunFolder
+from scope_flwr.store import model_file
+from scope_flwr.store.folder import RunFolder
 from scope_flwr.tasks.segmentation import mask_at
 from scope_flwr.training.runtime import choose_runtime, for_answers, place
 

@@ -16,10 +16,10 @@ def main(grid: Grid, context: Context) -> None:
     from scope_flwr.config import resolve
     from scope_flwr.deploy.server import deploy
     from scope_flwr.federation.plan import catalog_of
-    from scope_flwr.federation.simulation import fit_to_nodes, simulate
-    from scope_flwr.federation.virtual_link import VirtualNodes
-    from scope_flwr.runs.folder import RunFolder
-    from scope_flwr.runs.resume import is_complete, reopen, resumed_settings
+    from scope_flwr.simulation.run import fit_to_nodes, simulate
+    from scope_flwr.simulation.virtual_link import VirtualNodes
+    from scope_flwr.store.folder import RunFolder
+    from scope_flwr.store.resume import is_complete, reopen, resumed_settings
 
     given = {key: value for key, value in context.run_config.items() if value != ""}
     if launched_in := given.pop("launched_in", None):  # where a user's own rule may be
@@ -51,7 +51,7 @@ def evaluate(grid: Grid, context: Context) -> None:
     from scope_flwr.errors import ScopeError
     from scope_flwr.files import write_json
     from scope_flwr.flower.messages import Mailbox
-    from scope_flwr.runs.folder import RunFolder
+    from scope_flwr.store.folder import RunFolder
 
     folder, outcome, *options = json.loads(str(context.run_config["order"]))
     try:

@@ -10,9 +10,9 @@ import numpy as np
 from scope_flwr.algorithms import Arrays
 from scope_flwr.algorithms.averaging import summed
 from scope_flwr.algorithms.layout import Shapes
-from scope_flwr.algorithms.scores import scores
+from scope_flwr.metrics.scores import scores
 from scope_flwr.protocol import common
-from scope_flwr.runs.model_file import TrainedModel
+from scope_flwr.store.model_file import TrainedModel
 from scope_flwr.strategies.base import Reply
 from scope_flwr.strategies.stages import Stage, without
 from scope_flwr.tasks import TASKS

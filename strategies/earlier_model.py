@@ -10,8 +10,8 @@ from scope_flwr.algorithms.layout import HEAD_BIAS, HEAD_WEIGHT, RULE_U
 from scope_flwr.config import Settings
 from scope_flwr.data.names import Lookup
 from scope_flwr.errors import ScopeError
-from scope_flwr.runs import model_file
-from scope_flwr.runs.model_file import Description, TrainedModel
+from scope_flwr.store import model_file
+from scope_flwr.store.model_file import Description, TrainedModel
 
 # What gives a model's arrays their shapes and their meaning.
 _SAME = (

@@ -3,7 +3,7 @@
 from scope_flwr.algorithms import Arrays
 from scope_flwr.algorithms.layout import Shapes
 from scope_flwr.config import method_of
-from scope_flwr.runs.model_file import TrainedModel
+from scope_flwr.store.model_file import TrainedModel
 from scope_flwr.strategies.base import Record, Reply, Task
 from scope_flwr.strategies.rounds import RoundStrategy
 from scope_flwr.strategies.selection import Snapshot

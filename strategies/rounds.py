@@ -19,8 +19,8 @@ from scope_flwr.protocol import common
 from scope_flwr.protocol.message import Exchange, Phase
 from scope_flwr.protocol.private import TRAIN as PRIVATE_TRAIN
 from scope_flwr.protocol.sizes import TOO_LARGE
-from scope_flwr.runs.model_file import TrainedModel
 from scope_flwr.seeding import derive_rng
+from scope_flwr.store.model_file import TrainedModel
 from scope_flwr.strategies import aggregation, earlier_model, private, stages, text_head
 from scope_flwr.strategies.aggregation import Round
 from scope_flwr.strategies.assessing import Assessing

@@ -11,10 +11,10 @@ import numpy as np
 
 from scope_flwr.algorithms import Arrays, aggregation, drift, elma
 from scope_flwr.algorithms.layout import Layout, Shapes, expert_layers
-from scope_flwr.algorithms.scores import scores
 from scope_flwr.algorithms.start import starting_values
+from scope_flwr.metrics.scores import scores
 from scope_flwr.protocol import scope
-from scope_flwr.runs.model_file import Source, TrainedModel
+from scope_flwr.store.model_file import Source, TrainedModel
 from scope_flwr.strategies.aggregation import Round
 from scope_flwr.strategies.base import Record, Reply, Task
 from scope_flwr.strategies.custom_rule import apply_rule

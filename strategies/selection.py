@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from scope_flwr.algorithms import Arrays
-from scope_flwr.algorithms.scores import gap_error, scores
 from scope_flwr.config.groups import RunSettings
 from scope_flwr.config.groups.run import CLASSIFICATION
+from scope_flwr.metrics.scores import gap_error, scores
 from scope_flwr.strategies.base import Record
 from scope_flwr.tasks import TASKS
 

@@ -5,8 +5,8 @@ import torch
 from threadpoolctl import threadpool_limits
 
 from scope_flwr.config import resolve
-from scope_flwr.federation.simulation import simulate
 from scope_flwr.flower.environment import switches
+from scope_flwr.simulation.run import simulate
 from tests.helpers import write_domains, write_tiny_vit
 
 

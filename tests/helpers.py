@@ -17,10 +17,10 @@ from safetensors.torch import save_file
 from scope_flwr.algorithms.start import starting_values
 from scope_flwr.config import find_method, resolve
 from scope_flwr.config.library import conf
-from scope_flwr.federation.simulation import simulate
 from scope_flwr.models.backbone import load_backbone
 from scope_flwr.models.network import Network
-from scope_flwr.runs.resume import reopen, resumed_settings
+from scope_flwr.simulation.run import simulate
+from scope_flwr.store.resume import reopen, resumed_settings
 
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "scope_flwr"]

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from scope_flwr.flower.environment import private_environment
-from scope_flwr.runs.folder import RunFolder
+from scope_flwr.store.folder import RunFolder
 from tests.helpers import COMMAND, arguments, wait_for
 
 

@@ -18,7 +18,7 @@ from scope_flwr.experiments.runner import hold_shard, run_jobs
 from scope_flwr.experiments.study import Study, expand_choice
 from scope_flwr.federation.plan import catalog_of, site_domains
 from scope_flwr.files import write_json
-from scope_flwr.runs.folder import RunFolder
+from scope_flwr.store.folder import RunFolder
 
 FORMAT_VERSION = 1  # Of choice.json.
 _SCORED = {"validation": "on validation", "source_site": "at the source site that was left out"}

@@ -20,10 +20,10 @@ from scope_flwr.federation.plan import check_backbone
 from scope_flwr.files import read_mapping
 from scope_flwr.flower.flower_run import App, FlowerCli
 from scope_flwr.flower.processes import health
-from scope_flwr.runs import evaluation_file
-from scope_flwr.runs.evaluation_file import Evaluation
-from scope_flwr.runs.folder import RunFolder, RunIsBusy
-from scope_flwr.runs.resume import reopen
+from scope_flwr.store import evaluation_file
+from scope_flwr.store.evaluation_file import Evaluation
+from scope_flwr.store.folder import RunFolder, RunIsBusy
+from scope_flwr.store.resume import reopen
 
 LINK_SILENCE_SECONDS = 30
 QUIET_SECONDS = 20  # after which it says what the sites are doing

@@ -17,7 +17,7 @@ from scope_flwr.data.names import some
 from scope_flwr.data.renumbering import Renumbering
 from scope_flwr.errors import ScopeError
 from scope_flwr.files import write_json
-from scope_flwr.runs.evaluation_file import FILE_NAME, Evaluation
+from scope_flwr.store.evaluation_file import FILE_NAME, Evaluation
 
 if TYPE_CHECKING:
     from scope_flwr.prediction import Predictor

@@ -9,11 +9,11 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
-from scope_flwr.algorithms.scores import NAMES, titled
 from scope_flwr.api.output import console
 from scope_flwr.errors import ScopeError
-from scope_flwr.runs.folder import RunFolder
-from scope_flwr.runs.metrics import describe, duration
+from scope_flwr.metrics.scores import NAMES, titled
+from scope_flwr.store.folder import RunFolder
+from scope_flwr.store.metrics import describe, duration
 from scope_flwr.tasks import TASKS
 
 

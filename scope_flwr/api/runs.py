@@ -16,12 +16,12 @@ from scope_flwr.config.unread import unread_warnings
 from scope_flwr.errors import ScopeError
 from scope_flwr.federation.methods import check_method, check_start
 from scope_flwr.federation.plan import catalog_of, check_backbone, count_clients, make_plan
-from scope_flwr.flower.resources import find_machines, require_ray, share
-from scope_flwr.flower.runner import Runner
-from scope_flwr.flower.simulations import Simulations
 from scope_flwr.models.weight_files import find_weights
-from scope_flwr.runs.folder import RunFolder
-from scope_flwr.runs.resume import is_complete, last_checkpoint, reopen, resumed_settings
+from scope_flwr.simulation.resources import find_machines, require_ray, share
+from scope_flwr.simulation.runner import Runner
+from scope_flwr.simulation.simulations import Simulations
+from scope_flwr.store.folder import RunFolder
+from scope_flwr.store.resume import is_complete, last_checkpoint, reopen, resumed_settings
 
 PathLike = str | os.PathLike[str]
 

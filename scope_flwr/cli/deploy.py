@@ -30,7 +30,7 @@ from scope_flwr.errors import ScopeError
 from scope_flwr.federation.plan import cache_of
 from scope_flwr.flower.processes import health
 from scope_flwr.privacy.ledger import Ledger
-from scope_flwr.runs.folder import RunFolder
+from scope_flwr.store.folder import RunFolder
 
 app = typer.Typer(no_args_is_help=True, help="Run a federation of real machines.")
 for command in (

@@ -4,7 +4,7 @@ from scope_flwr.config.arguments import read_arguments
 from scope_flwr.config.groups.data import NO_DATASET
 from scope_flwr.config.groups.run import VIT
 from scope_flwr.config.library import dataset_source
-from scope_flwr.config.load import as_stored, load_settings, resolve, stored_settings
+from scope_flwr.config.load import load_settings, resolve, stored_settings
 from scope_flwr.config.registry import find_method, method_of
 from scope_flwr.config.settings import PACE, PLACES, Settings
 
@@ -14,7 +14,6 @@ __all__ = [
     "PLACES",
     "VIT",
     "Settings",
-    "as_stored",
     "dataset_source",
     "find_method",
     "load_settings",

@@ -16,7 +16,6 @@ from omegaconf.errors import OmegaConfBaseException
 from scope_flwr.errors import ScopeError, suggest
 
 BY_RECIPE = object()  # in place of a default: each file in conf/recipes gives one
-UNSAID = object()
 
 _EMPTY = ("", "none", "null", "~")
 _NODES: dict[type, Any] = {int: IntegerNode, float: FloatNode, bool: BooleanNode}
@@ -41,7 +40,6 @@ class Setting:
     role: Literal["place", "pace", None] = None
     may_change: bool = False  # when a run goes on; places and the pace always may
     read_if: Callable[[Any], object] | None = None  # given all the settings
-    absent: Any = UNSAID  # what a run means that was stored before this setting existed
 
     def convert(self, value: Any) -> Any:
         """Give a value, perhaps written as text, this setting's type."""

@@ -1,12 +1,13 @@
 """Layer the defaults, conf/ and what the user gave into checked settings."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from scope_flwr.config import descriptions
+from scope_flwr.config import descriptions, extensions
 from scope_flwr.config.arguments import read_arguments, read_file
-from scope_flwr.config.declaration import BY_RECIPE, UNSAID, Setting
+from scope_flwr.config.declaration import BY_RECIPE, Setting
 from scope_flwr.config.groups import SHARED, keys_of
 from scope_flwr.config.groups.data import NO_DATASET
 from scope_flwr.config.groups.run import CLASSIFICATION, SEGMENTATION, VIT
@@ -18,6 +19,7 @@ from scope_flwr.config.registry import find_method, is_method_file, our_settings
 from scope_flwr.config.settings import Settings
 from scope_flwr.config.tasks import check_task, for_task, task_values
 from scope_flwr.errors import ScopeError, suggest
+from scope_flwr.migrations import ADDED_SETTINGS, as_stored
 
 _OF_THE_ADAPTERS = ("adapter_blocks", "where", "expert_form", "num_experts", "expert_rank")
 
@@ -29,10 +31,13 @@ def load_settings(arguments: Sequence[str] = ()) -> Settings:
 
 def resolve(given: Mapping[str, Any]) -> Settings:
     """Fill `given` up. Later layers win: defaults, recipe, data set, user."""
-    if all(key in given for key, one in SHARED.items() if one.absent is UNSAID):
+    if SHARED.keys() - ADDED_SETTINGS.keys() <= given.keys():
         given = as_stored(given)  # an earlier release's settings.yaml repeats its run
     method, lead = _methods(given)
     declared = our_settings() | lead.settings | method.settings
+    named = method.defaults | dict(given) | method.fixed
+    of_extensions = extensions.declared_by(named, taken=declared)
+    declared |= of_extensions
     for key in given.keys() - declared.keys():
         raise ScopeError(f"There is no setting '{key}'. {suggest(key, declared)}")
     if "class_descriptions" in given:
@@ -59,17 +64,13 @@ def resolve(given: Mapping[str, Any]) -> Settings:
     values = {key: declared[key].convert(value) for key, value in values.items()}
     for key, value in values.items():
         declared[key].check(value)
-    settings = Settings.of(_with_absolute_paths(values), traits_of(method, lead, values["network"]))
+    traits = traits_of(method, lead, values["network"])
+    traits = dataclasses.replace(traits, reads=traits.reads | of_extensions.keys())
+    settings = Settings.of(_with_absolute_paths(values), traits)
     check_protection(settings, method.on(settings.network))
     check_task(settings)
     settings.check_together()
     return settings
-
-
-def as_stored(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Add the settings that did not yet exist when `values` were stored, as they then acted."""
-    later = {key: one.absent for key, one in our_settings().items() if one.absent is not UNSAID}
-    return later | dict(values)
 
 
 def stored_settings(values: Mapping[str, Any], traits: Traits | None) -> Settings:
@@ -179,4 +180,5 @@ def _with_absolute_paths(values: dict[str, Any]) -> dict[str, Any]:
         paths.append("dataset")
     if Path(values["model"]).expanduser().exists():
         paths.append("model")
+    values |= extensions.with_absolute_files(values)
     return values | {key: str(Path(values[key]).expanduser().absolute()) for key in paths}

@@ -3,15 +3,10 @@
 import dataclasses
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
-from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 from scope_flwr.config.groups import AugmentationSettings
 from scope_flwr.config.library import conf
-from scope_flwr.errors import ScopeError, suggest
-
-ENTRY_POINTS = "scope_flwr.augmentations"
 
 
 @dataclass(frozen=True)
@@ -54,34 +49,8 @@ class Policy:
         return dataclasses.replace(policy, **{k: getattr(policy, k) * factors[k] for k in factors})
 
 
-def is_ours(name: str) -> bool:
-    return name in conf("augment")
-
-
-def file_of(name: str) -> Path | None:
-    """The file in `FILE.py:function`."""
-    file = name.rpartition(":")[0]
-    return Path(file) if file.endswith(".py") else None
-
-
 def policy_values(values: Mapping[str, Any], given: Container[str]) -> dict[str, Any]:
     """What to lay over a run's `values` for its policy. What was `given` stays."""
-    name = str(values["augment"])
-    if ":" in name and values["sites"]:
-        # Importing what a coordinator names would let it run any code at a site.
-        raise ScopeError(
-            f"augment={name} names code, and a deployed site runs only what it has installed. "
-            f"Install it on every machine as an entry point in {ENTRY_POINTS}, and give that name."
-        )
-    if not is_ours(name) and ":" not in name:
-        installed = metadata.entry_points(group=ENTRY_POINTS).names
-        if name not in installed:
-            raise ScopeError(
-                f"augment={name} is not known. {suggest(name, [*conf('augment'), *installed])} "
-                "One of your own is named as FILE.py:function."
-            )
-    settings = conf("augment")[name if is_ours(name) else "none"].get("settings", {})
-    changes = {key: value for key, value in settings.items() if key not in given}
-    if file := file_of(name):  # Flower runs the clients in another working directory.
-        changes["augment"] = f"{file.expanduser().absolute()}:{name.rpartition(':')[2]}"
-    return changes
+    policies = conf("augment")
+    settings = policies.get(values["augment"], policies["none"]).get("settings", {})
+    return {key: value for key, value in settings.items() if key not in given}

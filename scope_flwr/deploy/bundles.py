@@ -20,7 +20,7 @@ from scope_flwr.privacy.identity import (
     read_private_key,
     read_public_key,
 )
-from scope_flwr.runs.folder import RunFolder
+from scope_flwr.store.folder import RunFolder
 
 FORMAT_VERSION = 1
 AUTHORITY = "ca.crt"

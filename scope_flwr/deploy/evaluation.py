@@ -31,10 +31,10 @@ from scope_flwr.protocol import evaluation, secure
 from scope_flwr.protocol.checks import Refused, check_arrays, decoded
 from scope_flwr.protocol.evaluation import CENSUS, GREETING, SCORING, EvaluationRequest
 from scope_flwr.protocol.quorum import BelowQuorum
-from scope_flwr.runs import evaluation_file, model_file
-from scope_flwr.runs.checkpoint import Checkpoints
-from scope_flwr.runs.evaluation_file import Evaluation, Scored
-from scope_flwr.runs.folder import RunFolder
+from scope_flwr.store import evaluation_file, model_file
+from scope_flwr.store.checkpoint import Checkpoints
+from scope_flwr.store.evaluation_file import Evaluation, Scored
+from scope_flwr.store.folder import RunFolder
 from scope_flwr.tasks import TASKS
 from scope_flwr.wire import Packet, Step
 

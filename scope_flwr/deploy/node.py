@@ -39,7 +39,6 @@ from scope_flwr.deploy.policy import (
 from scope_flwr.deploy.site_run import SiteRun
 from scope_flwr.errors import ScopeError, SharedError, reported_as
 from scope_flwr.federation import secure_node
-from scope_flwr.federation.node import fit
 from scope_flwr.flower.messages import failure
 from scope_flwr.privacy import accounting
 from scope_flwr.privacy.identity import Identity
@@ -47,7 +46,8 @@ from scope_flwr.privacy.ledger import Ledger
 from scope_flwr.privacy.site_sum import SiteSum
 from scope_flwr.protocol import secure
 from scope_flwr.protocol.evaluation import CENSUS, GREETING, EvaluationRequest
-from scope_flwr.runs.site_state import SiteState
+from scope_flwr.simulation.node import fit
+from scope_flwr.store.site_state import SiteState
 from scope_flwr.wire import Packet, Step
 
 if TYPE_CHECKING:

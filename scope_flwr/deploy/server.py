@@ -20,7 +20,7 @@ from scope_flwr.federation.plan import Plan, catalog_of, check_classes, make_pla
 from scope_flwr.flower.messages import Mailbox
 from scope_flwr.protocol.checks import REFUSED
 from scope_flwr.protocol.quorum import SitesAtFault
-from scope_flwr.runs.folder import RunFolder
+from scope_flwr.store.folder import RunFolder
 from scope_flwr.training.runtime import backbone_of
 
 

@@ -27,9 +27,9 @@ from scope_flwr.inference.thresholds import Decision, threshold_of
 from scope_flwr.privacy import small_classes
 from scope_flwr.protocol import evaluation
 from scope_flwr.protocol.evaluation import EvaluationRequest
-from scope_flwr.runs import evaluation_file, model_file
-from scope_flwr.runs.evaluation_file import NEW, UNUSED, VALIDATION, Evaluation, Scored
-from scope_flwr.runs.model_file import TrainedModel
+from scope_flwr.store import evaluation_file, model_file
+from scope_flwr.store.evaluation_file import NEW, UNUSED, VALIDATION, Evaluation, Scored
+from scope_flwr.store.model_file import TrainedModel
 from scope_flwr.training.batches import Images
 from scope_flwr.training.centring import SiteCentring
 from scope_flwr.training.runtime import backbone_of, for_answers

@@ -19,11 +19,12 @@ from flwr.common import (
     parameters_to_ndarrays,
 )
 
-from scope_flwr.config import Settings, as_stored
+from scope_flwr.config import Settings
 from scope_flwr.config.registry import changeable_settings
 from scope_flwr.errors import ScopeError, SharedError
 from scope_flwr.files import read_mapping, write_json
-from scope_flwr.runs import tensor_file
+from scope_flwr.migrations import as_stored
+from scope_flwr.store import tensor_file
 
 FORMAT_VERSION = 1
 REPLY_VERSION = 2

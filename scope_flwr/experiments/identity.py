@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from scope_flwr.config import PACE, Settings, method_of, policies, stored_settings
+from scope_flwr.config import PACE, Settings, extensions, method_of, stored_settings
 from scope_flwr.config.components import user_code_digest
 from scope_flwr.config.groups.model import can_solve_own_head
 from scope_flwr.config.groups.run import CLASSIFICATION
@@ -14,9 +14,10 @@ from scope_flwr.config.registry import is_ours, our_settings
 from scope_flwr.config.user_code import code_digest, source_of
 from scope_flwr.errors import ScopeError
 from scope_flwr.files import read_mapping
-from scope_flwr.runs.checkpoint import Checkpoints
-from scope_flwr.runs.folder import RunFolder
-from scope_flwr.runs.model_file import load_model
+from scope_flwr.migrations import ADDED_SETTINGS
+from scope_flwr.store.checkpoint import Checkpoints
+from scope_flwr.store.folder import RunFolder
+from scope_flwr.store.model_file import load_model
 
 # Raise this when a change to shared code gives other results for the same settings. For one
 # method's code, raise `version:` in its file.
@@ -56,11 +57,7 @@ def identity(settings: Settings, data: str, backbone: list[Any]) -> str:
 
         rule = code_digest(source_of(load_rule(settings.agg_strategy)))
     code = [RESULTS_VERSION, method.versions, user_code_digest(method), rule]
-    if not policies.is_ours(settings.augment):
-        from scope_flwr.training.own_augment import OwnAugmentation
-
-        own = OwnAugmentation.named(settings.augment)
-        code.append(own and own.digest)
+    code += extensions.digests(settings.as_dict()).values()
     if settings.dp_epsilon:  # the private runs of release 0.2.0 had too little noise
         code.append(PRIVACY_VERSION)
     return _identity(settings, data, backbone, code)
@@ -119,7 +116,7 @@ def _said(settings: Settings) -> dict[str, Any]:
     later = {
         key: value
         for key, value in sorted(values.items())
-        if key not in FIRST_KEYS and (key not in declared or value != declared[key].absent)
+        if key not in FIRST_KEYS and (key not in ADDED_SETTINGS or value != ADDED_SETTINGS[key])
     }
     return {key: values[key] for key in FIRST_KEYS} | later
 

@@ -17,8 +17,8 @@ from scope_flwr.experiments.identity import identity, runs_of_the_first_release
 from scope_flwr.experiments.study import Study, slug
 from scope_flwr.federation.methods import check_method
 from scope_flwr.federation.plan import dataset_of
-from scope_flwr.runs.folder import RunFolder
-from scope_flwr.runs.held_out_file import SCORING_VERSION
+from scope_flwr.store.folder import RunFolder
+from scope_flwr.store.held_out_file import SCORING_VERSION
 
 _READING = ("image_size", "skip_bad_images", "window", "channels", "check_contrast", "pixel_rule")
 

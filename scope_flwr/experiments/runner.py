@@ -12,9 +12,9 @@ from scope_flwr.data.catalog import Catalog
 from scope_flwr.errors import ScopeError
 from scope_flwr.experiments.jobs import Job
 from scope_flwr.federation.plan import count_clients
-from scope_flwr.flower.resources import find_machines, require_ray, share
-from scope_flwr.flower.simulations import Simulations
-from scope_flwr.runs.resume import reopen
+from scope_flwr.simulation.resources import find_machines, require_ray, share
+from scope_flwr.simulation.simulations import Simulations
+from scope_flwr.store.resume import reopen
 
 Done = Callable[[Job], None]
 

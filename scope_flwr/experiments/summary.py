@@ -8,12 +8,12 @@ from typing import Any
 
 from scipy import special
 
-from scope_flwr.algorithms.scores import NAMES
 from scope_flwr.data.splits import POOL
 from scope_flwr.experiments.extras import lacking
 from scope_flwr.experiments.jobs import Job
 from scope_flwr.experiments.results import accuracy, kept_round_0, unadapted, validation
 from scope_flwr.experiments.study import Study
+from scope_flwr.metrics.scores import NAMES
 
 FORMAT_VERSION = 1
 

@@ -20,7 +20,7 @@ from scope_flwr.models.backbone import random_backbone
 from scope_flwr.models.backbones.facts import Facts
 from scope_flwr.models.encoders import open_backbone
 from scope_flwr.protocol.message import Phase
-from scope_flwr.runs.site_state import SiteState
+from scope_flwr.store.site_state import SiteState
 from scope_flwr.strategies.base import Reply, Task
 from scope_flwr.training.batches import Images
 

@@ -11,11 +11,11 @@ from scope_flwr.federation.exchanges import Exchanges, Link
 from scope_flwr.federation.methods import strategy_class
 from scope_flwr.privacy import lineage
 from scope_flwr.protocol.message import Phase
-from scope_flwr.runs.checkpoint import Checkpoint, Checkpoints
-from scope_flwr.runs.folder import RunFolder
-from scope_flwr.runs.metrics import Metrics, describe
-from scope_flwr.runs.model_file import describe_model, save_model
-from scope_flwr.runs.resume import last_checkpoint
+from scope_flwr.store.checkpoint import Checkpoint, Checkpoints
+from scope_flwr.store.folder import RunFolder
+from scope_flwr.store.metrics import Metrics, describe
+from scope_flwr.store.model_file import describe_model, save_model
+from scope_flwr.store.resume import last_checkpoint
 from scope_flwr.strategies.base import Record, Task
 from scope_flwr.strategies.rounds import Outcome, RoundStrategy
 from scope_flwr.training.runtime import backbone_of

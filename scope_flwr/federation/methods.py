@@ -4,7 +4,7 @@ import difflib
 import logging
 from typing import TYPE_CHECKING, Any
 
-from scope_flwr.config import Settings, method_of, policies
+from scope_flwr.config import Settings, extensions, method_of
 from scope_flwr.config.components import load_component
 from scope_flwr.config.registry import is_ours
 from scope_flwr.data.names import fold
@@ -43,10 +43,12 @@ def check_method(settings: Settings) -> None:
         from scope_flwr.strategies.custom_rule import load_rule
 
         load_rule(settings.agg_strategy)
-    if not policies.is_ours(settings.augment):
+    for seam in extensions.SEAMS:
+        seam.built(settings)
+    if extensions.AUGMENTATIONS.is_outside(settings.augment):
         from scope_flwr.training.own_augment import OwnAugmentation
 
-        OwnAugmentation.named(settings.augment)
+        OwnAugmentation.of(settings)
     if is_ours(method_of(settings).files[0]) or settings.is_protected:  # then its classes are ours
         return
     strategy, client = strategy_class(settings), client_class(settings)

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from scope_flwr.algorithms.layout import Layout, Slot
 from scope_flwr.config.groups import AdaptationSettings
 from scope_flwr.models.adapter import AdapterWeights
-from scope_flwr.runs.model_file import Source
+from scope_flwr.store.model_file import Source
 
 
 class Library:

@@ -20,7 +20,7 @@ from scope_flwr.errors import ScopeError
 from scope_flwr.inference.blending import Library
 from scope_flwr.models.adapted_vit import Pass
 from scope_flwr.protocol.checks import Refused, check_arrays
-from scope_flwr.runs.model_file import TrainedModel
+from scope_flwr.store.model_file import TrainedModel
 from scope_flwr.training.batches import Images, in_order
 from scope_flwr.training.learner import Learner, pooled
 from scope_flwr.training.runtime import explain_out_of_memory

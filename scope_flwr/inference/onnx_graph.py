@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from scope_flwr.algorithms import correction
-from scope_flwr.algorithms.calibration import TINY
 from scope_flwr.config.groups.run import CLASSIFICATION
 from scope_flwr.errors import ScopeError
 from scope_flwr.inference.classifier import Classifier
+from scope_flwr.metrics.calibration import TINY
 from scope_flwr.training.batches import Images, to_pixels
 
 FILE_NAME = "model.onnx"

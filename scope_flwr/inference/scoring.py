@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from scope_flwr.algorithms.predictions import Counts
 from scope_flwr.config.groups.run import MULTILABEL, SEGMENTATION
 from scope_flwr.data.catalog import Catalog, Sample
 from scope_flwr.data.dataset import Dataset, group_numbers
@@ -15,7 +14,8 @@ from scope_flwr.data.renumbering import Renumbering
 from scope_flwr.inference.answers import Answers, Part
 from scope_flwr.inference.classifier import Classifier
 from scope_flwr.inference.thresholds import Decision, decided
-from scope_flwr.runs.evaluation_file import Scored
+from scope_flwr.metrics.predictions import Counts
+from scope_flwr.store.evaluation_file import Scored
 from scope_flwr.tasks.multilabel import FindingCounts
 from scope_flwr.tasks.segmentation import PixelCounts, mask_at
 from scope_flwr.training.batches import Images

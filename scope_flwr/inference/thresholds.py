@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from scope_flwr.algorithms import ranking
 from scope_flwr.config.groups.run import CLASSIFICATION, MULTILABEL, SEGMENTATION
 from scope_flwr.data.names import Lookup
 from scope_flwr.errors import ScopeError, suggest
-from scope_flwr.runs.model_file import TrainedModel
+from scope_flwr.metrics import ranking
+from scope_flwr.store.model_file import TrainedModel
 
 
 @dataclass(frozen=True)

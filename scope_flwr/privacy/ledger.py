@@ -12,7 +12,7 @@ from scope_flwr.errors import ScopeError, SharedError
 from scope_flwr.files import check_version, read_mapping, write_json
 from scope_flwr.privacy.accounting import Release, epsilon
 from scope_flwr.privacy.units import Kind, Unit
-from scope_flwr.runs.recounting import recounted_charge
+from scope_flwr.store.recounting import recounted_charge
 from scope_flwr.wire import Step
 
 FORMAT_VERSION = 2

@@ -15,8 +15,8 @@ from scope_flwr import wire
 from scope_flwr.config import Settings, stored_settings
 from scope_flwr.files import read_mapping
 from scope_flwr.privacy import disclosure
-from scope_flwr.runs.folder import RunFolder
-from scope_flwr.runs.model_file import load_model
+from scope_flwr.store.folder import RunFolder
+from scope_flwr.store.model_file import load_model
 
 Lineage = list[dict[str, Any]]
 

@@ -8,8 +8,8 @@ import numpy as np
 from scope_flwr import wire
 from scope_flwr.algorithms import Arrays
 from scope_flwr.algorithms.layout import Shapes
-from scope_flwr.algorithms.scores import scores
 from scope_flwr.errors import SharedError
+from scope_flwr.metrics.scores import scores
 from scope_flwr.wire import Packet
 
 SUMMED = (

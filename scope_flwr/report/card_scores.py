@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from scope_flwr.algorithms.scores import NAMES, titled
+from scope_flwr.metrics.scores import NAMES, titled
 from scope_flwr.report import evaluation_sections
 from scope_flwr.report.page import Table, Text
 from scope_flwr.report.words import area, counted, percent
-from scope_flwr.runs.evaluation_file import Evaluation
+from scope_flwr.store.evaluation_file import Evaluation
 from scope_flwr.tasks import TASKS
 
 _MEASURE = "`scope-flwr evaluate` measures it on labelled images."

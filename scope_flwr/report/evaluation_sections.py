@@ -3,12 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
-from scope_flwr.algorithms.scores import NAMES, titled
 from scope_flwr.config.groups.run import CLASSIFICATION, MULTILABEL, SEGMENTATION
+from scope_flwr.metrics.scores import NAMES, titled
 from scope_flwr.report.page import Block, Headline, Page, Section, Table, Text
 from scope_flwr.report.prediction_sections import calibration_section, cautions, classes_section
 from scope_flwr.report.words import NOTHING, area, area_span, counted, percent, span, without_paths
-from scope_flwr.runs.evaluation_file import UNUSED_AND_VALIDATION, VALIDATION, Evaluation, Scored
+from scope_flwr.store.evaluation_file import UNUSED_AND_VALIDATION, VALIDATION, Evaluation, Scored
 
 
 def evaluation_page(evaluation: Evaluation) -> Page:

@@ -10,7 +10,7 @@ from scope_flwr.report import lineage_sections
 from scope_flwr.report.card_scores import CardScores
 from scope_flwr.report.page import Table, Text
 from scope_flwr.report.words import percent, setting
-from scope_flwr.runs.model_file import Description, TrainedModel
+from scope_flwr.store.model_file import Description, TrainedModel
 
 FILE_NAME = "model_card.md"
 _EXAMPLE = """```python

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from scope_flwr.algorithms.predictions import BINS, Scores, Share
+from scope_flwr.metrics.predictions import BINS, Scores, Share
 from scope_flwr.report import figures
 from scope_flwr.report.figures.predictions import MOST_CLASSES, weakest_classes
 from scope_flwr.report.figures.style import COLOURS

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from scope_flwr.algorithms.predictions import Predictions
 from scope_flwr.config import Settings, stored_settings
 from scope_flwr.config.unread import unread_settings
 from scope_flwr.errors import ScopeError
 from scope_flwr.files import read_mapping
-from scope_flwr.runs.folder import RunFolder
-from scope_flwr.runs.held_out_file import HeldOut, load_held_out
+from scope_flwr.metrics.predictions import Predictions
+from scope_flwr.store.folder import RunFolder
+from scope_flwr.store.held_out_file import HeldOut, load_held_out
 from scope_flwr.tasks import TASKS
 
 

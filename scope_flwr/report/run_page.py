@@ -1,7 +1,7 @@
 """The report of one run."""
 
-from scope_flwr.algorithms.predictions import Predictions, Share
-from scope_flwr.algorithms.scores import NAMES, titled
+from scope_flwr.metrics.predictions import Predictions, Share
+from scope_flwr.metrics.scores import NAMES, titled
 from scope_flwr.report import evaluation_sections, figures
 from scope_flwr.report.method_sections import (
     method_section,
@@ -29,7 +29,7 @@ from scope_flwr.report.words import (
     span,
     without_paths,
 )
-from scope_flwr.runs.evaluation_file import evaluation_in
+from scope_flwr.store.evaluation_file import evaluation_in
 
 _WITHOUT_ADAPTING = (
     "The score without adapting is that of each image answered alone, as `predict` and an ONNX "

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from scope_flwr.algorithms.scores import NAMES
 from scope_flwr.config import find_method, stored_settings
 from scope_flwr.errors import ScopeError
 from scope_flwr.experiments.extras import lacking
 from scope_flwr.experiments.results import kept_round_0
 from scope_flwr.files import check_version, read_mapping
+from scope_flwr.metrics.scores import NAMES
 from scope_flwr.report.run import Run, read_run
 from scope_flwr.report.words import without_paths
 

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from scope_flwr.algorithms.predictions import Predictions, pool
-from scope_flwr.algorithms.scores import titled
 from scope_flwr.experiments import marks
 from scope_flwr.experiments.tables import parts, with_differences, without_lone_totals
+from scope_flwr.metrics.predictions import Predictions, pool
+from scope_flwr.metrics.scores import titled
 from scope_flwr.report import figures
 from scope_flwr.report.figures.accuracy import MOST_DOMAINS
 from scope_flwr.report.figures.style import COLOURS

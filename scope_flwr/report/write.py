@@ -12,8 +12,8 @@ from scope_flwr.report.run import is_run, read_run
 from scope_flwr.report.run_page import run_page
 from scope_flwr.report.study import SUMMARY_NAME, read_study
 from scope_flwr.report.study_page import study_page
-from scope_flwr.runs.evaluation_file import evaluation_in
-from scope_flwr.runs.folder import RunFolder
+from scope_flwr.store.evaluation_file import evaluation_in
+from scope_flwr.store.folder import RunFolder
 
 FILE_NAME = "report.html"
 _SIGNATURE = b'<meta name="generator" content="scope-flwr report">'

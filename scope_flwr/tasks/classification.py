@@ -5,10 +5,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from scope_flwr.algorithms import Arrays, calibration, ridge
+from scope_flwr.algorithms import Arrays, ridge
 from scope_flwr.algorithms.layout import Shapes
-from scope_flwr.algorithms.predictions import Counts, Scores
-from scope_flwr.algorithms.scores import tally
+from scope_flwr.metrics import calibration
+from scope_flwr.metrics.predictions import Counts, Scores
+from scope_flwr.metrics.scores import tally
 
 
 class Classification:

@@ -7,9 +7,10 @@ from typing import Any, ClassVar
 import numpy as np
 import scipy
 
-from scope_flwr.algorithms import Arrays, ranking, ridge
+from scope_flwr.algorithms import Arrays, ridge
 from scope_flwr.algorithms.layout import Shapes
-from scope_flwr.algorithms.predictions import Share, Summable, figure
+from scope_flwr.metrics import ranking
+from scope_flwr.metrics.predictions import Share, Summable, figure
 from scope_flwr.tasks.classification import Classification
 
 

@@ -8,9 +8,9 @@ import numpy as np
 from PIL import Image
 
 from scope_flwr.algorithms import Arrays, ridge
-from scope_flwr.algorithms.intervals import bounded_mean_interval
 from scope_flwr.algorithms.layout import Shapes
-from scope_flwr.algorithms.predictions import Summable, figure
+from scope_flwr.metrics.intervals import bounded_mean_interval
+from scope_flwr.metrics.predictions import Summable, figure
 from scope_flwr.tasks.classification import Classification
 
 IGNORED = 255

@@ -44,7 +44,7 @@ class Augmentation:
             settings.color_jitter,
             settings.greyscale_prob,
             Policy.of(settings),
-            own=OwnAugmentation.named(settings.augment),
+            own=OwnAugmentation.of(settings),
         )
         if not made.policy.spares_colour:
             return made

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from scope_flwr.algorithms import Arrays, centring
-from scope_flwr.algorithms.scores import tally
+from scope_flwr.metrics.scores import tally
 from scope_flwr.training.batches import Images
 from scope_flwr.training.learner import Learner
 

@@ -1,19 +1,14 @@
 """A user's own augmentation, named by `augment=`."""
 
-import functools
-import pkgutil
-import runpy
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib import metadata
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from scope_flwr.config.policies import ENTRY_POINTS, file_of, is_ours
-from scope_flwr.config.user_code import code_digest, source_of
-from scope_flwr.errors import SharedError, explain
+from scope_flwr.config.extensions import AUGMENTATIONS
+from scope_flwr.errors import SharedError
 
 
 @dataclass(frozen=True)
@@ -24,22 +19,13 @@ class OwnAugmentation:
     function: Callable[..., Any]
 
     @classmethod
-    def named(cls, name: str) -> "OwnAugmentation | None":
+    def of(cls, settings: Any) -> "OwnAugmentation | None":
         """None for one of our policies."""
-        if is_ours(name):
+        if (function := AUGMENTATIONS.built(settings)) is None:
             return None
-        try:
-            function = _imported(name, code_digest(file_of(name)))
-        except Exception as error:  # A user's module can raise anything as it is imported.
-            raise SharedError(f"augment={name} cannot be imported. {explain(error)}") from error
         if not callable(function):
-            raise SharedError(f"augment={name} is not a function.")
-        return cls(name, function)
-
-    @property
-    def digest(self) -> str:
-        """Of its code, so that a study notices an edit."""
-        return code_digest(file_of(self.name) or source_of(self.function))
+            raise SharedError(f"augment={settings.augment} is not a function.")
+        return cls(settings.augment, function)
 
     def __call__(self, pixels: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         if targets.ndim < 3:
@@ -61,16 +47,3 @@ class OwnAugmentation:
                 f"{kind(returned)}."
             )
         return returned.as_subclass(torch.Tensor)
-
-
-@functools.lru_cache(maxsize=4)
-def _imported(name: str, version: str) -> Any:
-    """A file is run again once its `version` has changed, so that a notebook sees an edit."""
-    if file := file_of(name):
-        found, function = runpy.run_path(str(file)), name.rpartition(":")[2]
-        if function not in found:
-            raise AttributeError(f"{file.name} has no '{function}'")
-        return found[function]
-    if ":" in name:
-        return pkgutil.resolve_name(name)
-    return metadata.entry_points(group=ENTRY_POINTS)[name].load()

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from scope_flwr.algorithms import ranking
-from scope_flwr.algorithms.predictions import Counts, Scores, Share
 from scope_flwr.experiments.summary import paired_difference
+from scope_flwr.metrics import ranking
+from scope_flwr.metrics.predictions import Counts, Scores, Share
 from scope_flwr.tasks.multilabel import FindingCounts, FindingScores
 from scope_flwr.tasks.segmentation import PixelCounts, PixelScores
 

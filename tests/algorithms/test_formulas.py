@@ -5,9 +5,9 @@ from sklearn.linear_model import Ridge
 from scope_flwr.algorithms import drift, ridge
 from scope_flwr.algorithms.averaging import weighted_mean
 from scope_flwr.algorithms.layout import Layout
-from scope_flwr.algorithms.scores import scores, tally
 from scope_flwr.algorithms.start import starting_values
 from scope_flwr.config import resolve
+from scope_flwr.metrics.scores import scores, tally
 
 
 def test_the_mean_is_weighted_and_counters_stay_whole():

@@ -6,10 +6,11 @@ from scipy.special import expit, softmax
 from scipy.stats import binomtest
 from sklearn import metrics
 
-from scope_flwr.algorithms import calibration, familiarity, ranking
+from scope_flwr.algorithms import familiarity
 from scope_flwr.algorithms.averaging import summed
-from scope_flwr.algorithms.calibration import Calibration
-from scope_flwr.algorithms.predictions import Counts, Predictions, Scores, Share
+from scope_flwr.metrics import calibration, ranking
+from scope_flwr.metrics.calibration import Calibration
+from scope_flwr.metrics.predictions import Counts, Predictions, Scores, Share
 
 
 def two_classes(rng, count, gap=2.0):

@@ -10,8 +10,8 @@ from typer.testing import CliRunner
 
 import scope_flwr
 from scope_flwr.cli.main import app
-from scope_flwr.federation.simulation import simulate
-from scope_flwr.runs.folder import RunFolder
+from scope_flwr.simulation.run import simulate
+from scope_flwr.store.folder import RunFolder
 from tests.experiments.test_study import planned
 from tests.helpers import ROOT, same, tensors
 

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 import scope_flwr
 from scope_flwr.cli.main import app
 from scope_flwr.errors import ScopeError
-from scope_flwr.runs import model_file
+from scope_flwr.store import model_file
 from tests.helpers import arguments, command, write_domains, write_tiny_vit
 
 

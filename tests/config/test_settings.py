@@ -8,8 +8,9 @@ from scope_flwr.config.library import names, recipe_entry
 from scope_flwr.config.registry import our_settings
 from scope_flwr.config.unread import unread_settings
 from scope_flwr.errors import ScopeError
-from scope_flwr.runs.model_file import load_model
-from scope_flwr.runs.resume import resumed_settings
+from scope_flwr.migrations import ADDED_SETTINGS
+from scope_flwr.store.model_file import load_model
+from scope_flwr.store.resume import resumed_settings
 from scripts.write_settings import generated
 from tests.helpers import ROOT
 
@@ -110,7 +111,8 @@ def test_the_docs_tables_and_flowers_list_follow_the_declarations():
 
 def test_a_stored_run_that_lacks_a_setting_means_what_was_done_before_it(run, monkeypatch):
     folder = run(comm=1)
-    later = Setting("later", bool, False, default=True, help="A new habit", absent=False)
+    later = Setting("later", bool, False, default=True, help="A new habit")
+    monkeypatch.setitem(ADDED_SETTINGS, "later", False)
     monkeypatch.setitem(our_settings(), "later", later)
     assert resolve({}).later is True
     assert resumed_settings(folder, {}).later is False

@@ -9,8 +9,8 @@ from scope_flwr.config import resolve
 from scope_flwr.deploy import node, server
 from scope_flwr.deploy.evaluation import SiteEvaluation
 from scope_flwr.flower.messages import reply_content
-from scope_flwr.runs.folder import RunFolder
-from scope_flwr.runs.resume import reopen, resumed_settings
+from scope_flwr.store.folder import RunFolder
+from scope_flwr.store.resume import reopen, resumed_settings
 from tests.deploy.helpers import OPEN, deployed, write_sites
 
 

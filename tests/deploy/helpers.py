@@ -15,8 +15,8 @@ from scope_flwr import wire
 from scope_flwr.config import resolve
 from scope_flwr.deploy.bundles import write_bundles
 from scope_flwr.deploy.logs import read_audit
-from scope_flwr.federation.simulation import simulate
 from scope_flwr.flower.processes import free_port
+from scope_flwr.simulation.run import simulate
 from tests.helpers import COMMAND, arguments, running, wait_for
 from tests.release.conftest import ARCHIVE
 

@@ -23,7 +23,7 @@ from scope_flwr.flower import hosting, own_user
 from scope_flwr.flower.environment import private_environment
 from scope_flwr.flower.flower_run import FlowerCli
 from scope_flwr.privacy.identity import new_key, read_private_key
-from scope_flwr.runs.folder import RunFolder
+from scope_flwr.store.folder import RunFolder
 from tests.deploy.helpers import Federation, audit_of, deployed, write_sites
 from tests.helpers import arguments, command, wait_for
 

@@ -12,8 +12,8 @@ from scope_flwr.config import resolve
 from scope_flwr.deploy.audit_summary import what_left
 from scope_flwr.errors import ScopeError
 from scope_flwr.privacy import summands
-from scope_flwr.runs.evaluation_file import NEW, VALIDATION
-from scope_flwr.runs.folder import RunFolder
+from scope_flwr.store.evaluation_file import NEW, VALIDATION
+from scope_flwr.store.folder import RunFolder
 from scope_flwr.training.batches import Images
 from tests.data.helpers import encode, write
 from tests.deploy.helpers import PUBLIC, audit_of, deployed, packet_of, simulated, step_of

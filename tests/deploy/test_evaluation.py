@@ -13,8 +13,8 @@ from scope_flwr.api.evaluations import show_evaluation
 from scope_flwr.errors import ScopeError
 from scope_flwr.files import write_json
 from scope_flwr.report.evaluation_sections import sites_table
-from scope_flwr.runs.evaluation_file import NEW, UNUSED, VALIDATION
-from scope_flwr.runs.model_file import load_model
+from scope_flwr.store.evaluation_file import NEW, UNUSED, VALIDATION
+from scope_flwr.store.model_file import load_model
 from tests.data.helpers import encode, write, write_dicom
 from tests.deploy.helpers import (
     PUBLIC,

@@ -6,8 +6,8 @@ import scope_flwr
 from scope_flwr.config import resolve
 from scope_flwr.deploy import server
 from scope_flwr.errors import ScopeError
-from scope_flwr.federation.simulation import simulate
-from scope_flwr.runs.folder import RunFolder
+from scope_flwr.simulation.run import simulate
+from scope_flwr.store.folder import RunFolder
 from tests.deploy.helpers import Federation, deployed, packet_of, step_of
 from tests.helpers import arguments, command, same, tensors
 from tests.methods.helpers import small

@@ -18,7 +18,7 @@ from scope_flwr.deploy.bundles import Bundle, write_bundles
 from scope_flwr.deploy.node_config import NodeConfig
 from scope_flwr.errors import ScopeError
 from scope_flwr.federation.methods import check_start
-from scope_flwr.runs.folder import RunFolder
+from scope_flwr.store.folder import RunFolder
 from scope_flwr.training.runtime import backbone_of
 from scope_flwr.wire import flatten
 from tests.deploy.helpers import audit_of, packet_of, rewritten, step_of

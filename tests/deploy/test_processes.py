@@ -9,11 +9,11 @@ import pytest
 import yaml
 
 from scope_flwr.errors import ScopeError
-from scope_flwr.federation import node
 from scope_flwr.flower.environment import QUIET
 from scope_flwr.flower.messages import failure
-from scope_flwr.runs.checkpoint import Checkpoints
-from scope_flwr.runs.folder import RunFolder
+from scope_flwr.simulation import node
+from scope_flwr.store.checkpoint import Checkpoints
+from scope_flwr.store.folder import RunFolder
 from tests.deploy import namespaces
 from tests.deploy.helpers import Federation, deployed, simulated
 from tests.helpers import ROOT, arguments, command, same, tensors, wait_for

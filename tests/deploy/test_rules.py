@@ -12,7 +12,7 @@ from scope_flwr.deploy.bundles import Bundle, write_bundles
 from scope_flwr.deploy.node_config import NodeConfig
 from scope_flwr.errors import ScopeError
 from scope_flwr.flower import messages
-from scope_flwr.runs.folder import RunFolder
+from scope_flwr.store.folder import RunFolder
 from tests.deploy.helpers import deployed, rewritten, simulated, step_of
 from tests.helpers import same, tensors, write_tiny_vit
 

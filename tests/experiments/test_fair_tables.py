@@ -17,7 +17,7 @@ from scope_flwr.experiments.summary import paired_difference, summarise
 from scope_flwr.experiments.tables import cells, parts, write_tables
 from scope_flwr.report import read_study
 from scope_flwr.report.study_page import _table_section
-from scope_flwr.runs.held_out_file import SCORING_VERSION
+from scope_flwr.store.held_out_file import SCORING_VERSION
 from tests.experiments.test_study import planned
 from tests.helpers import ROOT
 

@@ -16,8 +16,8 @@ from scope_flwr.cli.main import app
 from scope_flwr.config import resolve
 from scope_flwr.errors import ScopeError
 from scope_flwr.federation.plan import catalog_of, make_plan
-from scope_flwr.runs.folder import RunFolder
-from scope_flwr.runs.resume import is_complete, resumed_settings
+from scope_flwr.store.folder import RunFolder
+from scope_flwr.store.resume import is_complete, resumed_settings
 from tests.helpers import resume, same, tensors
 
 

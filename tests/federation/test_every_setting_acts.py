@@ -3,7 +3,7 @@ import functools
 import numpy as np
 import pytest
 
-from scope_flwr.runs.held_out_file import load_held_out
+from scope_flwr.store.held_out_file import load_held_out
 
 # The published recipe uses every part. A high rate makes each of them show within two rounds.
 BASE = {"recipe": "paper", "adapter_blocks": "1+3+5", "local_epochs": 3, "lr": 0.05}

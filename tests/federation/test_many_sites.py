@@ -10,11 +10,12 @@ import pytest
 import scope_flwr
 from scope_flwr.config import find_method, resolve
 from scope_flwr.errors import ScopeError
-from scope_flwr.federation import grouped_exchange, node
-from scope_flwr.federation.simulation import simulate
+from scope_flwr.federation import grouped_exchange
 from scope_flwr.flower.messages import failure
 from scope_flwr.report import write_report
-from scope_flwr.runs.model_file import load_model
+from scope_flwr.simulation import node
+from scope_flwr.simulation.run import simulate
+from scope_flwr.store.model_file import load_model
 from tests.helpers import resume, same, tensors
 from tests.privacy.test_secure_sum import assert_close
 

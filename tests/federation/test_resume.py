@@ -10,12 +10,12 @@ import pytest
 from PIL import Image
 
 from scope_flwr.errors import ScopeError
-from scope_flwr.federation.simulation import simulate
-from scope_flwr.runs import folder as folder_module
-from scope_flwr.runs.checkpoint import Checkpoints
-from scope_flwr.runs.folder import RunFolder
-from scope_flwr.runs.resume import is_complete, reopen, resumed_settings
-from scope_flwr.runs.site_state import SiteState
+from scope_flwr.simulation.run import simulate
+from scope_flwr.store import folder as folder_module
+from scope_flwr.store.checkpoint import Checkpoints
+from scope_flwr.store.folder import RunFolder
+from scope_flwr.store.resume import is_complete, reopen, resumed_settings
+from scope_flwr.store.site_state import SiteState
 from tests.helpers import resume, same, tensors, write_tiny_vit
 
 

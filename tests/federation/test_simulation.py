@@ -13,10 +13,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from scope_flwr import wire
 from scope_flwr.clients.scope import ScopeClient
 from scope_flwr.errors import ScopeError
-from scope_flwr.federation import node
-from scope_flwr.runs.folder import RunFolder
-from scope_flwr.runs.held_out_file import load_held_out
-from scope_flwr.runs.model_file import load_model
+from scope_flwr.simulation import node
+from scope_flwr.store.folder import RunFolder
+from scope_flwr.store.held_out_file import load_held_out
+from scope_flwr.store.model_file import load_model
 from tests.helpers import same, tensors, write_domains
 
 
@@ -39,7 +39,7 @@ def test_the_run_folder(finished):
 
 
 def test_a_long_scoring_is_announced(run, finished, monkeypatch):
-    monkeypatch.setattr("scope_flwr.federation.simulation.LONG_TEST", 2)
+    monkeypatch.setattr("scope_flwr.simulation.run.LONG_TEST", 2)
     note, score = run(comm=1).events()[-2:]
     assert note["text"].endswith("held-out images") and score["event"] == "test"
     assert not events(finished, "note")

@@ -10,7 +10,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from scope_flwr.runs.folder import RunFolder
+from scope_flwr.store.folder import RunFolder
 from tests.helpers import COMMAND, arguments, command, running, same, tensors, wait_for
 from tests.processes import family_once_training, start
 

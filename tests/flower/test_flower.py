@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from scope_flwr.flower.processes import free_port
-from scope_flwr.runs.folder import RunFolder
+from scope_flwr.store.folder import RunFolder
 from tests.helpers import COMMAND, ROOT, arguments, command, running, same, tensors, wait_for
 from tests.processes import family_once_training, kept, start
 

@@ -7,7 +7,7 @@ import pytest
 from scope_flwr.config import resolve
 from scope_flwr.errors import ScopeError
 from scope_flwr.flower.environment import private_environment
-from scope_flwr.flower.resources import Machine, Shares, share, usable_cpus
+from scope_flwr.simulation.resources import Machine, Shares, share, usable_cpus
 
 GB = 2**30
 
@@ -44,7 +44,7 @@ def test_slurms_allotment_is_respected(monkeypatch):
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")
 def test_affinity_is_respected():
     code = """import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-from scope_flwr.flower.resources import usable_cpus; print(usable_cpus())"""
+from scope_flwr.simulation.resources import usable_cpus; print(usable_cpus())"""
     assert subprocess.check_output([sys.executable, "-c", code]) == b"1\n"
 
 

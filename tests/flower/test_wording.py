@@ -11,8 +11,9 @@ import ray.exceptions
 
 from scope_flwr.config import resolve
 from scope_flwr.errors import ScopeError
-from scope_flwr.flower import simulations, wording
-from scope_flwr.flower.resources import Shares
+from scope_flwr.flower import wording
+from scope_flwr.simulation import simulations
+from scope_flwr.simulation.resources import Shares
 
 SOURCE = Path(inspect.getfile(flwr)).parent
 

@@ -17,7 +17,7 @@ from scope_flwr.cli.main import app
 from scope_flwr.data.decode import decode_image
 from scope_flwr.errors import ScopeError
 from scope_flwr.inference import heatmaps
-from scope_flwr.runs.model_file import load_model
+from scope_flwr.store.model_file import load_model
 from tests.data.helpers import encode, write, write_dicom
 from tests.helpers import TINTS, picture
 from tests.methods.helpers import train

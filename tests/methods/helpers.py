@@ -5,8 +5,8 @@ from flwr.common import parameters_to_ndarrays
 
 from scope_flwr import wire
 from scope_flwr.config import find_method, resolve
-from scope_flwr.federation import node
-from scope_flwr.federation.simulation import simulate
+from scope_flwr.simulation import node
+from scope_flwr.simulation.run import simulate
 from tests.models.helpers import write_with_text
 
 

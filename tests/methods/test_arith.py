@@ -7,9 +7,9 @@ from scope_flwr.algorithms.adjustment import adjusted
 from scope_flwr.algorithms.arith import arithmetic_direction, uniform_direction
 from scope_flwr.config import resolve
 from scope_flwr.errors import ScopeError
-from scope_flwr.federation import node
 from scope_flwr.flower.messages import failure
 from scope_flwr.models.encoders import Start
+from scope_flwr.simulation import node
 from scope_flwr.strategies.arith import ArithStrategy, FishStrategy
 from scope_flwr.strategies.base import Reply, Task
 from scope_flwr.wire import Packet

@@ -11,7 +11,7 @@ from scope_flwr.clients.dualadapt import DualAdaptClient
 from scope_flwr.clients.fed_mcd import FedMcdClient
 from scope_flwr.config import resolve
 from scope_flwr.experiments.traffic import count_uploads
-from scope_flwr.runs.folder import RunFolder
+from scope_flwr.store.folder import RunFolder
 from scope_flwr.strategies.dualadapt import DualAdaptStrategy
 from scope_flwr.training.batches import to_pixels
 from scope_flwr.training.losses import discrepancy, local_head_loss

@@ -9,8 +9,8 @@ import yaml
 from scope_flwr.config import resolve
 from scope_flwr.errors import ScopeError
 from scope_flwr.files import read_mapping, write_json
-from scope_flwr.runs.model_file import load_model
-from scope_flwr.runs.resume import resumed_settings
+from scope_flwr.store.model_file import load_model
+from scope_flwr.store.resume import resumed_settings
 from scope_flwr.strategies.selection import Selection, Snapshot
 from scope_flwr.training.centring import SiteCentring
 from scope_flwr.training.runtime import backbone_of

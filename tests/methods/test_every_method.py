@@ -12,10 +12,10 @@ from scope_flwr.experiments.study import load_study
 from scope_flwr.experiments.traffic import count_uploads
 from scope_flwr.federation.exchanges import Exchanges
 from scope_flwr.federation.plan import catalog_of, make_plan
-from scope_flwr.federation.simulation import simulate
 from scope_flwr.report import write_report
-from scope_flwr.runs.folder import RunFolder
-from scope_flwr.runs.held_out_file import load_held_out
+from scope_flwr.simulation.run import simulate
+from scope_flwr.store.folder import RunFolder
+from scope_flwr.store.held_out_file import load_held_out
 from tests.helpers import arguments, command, resume, same, tensors
 from tests.methods.helpers import small, train
 

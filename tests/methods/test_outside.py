@@ -14,8 +14,8 @@ from scope_flwr.errors import ScopeError
 from scope_flwr.experiments.study import expand_study
 from scope_flwr.federation.methods import check_method, client_class
 from scope_flwr.report import write_report
-from scope_flwr.runs.folder import RunFolder
-from scope_flwr.runs.model_file import load_model
+from scope_flwr.store.folder import RunFolder
+from scope_flwr.store.model_file import load_model
 from tests.deploy.conftest import sites  # noqa: F401
 from tests.deploy.helpers import rewritten
 from tests.experiments.test_study import planned

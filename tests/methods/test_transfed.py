@@ -6,7 +6,7 @@ from timm.models.focalnet import FocalModulation as TimmModulation
 from scope_flwr.config import resolve
 from scope_flwr.models.encoders import Start
 from scope_flwr.models.focalnet import FocalModulation
-from scope_flwr.runs.folder import RunFolder
+from scope_flwr.store.folder import RunFolder
 from scope_flwr.strategies.base import Reply, Task
 from scope_flwr.strategies.transfed import TransFedStrategy, projection_loss
 from scope_flwr.training.server_optimizer import ServerOptimizer

@@ -16,7 +16,7 @@ from scope_flwr.config import resolve
 from scope_flwr.errors import ScopeError
 from scope_flwr.models.backbone import fingerprint_of, load_backbone
 from scope_flwr.models.backbones.facts import Facts
-from scope_flwr.runs import model_file
+from scope_flwr.store import model_file
 from tests.models.helpers import assert_close, features, likely_facts, pixels, save_timm, timm_model
 
 PLAIN = "vit_tiny_patch16_224"

@@ -11,7 +11,7 @@ from scope_flwr.errors import ScopeError
 from scope_flwr.experiments.traffic import count_uploads
 from scope_flwr.models.backbone import fingerprint_of, load_backbone
 from scope_flwr.models.backbones.facts import Facts
-from scope_flwr.runs import model_file
+from scope_flwr.store import model_file
 from tests.helpers import random_network, tensors
 from tests.models.helpers import (
     assert_close,

@@ -12,9 +12,9 @@ from scope_flwr.config import resolve
 from scope_flwr.config.descriptions import sentences
 from scope_flwr.errors import ScopeError
 from scope_flwr.federation.plan import check_backbone
-from scope_flwr.federation.simulation import simulate
 from scope_flwr.models.backbone import load_backbone
 from scope_flwr.models.backbones import text_tower
+from scope_flwr.simulation.run import simulate
 from tests.helpers import tensors
 from tests.methods.helpers import listen
 from tests.models.helpers import tokenizer, transformers_model, write_with_text

@@ -16,8 +16,8 @@ from scope_flwr.privacy import head, noisy_head, randomness
 from scope_flwr.privacy.accounting import Release
 from scope_flwr.privacy.ledger import Ledger
 from scope_flwr.report import write_report
-from scope_flwr.runs.folder import RunFolder
-from scope_flwr.runs.model_file import load_model
+from scope_flwr.store.folder import RunFolder
+from scope_flwr.store.model_file import load_model
 from scope_flwr.training.batches import Images
 from scope_flwr.training.learner import Learner
 from scope_flwr.training.private import MOST_OF_A_GROUP, PrivateTraining, head_chunks

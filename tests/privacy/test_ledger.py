@@ -14,7 +14,7 @@ from scope_flwr.privacy import head
 from scope_flwr.privacy.accounting import Release
 from scope_flwr.privacy.ledger import Ledger
 from scope_flwr.privacy.units import Unit
-from scope_flwr.runs import recounting
+from scope_flwr.store import recounting
 from scope_flwr.strategies.private import privacy_of
 from scope_flwr.wire import Step
 from tests.privacy.oracle import gaussian_epsilon, mixture_epsilon

@@ -11,10 +11,10 @@ from flwr.common import Code, FitIns
 from scope_flwr.config import find_method, resolve
 from scope_flwr.errors import ScopeError, SharedError
 from scope_flwr.federation.coordinator import Checkpoints
-from scope_flwr.federation.simulation import simulate
 from scope_flwr.privacy import primitives, summands
 from scope_flwr.report import write_report
-from scope_flwr.runs.folder import RunFolder
+from scope_flwr.simulation.run import simulate
+from scope_flwr.store.folder import RunFolder
 from scope_flwr.wire import Packet
 from tests.deploy.helpers import packet_of, rewritten, step_of
 from tests.helpers import tensors

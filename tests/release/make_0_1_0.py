@@ -24,6 +24,7 @@ import typer.main
 from flwr.compat.common.recorddict_compat import fitres_to_recorddict
 from PIL import Image
 from safetensors.torch import save_file
+from scope_flwr.federation.simulation import simulate
 
 import scope_flwr
 from scope_flwr.cli.main import app
@@ -33,7 +34,6 @@ from scope_flwr.deploy import node, server
 from scope_flwr.deploy.bundles import write_bundles
 from scope_flwr.experiments.study import load_study
 from scope_flwr.federation.exchanges import Exchanges
-from scope_flwr.federation.simulation import simulate
 
 ROOT, TARGET = Path(sys.argv[1]), Path(sys.argv[2]).absolute()
 COMMON = {"dataset": "data", "image_size": 16, "comm": 3, "batch_size": 8, "device": "cpu"}

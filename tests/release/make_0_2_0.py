@@ -25,6 +25,7 @@ import typer.main
 from PIL import Image
 from pydicom import Dataset, uid
 from safetensors.torch import save_file
+from scope_flwr.federation.simulation import simulate
 
 import scope_flwr
 from scope_flwr.cli.main import app
@@ -35,7 +36,6 @@ from scope_flwr.deploy.bundles import Bundle, remember_coordinator, write_bundle
 from scope_flwr.deploy.evaluation import SiteEvaluation
 from scope_flwr.deploy.node_config import NodeConfig
 from scope_flwr.federation.exchanges import Exchanges
-from scope_flwr.federation.simulation import simulate
 from scope_flwr.files import write_json
 from scope_flwr.flower.messages import reply_content
 

@@ -11,9 +11,9 @@ import typer.main
 
 from scope_flwr.cli.main import app
 from scope_flwr.config import resolve
-from scope_flwr.config.declaration import UNSAID
 from scope_flwr.config.registry import our_settings
 from scope_flwr.experiments.study import load_study
+from scope_flwr.migrations import ADDED_SETTINGS
 from tests.helpers import EARLIER_RECIPE, FIRST_DEFAULTS, arguments, as_then, same, tensors
 from tests.methods.helpers import train
 
@@ -96,7 +96,7 @@ def test_every_method_and_recipe_has_the_settings_that_it_had(name):
 
 def test_a_later_setting_says_what_a_stored_run_without_it_means():
     later = [one for key, one in our_settings().items() if key not in THEN["settings"]]
-    assert [one.name for one in later if one.absent is UNSAID] == []
+    assert [one.name for one in later if one.name not in ADDED_SETTINGS] == []
 
 
 def test_the_same_command_finds_the_same_study_folder():

@@ -13,10 +13,10 @@ import scope_flwr
 from scope_flwr.cli.main import app
 from scope_flwr.config import load_settings, resolve
 from scope_flwr.deploy import server
-from scope_flwr.federation.simulation import simulate
 from scope_flwr.report import figures, read_run, read_study, save_figure, write_report
-from scope_flwr.runs.folder import RunFolder
-from scope_flwr.runs.held_out_file import SCORING_VERSION
+from scope_flwr.simulation.run import simulate
+from scope_flwr.store.folder import RunFolder
+from scope_flwr.store.held_out_file import SCORING_VERSION
 from tests.deploy.conftest import Sites
 from tests.experiments.test_study import planned
 from tests.helpers import FIRST_DEFAULTS, arguments, as_then, resume, same, tensors

@@ -12,17 +12,17 @@ from PIL import Image
 import scope_flwr
 from scope_flwr.cli.main import app
 from scope_flwr.config import load_settings
-from scope_flwr.config.declaration import UNSAID
 from scope_flwr.config.registry import our_settings
 from scope_flwr.deploy import node, server
 from scope_flwr.deploy.bundles import Bundle, write_bundles
 from scope_flwr.deploy.logs import read_audit
 from scope_flwr.deploy.node_config import NodeConfig
-from scope_flwr.federation.simulation import simulate
+from scope_flwr.migrations import ADDED_SETTINGS
 from scope_flwr.privacy.ledger import Ledger
 from scope_flwr.report import read_study, write_report
-from scope_flwr.runs.evaluation_file import Evaluation
-from scope_flwr.runs.folder import RunFolder
+from scope_flwr.simulation.run import simulate
+from scope_flwr.store.evaluation_file import Evaluation
+from scope_flwr.store.folder import RunFolder
 from tests.deploy.conftest import Sites
 from tests.experiments.test_study import planned
 from tests.helpers import arguments, as_then, resume
@@ -220,4 +220,4 @@ def test_a_command_takes_the_options_that_it_took(expected):
 def test_a_later_setting_says_what_a_stored_run_without_it_means(expected):
     then = expected["interface"]["settings"]["scope tuned"]
     later = [one for key, one in our_settings().items() if key not in then]
-    assert [one.name for one in later if one.absent is UNSAID] == []
+    assert [one.name for one in later if one.name not in ADDED_SETTINGS] == []

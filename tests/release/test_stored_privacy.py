@@ -8,8 +8,8 @@ import pytest
 import scope_flwr
 from scope_flwr.privacy.ledger import Ledger
 from scope_flwr.report import write_report
-from scope_flwr.runs.folder import RunFolder
-from scope_flwr.runs.model_file import load_model
+from scope_flwr.store.folder import RunFolder
+from scope_flwr.store.model_file import load_model
 from tests.helpers import resume
 
 pytestmark = pytest.mark.usefixtures("stored")

@@ -7,8 +7,8 @@ import yaml
 
 from scope_flwr.errors import ScopeError
 from scope_flwr.files import write_json
-from scope_flwr.runs.folder import RunFolder
-from scope_flwr.runs.held_out_file import HeldOut, save_held_out
+from scope_flwr.store.folder import RunFolder
+from scope_flwr.store.held_out_file import HeldOut, save_held_out
 
 # Four positives and six negatives. Three positives and four negatives are right, and the positive
 # has the higher score in 6 + 6 + 5 + 3 = 20 of the 24 pairs.

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from scope_flwr.algorithms.predictions import Predictions, Share, pool
+from scope_flwr.metrics.predictions import Predictions, Share, pool
 from scope_flwr.report.experts import aligned_use
 from scope_flwr.report.words import without_paths
 from tests.report.helpers import LABELS, PROBABILITIES

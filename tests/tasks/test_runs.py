@@ -15,7 +15,7 @@ from scope_flwr.config import resolve
 from scope_flwr.data.decode import decode_image
 from scope_flwr.errors import ScopeError
 from scope_flwr.experiments.traffic import count_uploads
-from scope_flwr.federation.simulation import simulate
+from scope_flwr.simulation.run import simulate
 from scope_flwr.tasks.segmentation import mask_at
 from tests.deploy.helpers import DOMAINS, deployed, simulated
 from tests.helpers import resume, same, tensors

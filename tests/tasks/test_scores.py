@@ -6,7 +6,7 @@ import torch
 from sklearn import metrics
 from torch.nn import functional as F
 
-from scope_flwr.algorithms.scores import scores
+from scope_flwr.metrics.scores import scores
 from scope_flwr.tasks import TASKS
 from scope_flwr.tasks.multilabel import FindingCounts, FindingScores
 from scope_flwr.tasks.segmentation import PixelCounts, PixelScores, mask_at

@@ -9,13 +9,13 @@ from typer.testing import CliRunner
 
 import scope_flwr
 from scope_flwr.algorithms.correction import accepted, evenness, fit_correction
-from scope_flwr.algorithms.predictions import Predictions
 from scope_flwr.cli.main import app
 from scope_flwr.config import resolve
 from scope_flwr.errors import ScopeError
 from scope_flwr.inference.blending import Library
 from scope_flwr.inference.classifier import Classifier
-from scope_flwr.runs.model_file import Source, load_model
+from scope_flwr.metrics.predictions import Predictions
+from scope_flwr.store.model_file import Source, load_model
 from scope_flwr.training.batches import Images
 from scope_flwr.training.runtime import backbone_of
 from tests.helpers import picture, random_network

@@ -10,7 +10,7 @@ from scope_flwr.config.library import conf
 from scope_flwr.config.policies import Policy
 from scope_flwr.errors import ScopeError
 from scope_flwr.federation.methods import check_method
-from scope_flwr.runs.model_file import load_model
+from scope_flwr.store.model_file import load_model
 from scope_flwr.training.augment import Augmentation, augment
 from scope_flwr.training.batches import Images, to_pixels
 from scope_flwr.training.colour_cue import TO_YIQ, colour_cue

@@ -6,10 +6,10 @@ from scipy.special import softmax
 import scope_flwr
 from scope_flwr.algorithms import centring, ridge
 from scope_flwr.algorithms.correction import fit_correction
-from scope_flwr.algorithms.predictions import Predictions
 from scope_flwr.config import resolve
 from scope_flwr.federation.plan import catalog_of, make_plan
-from scope_flwr.runs.model_file import load_model
+from scope_flwr.metrics.predictions import Predictions
+from scope_flwr.store.model_file import load_model
 from scope_flwr.strategies.selection import Selection, Snapshot
 from scope_flwr.training.batches import Images
 from scope_flwr.training.centring import SiteCentring

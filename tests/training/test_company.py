@@ -21,7 +21,7 @@ from scope_flwr.config import resolve
 from scope_flwr.inference.classifier import Classifier
 from scope_flwr.inference.onnx_graph import _Correction
 from scope_flwr.report import write_report
-from scope_flwr.runs.model_file import load_model
+from scope_flwr.store.model_file import load_model
 from scope_flwr.training.runtime import backbone_of
 
 WIDTH, DRAWS = 128, 6  # the width is the tiny ViT's

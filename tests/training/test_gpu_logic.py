@@ -17,9 +17,9 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from benchmarks import gpu_check
 from scope_flwr.config import resolve
 from scope_flwr.errors import SharedError
-from scope_flwr.flower.resources import Machine, share
 from scope_flwr.models.backbone import load_backbone
 from scope_flwr.models.network import Network
+from scope_flwr.simulation.resources import Machine, share
 from scope_flwr.training import gpus, runtime
 from scope_flwr.training.augment import Augmentation
 from scope_flwr.training.losses import TASK_LOSSES

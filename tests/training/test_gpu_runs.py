@@ -6,7 +6,7 @@ import pytest
 import scope_flwr
 from scope_flwr.config import resolve
 from scope_flwr.config.library import names
-from scope_flwr.federation.simulation import simulate
+from scope_flwr.simulation.run import simulate
 from scope_flwr.training.runtime import say_once
 from scope_flwr.training.step import GRAPH_REPAID_AT
 from tests.helpers import tensors

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from scope_flwr.algorithms.scores import gap_error
 from scope_flwr.config import resolve
 from scope_flwr.errors import ScopeError
 from scope_flwr.federation.methods import check_start
+from scope_flwr.metrics.scores import gap_error
 from scope_flwr.protocol.sizes import most_steps
-from scope_flwr.runs.metrics import duration
+from scope_flwr.store.metrics import duration
 from scope_flwr.strategies.selection import Selection, Snapshot
 from scope_flwr.training.batches import even_batches_of, evened_counts
 from scope_flwr.training.losses import smoothed

@@ -18,45 +18,40 @@ class BackboneSettings(Group):
     listed_as = "backbone_facts"
 
     backbone_architecture: str | None = setting(
-        None, "timm's name of the model that the weights belong to", absent=None
+        None, "timm's name of the model that the weights belong to"
     )
     backbone_key: str | None = setting(
-        None, "Which ViT of a training checkpoint, such as `student` or `model_ema`", absent=None
+        None, "Which ViT of a training checkpoint, such as `student` or `model_ema`"
     )
-    backbone_heads: int | None = setting(None, "The attention's heads", at_least=1, absent=None)
+    backbone_heads: int | None = setting(None, "The attention's heads", at_least=1)
     backbone_activation: str | None = setting(
         None,
         "In the blocks' MLP",
         choices=("gelu", "gelu_tanh", "quick_gelu", "silu", "relu"),
-        absent=None,
     )
-    backbone_norm_eps: float | None = setting(None, "Of its layer norms", above=0, absent=None)
+    backbone_norm_eps: float | None = setting(None, "Of its layer norms", above=0)
     backbone_pooling: str | None = setting(
         None,
         "How the tokens become one feature",
         choices=("class_token", "mean", "attention"),
-        absent=None,
     )
     backbone_projection: bool | None = setting(
-        BY_RECIPE, "Whether the feature passes its last linear layer, as in CLIP", absent=None
+        BY_RECIPE, "Whether the feature passes its last linear layer, as in CLIP"
     )
     backbone_normalisation: str | None = setting(
         None,
         "The pixels' mean and deviation",
         choices=("imagenet", "clip", "half"),
         pattern=(f"{_THREE}/{_THREE}", "R+G+B/R+G+B"),
-        absent=None,
     )
     backbone_guesses: bool = setting(
         False,
         "Guess what the files do not state, and read no OpenCLIP config. Runs and models of "
         "releases 0.1.0 and 0.2.0 get this by themselves",
-        absent=True,
     )
     backbone_reading: str = setting(
         "own",
         "`first_release` takes the class token without a projection from every ViT, as release "
         "0.1.0 did. Its runs and models get this by themselves",
         choices=("own", "first_release"),
-        absent="first_release",
     )

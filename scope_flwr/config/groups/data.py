@@ -100,7 +100,7 @@ class DataSettings(Group):
         None, "A seeded cap on each class of each training domain", at_least=1
     )
     max_train_images: int | None = setting(
-        None, "A seeded cap on each training domain, validation included", at_least=1, absent=None
+        None, "A seeded cap on each training domain, validation included", at_least=1
     )
     max_test_images: int | None = setting(
         None,
@@ -120,12 +120,10 @@ class DataSettings(Group):
         "The [channels or pages](data.md#channels-and-pages) that the model sees, as in `1+2+4`",
         choices=("auto", "all"),
         pattern=(r"[1-9]\d{0,2}(\+[1-9]\d{0,2})*", "numbers from 1, joined by +"),
-        absent="auto",
     )
     check_contrast: bool = setting(
         True,
         "Refuse a domain whose images are [nearly blank](data.md#the-check-on-contrast)",
-        absent=False,
         may_change=True,
     )
     pixel_rule: int = setting(
@@ -133,7 +131,6 @@ class DataSettings(Group):
         "The version of the rules that turn files into pixels. A stored run or model keeps its own",
         at_least=2,
         at_most=PIXEL_RULE,
-        absent=2,
     )
 
 
@@ -152,7 +149,6 @@ class AugmentationSettings(Group):
         "[A policy](training.md#augmentation): `general`, `microscopy`, `radiology`, `photos`, "
         "`basic`, `none` or your own. All but `basic` have their own defaults for the next four",
         read_if=trains,
-        absent="basic",
     )
     crop_min_area: float = setting(
         0.7,

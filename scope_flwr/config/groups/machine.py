@@ -38,7 +38,6 @@ class MachineSettings(Group):
         "the clients. Without it, a GPU if there is one and `device` is not `cpu`",
         choices=("cpu", "cuda"),
         role="pace",
-        absent=None,
     )
     precision: str = setting(
         "auto",
@@ -91,7 +90,6 @@ class MachineSettings(Group):
         "Stop if a site's classes seem to [carry each other's names](deployment.md#a-faulty-site)",
         role="pace",
         read_if=_has_class_sums,
-        absent=False,
     )
     reply_groups: int | None = setting(
         64,
@@ -99,7 +97,6 @@ class MachineSettings(Group):
         "many groups as they arrive",
         at_least=1,
         read_if=lambda s: not s.secure_aggregation,
-        absent=None,
     )
     round_timeout: float = setting(21600, "Seconds to wait for a reply", above=0, role="pace")
     join_timeout: float = setting(

@@ -49,6 +49,9 @@ class ModelSettings(Group):
         free_text=True,
         may_change=True,
     )
+    backbone: str | None = setting(
+        None, "[Your own code](extending.md) that loads the backbone", free_text=True
+    )
     adapter_blocks: str = setting(
         BY_RECIPE,
         "The blocks that get adapters. `early` is block 2 and the odd blocks of the first three "
@@ -60,17 +63,15 @@ class ModelSettings(Group):
     )
     adapter: str = setting(
         "experts",
-        "`lora` puts LoRA matrices in the place of the mixture of experts. Not for SCOPE",
-        choices=("experts", "lora"),
+        "The trainable part: `experts`, `lora`, `norms` or [your own](extending.md)",
+        free_text=True,
         read_if=has_adapters,
-        absent="experts",
     )
     lora_alpha: float = setting(
         8,
         "LoRA's output is multiplied by this over `expert_rank`",
         above=0,
         read_if=lambda s: has_adapters(s) and s.adapter == "lora",
-        absent=8,
     )
     where: str = setting(
         BY_RECIPE,
@@ -84,7 +85,6 @@ class ModelSettings(Group):
         "a token to one expert of the published form",
         choices=("low_rank", "kronecker"),
         read_if=has_experts,
-        absent="kronecker",
     )
     num_experts: int = setting(4, "In each adapter", at_least=1, read_if=has_experts)
     expert_rank: int = setting(
@@ -108,7 +108,6 @@ class ModelSettings(Group):
         BY_RECIPE,
         "With `method=local` on the ViT, a site starts from the closed-form head of its own images",
         read_if=can_solve_own_head,
-        absent=False,
     )
     head_penalty: float | None = setting(
         None,
@@ -116,20 +115,17 @@ class ModelSettings(Group):
         "class, kept between 0.1 and 2",
         above=0,
         read_if=lambda s: s.head_init == "ridge" or (s.own_head and can_solve_own_head(s)),
-        absent=0.3,
     )
     text_prior: bool = setting(
         True,
         "If the backbone has a text tower, shrink the closed-form head towards the class names'",
         read_if=solves_head,
-        absent=True,  # no earlier run had a text tower
     )
     class_descriptions: str | None = setting(
         None,
         "A YAML file of `class: sentence` lines, which the text tower reads in place of the names",
         free_text=True,
         read_if=reads_text,
-        absent=None,
     )
     head_width: int = setting(
         512,
@@ -142,14 +138,12 @@ class ModelSettings(Group):
         "`deep` reads three blocks, and has more layers at full size. `light` reads the last block",
         choices=("deep", "light"),
         read_if=lambda s: s.is_dense and s.network == VIT,
-        absent="light",
     )
     decoder_width: int = setting(
         16,
         "The channels of a segmentation's decoder on the ViT. 0 leaves it out",
         at_least=0,
         read_if=lambda s: s.is_dense and s.network == "vit_adapters",
-        absent=16,
     )
     pretrained: bool = setting(True, "Whether a ResNet or MobileNet starts from `model`'s weights")
     network_width: int = setting(64, "The channels of `cnn` and `focalnet`", at_least=1)

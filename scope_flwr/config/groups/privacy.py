@@ -16,14 +16,12 @@ class PrivacySettings(Group):
         False,
         "The coordinator sees only sums over three sites or more. A deployment has it "
         "[unless it cannot](security.md#secure-aggregation), or is told `false`",
-        absent=False,
     )
     dp_epsilon: float | None = setting(
         None,
         "Differential privacy: the ε that the whole run spends, for replacing one image or group",
         at_least=0.05,
         at_most=100,
-        absent=None,
     )
     dp_delta: float = setting(
         1e-5,
@@ -31,14 +29,12 @@ class PrivacySettings(Group):
         at_least=1e-10,
         at_most=0.01,
         read_if=lambda s: s.dp_epsilon,
-        absent=1e-5,
     )
     dp_clip: float = setting(
         1,
         "The length to which each image's or group's gradient is cut",
         above=0,
         read_if=lambda s: s.dp_epsilon and s.comm,
-        absent=1.0,
     )
     dp_head_share: float = setting(
         0.5,
@@ -47,7 +43,6 @@ class PrivacySettings(Group):
         at_least=0.01,
         at_most=0.9,
         read_if=lambda s: s.dp_epsilon and s.comm and s.solves_head,
-        absent=0.5,
     )
 
     @property

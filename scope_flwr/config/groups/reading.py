@@ -16,7 +16,7 @@ _LEVEL = r"(domain|class|split|group|\*)"
 
 
 def _column(what: str) -> Any:
-    return setting(AUTO, f"The column of {what}", free_text=True, absent=AUTO, read_if=has_data)
+    return setting(AUTO, f"The column of {what}", free_text=True, read_if=has_data)
 
 
 def _has_masks(s: Any) -> bool:
@@ -28,7 +28,7 @@ def _has_findings(s: Any) -> bool:
 
 
 def _choice(meaning: str, choices: tuple[str, ...], read_if: Any) -> Any:
-    return setting(AUTO, meaning, choices=(AUTO, *choices), absent=AUTO, read_if=read_if)
+    return setting(AUTO, meaning, choices=(AUTO, *choices), read_if=read_if)
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,6 @@ class ReadingSettings(Group):
         "Which of several [sets of masks](segmentation.md#masks) to learn: a folder such as "
         "`1st_manual`, an ending such as `_gt`, or several as in `left+right`",
         free_text=True,
-        absent=AUTO,
         read_if=_has_masks,
     )
     mask_values: str = _choice(
@@ -77,13 +76,12 @@ class ReadingSettings(Group):
         _has_masks,
     )
     mask_column: str = setting(
-        AUTO, "The column of the masks' paths", free_text=True, absent=AUTO, read_if=_has_masks
+        AUTO, "The column of the masks' paths", free_text=True, read_if=_has_masks
     )
     mask_classes: str | None = setting(
         None,
         "A table of [names with their values or colours](segmentation.md#masks)",
         free_text=True,
-        absent=None,
         read_if=_has_masks,
     )
     ignore_value: str = setting(
@@ -92,27 +90,24 @@ class ReadingSettings(Group):
         "the object",
         choices=(AUTO, NONE),
         pattern=(r"\d{1,5}|#[0-9a-fA-F]{6}", "a number or #RRGGBB"),
-        absent=AUTO,
         read_if=_has_masks,
     )
     layout: str | None = setting(
         None,
         "What each level of folders means, as in `class/group` or `split/class/*`",
         pattern=(rf"{_LEVEL}(/{_LEVEL})*/?", "domain, class, split, group or *, joined by /"),
-        absent=None,
         read_if=has_data,
     )
     merge_spellings: bool = setting(
-        True, "Whether `Dog` and `dog` in a table are one name", absent=True, read_if=has_data
+        True, "Whether `Dog` and `dog` in a table are one name", read_if=has_data
     )
     dataset_config: str | None = setting(
         None,
         "Of a hub data set with several: one, `a+b` or `all`. Each becomes a domain",
-        absent=None,
         read_if=has_data,
     )
     dataset_revision: str | None = setting(
-        None, "A hub data set's branch, tag or commit", absent=None, read_if=has_data
+        None, "A hub data set's branch, tag or commit", read_if=has_data
     )
     window: str = setting(
         AUTO,
@@ -120,18 +115,15 @@ class ReadingSettings(Group):
         "`-160..240`",
         choices=(AUTO, "per_image"),
         pattern=(rf"{_RANGE}|{_KIND}(\+{_KIND})*", "LOW..HIGH"),
-        absent="per_image",
     )
     label_checks: bool = setting(
         True,
         "`false` reads tables, findings and masks as release 0.2.0 did, doubtful ones too. Its "
         "runs get this by themselves",
-        absent=False,
     )
     data_reading: str = setting(
         "own",
         "`first_release` knows only the columns and formats of release 0.1.0. Its runs get this by "
         "themselves",
         choices=("own", "first_release"),
-        absent="first_release",
     )

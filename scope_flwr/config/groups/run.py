@@ -24,7 +24,6 @@ class RunSettings(Group):
         CLASSIFICATION,
         "One class for each image, [several findings](multilabel.md), or [a mask](segmentation.md)",
         choices=(CLASSIFICATION, MULTILABEL, SEGMENTATION),
-        absent=CLASSIFICATION,
     )
     recipe: str = setting(
         "tuned", "`tuned` is short. `paper` has the published settings", choices=("tuned", "paper")
@@ -58,7 +57,6 @@ class RunSettings(Group):
         "An earlier run, whose model [is round 0](running.md#starting-from-an-earlier-run)",
         free_text=True,
         role="place",
-        absent=None,
     )
     comm: int = setting(BY_RECIPE, "The number of rounds", at_least=0, may_change=True)
     client_fraction: float = setting(
@@ -67,6 +65,20 @@ class RunSettings(Group):
         above=0,
         at_most=1,
         read_if=lambda s: s.comm,
+    )
+    aggregator: str = setting(
+        "mean",
+        "How the sites' models combine: `mean`, `median`, `trimmed_mean` or "
+        "[your own](extending.md)",
+        free_text=True,
+        read_if=lambda s: s.comm,
+    )
+    trim_share: float = setting(
+        0.2,
+        "The share of the sites whose values `trimmed_mean` drops at each end",
+        above=0,
+        at_most=0.49,
+        read_if=lambda s: s.comm and s.aggregator == "trimmed_mean",
     )
     select_by: str = setting(
         BY_RECIPE,
@@ -81,13 +93,11 @@ class RunSettings(Group):
         "standard errors of the best. 0 keeps the best",
         at_least=0,
         read_if=lambda s: s.comm and not s.keeps_last_round,
-        absent=0,
     )
     select_start: bool = setting(
         True,
         "Let round 0, the head before any training, be the round that is kept",
         read_if=lambda s: s.comm and s.head_init != "random" and not s.keeps_last_round,
-        absent=False,
     )
     validate_every: int = setting(
         1,
@@ -111,26 +121,28 @@ class RunSettings(Group):
         "With any method that has the closed-form head, each site, a new one too, "
         "[removes its style](scope.md#site-centring) from its features",
         read_if=lambda s: s.protocol == "unseen" and s.head_init == "ridge",
-        absent=False,
+    )
+    adaptation: str | None = setting(
+        None,
+        "[An adaptation of your own](extending.md) to a whole new site, which acts after centring",
+        free_text=True,
+        read_if=lambda s: s.protocol == "unseen",
     )
     calibrate: bool = setting(
         True,
         "[Fit the confidence](prediction.md#confidence) to the sites' validation images",
         read_if=lambda s: s.protocol != "unlabelled" and not s.dp_epsilon,
-        absent=False,
     )
     flag_unfamiliar: bool = setting(
         True,
         "Keep the features' moments, by which `predict` [tells](prediction.md#unfamiliar-images) "
         "an image unlike the sites'",
-        absent=False,
     )
     estimate_new_site: bool = setting(
         True,
         "Score each site with a head that was solved without it, as a "
         "[guide](evaluation.md#what-to-expect-at-a-new-site) to a new site",
         read_if=lambda s: s.protocol == "unseen" and s.solves_head and not s.is_protected,
-        absent=False,
     )
 
     @property

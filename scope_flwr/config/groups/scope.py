@@ -64,7 +64,6 @@ class ScopeSettings(Group):
         "With `sites`, each matches its own experts to those that it was sent, with no anchor",
         choices=("server", "sites"),
         read_if=lambda s: s.agg_strategy == "elma",
-        absent="server",
     )
     elma_temp: float = setting(
         0.5,

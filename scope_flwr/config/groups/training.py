@@ -31,7 +31,6 @@ class TrainingSettings(Group):
         read_if=lambda s: (
             s.comm and s.traits.model == "adapters" and not (s.dp_epsilon or s.plans_steps)
         ),
-        absent=False,
     )
     token_keep: float = setting(
         BY_RECIPE,
@@ -43,7 +42,6 @@ class TrainingSettings(Group):
             and (s.traits.model == "adapters" or (s.plans_steps and s.network == VIT))
             and not (s.is_dense or s.dp_epsilon)
         ),
-        absent=1.0,
     )
     test_batch_size: int = setting(32, "For scoring and prediction", at_least=1)
     optimizer: str = setting(
@@ -82,7 +80,6 @@ class TrainingSettings(Group):
         at_least=0,
         at_most=0.5,
         read_if=lambda s: trains(s) and s.task == CLASSIFICATION,
-        absent=0,
     )
     aux_loss_weight: float = setting(
         0.01,

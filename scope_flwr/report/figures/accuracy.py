@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from scope_flwr.algorithms.scores import titled
+from scope_flwr.metrics.scores import titled
 from scope_flwr.report.figures import style
 from scope_flwr.report.run import Run
 from scope_flwr.report.study import Study

@@ -12,7 +12,7 @@ from sklearn.manifold import TSNE
 
 from scope_flwr.report.figures import style
 from scope_flwr.report.run import Run
-from scope_flwr.runs.held_out_file import HeldOut
+from scope_flwr.store.held_out_file import HeldOut
 
 _OTHERS = "#e3e5e9"
 _TITLES = {"scope": "SCOPE", "fedavg": "FedAvg"}

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from scope_flwr.algorithms import ranking
-from scope_flwr.algorithms.predictions import BINS, Scores
+from scope_flwr.metrics import ranking
+from scope_flwr.metrics.predictions import BINS, Scores
 from scope_flwr.report.figures import style
 from scope_flwr.report.words import percent
 

@@ -15,7 +15,7 @@ from scope_flwr.flower.messages import failure
 from scope_flwr.imports import load_torch
 from scope_flwr.privacy.identity import Identity
 from scope_flwr.privacy.site_sum import SiteSum
-from scope_flwr.runs.folder import RunFolder
+from scope_flwr.store.folder import RunFolder
 
 if TYPE_CHECKING:
     from scope_flwr.clients.base import Site
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 def answer(ins: FitIns) -> FitRes:
     load_torch()  # only here: the server's process loads the client app too, before Ray starts
     from scope_flwr.federation.own_check import checked
-    from scope_flwr.federation.virtual_sites import open_site
+    from scope_flwr.simulation.virtual_sites import open_site
 
     address = json.loads(str(ins.config["address"]))
     try:

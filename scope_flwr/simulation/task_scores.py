@@ -12,10 +12,10 @@ from scope_flwr.files import write_json
 from scope_flwr.inference.classifier import Classifier
 from scope_flwr.inference.scoring import Scoring
 from scope_flwr.inference.thresholds import threshold_of
-from scope_flwr.runs import evaluation_file, model_file
-from scope_flwr.runs.evaluation_file import Evaluation, Scored
-from scope_flwr.runs.folder import RunFolder
-from scope_flwr.runs.held_out_file import SCORING_VERSION
+from scope_flwr.store import evaluation_file, model_file
+from scope_flwr.store.evaluation_file import Evaluation, Scored
+from scope_flwr.store.folder import RunFolder
+from scope_flwr.store.held_out_file import SCORING_VERSION
 from scope_flwr.tasks import TASKS
 
 

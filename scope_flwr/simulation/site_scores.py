@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from scope_flwr.algorithms.scores import scores, tally
 from scope_flwr.config import Settings
-from scope_flwr.federation.held_out import FEATURES_PER_DOMAIN, MOST_FEATURE_DOMAINS
 from scope_flwr.federation.plan import Plan
 from scope_flwr.inference.classifier import Classifier
-from scope_flwr.runs import model_file
-from scope_flwr.runs.folder import RunFolder
-from scope_flwr.runs.held_out_file import HeldOut, save_held_out
+from scope_flwr.metrics.scores import scores, tally
+from scope_flwr.simulation.held_out import FEATURES_PER_DOMAIN, MOST_FEATURE_DOMAINS
+from scope_flwr.store import model_file
+from scope_flwr.store.folder import RunFolder
+from scope_flwr.store.held_out_file import HeldOut, save_held_out
 
 
 def score_sites(settings: Settings, plan: Plan, backbone: Any, folder: RunFolder) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from scope_flwr.errors import ScopeError
 from scope_flwr.files import write_json
 from scope_flwr.flower.environment import private_environment
 from scope_flwr.flower.processes import Supervised, new_scratch
-from scope_flwr.flower.resources import Shares
+from scope_flwr.simulation.resources import Shares
 
 START, CHECKED, RUNS = "start.json", "checked.json", "runs.json"  # in the scratch folder
 POLL_SECONDS = 0.1
@@ -32,7 +32,7 @@ class Runner:
             environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         start = {"settings": runs[0].as_dict(), "shares": dataclasses.asdict(shares)}
         write_json(self.scratch / START, start)
-        command = [sys.executable, "-m", "scope_flwr.flower.run_queue"]
+        command = [sys.executable, "-m", "scope_flwr.simulation.run_queue"]
         with (self.scratch / "output").open("wb") as output:
             self._output = (self.scratch / "output").open("rb")  # it outlasts the folder
             self._process = Supervised(command, self.scratch, environment, log=output)

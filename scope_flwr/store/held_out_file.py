@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from scope_flwr.runs import tensor_file
+from scope_flwr.store import tensor_file
 
 FORMAT_VERSION = 2
 # Raise this when the same model would get another held-out score. A study then scores its runs

@@ -10,7 +10,7 @@ import numpy as np
 from scope_flwr.config.groups.run import CLASSIFICATION
 from scope_flwr.errors import ScopeError
 from scope_flwr.files import check_version, read_mapping
-from scope_flwr.runs.folder import RunFolder
+from scope_flwr.store.folder import RunFolder
 from scope_flwr.tasks import TASKS
 
 FORMAT_VERSION = 2

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from scope_flwr.algorithms import Arrays
 from scope_flwr.errors import ScopeError, SharedError
-from scope_flwr.runs import model_file, tensor_file
-from scope_flwr.runs.model_file import Description, TrainedModel
+from scope_flwr.store import model_file, tensor_file
+from scope_flwr.store.model_file import Description, TrainedModel
 
 FORMAT_VERSION = 2
 

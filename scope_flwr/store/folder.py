@@ -21,8 +21,8 @@ from scope_flwr.config import Settings
 from scope_flwr.config.method import Traits
 from scope_flwr.errors import ScopeError, explain, suggest
 from scope_flwr.files import check_version, read_mapping, write_atomically, write_json
-from scope_flwr.runs import model_file
-from scope_flwr.runs.recounting import restated_result
+from scope_flwr.store import model_file
+from scope_flwr.store.recounting import restated_result
 
 FORMAT_VERSION = 1
 LOCK_SECONDS = 20

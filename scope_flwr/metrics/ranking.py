@@ -6,7 +6,7 @@
 import numpy as np
 import scipy
 
-from scope_flwr.algorithms.intervals import UNSEEN, Interval, lower_bound, share_interval
+from scope_flwr.metrics.intervals import UNSEEN, Interval, lower_bound, share_interval
 
 BINS = 512
 _WIDEST = 16  # log-odds: a float32 probability ends about there

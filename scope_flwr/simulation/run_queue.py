@@ -12,10 +12,10 @@ from pathlib import Path
 
 from scope_flwr.config import Settings, stored_settings
 from scope_flwr.files import write_json
-from scope_flwr.flower.ray_workers import RayWorkers
-from scope_flwr.flower.resources import Shares
-from scope_flwr.flower.runner import CHECKED, POLL_SECONDS, RUNS, START
 from scope_flwr.imports import load_torch
+from scope_flwr.simulation.ray_workers import RayWorkers
+from scope_flwr.simulation.resources import Shares
+from scope_flwr.simulation.runner import CHECKED, POLL_SECONDS, RUNS, START
 
 
 def main() -> None:
@@ -25,8 +25,8 @@ def main() -> None:
     workers.warm_up(first)
     load_torch()  # only now, so that the workers load it at the same time
     from scope_flwr.federation.plan import catalog_of
-    from scope_flwr.federation.simulation import simulate
-    from scope_flwr.runs.folder import RunFolder, RunIsBusy
+    from scope_flwr.simulation.run import simulate
+    from scope_flwr.store.folder import RunFolder, RunIsBusy
 
     write_json(Path(CHECKED), {"fingerprint": _checked(first)})
     while not Path(RUNS).exists():

@@ -9,9 +9,9 @@ from flwr.serverapp import Grid
 
 from scope_flwr.config import Settings
 from scope_flwr.errors import WORKER_DIED, ScopeError
-from scope_flwr.federation import node
 from scope_flwr.flower import wording
 from scope_flwr.flower.messages import Mailbox, addressed, result_of
+from scope_flwr.simulation import node
 
 NODE_WAIT_SECONDS = 60
 

@@ -5,14 +5,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from scope_flwr.config import Settings, as_stored, resolve
+from scope_flwr.config import Settings, resolve
 from scope_flwr.config.arguments import read_file
 from scope_flwr.config.registry import changeable_settings, is_method_file, our_settings
 from scope_flwr.errors import ScopeError
 from scope_flwr.files import read_mapping
-from scope_flwr.runs import evaluation_file
-from scope_flwr.runs.checkpoint import Checkpoint, Checkpoints
-from scope_flwr.runs.folder import RunFolder
+from scope_flwr.migrations import as_stored
+from scope_flwr.store import evaluation_file
+from scope_flwr.store.checkpoint import Checkpoint, Checkpoints
+from scope_flwr.store.folder import RunFolder
 
 
 def resumed_settings(folder: RunFolder, changes: Mapping[str, Any]) -> Settings:

@@ -9,14 +9,14 @@ from scope_flwr.config.groups.run import CLASSIFICATION
 from scope_flwr.data.catalog import Catalog
 from scope_flwr.errors import ScopeError
 from scope_flwr.federation.coordinator import Coordinator, coordinate
-from scope_flwr.federation.forecast import forecast
-from scope_flwr.federation.held_out import HeldOutDomain
 from scope_flwr.federation.plan import Plan, catalog_of, count_clients, make_plan, site_domains
-from scope_flwr.federation.site_scores import score_sites
-from scope_flwr.federation.task_scores import score_task
-from scope_flwr.federation.virtual_link import Nodes, VirtualLink
-from scope_flwr.federation.virtual_sites import write_sites
-from scope_flwr.runs.folder import RunFolder
+from scope_flwr.simulation.forecast import forecast
+from scope_flwr.simulation.held_out import HeldOutDomain
+from scope_flwr.simulation.site_scores import score_sites
+from scope_flwr.simulation.task_scores import score_task
+from scope_flwr.simulation.virtual_link import Nodes, VirtualLink
+from scope_flwr.simulation.virtual_sites import write_sites
+from scope_flwr.store.folder import RunFolder
 from scope_flwr.strategies.selection import Snapshot
 from scope_flwr.tasks import TASKS
 from scope_flwr.training.runtime import backbone_of

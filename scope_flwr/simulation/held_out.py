@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from scope_flwr.algorithms.scores import scores, tally
 from scope_flwr.config import Settings
 from scope_flwr.federation.plan import Plan
 from scope_flwr.inference.account import account_of
 from scope_flwr.inference.classifier import Classifier
+from scope_flwr.metrics.scores import scores, tally
 from scope_flwr.models.products import roughly
-from scope_flwr.runs.folder import RunFolder
-from scope_flwr.runs.held_out_file import SCORING_VERSION, HeldOut, save_held_out
-from scope_flwr.runs.model_file import TrainedModel
 from scope_flwr.seeding import derive_rng
+from scope_flwr.store.folder import RunFolder
+from scope_flwr.store.held_out_file import SCORING_VERSION, HeldOut, save_held_out
+from scope_flwr.store.model_file import TrainedModel
 from scope_flwr.training.batches import Images
 from scope_flwr.training.centring import SiteCentring
 

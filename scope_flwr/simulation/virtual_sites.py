@@ -10,9 +10,9 @@ from scope_flwr.algorithms import Arrays
 from scope_flwr.clients.base import Site
 from scope_flwr.errors import ScopeError
 from scope_flwr.federation.plan import Plan
-from scope_flwr.runs import tensor_file
-from scope_flwr.runs.folder import RunFolder
-from scope_flwr.runs.site_state import SiteState
+from scope_flwr.store import tensor_file
+from scope_flwr.store.folder import RunFolder
+from scope_flwr.store.site_state import SiteState
 from scope_flwr.training.batches import Images
 
 FORMAT_VERSION = 2

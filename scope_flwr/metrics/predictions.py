@@ -7,10 +7,11 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from scope_flwr.algorithms import Arrays, ranking
+from scope_flwr.algorithms import Arrays
 from scope_flwr.algorithms.averaging import summed
-from scope_flwr.algorithms.intervals import TAIL, Interval, Z, mean_share_interval, share_interval
 from scope_flwr.algorithms.layout import Shapes
+from scope_flwr.metrics import ranking
+from scope_flwr.metrics.intervals import TAIL, Interval, Z, mean_share_interval, share_interval
 
 BINS = 10
 DRAWS = 2000

@@ -6,8 +6,8 @@ import shutil
 import time
 from typing import Any
 
-from scope_flwr.algorithms.scores import NAMES
-from scope_flwr.runs.folder import RunFolder
+from scope_flwr.metrics.scores import NAMES
+from scope_flwr.store.folder import RunFolder
 
 MOST_SITES_DRAWN = 64
 

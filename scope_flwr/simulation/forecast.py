@@ -7,7 +7,7 @@ import torch
 
 from scope_flwr.config import Settings
 from scope_flwr.models.adapted_vit import FEWEST_THINNED
-from scope_flwr.runs.metrics import duration
+from scope_flwr.store.metrics import duration
 from scope_flwr.training.course import EARLY_ROUNDS
 from scope_flwr.training.runtime import choose_runtime
 

@@ -8,7 +8,7 @@ from typing import Any
 from scope_flwr import wire
 from scope_flwr.algorithms import Arrays
 from scope_flwr.errors import ScopeError
-from scope_flwr.runs import tensor_file
+from scope_flwr.store import tensor_file
 from scope_flwr.wire import Packet
 
 FORMAT_VERSION = 2

@@ -6,9 +6,9 @@ from pathlib import Path
 from scope_flwr.config import Settings
 from scope_flwr.errors import WORKER_DIED, ScopeError
 from scope_flwr.flower import wording
-from scope_flwr.flower.resources import Shares
-from scope_flwr.flower.runner import Runner
-from scope_flwr.runs.folder import RunFolder
+from scope_flwr.simulation.resources import Shares
+from scope_flwr.simulation.runner import Runner
+from scope_flwr.store.folder import RunFolder
 
 DEATHS_A_ROUND = 2  # a worker that dies again in the same round would only go on dying
 SLOW_STARTS = 2  # Ray gives its own start 30 s, and no setting changes that

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 import scipy
 
-from scope_flwr.algorithms import Arrays, ranking
+from scope_flwr.algorithms import Arrays
 from scope_flwr.algorithms.layout import Shapes
+from scope_flwr.metrics import ranking
 
 POWERS = 2.0 ** (np.arange(-32, 49) / 8)  # 1 / temperature
 TINY = float(np.finfo(np.float32).tiny)

@@ -19,7 +19,7 @@ from scope_flwr.errors import WORKER_DIED, ScopeError
 from scope_flwr.flower import wording
 from scope_flwr.flower.environment import cluster_address
 from scope_flwr.flower.messages import addressed, failure, request, result_of, within
-from scope_flwr.flower.resources import Shares
+from scope_flwr.simulation.resources import Shares
 
 WARM_UP_SECONDS = 3600
 

@@ -9,7 +9,6 @@ import numpy as np
 
 from scope_flwr import wire
 from scope_flwr.algorithms import Arrays
-from scope_flwr.algorithms.calibration import Calibration
 from scope_flwr.algorithms.centring import Centre
 from scope_flwr.algorithms.correction import Correction
 from scope_flwr.algorithms.familiarity import Familiarity
@@ -17,7 +16,8 @@ from scope_flwr.algorithms.layout import HEAD_BIAS, HEAD_WEIGHT
 from scope_flwr.config import PLACES, Settings, stored_settings
 from scope_flwr.config.groups.run import FROM_TIMM
 from scope_flwr.config.method import Traits
-from scope_flwr.runs import recounting, tensor_file
+from scope_flwr.metrics.calibration import Calibration
+from scope_flwr.store import recounting, tensor_file
 
 FORMAT_VERSION = 3
 FILE_NAME = "model.safetensors"

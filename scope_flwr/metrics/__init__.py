@@ -1,0 +1,1 @@
+"""Scores, their intervals and calibration, from counts that add up across sites."""

@@ -10,7 +10,7 @@ from scope_flwr.config import PACE, Settings, extensions, method_of, stored_sett
 from scope_flwr.config.components import user_code_digest
 from scope_flwr.config.groups.model import can_solve_own_head
 from scope_flwr.config.groups.run import CLASSIFICATION
-from scope_flwr.config.registry import is_ours, our_settings
+from scope_flwr.config.registry import is_ours
 from scope_flwr.config.user_code import code_digest, source_of
 from scope_flwr.errors import ScopeError
 from scope_flwr.files import read_mapping
@@ -96,7 +96,7 @@ def _identity(settings: Settings, data: str, backbone: list[Any], code: list[Any
 
 def _said(settings: Settings) -> dict[str, Any]:
     """The settings, less those that came later and still act as if they had not."""
-    values, declared = settings.as_dict(), our_settings()
+    values = settings.as_dict()
     # Where these change anything, the fingerprint differs.
     del values["backbone_reading"], values["backbone_projection"], values["data_reading"]
     del values["pixel_rule"], values["check_contrast"]

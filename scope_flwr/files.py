@@ -14,6 +14,14 @@ import yaml
 from scope_flwr.errors import ScopeError
 
 
+def default_cache_dir() -> Path:
+    """The image cache's folder: $SCOPE_FLWR_CACHE, or else scope-flwr in the user's cache."""
+    if chosen := os.environ.get("SCOPE_FLWR_CACHE"):
+        return Path(chosen).expanduser().absolute()
+    base = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    return base.expanduser().absolute() / "scope-flwr"
+
+
 def write_atomically(path: Path, content: bytes | Iterable[bytes]) -> None:
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:

@@ -19,6 +19,7 @@ from scope_flwr.config.registry import find_method, is_method_file, our_settings
 from scope_flwr.config.settings import Settings
 from scope_flwr.config.tasks import check_task, for_task, task_values
 from scope_flwr.errors import ScopeError, suggest
+from scope_flwr.files import default_cache_dir
 from scope_flwr.migrations import ADDED_SETTINGS, as_stored
 
 _OF_THE_ADAPTERS = ("adapter_blocks", "where", "expert_form", "num_experts", "expert_rank")
@@ -164,8 +165,6 @@ def _kind_of_model(values: Mapping[str, Any]) -> dict[str, Any]:
 def _with_absolute_paths(values: dict[str, Any]) -> dict[str, Any]:
     """Flower runs the apps in another working directory than the user's."""
     if values["cache_dir"] == "auto":
-        from scope_flwr.data.cache import default_cache_dir
-
         values["cache_dir"] = str(default_cache_dir())
     paths = [
         key

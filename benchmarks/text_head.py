@@ -13,7 +13,7 @@ from PIL import Image
 
 from scope_flwr.algorithms import ridge, text_prior
 from scope_flwr.config.descriptions import sentences
-from scope_flwr.data.decode import decode_image
+from scope_flwr.data.images.decode import decode_image
 from scope_flwr.models.backbone import Backbone, load_backbone
 
 MODEL, SIZE, DRAWS = "google/siglip-base-patch16-224", 224, 5

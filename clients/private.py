@@ -8,7 +8,7 @@ import torch
 
 from scope_flwr import activity
 from scope_flwr.clients.base import Handler, SiteClient
-from scope_flwr.data.form import Form
+from scope_flwr.data.options import Form
 from scope_flwr.errors import SharedError
 from scope_flwr.privacy import accounting, head, units
 from scope_flwr.privacy.ledger import Ledger

@@ -13,12 +13,12 @@ from PIL import Image
 
 from scope_flwr.config import VIT, Settings
 from scope_flwr.config.groups.run import CLASSIFICATION, SEGMENTATION
-from scope_flwr.data import contrast
 from scope_flwr.data.catalog import Catalog
-from scope_flwr.data.decode import attempt, map_sources, open_image, read_images, resized
-from scope_flwr.data.form import Form
-from scope_flwr.data.intensity import Intensity
-from scope_flwr.data.mask_classes import number_of
+from scope_flwr.data.images import contrast
+from scope_flwr.data.images.decode import attempt, map_sources, open_image, read_images, resized
+from scope_flwr.data.images.intensity import Intensity
+from scope_flwr.data.masks.classes import number_of
+from scope_flwr.data.options import Form
 from scope_flwr.data.sources import list_images, open_catalog, unbounded_cache
 from scope_flwr.errors import ScopeError
 from scope_flwr.inference.answers import Answers, Decoded, staged

@@ -11,9 +11,9 @@ from rich.table import Column, Table
 
 from scope_flwr.api.output import warn
 from scope_flwr.data.catalog import raise_errors
-from scope_flwr.data.form import Form
-from scope_flwr.data.masks import BAD_MASK
+from scope_flwr.data.masks.catalog import BAD_MASK
 from scope_flwr.data.names import some
+from scope_flwr.data.options import Form
 from scope_flwr.data.renumbering import Renumbering
 from scope_flwr.errors import ScopeError
 from scope_flwr.files import write_json

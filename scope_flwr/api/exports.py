@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from scope_flwr.api.output import warn
 from scope_flwr.config import VIT
 from scope_flwr.config.groups.run import CLASSIFICATION, FROM_TIMM
-from scope_flwr.data.form import paths_and_form
+from scope_flwr.data.options import paths_and_form
 from scope_flwr.store.evaluation_file import Evaluation, evaluation_in
 from scope_flwr.store.folder import RunFolder
 

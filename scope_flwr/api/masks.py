@@ -8,9 +8,9 @@ from rich.console import Console
 
 from scope_flwr.api.output import warn
 from scope_flwr.api.predictions import answered
-from scope_flwr.data.decode import map_sources, open_image
-from scope_flwr.data.form import Form
-from scope_flwr.data.mask_classes import number_of
+from scope_flwr.data.images.decode import map_sources, open_image
+from scope_flwr.data.masks.classes import number_of
+from scope_flwr.data.options import Form
 from scope_flwr.errors import ScopeError
 from scope_flwr.files import spreadsheet_text, write_atomically
 from scope_flwr.inference import mask_pictures, table

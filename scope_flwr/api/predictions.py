@@ -12,9 +12,9 @@ from rich.console import Console
 from scope_flwr.api.output import warn
 from scope_flwr.config.groups.run import MULTILABEL
 from scope_flwr.data.catalog import Catalog
-from scope_flwr.data.decode import map_sources, open_image
-from scope_flwr.data.form import Form
-from scope_flwr.data.intensity import Intensity
+from scope_flwr.data.images.decode import map_sources, open_image
+from scope_flwr.data.images.intensity import Intensity
+from scope_flwr.data.options import Form
 from scope_flwr.errors import ScopeError
 from scope_flwr.inference import heatmaps, table
 from scope_flwr.inference.answers import Answers

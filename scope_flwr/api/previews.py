@@ -9,11 +9,11 @@ import numpy as np
 from PIL import Image
 
 from scope_flwr.data.catalog import Catalog, Sample
-from scope_flwr.data.decode import attempt, read_images
-from scope_flwr.data.intensity import Intensity
-from scope_flwr.data.mask_classes import IGNORED, MaskClasses
-from scope_flwr.data.masks import read_mask
-from scope_flwr.data.survey import spread
+from scope_flwr.data.images.decode import attempt, read_images
+from scope_flwr.data.images.intensity import Intensity
+from scope_flwr.data.images.survey import spread
+from scope_flwr.data.masks.catalog import read_mask
+from scope_flwr.data.masks.classes import IGNORED, MaskClasses
 from scope_flwr.data.walk import IMAGE_SUFFIXES
 from scope_flwr.errors import ScopeError
 from scope_flwr.inference.mask_pictures import overlay

@@ -38,7 +38,7 @@ def evaluate(
 ) -> None:
     """Give sensitivity, specificity, AUROC, calibration and confusion, with their intervals."""
     from scope_flwr.api import evaluations
-    from scope_flwr.data.form import paths_and_form
+    from scope_flwr.data.options import paths_and_form
 
     evaluations.check_output(output)
     paths, form = paths_and_form(images)

@@ -18,7 +18,7 @@ from scope_flwr.cli.common import (
     SkipBad,
 )
 from scope_flwr.config.groups.run import SEGMENTATION
-from scope_flwr.data.form import paths_and_form
+from scope_flwr.data.options import paths_and_form
 from scope_flwr.errors import ScopeError
 from scope_flwr.imports import load_torch
 from scope_flwr.inference.picture_folder import check_picture_folder

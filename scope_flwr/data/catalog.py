@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Literal
 
 from scope_flwr.config.groups.run import CLASSIFICATION
 from scope_flwr.data.cache import Hold
-from scope_flwr.data.form import Form
 from scope_flwr.data.names import Lookup, Names, fold, look_alikes, some, spelt
+from scope_flwr.data.options import Form
 from scope_flwr.errors import ScopeError, suggest
 
 if TYPE_CHECKING:
-    from scope_flwr.data.mask_classes import MaskClasses
+    from scope_flwr.data.masks.classes import MaskClasses
 
 
 @dataclass(frozen=True, slots=True)

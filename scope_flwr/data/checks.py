@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from scope_flwr.config.groups.run import CLASSIFICATION, MULTILABEL, SEGMENTATION
 from scope_flwr.data.catalog import Catalog, Problem, Sample
-from scope_flwr.data.decode import pixel_digest, read_images
-from scope_flwr.data.intensity import Intensity
+from scope_flwr.data.images.decode import pixel_digest, read_images
+from scope_flwr.data.images.intensity import Intensity
 from scope_flwr.data.names import some
 from scope_flwr.errors import ScopeError
 

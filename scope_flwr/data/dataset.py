@@ -13,15 +13,15 @@ import numpy as np
 import PIL
 
 from scope_flwr.config.groups.reading import AUTO
-from scope_flwr.data import masks
 from scope_flwr.data.cache import Cache, Hold, entry_key, file_stamp
 from scope_flwr.data.catalog import Catalog, Problem, Sample, raise_errors
 from scope_flwr.data.checks import check_duplicates
-from scope_flwr.data.contrast import check_contrast
-from scope_flwr.data.decode import DECODE_RULES, pixel_digest, read_images
-from scope_flwr.data.intensity import Intensity
+from scope_flwr.data.images.contrast import check_contrast
+from scope_flwr.data.images.decode import DECODE_RULES, pixel_digest, read_images
+from scope_flwr.data.images.intensity import Intensity
+from scope_flwr.data.images.survey import fit_intensity
+from scope_flwr.data.masks import catalog as masks
 from scope_flwr.data.names import absolute, fold, some
-from scope_flwr.data.survey import fit_intensity
 from scope_flwr.errors import ScopeError
 from scope_flwr.files import write_json
 

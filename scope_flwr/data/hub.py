@@ -7,9 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from scope_flwr.data.form import Form
 from scope_flwr.data.names import domain_from, some
-from scope_flwr.data.shards import missing_shards
+from scope_flwr.data.options import Form
+from scope_flwr.data.readers.packed import missing_shards
 from scope_flwr.data.walk import ARCHIVE_SUFFIXES, SHARD_SUFFIXES, TABLE_SUFFIXES
 from scope_flwr.errors import ScopeError, suggest
 

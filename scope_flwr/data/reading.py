@@ -9,19 +9,19 @@ from scope_flwr.config.groups.run import CLASSIFICATION, SEGMENTATION
 from scope_flwr.data.archives import open_archive
 from scope_flwr.data.cache import Cache, Hold
 from scope_flwr.data.catalog import Entry, Problem, note
-from scope_flwr.data.dicom import with_patients
-from scope_flwr.data.folder_tables import FolderTables
-from scope_flwr.data.folders import read_folders
-from scope_flwr.data.form import Form
-from scope_flwr.data.labels import without_hidden_labels
-from scope_flwr.data.layout import apply_layout
-from scope_flwr.data.mask_files import pair_masks
-from scope_flwr.data.mask_sources import chosen_masks
-from scope_flwr.data.masks import check_domains, class_table, masked_entries
+from scope_flwr.data.images.dicom import with_patients
+from scope_flwr.data.layouts.inferred import read_folders
+from scope_flwr.data.layouts.mask_pairs import pair_masks
+from scope_flwr.data.layouts.patients import with_patient_folders
+from scope_flwr.data.layouts.plausible import check_folders
+from scope_flwr.data.layouts.stated import apply_layout
+from scope_flwr.data.masks.catalog import check_domains, class_table, masked_entries
+from scope_flwr.data.masks.sets import chosen_masks
 from scope_flwr.data.names import absolute, domain_from, domain_of_table, fold, some, split_in
-from scope_flwr.data.patient_folders import with_patient_folders
-from scope_flwr.data.plausible import check_folders
-from scope_flwr.data.shards import holds_images, missing_shards, read_shards
+from scope_flwr.data.options import Form
+from scope_flwr.data.readers.packed import holds_images, missing_shards, read_shards
+from scope_flwr.data.tables.folder_tables import FolderTables
+from scope_flwr.data.tables.labels import without_hidden_labels
 from scope_flwr.data.text import peek
 from scope_flwr.data.walk import (
     ARCHIVE_SUFFIXES,

@@ -6,7 +6,7 @@ import numpy as np
 
 from scope_flwr.config.groups.run import MULTILABEL, SEGMENTATION
 from scope_flwr.data.catalog import Catalog, Sample
-from scope_flwr.data.mask_classes import IGNORED, number_of
+from scope_flwr.data.masks.classes import IGNORED, number_of
 from scope_flwr.data.names import Lookup
 
 

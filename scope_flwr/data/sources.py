@@ -19,12 +19,12 @@ from scope_flwr.data.catalog import (
 )
 from scope_flwr.data.checks import check_catalog
 from scope_flwr.data.demo import open_demo
-from scope_flwr.data.findings import findings_catalog
-from scope_flwr.data.form import UNSTATED, Form
 from scope_flwr.data.hub import fetch_dataset, is_hub_id
-from scope_flwr.data.masks import masks_catalog
+from scope_flwr.data.masks.catalog import masks_catalog
 from scope_flwr.data.names import Lookup, absolute, some
+from scope_flwr.data.options import UNSTATED, Form
 from scope_flwr.data.reading import FORMS, Reading
+from scope_flwr.data.tables.findings import findings_catalog
 from scope_flwr.errors import ScopeError
 
 

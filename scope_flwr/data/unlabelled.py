@@ -8,8 +8,8 @@ import numpy as np
 from scope_flwr.data.cache import Cache
 from scope_flwr.data.catalog import Catalog
 from scope_flwr.data.dataset import Dataset
-from scope_flwr.data.form import Form
 from scope_flwr.data.names import fold, sort_key
+from scope_flwr.data.options import Form
 from scope_flwr.data.sources import list_images, open_catalog
 from scope_flwr.data.splits import ClientSplit
 from scope_flwr.data.walk import walk

@@ -11,8 +11,8 @@ from pydantic import Field
 
 from scope_flwr.config import find_method
 from scope_flwr.config.groups.machine import SITE_NAME
-from scope_flwr.data.form import KEYS as FORM_KEYS
-from scope_flwr.data.form import Form
+from scope_flwr.data.options import KEYS as FORM_KEYS
+from scope_flwr.data.options import Form
 from scope_flwr.errors import ScopeError, suggest
 
 _FLOWERS_KEYS = ("partition-id", "num-partitions")

@@ -13,7 +13,7 @@ import scope_flwr
 from scope_flwr import wire
 from scope_flwr.config import Settings
 from scope_flwr.config.groups import SHARED
-from scope_flwr.data.intensity import Intensity
+from scope_flwr.data.images.intensity import Intensity
 from scope_flwr.deploy.asking import LOST, ask
 from scope_flwr.deploy.status import refused_sites
 from scope_flwr.errors import ScopeError

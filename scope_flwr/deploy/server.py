@@ -9,7 +9,7 @@ from flwr.serverapp import Grid
 from scope_flwr.config import NO_DATASET, Settings
 from scope_flwr.config.groups.run import MULTILABEL
 from scope_flwr.data.checks import unrelated_domains
-from scope_flwr.data.intensity import Intensity, joined
+from scope_flwr.data.images.intensity import Intensity, joined
 from scope_flwr.data.names import Names, fold, some
 from scope_flwr.deploy import notices
 from scope_flwr.deploy.roster import Member, Roster

@@ -15,9 +15,9 @@ from scope_flwr.config.protection import FEWEST_IMAGES
 from scope_flwr.data.cache import Cache
 from scope_flwr.data.catalog import Catalog, raise_errors
 from scope_flwr.data.dataset import Dataset
-from scope_flwr.data.form import Form
-from scope_flwr.data.masks import BAD_MASK
+from scope_flwr.data.masks.catalog import BAD_MASK
 from scope_flwr.data.names import fold, some, split_of
+from scope_flwr.data.options import Form
 from scope_flwr.data.renumbering import Renumbering
 from scope_flwr.data.sources import list_images, open_catalog
 from scope_flwr.data.splits import ClientSplit, split_dataset

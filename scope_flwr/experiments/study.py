@@ -18,7 +18,7 @@ from scope_flwr.config.library import CONF
 from scope_flwr.config.registry import STUDY_KEYS, our_settings
 from scope_flwr.config.tasks import for_task
 from scope_flwr.config.unread import foreign_settings, unread_settings
-from scope_flwr.data.form import KEYS as FORM_KEYS
+from scope_flwr.data.options import KEYS as FORM_KEYS
 from scope_flwr.errors import ScopeError, suggest
 from scope_flwr.experiments.draws import drawn, range_of
 from scope_flwr.experiments.identity import folder_digest

@@ -18,13 +18,13 @@ from scope_flwr.data import partitions
 from scope_flwr.data.cache import Cache
 from scope_flwr.data.catalog import Catalog, raise_errors
 from scope_flwr.data.dataset import BlankImages, Dataset, load_dataset
-from scope_flwr.data.findings import one_valued_findings
-from scope_flwr.data.form import Form
-from scope_flwr.data.intensity import Intensity
+from scope_flwr.data.images.intensity import Intensity
 from scope_flwr.data.names import some
+from scope_flwr.data.options import Form
 from scope_flwr.data.renumbering import Renumbering
 from scope_flwr.data.sources import open_catalog
 from scope_flwr.data.splits import ClientSplit, Partition, Split, split_dataset
+from scope_flwr.data.tables.findings import one_valued_findings
 from scope_flwr.data.unlabelled import open_with_plain_sites, split_unlabelled
 from scope_flwr.errors import ScopeError, SharedError
 from scope_flwr.seeding import derive_rng

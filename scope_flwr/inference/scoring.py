@@ -9,7 +9,7 @@ import numpy as np
 from scope_flwr.config.groups.run import MULTILABEL, SEGMENTATION
 from scope_flwr.data.catalog import Catalog, Sample
 from scope_flwr.data.dataset import Dataset, group_numbers
-from scope_flwr.data.masks import read_mask
+from scope_flwr.data.masks.catalog import read_mask
 from scope_flwr.data.renumbering import Renumbering
 from scope_flwr.inference.answers import Answers, Part
 from scope_flwr.inference.classifier import Classifier

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from scope_flwr.data.form import UNSTATED, Form
+from scope_flwr.data.options import UNSTATED, Form
 from scope_flwr.errors import ScopeError, SharedError
 from scope_flwr.files import check_version, read_mapping, write_json
 from scope_flwr.privacy.accounting import Release, epsilon

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from scope_flwr.config.groups.reading import AUTO
-from scope_flwr.data.form import Form
+from scope_flwr.data.options import Form
 
 Kind = Literal["image", "group"]
 

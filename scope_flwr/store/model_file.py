@@ -96,8 +96,8 @@ class Description:
 
 
 def describe_model(settings: Settings, classes: list[str], backbone: Any) -> Description:
-    from scope_flwr.data.decode import DECODE_RULES
-    from scope_flwr.data.form import KEYS as FORM_KEYS
+    from scope_flwr.data.images.decode import DECODE_RULES
+    from scope_flwr.data.options import KEYS as FORM_KEYS
 
     # A model is handed on, so it leaves out where its data and its run were kept.
     places = (*PLACES, *(key for key in FORM_KEYS if key != "task"), "sites", "late_sites")

@@ -12,8 +12,8 @@ from PIL import Image
 
 from scope_flwr.data.catalog import raise_errors
 from scope_flwr.data.dataset import load_dataset
-from scope_flwr.data.form import Form
 from scope_flwr.data.names import fold
+from scope_flwr.data.options import Form
 from scope_flwr.data.sources import open_catalog
 from scope_flwr.errors import ScopeError
 from scope_flwr.seeding import derive_rng

@@ -6,11 +6,11 @@ import pytest
 import tifffile
 
 from scope_flwr.config import resolve
-from scope_flwr.data.contrast import checked_rule
 from scope_flwr.data.dataset import BlankImages
-from scope_flwr.data.decode import decode_image
-from scope_flwr.data.form import Form
-from scope_flwr.data.intensity import Intensity
+from scope_flwr.data.images.contrast import checked_rule
+from scope_flwr.data.images.decode import decode_image
+from scope_flwr.data.images.intensity import Intensity
+from scope_flwr.data.options import Form
 from scope_flwr.data.sources import list_images
 from scope_flwr.errors import ScopeError
 from scope_flwr.federation.plan import catalog_of, dataset_of

@@ -13,8 +13,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from scope_flwr.data.decode import read_images
-from scope_flwr.data.form import Form
+from scope_flwr.data.images.decode import read_images
+from scope_flwr.data.options import Form
 from scope_flwr.data.sources import list_images
 from scope_flwr.data.text import decoded
 from tests.data.helpers import (

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from scope_flwr.data.dataset import load_dataset
-from scope_flwr.data.decode import MAX_PIXELS, decode_image
+from scope_flwr.data.images.decode import MAX_PIXELS, decode_image
 from scope_flwr.data.sources import open_catalog
 from scope_flwr.errors import ScopeError
 from tests.data.helpers import SIZE, encode, messages, pixels, write

@@ -2,7 +2,7 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants
 
-from scope_flwr.data.form import Form
+from scope_flwr.data.options import Form
 from scope_flwr.data.sources import open_catalog
 from scope_flwr.errors import ScopeError
 from tests.data.helpers import ITEMS, assert_clean, write, write_shard

@@ -7,7 +7,7 @@ import pytest
 from scope_flwr.config import resolve
 from scope_flwr.config.arguments import read_file
 from scope_flwr.data import text, walk
-from scope_flwr.data.form import Form
+from scope_flwr.data.options import Form
 from scope_flwr.data.sources import list_images
 from scope_flwr.errors import ScopeError
 from scope_flwr.experiments.study import expand_study

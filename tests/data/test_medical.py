@@ -12,8 +12,8 @@ from PIL import Image
 
 from scope_flwr.data.catalog import Sample
 from scope_flwr.data.dataset import load_dataset
-from scope_flwr.data.decode import decode_image, read_images
-from scope_flwr.data.intensity import Intensity
+from scope_flwr.data.images.decode import decode_image, read_images
+from scope_flwr.data.images.intensity import Intensity
 from scope_flwr.errors import ScopeError
 from tests.data.helpers import (
     SIZE,

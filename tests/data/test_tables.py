@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from scope_flwr.data.dataset import load_dataset
-from scope_flwr.data.decode import read_images
-from scope_flwr.data.form import Form
+from scope_flwr.data.images.decode import read_images
+from scope_flwr.data.options import Form
 from scope_flwr.data.sources import open_catalog
 from scope_flwr.errors import ScopeError
 from tests.data.helpers import (

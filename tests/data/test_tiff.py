@@ -7,8 +7,8 @@ import pytest
 import tifffile
 from PIL import Image
 
-from scope_flwr.data.decode import decode_image, size_of
-from scope_flwr.data.intensity import Intensity
+from scope_flwr.data.images.decode import decode_image, size_of
+from scope_flwr.data.images.intensity import Intensity
 from scope_flwr.errors import ScopeError
 from tests.data.helpers import encode
 

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 import scope_flwr
 from scope_flwr.cli.main import app
-from scope_flwr.data.decode import decode_image
+from scope_flwr.data.images.decode import decode_image
 from scope_flwr.errors import ScopeError
 from scope_flwr.inference import heatmaps
 from scope_flwr.store.model_file import load_model

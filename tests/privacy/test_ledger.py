@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from scope_flwr.config import resolve
-from scope_flwr.data.form import Form
+from scope_flwr.data.options import Form
 from scope_flwr.errors import ScopeError, SharedError
 from scope_flwr.privacy import head
 from scope_flwr.privacy.accounting import Release

@@ -8,7 +8,7 @@ from PIL import Image, ImageFilter, ImageOps
 
 from scope_flwr.data.cache import Cache
 from scope_flwr.data.dataset import load_dataset
-from scope_flwr.data.masks import read_mask
+from scope_flwr.data.masks.catalog import read_mask
 from tests.data.helpers import advised, encode, refusal, settled, write
 
 TASK = {"task": "segmentation"}

@@ -7,7 +7,7 @@ from PIL import Image
 from scope_flwr.config import resolve
 from scope_flwr.data.cache import Cache
 from scope_flwr.data.dataset import load_dataset
-from scope_flwr.data.masks import read_mask
+from scope_flwr.data.masks.catalog import read_mask
 from scope_flwr.errors import ScopeError
 from scope_flwr.federation.plan import catalog_of, make_plan
 from tests.data.helpers import advised, encode, messages, pixels, refusal, settled, write

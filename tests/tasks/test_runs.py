@@ -12,7 +12,7 @@ from sklearn import metrics
 
 import scope_flwr
 from scope_flwr.config import resolve
-from scope_flwr.data.decode import decode_image
+from scope_flwr.data.images.decode import decode_image
 from scope_flwr.errors import ScopeError
 from scope_flwr.experiments.traffic import count_uploads
 from scope_flwr.simulation.run import simulate

@@ -1,0 +1,1 @@
+"""From an image file to RGB pixels: decoding, channels, and the rule for brightness."""

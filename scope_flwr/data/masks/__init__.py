@@ -1,0 +1,1 @@
+"""From mask files to a class for each pixel, with checks on what their values mean."""

@@ -1,0 +1,206 @@
+"""Segmentation data: each image with its mask, checked once and then cached."""
+
+import itertools
+import os
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from scope_flwr.config.groups.reading import AUTO
+from scope_flwr.data.cache import Cache, Hold, entry_key
+from scope_flwr.data.catalog import Catalog, Entry, Problem, Sample, build_catalog, note
+from scope_flwr.data.images.decode import ImageLike, map_sources, pixel_digest
+from scope_flwr.data.layouts.mask_pairs import IMAGE_FOLDERS, Paired
+from scope_flwr.data.layouts.plausible import look_like_patients
+from scope_flwr.data.layouts.stated import as_advice, levels_of
+from scope_flwr.data.masks.checks import check_instances, check_meanings
+from scope_flwr.data.masks.classes import (
+    IGNORED,
+    TABLE_NAMES,
+    MaskClasses,
+    named_values,
+    understood,
+)
+from scope_flwr.data.masks.edges import real_levels
+from scope_flwr.data.masks.sets import UNCLEAR_MASKS
+from scope_flwr.data.masks.survey import MaskReader, MaskSummary, surveyed
+from scope_flwr.data.masks.values import described
+from scope_flwr.data.names import absolute, domain_from, fold, some, split_of
+from scope_flwr.data.options import Form
+from scope_flwr.data.tables.findings import with_strata
+from scope_flwr.errors import ScopeError
+
+BAD_MASK = "bad-mask"
+FILE_NAME = "masks.npy"
+
+
+def masked_entries(root: Path, paired: Paired, problems: list[Problem]) -> list[Entry]:
+    """From folders. The first level in which they differ, besides splits, is the domain."""
+    parts = {
+        folder: folder.relative_to(root).parts for folder in {path.parent for path in paired.images}
+    }
+    telling = {
+        folder: [name for name in own if not split_of(name) and fold(name) not in IMAGE_FOLDERS]
+        for folder, own in parts.items()
+    }
+    levels = map(set, zip(*telling.values(), strict=False))
+    wrappers = [min(names) for names in itertools.takewhile(lambda own: len(own) == 1, levels)]
+    only = domain_from([*absolute(root).parts[-2:], *wrappers])
+    entries = []
+    for path in paired.images:
+        domain = next(iter(telling[path.parent][len(wrappers) :]), only)
+        split = next(filter(None, map(split_of, parts[path.parent])), "")
+        masks = tuple(map(str, paired.masks_of.get(path, ())))
+        entries.append(Entry(str(path), str(path), domain, "", split, masks=masks))
+    problems.append(
+        note(f"Paired {len(paired.masks_of)} images in {root} with masks by their names.")
+    )
+    if spare := sorted(
+        set(paired.masks) - {mask for own in paired.masks_of.values() for mask in own}
+    ):
+        message = f"{len(spare)} masks have no image: {some(map(str, spare), 3)}."
+        problems.append(Problem("warning", "spare-mask", message))
+    return entries
+
+
+def check_domains(root: Path, entries: Sequence[Entry]) -> list[Problem]:
+    """Of `masked_entries`. Patients' folders would each become a site, and one be held out."""
+    images = Counter(entry.domain for entry in entries)
+    if not look_like_patients(images):
+        return []
+    levels = levels_of(root, entries[0], several_domains=True)
+    grouped = ["group" if level == "domain" else level for level in levels]
+    message = (
+        f"The folders of {root} would give {len(images)} domains: {some(images, 3)}. If these are "
+        f"patients, give {as_advice(grouped)}. If they are sites, give {as_advice(levels)}."
+    )
+    return [Problem("error", "unlikely-domains", message)]
+
+
+def class_table(tables: Sequence[Path]) -> Path | None:
+    return next((path for path in tables if fold(path.stem) in TABLE_NAMES), None)
+
+
+def masks_catalog(
+    entries: Sequence[Entry], problems: list[Problem], form: Form, cache: Cache, table: Path | None
+) -> Catalog:
+    """A domain or a split without any mask is unlabelled. Elsewhere a missing one is an error."""
+    catalog = build_catalog([replace(entry, label="") for entry in entries], problems, form)
+    having = [sample for sample in catalog.samples if sample.masks]
+    if any(problem.kind == UNCLEAR_MASKS for problem in problems):
+        return replace(catalog, task=form.task)
+    if not having:
+        message = (
+            "No image has a mask. Put masks/X beside images/X, or X_mask beside X, or list them "
+            "in a table's mask column."
+        )
+        catalog.add([Problem("error", "unlabelled", message)])
+        return replace(catalog, task=form.task)
+    outlined = {(sample.domain, sample.split) for sample in having}
+    bad = [
+        f"{s.name} has no mask."
+        for s in catalog.samples
+        if not s.masks and (s.domain, s.split) in outlined
+    ]
+    reader = MaskReader(form.mask_orientation, form.is_checked, {})
+    found = dict(zip(having, surveyed(having, reader, cache), strict=True))
+    bad += [own for own in found.values() if isinstance(own, str)]
+    catalog.add(Problem("error", BAD_MASK, message) for message in bad)
+    summaries = {sample: own for sample, own in found.items() if isinstance(own, MaskSummary)}
+    _check_turned([sample for sample, own in summaries.items() if own.may_be_unturned])
+    table = Path(form.mask_classes) if form.mask_classes else table
+    if form.is_checked and form.mask_values != "classes":
+        reader = replace(reader, levels=_soft_levels(summaries, table, catalog))
+        soft = [sample for sample in summaries if sample.path in reader.levels]
+        for sample, own in zip(soft, surveyed(soft, reader, cache) if soft else [], strict=True):
+            if isinstance(own, str):  # it has changed since it was first read
+                raise ScopeError(own)
+            summaries[sample] = own
+    if form.is_checked and form.mask_values == AUTO and not table:
+        check_instances({sample.masks[0]: own for sample, own in summaries.items()})
+    histograms, by_domain = {}, defaultdict(list)
+    for sample, summary in summaries.items():
+        histograms[sample.path] = summary.histogram
+        by_domain[sample.domain].append(summary.histogram)
+    classes = understood(by_domain, table, form, reader)
+    if form.is_checked:
+        check_meanings(by_domain, classes, form, is_named=table is not None)
+
+    def marked(sample: Sample) -> Sample:
+        if (histogram := histograms.get(sample.path)) is None:
+            return replace(sample, masks=())
+        present = np.isin(np.arange(len(classes.names)), [classes.indices[v] for v in histogram])
+        return replace(sample, present=present.astype(np.int8).tobytes() if present.any() else b"")
+
+    catalog.add([note(classes.said)])
+    catalog = replace(catalog, samples=list(map(marked, catalog.samples)), mask_classes=classes)
+    return with_strata(catalog, classes.names, form)
+
+
+def _check_turned(unclear: Sequence[Sample]) -> None:
+    if unclear:
+        raise ScopeError(
+            f"{len(unclear)} images and their masks differ in their EXIF orientation, such as "
+            f"{unclear[0].name} and {unclear[0].masks[0]}. If the masks were drawn on the pixels "
+            "as they are stored, give mask_orientation=stored. If they were drawn on the images "
+            "as a viewer shows them, give mask_orientation=upright."
+        )
+
+
+def _soft_levels(
+    summaries: Mapping[Sample, MaskSummary], table: Path | None, catalog: Catalog
+) -> dict[str, tuple[int, ...]]:
+    """By image, the real values of each domain whose masks have soft edges."""
+    found: dict[str, tuple[int, ...]] = {}
+    named = named_values(table)
+    by_domain = defaultdict(list)
+    for sample in summaries:
+        by_domain[sample.domain].append(sample)
+    for domain, samples in by_domain.items():
+        pixels: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(3, np.int64))
+        for value, *counts in (row for sample in samples for row in summaries[sample].rows):
+            pixels[value] += counts
+        example = max(samples, key=lambda sample: len(summaries[sample].rows)).masks[0]
+        if levels := real_levels(pixels, named, example):
+            found |= {sample.path: levels for sample in samples}
+            listed = some(map(described, levels), 20)
+            catalog.add(
+                [note(f"The masks of {domain} have blurred edges, which snap to {listed}.")]
+            )
+    return found
+
+
+def read_mask(sample: Sample, classes: MaskClasses) -> np.ndarray:
+    """Class indices, at the mask's own size."""
+    return classes.apply(classes.reader.values(sample))
+
+
+def cached_masks(
+    samples: Sequence[Sample], classes: MaskClasses, size: int, cache: Cache
+) -> tuple[Hold, list[str]]:
+    """A row for each sample, resized by nearest neighbour, and each row's digest."""
+
+    def small(sample: Sample, _: ImageLike) -> np.ndarray:
+        if not sample.masks:
+            return np.full((size, size), IGNORED, np.uint8)
+        mask = Image.fromarray(read_mask(sample, classes))
+        return np.asarray(mask.resize((size, size), Image.Resampling.NEAREST))
+
+    def write(folder: Path) -> None:
+        with (folder / FILE_NAME).open("wb") as file:
+            header = {"descr": "|u1", "fortran_order": False, "shape": (len(samples), size, size)}
+            np.lib.format.write_array_header_1_0(file, header)
+            for mask in map_sources(samples, small):
+                if isinstance(mask, ScopeError):
+                    raise mask
+                file.write(mask.tobytes())
+            file.flush()
+            os.fsync(file.fileno())
+
+    key = entry_key("masks", [size, sorted(classes.indices.items()), *classes.reader.key(samples)])
+    hold = cache.get(key, write, lambda: len(samples) * size * size)
+    return hold, list(map(pixel_digest, np.load(hold.path / FILE_NAME, mmap_mode="r")))

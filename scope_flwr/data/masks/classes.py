@@ -1,0 +1,196 @@
+"""What a data set's mask values mean. A class is named after its number, as `1` or `1 polyp`."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from scope_flwr.config.groups.reading import AUTO, NONE
+from scope_flwr.data.masks.survey import MaskReader
+from scope_flwr.data.masks.values import COLOUR, WHITE, channels_of, described
+from scope_flwr.data.names import fold, some
+from scope_flwr.data.options import UNSTATED, Form
+from scope_flwr.data.tables.table import read_tables
+from scope_flwr.errors import ScopeError
+from scope_flwr.tasks.segmentation import IGNORED
+
+LEAST_GREY = 32  # smaller values are class numbers, and not shades that are meant to be seen
+TABLE_NAMES = ("classes", "classdict", "labelcolors", "labelcolours", "maskclasses")
+_VOID = ("void", "ignore", "ignored", "unlabeled", "unlabelled")
+_MANY_GREYS = 20
+# Colours of channels that are each off or full. Red counts 1, green 2 and blue 4.
+_PURE = {1: "red", 2: "green", 3: "yellow", 4: "blue", 5: "magenta", 6: "cyan"}
+
+Histogram = Mapping[int, int]  # a mask's pixels by value
+
+
+@dataclass(frozen=True)
+class MaskClasses:
+    names: list[str]
+    indices: dict[int, int]  # of each value's class, or IGNORED
+    said: str  # how they were understood
+    reader: MaskReader
+
+    def apply(self, values: np.ndarray) -> np.ndarray:
+        known = np.array(sorted(self.indices))
+        places = np.searchsorted(known, values).clip(max=len(known) - 1)
+        return np.array([self.indices[value] for value in known], np.uint8)[places]
+
+
+def number_of(name: str) -> int:
+    return int(name.partition(" ")[0])
+
+
+def pooled(histograms: Iterable[Histogram]) -> Counter[int]:
+    total: Counter[int] = Counter()
+    for histogram in histograms:
+        total.update(histogram)
+    return total
+
+
+def named_values(table: Path | None) -> list[int]:
+    """The values and colours to which a table of classes gives a name."""
+    return list(_read_table(table)[1]) if table else []
+
+
+def understood(
+    masks: Mapping[str, Sequence[Histogram]], table: Path | None, form: Form, reader: MaskReader
+) -> MaskClasses:
+    """`masks` are by domain, as `reader` gives them."""
+    total = pooled(own for domain in masks.values() for own in domain)
+    names, numbers = _read_table(table) if table else ({}, {})
+    stated = None if form.ignore_value in (AUTO, NONE) else _value(form.ignore_value)
+    ignored = {stated} if stated is not None else set()
+    if form.ignore_value == AUTO:
+        ignored |= {value for value, number in numbers.items() if fold(names[number]) in _VOID}
+    rest = total.keys() - ignored
+    may_omit_white = len(names) > 2 and not (form.is_checked and form.ignore_value == NONE)
+    if form.mask_values == "objects":
+        names, numbers = {}, {value: int(value > 0) for value in rest}
+        how = "as two classes, with all but 0 as 1"
+    elif numbers and rest <= numbers.keys() | ({WHITE} if may_omit_white else set()):
+        ignored |= rest - numbers.keys()
+        how = f"as {table} says"
+    elif form.is_checked and not table and (by_channel := _by_channel(rest)):
+        names, numbers = _PURE, by_channel
+        how = "by their channels, where red counts 1, green 2 and blue 4"
+    else:
+        numbers, more, how = _inferred(masks, total, rest, form, table)
+        ignored |= more
+        if names and (unnamed := sorted(set(numbers.values()) - names.keys())):
+            raise ScopeError(
+                f"The masks hold values that {table} lacks: {some(map(described, unnamed))}."
+            )
+    used = sorted({number for value, number in numbers.items() if value not in ignored})
+    if len(used) > IGNORED or max(used, default=0) > WHITE:
+        raise ScopeError(
+            f"The masks hold {len(used)} values up to {max(used)}. Classes go from 0 to 255."
+        )
+    indices = {
+        value: IGNORED if value in ignored else used.index(numbers[value]) for value in total
+    }
+    left_out = some(map(described, sorted(ignored & total.keys())))
+    said = f"Mask values are read {how}." + f" Pixels of {left_out} are ignored." * bool(left_out)
+    shown = [f"{n} {names[n]}" if n in names else str(n) for n in used]
+    return MaskClasses(shown, indices, said, reader)
+
+
+def _by_channel(values: Collection[int]) -> dict[int, int]:
+    """Each value's number, if there are several colours and each channel is a mask of its own.
+
+    The numbers do not depend on which colours occur, so all sites find the same ones.
+    """
+    channels = channels_of(np.array(list(values), int))
+    if len(set(values) - {0}) < 2 or WHITE in values or not np.isin(channels, (0, WHITE)).all():
+        return {}
+    return dict(zip(values, ((channels > 0) @ [1, 2, 4]).tolist(), strict=True))
+
+
+def _inferred(
+    masks: Mapping[str, Sequence[Histogram]],
+    total: Counter[int],
+    values: Collection[int],
+    form: Form,
+    table: Path | None,
+) -> tuple[dict[int, int], set[int], str]:
+    """Each value's number, those to ignore, and the same in words."""
+    others, may_ignore = set(values) - {0}, form.ignore_value == AUTO
+    if len(others) == 1 and max(others) >= WHITE:
+        return {0: 0, max(others): 1}, set(), f"as two classes, with {described(max(others))} as 1"
+    if colours := sorted(value for value in others if value >= COLOUR):
+        advice = (
+            f"{table} lacks some"
+            if table
+            else "Name their classes in a table, with mask_classes=FILE"
+        )
+        raise ScopeError(
+            f"The masks have {len(colours)} colours, such as {some(map(described, colours), 3)}. "
+            f"{advice}."
+        )
+    is_black_and_white = total[WHITE] and total[0] + total[WHITE] > 0.9 * total.total()
+    if len(others) > _MANY_GREYS and is_black_and_white and not form.is_checked:
+        return (
+            {value: int(value > 127) for value in values},
+            set(),
+            "as black and white with blurred edges",
+        )
+    if others == {1, WHITE} and not any(
+        1 in h and WHITE in h for own in masks.values() for h in own
+    ):
+        mixed = [d for d, own in masks.items() if {1, WHITE} <= {value for h in own for value in h}]
+        if mixed and may_ignore:
+            raise ScopeError(
+                f"Some masks of {mixed[0]} hold 1, and others 255. If both mean the object, give "
+                "ignore_value=none. If 255 is to be ignored, give ignore_value=255."
+            )
+        return {0: 0, 1: 1, WHITE: 1}, set(), "as two classes, with 255 as 1"
+    # In 0, 128 and 255, white is one more level of grey.
+    are_levels = min(others, default=0) >= LEAST_GREY
+    ignored = {WHITE} if may_ignore and not are_levels else set()
+    return {value: value for value in values}, ignored, "as class numbers"
+
+
+def _read_table(path: Path) -> tuple[dict[int, str], dict[int, int]]:
+    """Each number's name, and each value's number. Colours are numbered by their rows."""
+    table = read_tables(path, UNSTATED)[0]
+    has_header = not any(_is_value(part) for cell in table.header for part in cell.split())
+    rows = table.rows if has_header else [table.header, *table.rows]
+    header = [fold(cell) for cell in table.header]
+    by_name = [header.index(n) for n in ("r", "g", "b", "red", "green", "blue") if n in header]
+    names, numbers = {}, {}
+    for place, row in enumerate(rows):
+        cells = [
+            part
+            for cell in row
+            for part in (cell.split() if re.fullmatch(r"[\d ]+", cell) else [cell])
+        ]
+        words = [cell for cell in cells if cell and not _is_value(cell)]
+        given = [cell for cell in cells if _is_value(cell)]
+        colour = [row[index] for index in by_name] if len(by_name) == 3 else given[-3:]
+        if not words or not given:
+            raise ScopeError(
+                f"{path} needs a name and a value or a colour in each row, and has "
+                f"'{', '.join(row)}'."
+            )
+        value = _value("+".join(colour) if len(colour) == 3 else given[-1])
+        has_number = len(given) != 3 and given[0].isdigit()
+        number = int(given[0]) if has_number else place
+        names[number], numbers[value] = words[0], number
+        if has_number and len(given) > 1:  # the masks may hold the numbers, and not the colours
+            numbers.setdefault(number, number)
+    return names, numbers
+
+
+def _is_value(cell: str) -> bool:
+    return re.fullmatch(r"\d+|#[0-9a-fA-F]{6}", cell) is not None
+
+
+def _value(text: str) -> int:
+    """Of `7`, `#ff0000` or `255+0+0`."""
+    if text.isdigit():
+        return int(text)
+    red, green, blue = bytes.fromhex(text[1:]) if text[0] == "#" else map(int, text.split("+"))
+    return red if red == green == blue else COLOUR + (red << 16) + (green << 8) + blue

@@ -1,0 +1,115 @@
+"""Look once at every mask, and keep in the cache what the checks need to know of it."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import astuple, dataclass
+from pathlib import Path
+
+import numpy as np
+from scipy import ndimage
+
+from scope_flwr.config.groups.reading import AUTO
+from scope_flwr.data.cache import Cache, entry_key, file_stamp
+from scope_flwr.data.catalog import Sample
+from scope_flwr.data.images.decode import ImageLike, map_sources, size_of
+from scope_flwr.data.masks.edges import in_areas, on_slopes, snapped
+from scope_flwr.data.masks.values import orientation_of, read_values, turned_like
+from scope_flwr.data.names import absolute
+from scope_flwr.errors import ScopeError
+from scope_flwr.files import write_json
+
+_RULES = 2  # raise it when masks are read differently
+_MOST_VALUES = 1000  # in one mask, unless they fill areas
+_TRIED_VALUES = 12  # of a mask, for whether each is one object
+
+
+@dataclass(frozen=True)
+class MaskReader:
+    """How a data set's mask files become values that lie on their upright images."""
+
+    orientation: str  # the setting mask_orientation
+    is_checked: bool
+    levels: Mapping[str, tuple[int, ...]]  # by image, where its mask's edges are soft
+
+    def values(self, sample: Sample) -> np.ndarray:
+        values = read_values(sample.masks, self.is_checked)
+        if self.orientation == "stored":
+            values = turned_like(values, sample.masks[0], sample.path)
+        return snapped(values, levels) if (levels := self.levels.get(sample.path)) else values
+
+    def key(self, samples: Sequence[Sample]) -> Iterator[object]:
+        """Everything on which the values of these samples depend."""
+        yield _RULES, self.orientation, self.is_checked
+        for sample in samples:
+            files = [(str(absolute(p)), file_stamp(p)) for p in (sample.path, *sample.masks)]
+            yield files, self.levels.get(sample.path)
+
+
+@dataclass(frozen=True)
+class MaskSummary:
+    rows: list[list[int]]  # each value, with its pixels: in all, in areas and on slopes
+    tried: int = 0  # values besides 0, of which
+    single: int = 0  # so many are one connected object
+    may_be_unturned: bool = False
+
+    @property
+    def histogram(self) -> dict[int, int]:
+        return {value: count for value, count, *_ in self.rows}
+
+
+def surveyed(
+    samples: Sequence[Sample], reader: MaskReader, cache: Cache
+) -> list[MaskSummary | str]:
+    """For each sample, its mask's summary or what is wrong with it."""
+
+    def write(folder: Path) -> None:
+        summaries = map_sources(samples, lambda sample, image: _summary(sample, image, reader))
+        found = [str(own) if isinstance(own, ScopeError) else astuple(own) for own in summaries]
+        write_json(folder / "values.json", found, flat_lists=True)
+
+    key = entry_key("mask-values", reader.key(samples))
+    hold = cache.get(key, write, lambda: 400 * len(samples))
+    try:
+        found = json.loads((hold.path / "values.json").read_bytes())
+    finally:
+        hold.close()
+    return [own if isinstance(own, str) else MaskSummary(*own) for own in found]
+
+
+def _summary(sample: Sample, image: ImageLike, reader: MaskReader) -> MaskSummary:
+    size, mask = size_of(image), sample.masks[0]
+    try:
+        values = reader.values(sample)
+    except (OSError, ValueError, SyntaxError) as error:
+        is_damaged = isinstance(error, OSError)
+        cause = getattr(error, "strerror", None) or "it is damaged" if is_damaged else error
+        raise ScopeError(f"The mask {mask} cannot be read: {cause}.") from None
+    is_unclear = reader.is_checked and reader.orientation == AUTO
+    is_unclear = is_unclear and _may_be_unturned(values, sample, size)
+    if values.shape[::-1] != size and not is_unclear:
+        raise ScopeError(
+            f"The mask {mask} is {values.shape[1]} × {values.shape[0]}, and its image "
+            f"{size[0]} × {size[1]}."
+        )
+    found, counts = np.unique(values, return_counts=True)
+    filled = in_areas(values)
+    if len(found) > _MOST_VALUES and not (reader.is_checked and filled.mean() > 0.5):
+        raise ScopeError(f"The mask {mask} has {len(found):,} values. Is it a photograph?")
+
+    def by_value(chosen: np.ndarray) -> np.ndarray:
+        return np.bincount(np.searchsorted(found, values[chosen]), minlength=len(found))
+
+    sloping = by_value(on_slopes(values) & ~filled) if len(found) > 2 else np.zeros_like(counts)
+    rows = np.stack([found, counts, counts - by_value(~filled), sloping], axis=1).tolist()
+    objects = found[found > 0]
+    tried = objects[:: len(objects) // _TRIED_VALUES + 1]
+    single = sum(ndimage.label(values == value, np.ones((3, 3)))[1] == 1 for value in tried)
+    return MaskSummary(rows, len(tried), int(single), is_unclear)
+
+
+def _may_be_unturned(values: np.ndarray, sample: Sample, size: tuple[int, int]) -> bool:
+    """Whether the mask would also fit its image, and differ, had it been drawn on stored pixels."""
+    if orientation_of(sample.path) == orientation_of(sample.masks[0]):
+        return False
+    other = turned_like(values, sample.masks[0], sample.path)
+    return other.shape[::-1] == size and not np.array_equal(other, values)

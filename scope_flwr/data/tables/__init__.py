@@ -1,0 +1,1 @@
+"""What tables and lists say about images: their paths, labels, findings, domains and splits."""

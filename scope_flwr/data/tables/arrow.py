@@ -1,0 +1,171 @@
+"""Parquet and Arrow files, as the Hugging Face `datasets` library writes them."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from scope_flwr.config.groups.reading import AUTO
+from scope_flwr.data.names import some
+from scope_flwr.data.options import UNSTATED, Form
+from scope_flwr.data.tables.roles import candidates
+from scope_flwr.data.tables.table import Table, cell_text
+from scope_flwr.errors import ScopeError
+
+_BATCH_ROWS = 32
+
+
+@dataclass(frozen=True)
+class Images:
+    column: str
+    file_names: list[str]  # by row: what each was called before it was packed, or ""
+
+
+def holds_images(path: Path) -> bool:
+    with _open(path) as file:
+        return bool(_image_fields(_schema(file)))
+
+
+def read_table(path: Path, form: Form) -> tuple[Table, Images | None]:
+    """All but the images, as text. Without images it is a manifest."""
+    import pyarrow as pa
+
+    with _open(path) as file:
+        schema = _schema(file)
+        fields = _image_fields(schema)
+        header = [field.name for field in schema if field not in fields and _is_text(field.type)]
+        image = _chosen(fields, path, form) if fields else None
+        has_names = (
+            image and pa.types.is_struct(image.type) and image.type.get_field_index("path") >= 0
+        )
+        if isinstance(file, pa.Table):
+            content, count = file, len(file)
+            names = (
+                file[image.name].flatten()[image.type.get_field_index("path")]
+                if image and has_names
+                else None
+            )
+        else:
+            content, count = file.read(header), file.metadata.num_rows
+            names = (
+                file.read([f"{image.name}.path"]).flatten().column(0)
+                if image and has_names
+                else None
+            )
+        columns = [_texts(content[name].to_pylist(), name, schema, path) for name in header]
+        rows = [[column[row] for column in columns] for row in range(count)]
+        table = Table(path, header, rows, range(count))
+        if image is None:
+            return table, None
+        file_names = [""] * count if names is None else list(map(cell_text, names.to_pylist()))
+    for index in candidates("path", header, UNSTATED)[:1]:
+        file_names = table.column(index)
+    return table, Images(image.name, file_names)
+
+
+def images(path: str, column: str, start: int) -> Iterator[bytes | None]:
+    for batch in _batches(path, column, start):
+        for cell in batch.to_pylist():
+            content = cell.get("bytes") if isinstance(cell, dict) else cell
+            yield content if isinstance(content, bytes) else None
+
+
+def _batches(path: str, column: str, start: int) -> Iterator[Any]:
+    import pyarrow as pa
+
+    with _open(path) as file:
+        if isinstance(file, pa.Table):
+            yield from (
+                file[column][n : n + _BATCH_ROWS] for n in range(start, len(file), _BATCH_ROWS)
+            )
+            return
+        for group in range(file.num_row_groups):
+            rows = file.metadata.row_group(group).num_rows
+            if start >= rows:
+                start -= rows
+                continue
+            for batch in file.iter_batches(_BATCH_ROWS, [group], [column], use_threads=False):
+                yield batch.column(0)[start:]
+                start = max(0, start - len(batch))
+
+
+@contextmanager
+def _open(path: str | Path) -> Iterator[Any]:
+    """A ParquetFile, or a Table that is mapped into memory."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    is_arrow = str(path).lower().endswith(".arrow")
+    try:
+        if is_arrow:
+            with pa.memory_map(str(path)) as source:
+                is_file = source.read_at(6, 0) == b"ARROW1"
+                source.seek(0)
+                yield (pa.ipc.open_file if is_file else pa.ipc.open_stream)(source).read_all()
+            return
+        # Without a buffer size, a whole column chunk is read at once.
+        with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+            yield file
+    except (OSError, pa.ArrowException) as error:
+        kind = "Arrow" if is_arrow else "Parquet"
+        raise ScopeError(f"{path} is not a whole {kind} file: {error}") from error
+
+
+def _schema(file: Any) -> Any:
+    return getattr(file, "schema_arrow", None) or file.schema
+
+
+def _image_fields(schema: Any) -> list[Any]:
+    import pyarrow as pa
+
+    return [
+        field
+        for field in schema
+        if field.type in (pa.binary(), pa.large_binary())
+        or (pa.types.is_struct(field.type) and field.type.get_field_index("bytes") >= 0)
+    ]
+
+
+def _is_text(kind: Any) -> bool:
+    """Embeddings and records of boxes are no labels, and would be slow to spell out."""
+    import pyarrow as pa
+
+    inner = kind.value_type if pa.types.is_list(kind) else None
+    if inner is None:
+        return not pa.types.is_nested(kind)
+    return not (pa.types.is_nested(inner) or pa.types.is_floating(inner))
+
+
+def _chosen(fields: list[Any], path: Path, form: Form) -> Any:
+    names = [field.name for field in fields]
+    found = candidates("path", names, form)
+    if not found and form.path_column != AUTO:
+        raise ScopeError(
+            f"{path} has no column '{form.path_column}' of images, only: {some(names)}."
+        )
+    return fields[found[0] if found else 0]
+
+
+def _texts(values: list[Any], column: str, schema: Any, path: Path) -> list[str]:
+    """With class numbers replaced by the names in the schema."""
+    try:
+        feature = json.loads(schema.metadata[b"huggingface"])["info"]["features"][column]
+        feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+        names = list(feature["names"])
+    except (TypeError, LookupError, ValueError, AttributeError):
+        names = []
+
+    def named(value: Any, row: int) -> Any:
+        if isinstance(value, list):
+            return [named(one, row) for one in value]
+        if not isinstance(value, int):
+            return value
+        if value >= len(names):
+            raise ScopeError(
+                f"{path}, row {row}: {column} is {value}, but only {len(names)} are named."
+            )
+        return names[value] if value >= 0 else None
+
+    return [cell_text(named(value, row) if names else value) for row, value in enumerate(values)]

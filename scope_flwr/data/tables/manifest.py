@@ -1,0 +1,156 @@
+"""A table that names image files, one in each row."""
+
+import re
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from scope_flwr.config.groups.reading import AUTO
+from scope_flwr.config.groups.run import CLASSIFICATION
+from scope_flwr.data.catalog import Entry, Problem
+from scope_flwr.data.layouts.inferred import place_images
+from scope_flwr.data.names import domain_of_table, fold, split_of_table
+from scope_flwr.data.options import Form
+from scope_flwr.data.tables.columns import Columns, Unclear
+from scope_flwr.data.tables.labels import check_joined
+from scope_flwr.data.tables.locator import Locator, Stems
+from scope_flwr.data.tables.table import Table
+from scope_flwr.errors import ScopeError
+
+_FIELD = re.compile(r"\{([^{}]+)\}")
+
+
+class Manifest:
+    """`stems` are the images that bare ids may stand for."""
+
+    def __init__(self, table: Table, form: Form, stems: Stems) -> None:
+        self.table, self._form, self._stems = table, form, stems
+        self.columns = Columns(table, form)
+
+    def read(
+        self, problems: list[Problem], classes: Collection[str], labelled: bool, is_given: bool
+    ) -> list[Entry]:
+        """Raise Unclear, and leave `problems` as they are, unless its columns are understood.
+
+        A table that was only found among the images must have labels to be of use.
+        """
+        table, columns, written = self.table, self.columns, self.written_paths()
+        columns.choose_rest(classes)
+        if labelled or not (is_given or self._form.levels or self._form.path_column != AUTO):
+            columns.require_label()
+        locator = self.locator(written)
+        pattern = "" if "path" in columns.used else f", with paths as {self._form.path_column}"
+        problems.append(columns.described(f"{table}{pattern}"))
+        for number in table.overlong:
+            message = f"{table}, row {number} has more cells than the header."
+            advice = f" Quote names with '{table.delimiter}'." if table.delimiter else ""
+            problems.append(Problem("error", "bad-row", message + advice))
+        masks = self._mask_locator()
+        domain, split = (
+            domain_of_table(table.path, table.name),
+            split_of_table(table.path, table.name),
+        )
+        entries = []
+        for index, text in enumerate(written):
+            try:
+                self._check_quotes(index, locator)
+                said = columns.said(index)
+                if not text:
+                    raise ScopeError(f"{table.where(index)} has no path.")
+            except ScopeError as error:
+                problems.append(Problem("error", "bad-row", str(error)))
+                continue
+            if not (images := locator.find_all(text)):
+                message = f"{table.where(index)}: {locator.why_missing(text)}"
+                problems.append(Problem("error", "missing-file", message))
+            facts = (said.domain or domain, said.label or "", said.split or split, said.group or "")
+            mask = masks and said.mask and (masks.find(said.mask) or masks.base / said.mask)
+            more: dict[str, Any] = {
+                "findings": said.findings,
+                "table": str(table),
+                "masks": (str(mask),) if mask else (),
+            }
+            entries += [Entry(str(image), str(image), *facts, **more) for image in images]
+        if "label" in columns.used and labelled:
+            labels = {entry.label for entry in entries}
+            problems += check_joined(
+                labels, table, table.header[columns.used["label"][0]], self._form
+            )
+        return self._with_folders(entries) if entries else []
+
+    def written_paths(self) -> list[str]:
+        table, columns, stated = self.table, self.columns, self._form.path_column
+        if not table.rows:
+            raise Unclear(f"{table} lists no images.")
+        if (names := _FIELD.findall(stated)) and stated not in table.header:
+            for name in set(names) - set(table.header):
+                raise columns.unclear(f"has no column '{name}' for path_column")
+            places = {name: table.header.index(name) for name in names}
+            return [_filled(stated, row, places) for row in table.rows]
+        index = columns.choose("path")
+        if index is None and stated == AUTO and not self._form.is_first_release:
+            fitting = [i for i in columns.free() if self._stems.are_named_by(table.column(i))]
+            if len(fitting) == 1:
+                (index,) = columns.used["path"] = fitting
+        if index is None:
+            raise columns.unclear(
+                "has no column that is clearly the images' paths",
+                "Name it with path_column=NAME. It may hold paths, file names with or without "
+                "their ending, or folders, and path_column='{a}_{b}' joins several columns.",
+            )
+        return table.column(index)
+
+    def locator(self, written: list[str]) -> Locator:
+        form = self._form
+        data_dir = Path(form.data_dir).expanduser() if form.data_dir else None
+        named = list(filter(None, written))
+        try:
+            return Locator(self.table.path, named, data_dir, self._stems, form.path_column != AUTO)
+        except ScopeError as error:
+            raise Unclear(f"{error} {self.table.listed_columns()}") from None
+
+    def _mask_locator(self) -> Locator | None:
+        """Never by a bare name, which the image has too."""
+        written = [
+            cell
+            for index in self.columns.used.get("mask", [])
+            for cell in self.table.column(index)
+            if cell
+        ]
+        data_dir = Path(self._form.data_dir).expanduser() if self._form.data_dir else None
+        return Locator(self.table.path, written, data_dir) if written else None
+
+    def _check_quotes(self, index: int, locator: Locator) -> None:
+        """A quote that is left open swallows the rows after it into one cell."""
+        delimiter = self.table.delimiter
+        for cell in self.table.rows[index] if delimiter else ():
+            for line in cell.split("\n")[1:]:
+                parts = [part.strip(' "') for part in line.split(delimiter)]
+                whole = len(parts) == len(self.table.header) and "path" not in self.columns.used
+                if len(parts) > 1 and (whole or any(map(locator.find, filter(None, parts)))):
+                    raise ScopeError(
+                        f"{self.table.where(index)} opens a quote that takes in the rows after it, "
+                        f"from '{line[:60]}'. Close the quote, or remove it."
+                    )
+
+    def _with_folders(self, entries: list[Entry]) -> list[Entry]:
+        """What the table does not say may be in the paths, as <domain>/<split>/<class>/<image>."""
+        by_path = place_images(Path(entry.path) for entry in entries)
+        places = [(entry, by_path[Path(entry.path)]) for entry in entries]
+        has_domains = "domain" not in self.columns.used and self._form.domain_column == AUTO
+        has_domains &= all(fold(e.label) == fold(place.label) for e, place in places if e.label)
+        has_domains &= self._form.task == CLASSIFICATION
+        has_splits = "split" not in self.columns.used and self._form.split_column == AUTO
+        return [
+            replace(
+                entry,
+                domain=(has_domains and place.domain) or entry.domain,
+                split=entry.split or (has_splits and place.split) or "",
+            )
+            for entry, place in places
+        ]
+
+
+def _filled(pattern: str, row: list[str], places: dict[str, int]) -> str:
+    return _FIELD.sub(lambda match: row[places[match[1]]], pattern)

@@ -42,8 +42,13 @@ class Familiarity:
         whitening = axes / np.sqrt(widened * expected) @ axes.T
         return cls(mean.astype(np.float32), whitening.astype(np.float32))
 
+    def whitened(self, features: np.ndarray) -> np.ndarray:
+        """Return each image's offset from the mean, in units of the known images' variation."""
+        return (_unit(features) - self.mean) @ self.whitening
+
     def distances(self, features: np.ndarray) -> np.ndarray:
-        return np.square((_unit(features) - self.mean) @ self.whitening).sum(axis=1)
+        """Return each image's squared distance, which is about 1 for a familiar one."""
+        return np.square(self.whitened(features)).sum(axis=1)
 
     def flags(self, features: np.ndarray) -> np.ndarray:
         return self.distances(features) > TOO_FAR

@@ -8,12 +8,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from scope_flwr.data.catalog import Catalog, Sample
+from scope_flwr.data.catalog import Catalog, Masks, Sample
 from scope_flwr.data.images.decode import attempt, read_images
 from scope_flwr.data.images.intensity import Intensity
 from scope_flwr.data.images.survey import spread
-from scope_flwr.data.masks.catalog import read_mask
-from scope_flwr.data.masks.classes import IGNORED, MaskClasses
+from scope_flwr.data.masks.classes import IGNORED
 from scope_flwr.data.walk import IMAGE_SUFFIXES
 from scope_flwr.errors import ScopeError
 from scope_flwr.inference.mask_pictures import overlay
@@ -77,8 +76,8 @@ def _classes_of(sample: Sample, classes: Sequence[str]) -> Iterator[str]:
         yield _NO_FINDING if 0 in sample.present else _UNLABELLED
 
 
-def _with_mask(picture: Image.Image, sample: Sample, classes: MaskClasses) -> Image.Image:
-    found = attempt(sample.name, lambda: read_mask(sample, classes))
+def _with_mask(picture: Image.Image, sample: Sample, masks: Masks) -> Image.Image:
+    found = attempt(sample.name, lambda: masks.read(sample))
     if isinstance(found, ScopeError):  # the command's list of problems names it
         return picture
     mask = np.asarray(Image.fromarray(found).resize(picture.size, Image.Resampling.NEAREST))

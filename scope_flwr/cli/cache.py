@@ -22,6 +22,6 @@ def cache(
     if clear:
         typer.echo(f"Removed {store.clear() / GB:.3f} GB from {store.folder}.")
         if held := store.size:
-            typer.echo(f"Supervised {held / GB:.3f} GB that running jobs are using.")
+            typer.echo(f"Kept {held / GB:.3f} GB that running jobs are using.")
     else:
         typer.echo(f"{store.folder} holds {store.size / GB:.3f} GB of at most {store.max_gb:g} GB.")

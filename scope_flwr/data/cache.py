@@ -25,13 +25,6 @@ GB = 10**9
 _SIZE_FILE = "bytes"
 
 
-def default_cache_dir() -> Path:
-    if chosen := os.environ.get("SCOPE_FLWR_CACHE"):
-        return Path(chosen).expanduser().absolute()
-    base = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
-    return base.expanduser().absolute() / "scope-flwr"
-
-
 def entry_key(kind: str, parts: Iterable[object]) -> str:
     """Name an entry after everything that its content depends on."""
     digest = hashlib.sha256()

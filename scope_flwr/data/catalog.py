@@ -2,10 +2,12 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
-from typing import TYPE_CHECKING, Literal
+from typing import Literal, Protocol
+
+import numpy as np
 
 from scope_flwr.config.groups.run import CLASSIFICATION
 from scope_flwr.data.cache import Hold
@@ -13,8 +15,8 @@ from scope_flwr.data.names import Lookup, Names, fold, look_alikes, some, spelt
 from scope_flwr.data.options import Form
 from scope_flwr.errors import ScopeError, suggest
 
-if TYPE_CHECKING:
-    from scope_flwr.data.masks.classes import MaskClasses
+# Given a file, a column and a first row, it yields the images from that row on, as bytes or arrays.
+Unpack = Callable[[str, str, int], Iterator[bytes | np.ndarray | None]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +32,17 @@ class Sample:
     # In the other tasks `label` only sorts images for splitting, and these say what they show.
     present: bytes = b""  # for each class a signed byte: 1, 0, or −1 for unknown
     masks: tuple[str, ...] = ()
+    unpack: Unpack | None = field(default=None, repr=False, compare=False)
+
+
+class Masks(Protocol):
+    """Gives the masks of a catalog's samples, however the data set stores them."""
+
+    def read(self, sample: Sample) -> np.ndarray:
+        """Return class indices as uint8 [height, width], on the upright image at its full size."""
+
+    def key(self, samples: Sequence[Sample]) -> list[object]:
+        """Return all that these samples' masks depend on, to name their entry in the cache."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +67,7 @@ class Catalog:
     holds: list[Hold] = field(default_factory=list, repr=False, compare=False)
     notes: list[str] = field(default_factory=list)  # how it was read
     task: str = CLASSIFICATION
-    mask_classes: "MaskClasses | None" = None
+    mask_classes: Masks | None = None
 
     def add(self, found: Iterable[Problem]) -> None:
         found = list(found)
@@ -117,11 +130,13 @@ class Entry:
     present: bytes = b""
     masks: tuple[str, ...] = ()
     table: str = ""  # the file that lists it, for messages
+    unpack: Unpack | None = None
 
     def as_sample(self, domain: str, label: int) -> Sample:
         split = "" if self.split == "full" else self.split
         place = (self.path, self.row, self.column)
-        return Sample(self.name, domain, label, split, self.group, *place, self.present, self.masks)
+        rest = (self.present, self.masks, self.unpack)
+        return Sample(self.name, domain, label, split, self.group, *place, *rest)
 
 
 def build_catalog(entries: Sequence[Entry], problems: Sequence[Problem], form: Form) -> Catalog:
@@ -162,14 +177,14 @@ def _names(entries: Sequence[Entry], role: str, form: Form, problems: list[Probl
                 if name and spelt(own.name) == spelt(name):
                     beside[own.parent].add(name)
     in_folders = {spelt(name) for own in beside.values() for name in own}
-    if role == "domain" or form.is_first_release:
+    if role == "domain" or not form.rules.keeps_like_folders_apart:
         beside.clear()
     if not form.merge_spellings:
         beside[None] = set(written)
     if role == "label":  # each domain has one vote on the spelling
         written = [label for _, label in {(e.domain, e.label) for e in entries if e.label}]
     names = Names(written, beside.values())
-    for spellings in alike if form.merge_spellings and not form.is_first_release else []:
+    for spellings in alike if form.merge_spellings else []:
         listed = " and ".join(map(repr, spellings))
         if len(set(map(names.index, spellings))) > 1:
             message = f"{listed} are folders side by side, so they stay apart."

@@ -20,7 +20,7 @@ from scope_flwr.data.images.contrast import check_contrast
 from scope_flwr.data.images.decode import DECODE_RULES, pixel_digest, read_images
 from scope_flwr.data.images.intensity import Intensity
 from scope_flwr.data.images.survey import fit_intensity
-from scope_flwr.data.masks import catalog as masks
+from scope_flwr.data.masks.catalog import BAD_MASK, MASKS_FILE, cached_masks
 from scope_flwr.data.names import absolute, fold, some
 from scope_flwr.errors import ScopeError
 from scope_flwr.files import write_json
@@ -110,8 +110,8 @@ def load_dataset(
     hold, digests, failed = _decoded(stored, size, fitted.applied, cache)
     bad = [cause for sample, cause in failed if sample.domain not in unused]
     try:
-        problems = [own for own in catalog.problems if own.kind != masks.BAD_MASK]
-        bad += [own.message for own in catalog.problems if own.kind == masks.BAD_MASK]
+        problems = [own for own in catalog.problems if own.kind != BAD_MASK]
+        bad += [own.message for own in catalog.problems if own.kind == BAD_MASK]
         if bad and skip_bad_images:
             message = f"Skipped {len(bad)} bad images: {some(text.rstrip('.') for text in bad)}."
             problems.append(Problem("warning", "skipped", message))
@@ -124,7 +124,7 @@ def load_dataset(
         raise_errors(problems, advice if bad and not skip_bad_images else "")
         holds, outlines = [hold], [""] * len(stored)
         if catalog.mask_classes:
-            own, outlines = masks.cached_masks(stored, catalog.mask_classes, size, cache)
+            own, outlines = cached_masks(stored, catalog.mask_classes, size, cache)
             holds.append(own)
     except BaseException:
         hold.close()
@@ -141,7 +141,7 @@ def load_dataset(
         digests=digests,
         fingerprint=_fingerprint(catalog, digests, [outlines[row] for row in rows]),
         window=str(fitted.saved),
-        masks_path=holds[1].path / masks.FILE_NAME if catalog.mask_classes else None,
+        masks_path=holds[1].path / MASKS_FILE if catalog.mask_classes else None,
         holds=holds,
     )
 

@@ -9,11 +9,11 @@ from typing import Any
 
 from scope_flwr.data.names import domain_from, some
 from scope_flwr.data.options import Form
+from scope_flwr.data.readers import claimed_suffixes
 from scope_flwr.data.readers.packed import missing_shards
-from scope_flwr.data.walk import ARCHIVE_SUFFIXES, SHARD_SUFFIXES, TABLE_SUFFIXES
+from scope_flwr.data.walk import ARCHIVE_SUFFIXES, TABLE_SUFFIXES
 from scope_flwr.errors import ScopeError, suggest
 
-_FILE_SUFFIXES = (*ARCHIVE_SUFFIXES, *SHARD_SUFFIXES, *TABLE_SUFFIXES)
 _CONVERTED = "refs/convert/parquet"  # where the hub keeps its own Parquet copy of a data set
 
 
@@ -21,7 +21,7 @@ def is_hub_id(source: str) -> bool:
     """Say whether `source` is `owner/name`, and is not more likely a mistyped path."""
     return (
         re.fullmatch(r"[A-Za-z0-9][\w.-]*/\w[\w.-]*", source) is not None
-        and not source.lower().endswith(_FILE_SUFFIXES)
+        and not source.lower().endswith((*ARCHIVE_SUFFIXES, *TABLE_SUFFIXES, *claimed_suffixes()))
         and not Path(source).parent.exists()
     )
 
@@ -104,7 +104,7 @@ def _config(name: str) -> str:
 
 def _chosen(repo_id: str, names: Sequence[str], form: Form) -> list[str]:
     configs, stated = sorted({_config(name) or "default" for name in names}), form.dataset_config
-    if stated is None and len(configs) > 1 and not form.is_first_release:
+    if stated is None and len(configs) > 1 and form.rules.asks_for_hub_config:
         raise ScopeError(
             f"The hub data set {repo_id} has several configs: {some(configs, 20)}. Choose one, as "
             f"in dataset_config={configs[0]}. If they are its domains, give dataset_config=all."

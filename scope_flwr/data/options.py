@@ -1,6 +1,7 @@
 """What the user has said about a data set's files."""
 
 import dataclasses
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ from scope_flwr.config.groups import SHARED
 from scope_flwr.config.groups.data import PIXEL_RULE
 from scope_flwr.config.groups.reading import AUTO
 from scope_flwr.config.groups.run import CLASSIFICATION
+from scope_flwr.data.earlier_reading import Rules, rules_for
 from scope_flwr.errors import ScopeError, suggest
 
 
@@ -67,13 +69,14 @@ class Form:
         return self.layout.rstrip("/").split("/") if self.layout else []
 
     @property
-    def is_first_release(self) -> bool:
-        return self.data_reading == "first_release"
+    def data_folder(self) -> Path | None:
+        """The setting `data_dir` as a path."""
+        return Path(self.data_dir).expanduser() if self.data_dir else None
 
     @property
-    def is_checked(self) -> bool:
-        """False only for a stored run, which must find the images and classes that it had."""
-        return self.label_checks and not self.is_first_release
+    def rules(self) -> Rules:
+        """Today's rules for reading, or those of the release that stored this run."""
+        return rules_for(self.data_reading, self.label_checks, self.pixel_rule)
 
 
 _ALL_KEYS = tuple(field.name for field in dataclasses.fields(Form))
@@ -93,3 +96,8 @@ def paths_and_form(words: Sequence[str | Path]) -> tuple[list[Path], Form]:
         else:
             paths.append(Path(word))
     return paths, Form.given(values)
+
+
+def as_setting(key: str, value: str) -> str:
+    """As it can be typed into a shell."""
+    return f"{key}={shlex.quote(value)}"

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from scope_flwr.config.groups.run import CLASSIFICATION, MULTILABEL, SEGMENTATION
-from scope_flwr.data.cache import Cache, default_cache_dir
+from scope_flwr.data.cache import Cache
 from scope_flwr.data.catalog import (
     Catalog,
     Entry,
@@ -23,9 +23,10 @@ from scope_flwr.data.hub import fetch_dataset, is_hub_id
 from scope_flwr.data.masks.catalog import masks_catalog
 from scope_flwr.data.names import Lookup, absolute, some
 from scope_flwr.data.options import UNSTATED, Form
-from scope_flwr.data.reading import FORMS, Reading
+from scope_flwr.data.reading import FORMATS, Reading
 from scope_flwr.data.tables.findings import findings_catalog
 from scope_flwr.errors import ScopeError
+from scope_flwr.files import default_cache_dir
 
 
 def open_catalog(source: str, cache: Cache, form: Form = UNSTATED) -> Catalog:
@@ -39,20 +40,24 @@ def open_catalog(source: str, cache: Cache, form: Form = UNSTATED) -> Catalog:
         reading.holds.append(open_demo(cache, form.task))
         entries = reading.entries(reading.holds[0].path / "demo")
     elif is_hub_id(source):
-        entries = reading.shards(*fetch_dataset(source, form), name=source.split("/")[1])
+        entries = reading.hub_entries(source.split("/")[1], *fetch_dataset(source, form))
     else:
         entries = reading.entries(_existing(source))
     problems = reading.final_problems()
     if not entries and not any(problem.level == "error" for problem in problems):
-        raise ScopeError(f"Found no labelled images in {source}. Give {FORMS}.{_listed(problems)}")
+        raise ScopeError(
+            f"Found no labelled images in {source}. Give {FORMATS}.{_listed(problems)}"
+        )
     entries = reading.final_names(entries)
     if form.task == SEGMENTATION:
-        catalog = masks_catalog(entries, problems, form, cache, reading.mask_classes)
+        catalog = masks_catalog(entries, problems, form, cache, reading.class_table)
     else:
         catalog = (findings_catalog if form.task == MULTILABEL else build_catalog)(
             entries, problems, form
         )
-    said = any(problem.kind == "unlikely-classes" for problem in problems)
+    catalog.problems = [p for p in catalog.problems if p.kind not in form.rules.waived]
+    # Folders that are no classes explain why the domains share none, so that is not said twice.
+    said = any(problem.kind == "unlikely-classes" for problem in catalog.problems)
     catalog.add(p for p in check_catalog(catalog) if not (said and p.kind == "no-shared-class"))
     catalog.holds = reading.holds
     return catalog

@@ -27,7 +27,7 @@ def open_with_plain_sites(
     sites = {
         child: images
         for child in children.values()
-        if (images := walk(child, form.is_first_release).images)
+        if (images := walk(child, later_formats=form.rules.knows_later_formats).images)
     }
     if not any(image.parent == child for child, images in sites.items() for image in images):
         return None

@@ -18,7 +18,7 @@ _FIRST_IMAGES = (
 DICOM_SUFFIXES = (".dcm", ".dicom", ".ima")
 IMAGE_SUFFIXES = (*_FIRST_IMAGES, *DICOM_SUFFIXES, ".heic", ".heif")
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
-SHARD_SUFFIXES = (".parquet", ".arrow", ".npz")
+ARROW_SUFFIXES = (".parquet", ".arrow")
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 LIST_SUFFIXES = (".txt", ".lst", ".list")
@@ -40,11 +40,10 @@ _NOTE_SUFFIXES = (
 @dataclass
 class Listing:
     images: list[Path] = field(default_factory=list)
-    shards: list[Path] = field(default_factory=list)
+    claimed: list[Path] = field(default_factory=list)
     tables: list[Path] = field(default_factory=list)  # may be manifests, lists or mere notes
     others: list[Path] = field(default_factory=list)  # not read, but they might hold labels
     archives: list[Path] = field(default_factory=list)  # only if there is nothing else to read
-    class_files: list[Path] = field(default_factory=list)  # WebDataset's `.cls`
     empty_folders: list[Path] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
 
@@ -67,12 +66,12 @@ def is_dicom(path: str | Path) -> bool:
     return False
 
 
-def walk(root: Path, first_release: bool = False) -> Listing:
+def walk(root: Path, claimed: tuple[str, ...] = (), later_formats: bool = True) -> Listing:
     """Sort the files under `root`, following links. What is not read is counted in a warning."""
-    walker = _Walker(root, first_release)
+    walker = _Walker(root, claimed, later_formats)
     walker.visit(root, frozenset())
     listing, unread = walker.listing, walker.unread
-    if not (listing.images or listing.shards or first_release):
+    if later_formats and not (listing.images or listing.claimed):
         listing.archives = [path for path in unread if path.name.lower().endswith(ARCHIVE_SUFFIXES)]
         unread = sorted(set(unread) - set(listing.archives))
     listing.others += [path for path in unread if not path.name.lower().endswith(ARCHIVE_SUFFIXES)]
@@ -91,8 +90,9 @@ def walk(root: Path, first_release: bool = False) -> Listing:
 
 
 class _Walker:
-    def __init__(self, root: Path, first_release: bool) -> None:
-        self.listing, self._root, self._first_release = Listing(), root, first_release
+    def __init__(self, root: Path, claimed: tuple[str, ...], later_formats: bool) -> None:
+        self.listing, self._root = Listing(), root
+        self._claimed, self._later_formats = claimed, later_formats
         self.unread: list[Path] = []
         self.hidden: list[Path] = []
         self._ways: Counter[Path] = Counter()
@@ -130,15 +130,13 @@ class _Walker:
             listing.empty_folders.append(folder)
 
     def _sort(self, path: Path) -> None:
-        listing, name, later = self.listing, path.name.lower(), not self._first_release
+        listing, name, later = self.listing, path.name.lower(), self._later_formats
         if name.endswith(IMAGE_SUFFIXES if later else _FIRST_IMAGES):
             listing.images.append(path)
-        elif name.endswith(SHARD_SUFFIXES if later else ".parquet"):
-            listing.shards.append(path)
+        elif name.endswith(self._claimed if later else ".parquet"):
+            listing.claimed.append(path)
         elif name.endswith(TABLE_SUFFIXES if later else _FIRST_TABLES):
             listing.tables.append(path)
-        elif name.endswith(".cls") and later:
-            listing.class_files.append(path)
         elif name.endswith((".xml", ".yaml", ".yml")):
             listing.others.append(path)
         elif not (name.endswith(_NOTE_SUFFIXES) or name.startswith(_NOTE_NAMES)):

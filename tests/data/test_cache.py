@@ -6,10 +6,11 @@ import sys
 import numpy as np
 import pytest
 
-from scope_flwr.data.cache import Cache, default_cache_dir
+from scope_flwr.data.cache import Cache
 from scope_flwr.data.dataset import load_dataset
 from scope_flwr.data.sources import open_catalog
 from scope_flwr.errors import ScopeError
+from scope_flwr.files import default_cache_dir
 from tests.data.helpers import SIZE, assert_clean, encode, pixels, write
 
 # Builds one entry, and waits for a line of input half way.

@@ -30,7 +30,7 @@ from scope_flwr.data.images.dicom import read_dicom
 from scope_flwr.data.images.dicom_values import raw_of_dicom
 from scope_flwr.data.images.intensity import Intensity
 from scope_flwr.data.images.raw import MAX_PIXELS, Raw, Unreadable, check_pixel_count
-from scope_flwr.data.readers.packed import ShardReader
+from scope_flwr.data.images.rows import RowCursor
 from scope_flwr.data.walk import DICOM_SUFFIXES
 from scope_flwr.errors import ScopeError
 
@@ -77,12 +77,12 @@ def map_sources(
     """Call `work` with each sample and its file or bytes, in threads, and yield in order."""
     workers = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     ahead = 4 * (workers or 1)
-    shards = ShardReader()
+    cursor = RowCursor()
     pending: deque[Future[Result | ScopeError]] = deque()
     with ThreadPoolExecutor(workers) as pool:
         for sample in samples:
             try:
-                call = functools.partial(work, sample, _source(sample, shards))
+                call = functools.partial(work, sample, cursor.fetch(sample))
             except ScopeError as error:
                 pending.append(Future())
                 pending[-1].set_result(error)
@@ -100,10 +100,10 @@ def inspect_images(
     """Call `look` with each readable image, one at a time. Pillow's are not yet decoded."""
 
     def looked_at(sample: Sample) -> Result:
-        with _opened(_source(sample, shards), intensity) as image:
+        with _opened(cursor.fetch(sample), intensity) as image:
             return look(image)
 
-    shards = ShardReader()
+    cursor = RowCursor()
     for sample in samples:
         found = attempt(sample.name, functools.partial(looked_at, sample))
         if not isinstance(found, ScopeError):
@@ -174,10 +174,6 @@ def attempt(name: str, work: Callable[[], Result]) -> Result | ScopeError:
     except Exception as error:  # Pillow's decoders raise many types for a damaged file
         reason = getattr(error, "strerror", None) or str(error)
     return ScopeError(f"{name} cannot be read: {reason.strip().rstrip('.')}.")
-
-
-def _source(sample: Sample, shards: ShardReader) -> ImageLike:
-    return shards.read(sample.path, sample.row, sample.column) if sample.row >= 0 else sample.path
 
 
 @contextmanager

@@ -4,21 +4,13 @@ import functools
 import logging
 import re
 import warnings
-from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from scope_flwr.config.groups.data import PIXEL_RULE
-from scope_flwr.config.groups.reading import AUTO
-from scope_flwr.data.catalog import Entry, Problem, note
 from scope_flwr.data.images.raw import Raw, Unreadable, check_pixel_count
-from scope_flwr.data.names import some
-from scope_flwr.data.options import Form
-from scope_flwr.data.walk import is_dicom
 
 _LOSSLESS_JPEG = ("1.2.840.10008.1.2.4.57", "1.2.840.10008.1.2.4.70")
 _BASELINE_JPEG, _EXTENDED_JPEG = "1.2.840.10008.1.2.4.50", "1.2.840.10008.1.2.4.51"
@@ -26,14 +18,9 @@ _BASELINE_JPEG, _EXTENDED_JPEG = "1.2.840.10008.1.2.4.50", "1.2.840.10008.1.2.4.
 _IMAGES = re.compile("Image Storage|(Parametric|Thickness|Topography) Map|US Volume|B-scan Volume")
 # Siemens' CSA files, and Philips' spectra, series data and exam cards. Some of them have rows.
 _MAKERS_DATA = ("1.3.12.2.1107.5.9.1", "1.3.46.670589.11.0.0.12.")
-_PLACEHOLDER = re.compile(
-    r"(anon|anonym(ous|i[sz]ed)?|deid(entified)?|unknown|no|default|dummy|test|removed|redacted)?"
-    r"(patient|pat|subject)?(id)?|none|null|na|n?oname|empty|blank|x+|00+|123456(78?9?)?"
-)
-_MANY_STUDIES = 8
 
 
-class _Header(NamedTuple):
+class Header(NamedTuple):
     is_image: bool
     patient: str
     study: str
@@ -58,85 +45,6 @@ def read_dicom(
         raise Unreadable(f"it is a damaged DICOM file ({type(error).__name__})") from None
 
 
-def with_patients(entries: Sequence[Entry], form: Form, problems: list[Problem]) -> list[Entry]:
-    """Leave out DICOM files that are no images, and make each patient's images a group.
-
-    A group is a number in the order of the files, so the id itself goes no further.
-    """
-    is_earlier = form.pixel_rule < PIXEL_RULE  # a stored run keeps its images and its split
-    headers = {
-        index: header
-        for index, entry in enumerate(entries)
-        if entry.row < 0 and is_dicom(entry.path) and (header := _header(entry.path, is_earlier))
-    }
-    if others := {index for index, header in headers.items() if not header.is_image}:
-        names = [entries[index].name for index in sorted(others)]
-        message = f"{len(names)} DICOM files hold no image, and are left out: {some(names, 3)}."
-        problems.append(Problem("warning", "no-image", message))
-    headers = {n: own for n, own in headers.items() if own.is_image and not entries[n].group}
-    if form.group_column != AUTO or form.group_pattern:
-        headers = {}
-    groups = _groups(entries, headers, is_earlier, problems)
-    return [
-        replace(entry, group=groups[index]) if index in groups else entry
-        for index, entry in enumerate(entries)
-        if index not in others
-    ]
-
-
-def _groups(
-    entries: Sequence[Entry],
-    headers: Mapping[int, _Header],
-    is_earlier: bool,
-    problems: list[Problem],
-) -> dict[int, str]:
-    """Name the group of each image that has one. Where an id is no patient's, the study counts."""
-    by_domain = defaultdict(list)
-    for index, header in headers.items():
-        by_domain[entries[index].domain].append(header)
-    false = {domain: _false_ids(own, is_earlier) for domain, own in by_domain.items()}
-    studies = {domain: {header.study for header in own} for domain, own in by_domain.items()}
-    numbers: dict[str, dict[str, int]] = {"patient": {}, "study": {}}
-    groups = {}
-    for index, (_, patient, study) in headers.items():
-        domain = entries[index].domain
-        number = patient and numbers["patient"].setdefault(patient, len(numbers["patient"]) + 1)
-        if patient and patient not in false[domain]:
-            groups[index] = f"patient no. {number}"
-        elif study and len(studies[domain]) > 1 and not is_earlier:
-            number = numbers["study"].setdefault(study, len(numbers["study"]) + 1)
-            groups[index] = f"study no. {number}"
-    if domains := [domain for domain, own in false.items() if own]:
-        message = (
-            f"DICOM files of {some(domains)} have one patient id for many people, as after some "
-            "anonymisers, so it is not used. A study's images still stay together. Give the "
-            "patients with layout=, group_pattern= or a table."
-        )
-        problems.append(Problem("warning", "ungrouped", message))
-    for word, count in Counter(group.split()[0] for group in groups.values()).items():
-        problems.append(note(f"Grouped {count} DICOM images by their {word} ids."))
-    return groups
-
-
-def _false_ids(headers: Sequence[_Header], is_earlier: bool) -> set[str]:
-    """The patient ids of one domain that stand for no one patient.
-
-    Such an id is the only one there, or is a word such as "Anonymous", or has most of the studies.
-    """
-    counts = Counter(header.patient for header in headers if header.patient)
-    if len(counts) == 1 and counts.total() > 1:
-        return set(counts)
-    if is_earlier:
-        return set()
-    studies = Counter(patient for patient, _ in {(own.patient, own.study) for own in headers})
-    return {
-        patient
-        for patient in counts
-        if _PLACEHOLDER.fullmatch(re.sub(r"[\W_]", "", patient.lower()))
-        or studies[patient] >= max(_MANY_STUDIES, 0.75 * studies.total())
-    }
-
-
 @functools.cache
 def _pydicom() -> Any:
     import pydicom
@@ -152,7 +60,7 @@ def _open(file: str | Path | IO[bytes], **options: Any) -> Any:
     return _pydicom().dcmread(file, force=True, **options)
 
 
-def _header(path: str, is_earlier: bool) -> _Header | None:
+def read_header(path: str, is_earlier: bool) -> Header | None:
     """None for a damaged file, which decoding names later."""
     try:
         tags = ["PatientID", "StudyInstanceUID", "Rows", "SOPClassUID"]
@@ -163,7 +71,7 @@ def _header(path: str, is_earlier: bool) -> _Header | None:
         else:
             is_image = _is_image(header)
         patient, study = (str(header.get(tag) or "").strip() for tag in tags[:2])
-        return _Header(is_image, patient, study)
+        return Header(is_image, patient, study)
     except Exception:
         return None
 

@@ -33,7 +33,8 @@ def read_folders(root: Path, listing: Listing, form: Form, problems: list[Proble
     loose, nested = [], []
     for path in listing.images:
         place = places[path.parent]
-        if not place.label and (form.is_first_release or not (place.split and place.domain)):
+        is_in_split = place.split and place.domain and form.rules.keeps_unlabelled_splits
+        if not (place.label or is_in_split):
             loose.append(str(path))
             continue
         entries.append(Entry(str(path), str(path), place.domain, place.label, place.split))

@@ -9,7 +9,6 @@ from scope_flwr.data.catalog import Entry, Problem
 from scope_flwr.data.checks import unrelated_domains
 from scope_flwr.data.layouts.stated import ANY, as_advice, levels_of, with_group
 from scope_flwr.data.names import fold, some
-from scope_flwr.data.options import Form
 
 MANY_DOMAINS = 30
 _MANY_NUMBERED = 6  # fewer folders that only count upwards may well be centres
@@ -25,10 +24,10 @@ _PATIENT = re.compile(
 )
 
 
-def check_folders(root: Path, entries: Sequence[Entry], form: Form) -> list[Problem]:
+def check_folders(root: Path, entries: Sequence[Entry]) -> list[Problem]:
     """Of folders whose meaning was inferred. Each problem gives the layout that would settle it."""
     entries = [entry for entry in entries if entry.label]
-    if not entries or form.is_first_release:
+    if not entries:
         return []
     held = defaultdict(set)
     for entry in entries:
@@ -60,7 +59,7 @@ def check_folders(root: Path, entries: Sequence[Entry], form: Form) -> list[Prob
             f"{as_advice(grouped)}."
         )
         message += f" If they are sites, give {as_advice(levels)}."
-        return [Problem("error" if form.is_checked else "warning", "unlikely-domains", message)]
+        return [Problem("error", "unlikely-domains", message)]
     return []
 
 

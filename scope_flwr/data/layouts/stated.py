@@ -7,7 +7,7 @@ from pathlib import Path
 
 from scope_flwr.data.catalog import Entry, Problem, note
 from scope_flwr.data.names import SPLITS, absolute, domain_from, some, split_of
-from scope_flwr.data.tables.columns import as_setting
+from scope_flwr.data.options import as_setting
 from scope_flwr.errors import ScopeError, suggest
 
 ANY = "*"

@@ -1,8 +1,7 @@
 """Segmentation data: each image with its mask, checked once and then cached."""
 
-import itertools
 import os
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,16 +11,11 @@ from PIL import Image
 
 from scope_flwr.config.groups.reading import AUTO
 from scope_flwr.data.cache import Cache, Hold, entry_key
-from scope_flwr.data.catalog import Catalog, Entry, Problem, Sample, build_catalog, note
+from scope_flwr.data.catalog import Catalog, Entry, Masks, Problem, Sample, build_catalog, note
 from scope_flwr.data.images.decode import ImageLike, map_sources, pixel_digest
-from scope_flwr.data.layouts.mask_pairs import IMAGE_FOLDERS, Paired
-from scope_flwr.data.layouts.plausible import look_like_patients
-from scope_flwr.data.layouts.stated import as_advice, levels_of
 from scope_flwr.data.masks.checks import check_instances, check_meanings
 from scope_flwr.data.masks.classes import (
     IGNORED,
-    TABLE_NAMES,
-    MaskClasses,
     named_values,
     understood,
 )
@@ -29,60 +23,13 @@ from scope_flwr.data.masks.edges import real_levels
 from scope_flwr.data.masks.sets import UNCLEAR_MASKS
 from scope_flwr.data.masks.survey import MaskReader, MaskSummary, surveyed
 from scope_flwr.data.masks.values import described
-from scope_flwr.data.names import absolute, domain_from, fold, some, split_of
+from scope_flwr.data.names import some
 from scope_flwr.data.options import Form
 from scope_flwr.data.tables.findings import with_strata
 from scope_flwr.errors import ScopeError
 
 BAD_MASK = "bad-mask"
-FILE_NAME = "masks.npy"
-
-
-def masked_entries(root: Path, paired: Paired, problems: list[Problem]) -> list[Entry]:
-    """From folders. The first level in which they differ, besides splits, is the domain."""
-    parts = {
-        folder: folder.relative_to(root).parts for folder in {path.parent for path in paired.images}
-    }
-    telling = {
-        folder: [name for name in own if not split_of(name) and fold(name) not in IMAGE_FOLDERS]
-        for folder, own in parts.items()
-    }
-    levels = map(set, zip(*telling.values(), strict=False))
-    wrappers = [min(names) for names in itertools.takewhile(lambda own: len(own) == 1, levels)]
-    only = domain_from([*absolute(root).parts[-2:], *wrappers])
-    entries = []
-    for path in paired.images:
-        domain = next(iter(telling[path.parent][len(wrappers) :]), only)
-        split = next(filter(None, map(split_of, parts[path.parent])), "")
-        masks = tuple(map(str, paired.masks_of.get(path, ())))
-        entries.append(Entry(str(path), str(path), domain, "", split, masks=masks))
-    problems.append(
-        note(f"Paired {len(paired.masks_of)} images in {root} with masks by their names.")
-    )
-    if spare := sorted(
-        set(paired.masks) - {mask for own in paired.masks_of.values() for mask in own}
-    ):
-        message = f"{len(spare)} masks have no image: {some(map(str, spare), 3)}."
-        problems.append(Problem("warning", "spare-mask", message))
-    return entries
-
-
-def check_domains(root: Path, entries: Sequence[Entry]) -> list[Problem]:
-    """Of `masked_entries`. Patients' folders would each become a site, and one be held out."""
-    images = Counter(entry.domain for entry in entries)
-    if not look_like_patients(images):
-        return []
-    levels = levels_of(root, entries[0], several_domains=True)
-    grouped = ["group" if level == "domain" else level for level in levels]
-    message = (
-        f"The folders of {root} would give {len(images)} domains: {some(images, 3)}. If these are "
-        f"patients, give {as_advice(grouped)}. If they are sites, give {as_advice(levels)}."
-    )
-    return [Problem("error", "unlikely-domains", message)]
-
-
-def class_table(tables: Sequence[Path]) -> Path | None:
-    return next((path for path in tables if fold(path.stem) in TABLE_NAMES), None)
+MASKS_FILE = "masks.npy"
 
 
 def masks_catalog(
@@ -106,28 +53,28 @@ def masks_catalog(
         for s in catalog.samples
         if not s.masks and (s.domain, s.split) in outlined
     ]
-    reader = MaskReader(form.mask_orientation, form.is_checked, {})
+    reader = MaskReader(form.mask_orientation, form.rules.doubts_masks, {})
     found = dict(zip(having, surveyed(having, reader, cache), strict=True))
     bad += [own for own in found.values() if isinstance(own, str)]
     catalog.add(Problem("error", BAD_MASK, message) for message in bad)
     summaries = {sample: own for sample, own in found.items() if isinstance(own, MaskSummary)}
     _check_turned([sample for sample, own in summaries.items() if own.may_be_unturned])
     table = Path(form.mask_classes) if form.mask_classes else table
-    if form.is_checked and form.mask_values != "classes":
+    if form.rules.doubts_masks and form.mask_values != "classes":
         reader = replace(reader, levels=_soft_levels(summaries, table, catalog))
         soft = [sample for sample in summaries if sample.path in reader.levels]
         for sample, own in zip(soft, surveyed(soft, reader, cache) if soft else [], strict=True):
             if isinstance(own, str):  # it has changed since it was first read
                 raise ScopeError(own)
             summaries[sample] = own
-    if form.is_checked and form.mask_values == AUTO and not table:
+    if form.rules.doubts_masks and form.mask_values == AUTO and not table:
         check_instances({sample.masks[0]: own for sample, own in summaries.items()})
     histograms, by_domain = {}, defaultdict(list)
     for sample, summary in summaries.items():
         histograms[sample.path] = summary.histogram
         by_domain[sample.domain].append(summary.histogram)
     classes = understood(by_domain, table, form, reader)
-    if form.is_checked:
+    if form.rules.doubts_masks:
         check_meanings(by_domain, classes, form, is_named=table is not None)
 
     def marked(sample: Sample) -> Sample:
@@ -174,24 +121,24 @@ def _soft_levels(
     return found
 
 
-def read_mask(sample: Sample, classes: MaskClasses) -> np.ndarray:
+def read_mask(sample: Sample, masks: Masks) -> np.ndarray:
     """Class indices, at the mask's own size."""
-    return classes.apply(classes.reader.values(sample))
+    return masks.read(sample)
 
 
 def cached_masks(
-    samples: Sequence[Sample], classes: MaskClasses, size: int, cache: Cache
+    samples: Sequence[Sample], masks: Masks, size: int, cache: Cache
 ) -> tuple[Hold, list[str]]:
     """A row for each sample, resized by nearest neighbour, and each row's digest."""
 
     def small(sample: Sample, _: ImageLike) -> np.ndarray:
         if not sample.masks:
             return np.full((size, size), IGNORED, np.uint8)
-        mask = Image.fromarray(read_mask(sample, classes))
+        mask = Image.fromarray(masks.read(sample))
         return np.asarray(mask.resize((size, size), Image.Resampling.NEAREST))
 
     def write(folder: Path) -> None:
-        with (folder / FILE_NAME).open("wb") as file:
+        with (folder / MASKS_FILE).open("wb") as file:
             header = {"descr": "|u1", "fortran_order": False, "shape": (len(samples), size, size)}
             np.lib.format.write_array_header_1_0(file, header)
             for mask in map_sources(samples, small):
@@ -201,6 +148,6 @@ def cached_masks(
             file.flush()
             os.fsync(file.fileno())
 
-    key = entry_key("masks", [size, sorted(classes.indices.items()), *classes.reader.key(samples)])
+    key = entry_key("masks", [size, *masks.key(samples)])
     hold = cache.get(key, write, lambda: len(samples) * size * size)
-    return hold, list(map(pixel_digest, np.load(hold.path / FILE_NAME, mmap_mode="r")))
+    return hold, list(map(pixel_digest, np.load(hold.path / MASKS_FILE, mmap_mode="r")))

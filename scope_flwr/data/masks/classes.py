@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from scope_flwr.config.groups.reading import AUTO, NONE
+from scope_flwr.data.catalog import Masks, Sample
 from scope_flwr.data.masks.survey import MaskReader
 from scope_flwr.data.masks.values import COLOUR, WHITE, channels_of, described
 from scope_flwr.data.names import fold, some
@@ -18,7 +19,6 @@ from scope_flwr.errors import ScopeError
 from scope_flwr.tasks.segmentation import IGNORED
 
 LEAST_GREY = 32  # smaller values are class numbers, and not shades that are meant to be seen
-TABLE_NAMES = ("classes", "classdict", "labelcolors", "labelcolours", "maskclasses")
 _VOID = ("void", "ignore", "ignored", "unlabeled", "unlabelled")
 _MANY_GREYS = 20
 # Colours of channels that are each off or full. Red counts 1, green 2 and blue 4.
@@ -28,14 +28,17 @@ Histogram = Mapping[int, int]  # a mask's pixels by value
 
 
 @dataclass(frozen=True)
-class MaskClasses:
+class MaskClasses(Masks):
     names: list[str]
     indices: dict[int, int]  # of each value's class, or IGNORED
     said: str  # how they were understood
     reader: MaskReader
 
-    def apply(self, values: np.ndarray) -> np.ndarray:
-        known = np.array(sorted(self.indices))
+    def key(self, samples: Sequence[Sample]) -> list[object]:
+        return [sorted(self.indices.items()), *self.reader.key(samples)]
+
+    def read(self, sample: Sample) -> np.ndarray:
+        values, known = self.reader.values(sample), np.array(sorted(self.indices))
         places = np.searchsorted(known, values).clip(max=len(known) - 1)
         return np.array([self.indices[value] for value in known], np.uint8)[places]
 
@@ -67,14 +70,14 @@ def understood(
     if form.ignore_value == AUTO:
         ignored |= {value for value, number in numbers.items() if fold(names[number]) in _VOID}
     rest = total.keys() - ignored
-    may_omit_white = len(names) > 2 and not (form.is_checked and form.ignore_value == NONE)
+    may_omit_white = len(names) > 2 and not (form.rules.doubts_masks and form.ignore_value == NONE)
     if form.mask_values == "objects":
         names, numbers = {}, {value: int(value > 0) for value in rest}
         how = "as two classes, with all but 0 as 1"
     elif numbers and rest <= numbers.keys() | ({WHITE} if may_omit_white else set()):
         ignored |= rest - numbers.keys()
         how = f"as {table} says"
-    elif form.is_checked and not table and (by_channel := _by_channel(rest)):
+    elif form.rules.doubts_masks and not table and (by_channel := _by_channel(rest)):
         names, numbers = _PURE, by_channel
         how = "by their channels, where red counts 1, green 2 and blue 4"
     else:
@@ -131,7 +134,7 @@ def _inferred(
             f"{advice}."
         )
     is_black_and_white = total[WHITE] and total[0] + total[WHITE] > 0.9 * total.total()
-    if len(others) > _MANY_GREYS and is_black_and_white and not form.is_checked:
+    if len(others) > _MANY_GREYS and is_black_and_white and not form.rules.doubts_masks:
         return (
             {value: int(value > 127) for value in values},
             set(),

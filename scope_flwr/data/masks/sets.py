@@ -12,8 +12,7 @@ from scope_flwr.config.groups.reading import AUTO
 from scope_flwr.data.catalog import Problem
 from scope_flwr.data.layouts.mask_pairs import IMAGE_FOLDERS, MASK_ENDING, Paired, pair_masks
 from scope_flwr.data.names import fold, some, split_in
-from scope_flwr.data.options import Form
-from scope_flwr.data.tables.columns import as_setting
+from scope_flwr.data.options import Form, as_setting
 from scope_flwr.errors import ScopeError, suggest
 
 UNCLEAR_MASKS = "unclear-masks"
@@ -24,7 +23,7 @@ Sets = dict[str, dict[Path, list[Path]]]  # by its name, each image's masks
 def chosen_masks(files: Sequence[Path], form: Form, problems: list[Problem]) -> Paired:
     """Pair images with the masks that `mask_source` names, or else with the only ones there are."""
     paired = pair_masks(files)
-    if not form.is_checked and form.mask_source == AUTO:
+    if not form.rules.doubts_masks and form.mask_source == AUTO:
         return paired
     sets: Sets = defaultdict(lambda: defaultdict(list))
     for image, masks in paired.masks_of.items():

@@ -28,18 +28,18 @@ class MaskReader:
     """How a data set's mask files become values that lie on their upright images."""
 
     orientation: str  # the setting mask_orientation
-    is_checked: bool
+    is_strict: bool
     levels: Mapping[str, tuple[int, ...]]  # by image, where its mask's edges are soft
 
     def values(self, sample: Sample) -> np.ndarray:
-        values = read_values(sample.masks, self.is_checked)
+        values = read_values(sample.masks, self.is_strict)
         if self.orientation == "stored":
             values = turned_like(values, sample.masks[0], sample.path)
         return snapped(values, levels) if (levels := self.levels.get(sample.path)) else values
 
     def key(self, samples: Sequence[Sample]) -> Iterator[object]:
         """Everything on which the values of these samples depend."""
-        yield _RULES, self.orientation, self.is_checked
+        yield _RULES, self.orientation, self.is_strict
         for sample in samples:
             files = [(str(absolute(p)), file_stamp(p)) for p in (sample.path, *sample.masks)]
             yield files, self.levels.get(sample.path)
@@ -84,7 +84,7 @@ def _summary(sample: Sample, image: ImageLike, reader: MaskReader) -> MaskSummar
         is_damaged = isinstance(error, OSError)
         cause = getattr(error, "strerror", None) or "it is damaged" if is_damaged else error
         raise ScopeError(f"The mask {mask} cannot be read: {cause}.") from None
-    is_unclear = reader.is_checked and reader.orientation == AUTO
+    is_unclear = reader.is_strict and reader.orientation == AUTO
     is_unclear = is_unclear and _may_be_unturned(values, sample, size)
     if values.shape[::-1] != size and not is_unclear:
         raise ScopeError(
@@ -93,7 +93,7 @@ def _summary(sample: Sample, image: ImageLike, reader: MaskReader) -> MaskSummar
         )
     found, counts = np.unique(values, return_counts=True)
     filled = in_areas(values)
-    if len(found) > _MOST_VALUES and not (reader.is_checked and filled.mean() > 0.5):
+    if len(found) > _MOST_VALUES and not (reader.is_strict and filled.mean() > 0.5):
         raise ScopeError(f"The mask {mask} has {len(found):,} values. Is it a photograph?")
 
     def by_value(chosen: np.ndarray) -> np.ndarray:

@@ -19,11 +19,11 @@ _JPEG_NOISE = 24  # by which the pixels of one class may differ
 _TURNS = {1: (0, 0), 2: (1, 0), 3: (0, 2), 4: (1, 2), 5: (1, 1), 6: (0, 3), 7: (1, 3), 8: (0, 1)}
 
 
-def read_values(paths: Sequence[str], is_checked: bool = True) -> np.ndarray:
+def read_values(paths: Sequence[str], is_strict: bool = True) -> np.ndarray:
     """Grey values, a palette's indices, or colours. Several files for one image are laid
-    together. Unless `is_checked`, a JPEG's second class goes unnoticed, as in release 0.2.0.
+    together. Unless `is_strict`, a JPEG's second class goes unnoticed, as in release 0.2.0.
     """
-    first, *others = (_values(path, is_checked) for path in paths)
+    first, *others = (_values(path, is_strict) for path in paths)
     if any(own.shape != first.shape for own in others):
         raise ValueError("its masks differ in size")
     return np.maximum.reduce([first, *others])
@@ -57,13 +57,13 @@ def turned_like(values: np.ndarray, mask: str, image: str) -> np.ndarray:
     return np.rot90(values[:, :: -1 if mirrors else 1], turns)
 
 
-def _values(path: str, is_checked: bool) -> np.ndarray:
+def _values(path: str, is_strict: bool) -> np.ndarray:
     with Path(path).open("rb") as file:
         opened = Image.open(file, formats=_FORMATS)
         image = upright(opened)
         if opened.format in ("JPEG", "MPO"):
             colours = np.asarray(image.convert("RGB"))
-            if is_checked and _has_two_objects(colours):
+            if is_strict and _has_two_objects(colours):
                 raise ValueError("as a JPEG it can hold only black and white. Save masks as PNG")
             return _two_classes(colours.max(axis=2))
     if image.mode == "P" and not _is_grey_ramp(image):

@@ -10,6 +10,11 @@ from typing import IO
 
 import numpy as np
 
+from scope_flwr.data.catalog import Problem
+from scope_flwr.data.names import some
+from scope_flwr.data.options import Form
+from scope_flwr.data.readers.base import Source
+from scope_flwr.data.readers.packed import PackedReader, Shard
 from scope_flwr.data.tables.table import Table, cell_text
 from scope_flwr.data.text import check_size
 from scope_flwr.errors import ScopeError
@@ -18,12 +23,47 @@ _PREFIXES = ("train_", "val_", "test_", "")
 _MOST_IMAGE_BYTES = 750_000_000
 
 
-def holds_images(path: Path) -> bool:
-    with _open(path) as archive:
-        return bool(_prefixes(archive))
+class NpzFiles(PackedReader):
+    """Reads arrays of images × height × width, with any channels last. A file is a domain."""
+
+    name = ".npz files"
+    suffixes = (".npz",)
+
+    def shards(self, source: Source) -> list[Path]:
+        # A file that the user has named is read whatever it holds, to say what it lacks.
+        return super().shards(source) if source.path.is_dir() else source.files(self.suffixes)
+
+    def passed_over(self, source: Source) -> list[Problem]:
+        unread = [str(path) for path in source.files(self.suffixes) if not self.holds_images(path)]
+        message = f"These hold no array named images or train_images: {some(unread, 3)}."
+        return [Problem("warning", "unread-format", message)] if unread else []
+
+    def holds_images(self, path: Path) -> bool:
+        try:
+            with _open(path) as archive:
+                return bool(_prefixes(archive))
+        except ScopeError:
+            return True
+
+    def open(self, path: Path, options: Form) -> Shard:
+        return Shard(_read_table(path), name=path.stem)
+
+    @staticmethod
+    def images(path: str, column: str, start: int) -> Iterator[np.ndarray]:
+        # They are read one at a time, because a whole array may not fit into memory.
+        with _open(path) as archive:
+            for prefix in _prefixes(archive):
+                with archive.open(f"{prefix}images.npy") as file:
+                    (count, *shape), dtype = _shape(file, path)
+                    size = math.prod(shape) * dtype.itemsize
+                    if start < count:
+                        file.seek(start * size, 1)
+                    for _ in range(start, count):
+                        yield np.frombuffer(file.read(size), dtype).reshape(shape)
+                    start = max(0, start - count)
 
 
-def read_table(path: Path) -> Table:
+def _read_table(path: Path) -> Table:
     rows: list[list[str]] = []
     with _open(path) as archive:
         if not _prefixes(archive):
@@ -48,20 +88,6 @@ def read_table(path: Path) -> Table:
             rows += [[prefix.rstrip("_"), *map(cell_text, row)] for row in cells]
     header = ["split", *(["label"] if width == 1 else map(str, range(width)))]
     return Table(path, header, rows, range(len(rows)))
-
-
-def images(path: str, start: int) -> Iterator[np.ndarray]:
-    """One at a time, for a whole array may not fit into memory."""
-    with _open(path) as archive:
-        for prefix in _prefixes(archive):
-            with archive.open(f"{prefix}images.npy") as file:
-                (count, *shape), dtype = _shape(file, path)
-                size = math.prod(shape) * dtype.itemsize
-                if start < count:
-                    file.seek(start * size, 1)
-                for _ in range(start, count):
-                    yield np.frombuffer(file.read(size), dtype).reshape(shape)
-                start = max(0, start - count)
 
 
 @contextmanager

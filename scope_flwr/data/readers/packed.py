@@ -1,69 +1,122 @@
-"""Files that hold their images: Parquet, Arrow from `save_to_disk`, and MedMNIST's .npz."""
+"""What is common to formats that pack many images into one file, which is called a shard."""
 
 import re
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from scope_flwr.config.groups.run import SEGMENTATION
 from scope_flwr.data.catalog import Entry, Problem
-from scope_flwr.data.names import domain_from, some, split_of, split_of_table
+from scope_flwr.data.names import absolute, domain_from, some, split_of, split_of_table
 from scope_flwr.data.options import Form
-from scope_flwr.data.readers import npz as npz_files
-from scope_flwr.data.tables import arrow as arrow_files
+from scope_flwr.data.readers.base import Reader, Source
 from scope_flwr.data.tables.columns import Columns
+from scope_flwr.data.tables.folder_tables import FolderTables, table_files
 from scope_flwr.data.tables.labels import check_joined
 from scope_flwr.data.tables.table import Table
 from scope_flwr.errors import ScopeError
 
 
-def holds_images(path: Path) -> bool:
-    """A damaged one counts, so that reading it names the damage."""
-    try:
-        return npz_files.holds_images(path) if _is_npz(path) else arrow_files.holds_images(path)
-    except ScopeError:
+@dataclass(frozen=True)
+class Shard:
+    """All that one file says of its images, without the images.
+
+    Attributes:
+        table: a row for each image. Its columns are understood as a manifest's are.
+        column: the column or array that holds the images, if the format has several.
+        file_names: what each image was called before it was packed, for `group_pattern`.
+        name: the domain of rows that state none. Without it, the folders name the domain.
+    """
+
+    table: Table
+    column: str = ""
+    file_names: Sequence[str] = ()
+    name: str = ""
+
+
+class PackedReader(Reader):
+    """A reader of shards. A subclass gives `name`, `suffixes`, `open` and `images`."""
+
+    @abstractmethod
+    def open(self, path: Path, options: Form) -> Shard:
+        """Read all of a shard but its images. Raise a ScopeError if it is damaged."""
+
+    @staticmethod
+    @abstractmethod
+    def images(path: str, column: str, start: int) -> Iterator[bytes | np.ndarray | None]:
+        """Yield a shard's images from the row `start` on, as encoded files or as arrays.
+
+        An array is [height, width] or [height, width, channels]. An empty row gives None.
+        """
+
+    def holds_images(self, path: Path) -> bool:
+        """Say whether a file is a shard. A damaged one counts, so that `open` names the damage."""
         return True
 
+    def shards(self, source: Source) -> list[Path]:
+        """Return the source's files that are shards of this format."""
+        return [path for path in source.files(self.suffixes) if self.holds_images(path)]
 
-def read_shards(
-    shards: Sequence[Path],
-    root: Path,
-    name: str,
-    form: Form,
-    problems: list[Problem],
-    labelled: bool = True,
-) -> list[Entry]:
-    """List the rows, reading no image. `name` is the domain where nothing else gives one."""
-    if form.task == SEGMENTATION:
-        raise ScopeError(
-            f"task=segmentation needs images and masks as files, and not in {shards[0]}."
-        )
-    entries: list[Entry] = []
-    alike: dict[tuple[str, ...], tuple[Columns, list[str]]] = {}
-    unlabelled = []
-    for shard in shards:
-        folders = shard.parent.relative_to(root).parts
-        split = split_of_table(shard) or next(filter(None, map(split_of, reversed(folders))), "")
-        try:
-            if _is_npz(shard):
-                table, names, own = npz_files.read_table(shard), None, [*folders, shard.stem]
-            else:
-                (table, names), own = arrow_files.read_table(shard, form), list(folders)
-            columns = Columns(table, form)
-            columns.choose_rest()
-            alike.setdefault(tuple(table.header), (columns, []))[1].append(str(shard))
-            unlabelled += [columns] * (not columns.has_targets)
-            entries += _entries(table, columns, names, domain_from([name, *own]), split)
-            if labelled and len(label := columns.used.get("label", [])) == 1:
-                cells = set(table.column(label[0]))
-                problems += check_joined(cells, table, table.header[label[0]], form)
-        except ScopeError as error:
-            problems.append(Problem("error", "bad-shard", str(error)))
-    problems += [columns.described(some(files, 2)) for columns, files in alike.values()]
-    if labelled and unlabelled and not any(entry.label or entry.findings for entry in entries):
-        unlabelled[0].require_label()
-    return entries
+    def recognises(self, source: Source) -> bool:
+        return not source.has_images_to_segment and bool(self.shards(source))
+
+    def read(self, source: Source) -> list[Entry]:
+        paths, options, problems = self.shards(source), source.options, source.problems
+        if options.task == SEGMENTATION:
+            raise ScopeError(
+                f"task=segmentation needs images and masks as files, and not in {paths[0]}."
+            )
+        for gap in missing_shards(paths) if source.path.is_dir() else []:
+            problems.append(Problem("error", "missing-file", f"{gap} is missing."))
+        entries: list[Entry] = []
+        by_header: dict[tuple[str, ...], tuple[Columns, list[str]]] = {}
+        for path in paths:
+            try:
+                shard = self.open(path, options)
+                table, columns = shard.table, Columns(shard.table, options)
+                columns.choose_rest()
+                by_header.setdefault(tuple(table.header), (columns, []))[1].append(str(path))
+                entries += self._entries(shard, columns, source)
+                if source.labelled and len(label := columns.used.get("label", [])) == 1:
+                    cells = set(table.column(label[0]))
+                    problems += check_joined(cells, table, table.header[label[0]], options)
+            except ScopeError as error:
+                problems.append(Problem("error", "bad-shard", str(error)))
+        problems += [columns.described(some(files, 2)) for columns, files in by_header.values()]
+        if source.labelled and not any(entry.label or entry.findings for entry in entries):
+            for columns, _ in by_header.values():
+                columns.require_label()
+        entries = source.complete(entries)
+        beside = replace(source.listing, tables=table_files(source.listing))
+        tables = FolderTables(source.folder, beside, options, source.labelled)
+        problems += tables.unused("the images' own files")
+        return entries
+
+    def _entries(self, shard: Shard, columns: Columns, source: Source) -> Iterator[Entry]:
+        table, folders = shard.table, shard.table.path.parent.relative_to(source.folder).parts
+        name = source.name or domain_from(absolute(source.folder).parts[-2:])
+        domain = domain_from([name, *folders, shard.name])
+        splits = (split_of_table(table.path), *map(split_of, reversed(folders)))
+        split = next(filter(None, splits), "")
+        for row in range(len(table.rows)):
+            cells = columns.said(row)
+            yield Entry(
+                name=table.where(row),
+                path=str(table.path),
+                domain=cells.domain or domain,
+                label=cells.label or "",
+                split=cells.split or split,
+                group=cells.group or "",
+                findings=cells.findings,
+                table=str(table),
+                row=row,
+                column=shard.column,
+                file_name=shard.file_names[row] if shard.file_names else "",
+                unpack=self.images,
+            )
 
 
 def missing_shards(shards: Sequence[Path]) -> list[str]:
@@ -79,55 +132,3 @@ def missing_shards(shards: Sequence[Path]) -> list[str]:
         for number in range(int(total))
         if len(found) < int(total) and number not in found
     ]
-
-
-class ShardReader:
-    """Fetches images by row. It keeps one batch, so rows in rising order are read once."""
-
-    def __init__(self) -> None:
-        self._place = ("", "")
-        self._rows: Iterator[bytes | np.ndarray | None] = iter(())
-        self._next_row = 0
-
-    def read(self, path: str, row: int, column: str) -> bytes | np.ndarray:
-        if (path, column) != self._place or row < self._next_row:
-            rows = (
-                npz_files.images(path, row)
-                if _is_npz(path)
-                else arrow_files.images(path, column, row)
-            )
-            self._place, self._rows, self._next_row = (path, column), rows, row
-        try:
-            for _ in range(row - self._next_row + 1):
-                content = next(self._rows, None)
-        except ScopeError:
-            self._place = ("", "")  # later row groups may be whole
-            raise
-        self._next_row = row + 1
-        if content is None:
-            raise ScopeError(f"{path}, row {row} holds no image bytes.")
-        return content
-
-
-def _is_npz(path: str | Path) -> bool:
-    return str(path).lower().endswith(".npz")
-
-
-def _entries(
-    table: Table, columns: Columns, images: arrow_files.Images | None, domain: str, split: str
-) -> Iterator[Entry]:
-    for row in range(len(table.rows)):
-        said = columns.said(row)
-        yield Entry(
-            name=table.where(row),
-            path=str(table.path),
-            domain=said.domain or domain,
-            label=said.label or "",
-            split=said.split or split,
-            group=said.group or "",
-            findings=said.findings,
-            table=str(table),
-            row=row,
-            column=images.column if images else "",
-            file_name=images.file_names[row] if images else "",
-        )

@@ -14,25 +14,26 @@ from scope_flwr.data.tables.roles import candidates
 from scope_flwr.data.tables.table import Table, cell_text
 from scope_flwr.errors import ScopeError
 
-_BATCH_ROWS = 32
-
 
 @dataclass(frozen=True)
-class Images:
+class ImageColumn:
     column: str
     file_names: list[str]  # by row: what each was called before it was packed, or ""
 
 
 def holds_images(path: Path) -> bool:
-    with _open(path) as file:
-        return bool(_image_fields(_schema(file)))
+    try:
+        with open_file(path) as file:
+            return bool(_image_fields(_schema(file)))
+    except ScopeError:
+        return True
 
 
-def read_table(path: Path, form: Form) -> tuple[Table, Images | None]:
+def read_table(path: Path, form: Form) -> tuple[Table, ImageColumn | None]:
     """All but the images, as text. Without images it is a manifest."""
     import pyarrow as pa
 
-    with _open(path) as file:
+    with open_file(path) as file:
         schema = _schema(file)
         fields = _image_fields(schema)
         header = [field.name for field in schema if field not in fields and _is_text(field.type)]
@@ -62,37 +63,11 @@ def read_table(path: Path, form: Form) -> tuple[Table, Images | None]:
         file_names = [""] * count if names is None else list(map(cell_text, names.to_pylist()))
     for index in candidates("path", header, UNSTATED)[:1]:
         file_names = table.column(index)
-    return table, Images(image.name, file_names)
-
-
-def images(path: str, column: str, start: int) -> Iterator[bytes | None]:
-    for batch in _batches(path, column, start):
-        for cell in batch.to_pylist():
-            content = cell.get("bytes") if isinstance(cell, dict) else cell
-            yield content if isinstance(content, bytes) else None
-
-
-def _batches(path: str, column: str, start: int) -> Iterator[Any]:
-    import pyarrow as pa
-
-    with _open(path) as file:
-        if isinstance(file, pa.Table):
-            yield from (
-                file[column][n : n + _BATCH_ROWS] for n in range(start, len(file), _BATCH_ROWS)
-            )
-            return
-        for group in range(file.num_row_groups):
-            rows = file.metadata.row_group(group).num_rows
-            if start >= rows:
-                start -= rows
-                continue
-            for batch in file.iter_batches(_BATCH_ROWS, [group], [column], use_threads=False):
-                yield batch.column(0)[start:]
-                start = max(0, start - len(batch))
+    return table, ImageColumn(image.name, file_names)
 
 
 @contextmanager
-def _open(path: str | Path) -> Iterator[Any]:
+def open_file(path: str | Path) -> Iterator[Any]:
     """A ParquetFile, or a Table that is mapped into memory."""
     import pyarrow as pa
     import pyarrow.parquet as pq

@@ -23,8 +23,7 @@ def settle_cells(entries: Sequence[Entry], form: Form, problems: list[Problem]) 
     """Give blank and uncertain cells their meaning. Where the table leaves it open, ask."""
     withheld = _withheld(entries)
     told = [entry for entry in entries if (entry.domain, entry.split) not in withheld]
-    if form.is_checked:
-        problems += _unclear_blanks(told, form) or _unclear_minus_ones(told, form)
+    problems += _unclear_blanks(told, form) or _unclear_minus_ones(told, form)
     meanings = {BLANK: BY_WORD[form.blank_means], UNCERTAIN: BY_WORD[form.uncertain_means]}
     cells = Counter(value for entry in told for _, value in entry.findings)
     cells[BLANK] += sum(not (entry.label or entry.findings) for entry in told)

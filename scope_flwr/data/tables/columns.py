@@ -1,7 +1,6 @@
 """What a table says of each image. Manifests and shards share these rules."""
 
 import re
-import shlex
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
@@ -9,7 +8,7 @@ from scope_flwr.config.groups.reading import AUTO, NONE
 from scope_flwr.config.groups.run import MULTILABEL, SEGMENTATION
 from scope_flwr.data.catalog import Problem, note
 from scope_flwr.data.names import SPLITS, fold, some, split_of
-from scope_flwr.data.options import Form
+from scope_flwr.data.options import Form, as_setting
 from scope_flwr.data.tables.bookkeeping import CHECKSUM, is_bookkeeping, maybe_bookkeeping
 from scope_flwr.data.tables.finding_cells import MEANINGS, NO_VALUE, meaning_of, why_no_names
 from scope_flwr.data.tables.roles import PLAIN_NAMES, candidates
@@ -54,10 +53,10 @@ class Columns:
         if not found and stated != AUTO and stated.lower() != NONE:
             raise self.unclear(f"has no column '{stated}' for {role}_column")
         names = list(dict.fromkeys(table.header[index] for index in found))
-        if len(names) > 1 and not self.form.is_first_release:
+        if len(names) > 1 and self.form.rules.guesses_columns:
             options = " or ".join(as_setting(f"{role}_column", name) for name in names)
             raise self.unclear(f"has several columns that could be the {role}", f"Give {options}.")
-        if len({tuple(table.column(i)) for i in found}) > 1 and not self.form.is_first_release:
+        if len({tuple(table.column(i)) for i in found}) > 1 and self.form.rules.guesses_columns:
             raise self.unclear(f"has two columns named '{names[0]}'", "Rename one of them.")
         if found:
             self.used[role] = found[:1]
@@ -81,7 +80,7 @@ class Columns:
             cells = self._values(self.used["label"][0])
             if all(cell.lower() in MEANINGS for cell in cells):
                 self.used["findings"] = self.used.pop("label")
-        if self.form.is_checked:
+        if self.form.rules.doubts_columns:
             self._check_label_cells()
             self._check_one_mask_column()
         for role in ("domain", "split", "group"):
@@ -92,7 +91,7 @@ class Columns:
                     f"has the splits {some(sorted(values))}, and not train, val and test",
                     "Rename them, or ignore them with split_column=none.",
                 )
-        if self.form.is_first_release:
+        if not self.form.rules.guesses_columns:
             return
         if "split" not in self.used and self.form.split_column == AUTO:
             splits = [i for i in self.free() if self._values(i) and self._are_splits(i)]
@@ -182,7 +181,7 @@ class Columns:
         return [index for index in found if not self._is_bookkeeping(index)]
 
     def _is_bookkeeping(self, index: int) -> bool:
-        return self.form.is_checked and is_bookkeeping(self.table.header[index])
+        return self.form.rules.doubts_columns and is_bookkeeping(self.table.header[index])
 
     def _finding_columns(self) -> list[int]:
         return [i for i in self.free() if self._is_finding(i) and not self._is_bookkeeping(i)]
@@ -190,7 +189,7 @@ class Columns:
     def _unnamed_findings(self) -> list[int]:
         found = self._finding_columns()
         names = [self.table.header[index] for index in found]
-        if self.form.is_checked and (doubtful := maybe_bookkeeping(names)):
+        if self.form.rules.doubts_columns and (doubtful := maybe_bookkeeping(names)):
             rest = "+".join(name for name in names if name not in doubtful)
             advice = f"Without them, that is {as_setting('label_column', rest)}" * bool(rest)
             raise self.unclear(
@@ -226,12 +225,16 @@ class Columns:
         free, binary, rows = self.free(), self.binary(), self.table.rows
         if len(binary) > 1 and all([row[i] for i in binary].count("1") == 1 for row in rows):
             names = [self.table.header[index] for index in binary]
-            are_no_classes = self.form.is_checked and maybe_bookkeeping(names) == names
+            are_no_classes = self.form.rules.doubts_columns and maybe_bookkeeping(names) == names
             return [] if are_no_classes or any("-1" in self._values(i) for i in binary) else binary
         if len(free) == 1 and not self.table.has_header:
             # A list of checksums has this shape too.
             cells = self._values(free[0])
-            return [] if self.form.is_checked and all(map(CHECKSUM.fullmatch, cells)) else free
+            return (
+                []
+                if self.form.rules.doubts_columns and all(map(CHECKSUM.fullmatch, cells))
+                else free
+            )
         named = [
             index
             for index in free
@@ -254,7 +257,7 @@ class Columns:
         cells = [cell for cell in self.table.column(index) if cell not in NO_VALUE]
         if not (cells and self.table.header[index]):
             return False
-        if not self.form.is_checked:
+        if not self.form.rules.doubts_columns:
             return 10 * sum(cell.lower() not in MEANINGS for cell in cells) <= len(cells)
         odd = [cell for cell in cells if meaning_of(cell) is None]
         # Other whole numbers make it a grade or a count. Anything else is more likely a slip.
@@ -262,8 +265,3 @@ class Columns:
 
     def _are_splits(self, index: int) -> bool:
         return all(split_of(value) not in ("", "full") for value in self._values(index))
-
-
-def as_setting(key: str, value: str) -> str:
-    """As it can be typed into a shell."""
-    return f"{key}={shlex.quote(value)}"

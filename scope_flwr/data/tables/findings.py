@@ -9,10 +9,11 @@ import numpy as np
 from scope_flwr.config.groups.reading import AUTO
 from scope_flwr.data.catalog import Catalog, Entry, Problem, build_catalog, note
 from scope_flwr.data.names import Names, fold, some
-from scope_flwr.data.options import Form
+from scope_flwr.data.options import Form, as_setting
 from scope_flwr.data.tables.blanks import BY_WORD, NO_FINDING, UNCLEAR_CELLS, settle_cells
-from scope_flwr.data.tables.columns import as_setting
 from scope_flwr.data.tables.labels import joined_labels, split_findings
+
+_ONE_VALUE = "one-value"
 
 
 def findings_catalog(entries: Sequence[Entry], problems: list[Problem], form: Form) -> Catalog:
@@ -45,7 +46,7 @@ def one_valued_findings(catalog: Catalog, form: Form) -> list[Problem]:
     hold only one value.
     """
     is_unclear = any(problem.kind == UNCLEAR_CELLS for problem in catalog.problems)
-    if is_unclear or not form.is_checked:
+    if is_unclear or _ONE_VALUE in form.rules.waived:
         return []
     names = np.array(catalog.classes, object)
     seen = {domain: np.zeros((2, len(names)), bool) for domain in catalog.domains}
@@ -66,7 +67,7 @@ def one_valued_findings(catalog: Catalog, form: Form) -> list[Problem]:
         message += f", or if each finding has a column, give {given}"
     if faults["never absent"].any() and form.blank_means != "absent":
         message += ". If blanks stand for absent, give blank_means=absent"
-    return [Problem("error", "one-value", f"{message}.")]
+    return [Problem("error", _ONE_VALUE, f"{message}.")]
 
 
 def with_strata(catalog: Catalog, classes: list[str], form: Form) -> Catalog:

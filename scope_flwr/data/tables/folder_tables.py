@@ -11,9 +11,9 @@ from scope_flwr.data.layouts.mask_pairs import pair_masks
 from scope_flwr.data.layouts.plausible import why_unlikely
 from scope_flwr.data.layouts.stated import as_advice, levels_of
 from scope_flwr.data.names import absolute, fold, some
-from scope_flwr.data.options import Form
-from scope_flwr.data.tables import arrow as arrow_files
-from scope_flwr.data.tables.columns import NoLabel, Unclear, as_setting
+from scope_flwr.data.options import Form, as_setting
+from scope_flwr.data.tables import arrow
+from scope_flwr.data.tables.columns import NoLabel, Unclear
 from scope_flwr.data.tables.lists import is_list, read_lists
 from scope_flwr.data.tables.locator import Stems
 from scope_flwr.data.tables.manifest import Manifest
@@ -24,13 +24,19 @@ from scope_flwr.data.tables.roles import PLAIN_NAMES, named_roles
 from scope_flwr.data.tables.table import Table, read_tables
 from scope_flwr.data.text import peek
 from scope_flwr.data.walk import (
+    ARROW_SUFFIXES,
     IMAGE_SUFFIXES,
     LIST_SUFFIXES,
-    SHARD_SUFFIXES,
     Listing,
     walk,
 )
 from scope_flwr.errors import ScopeError
+
+
+def table_files(listing: Listing) -> list[Path]:
+    """Return a listing's tables, with the Parquet and Arrow files that hold no images."""
+    files = [path for path in listing.claimed if path.suffix.lower() in ARROW_SUFFIXES]
+    return listing.tables + [path for path in files if not arrow.holds_images(path)]
 
 
 class FolderTables:
@@ -55,8 +61,8 @@ class FolderTables:
         classes = {fold(entry.label) for entry in by_folder}
         tables, lists, damaged = self._opened
         entries, unclear, found = [], list[tuple[Table, Unclear]](), list[Problem]()
-        is_checked = self._form.is_checked and self._labelled
-        mentions = Mentions(by_folder if is_checked and (self._paths or self._others) else ())
+        is_wary = self._form.rules.looks_for_rival_labels and self._labelled
+        mentions = Mentions(by_folder if is_wary and (self._paths or self._others) else ())
         for table in tables:
             try:
                 manifest = Manifest(table, self._form, self._stems)
@@ -69,8 +75,7 @@ class FolderTables:
             except Unclear as cause:
                 unclear.append((table, cause))
         if lists and not found:
-            data_dir = Path(self._form.data_dir).expanduser() if self._form.data_dir else None
-            entries, lists = read_lists(lists, data_dir, self._stems, found), []
+            entries, lists = read_lists(lists, self._form.data_folder, self._stems, found), []
             if not entries and by_folder:  # downloads carry lists that are for another copy
                 damaged, found = [*damaged, found[0].message], []
         is_read = bool(entries or found)
@@ -109,7 +114,7 @@ class FolderTables:
             if causes or not (stated or self._is_given):
                 return causes
             return [f"There is no table of images in {self._folder} to take columns from."]
-        if not self._labelled or form.is_first_release:
+        if not (self._labelled and form.rules.guesses_columns):
             return []
         labelled = [entry for entry in by_folder if entry.label] or by_folder
         several = len({entry.domain for entry in labelled}) > 1
@@ -174,10 +179,9 @@ class FolderTables:
             if may_be_note and not self._names_images(path):
                 continue
             try:
-                is_shard = suffix in SHARD_SUFFIXES
                 own = (
-                    [arrow_files.read_table(path, self._form)[0]]
-                    if is_shard
+                    [arrow.read_table(path, self._form)[0]]
+                    if suffix in ARROW_SUFFIXES
                     else read_tables(path, self._form)
                 )
             except ScopeError as error:
@@ -207,7 +211,7 @@ class FolderTables:
         )
 
     def _images_near(self) -> list[Path]:
-        root = Path(self._form.data_dir).expanduser() if self._form.data_dir else self._folder
+        root = self._form.data_folder or self._folder
         return pair_masks(walk(root).images).images
 
 

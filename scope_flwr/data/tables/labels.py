@@ -8,15 +8,14 @@ from scope_flwr.config.groups.reading import AUTO
 from scope_flwr.config.groups.run import CLASSIFICATION
 from scope_flwr.data.catalog import Entry, Problem
 from scope_flwr.data.names import some
-from scope_flwr.data.options import Form
-from scope_flwr.data.tables.columns import as_setting
+from scope_flwr.data.options import Form, as_setting
 from scope_flwr.data.tables.table import JOINER, Table
 
 _JOINERS = (JOINER, ";", ",", "+", " ")
 
 
 def check_joined(labels: Collection[str], table: Table, column: str, form: Form) -> list[Problem]:
-    joined = None if form.is_first_release or form.task != CLASSIFICATION else joined_labels(labels)
+    joined = None if form.task != CLASSIFICATION else joined_labels(labels)
     if joined is None:
         return []
     message = (

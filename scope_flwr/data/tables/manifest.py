@@ -89,7 +89,7 @@ class Manifest:
             places = {name: table.header.index(name) for name in names}
             return [_filled(stated, row, places) for row in table.rows]
         index = columns.choose("path")
-        if index is None and stated == AUTO and not self._form.is_first_release:
+        if index is None and stated == AUTO and self._form.rules.guesses_columns:
             fitting = [i for i in columns.free() if self._stems.are_named_by(table.column(i))]
             if len(fitting) == 1:
                 (index,) = columns.used["path"] = fitting
@@ -103,10 +103,11 @@ class Manifest:
 
     def locator(self, written: list[str]) -> Locator:
         form = self._form
-        data_dir = Path(form.data_dir).expanduser() if form.data_dir else None
         named = list(filter(None, written))
         try:
-            return Locator(self.table.path, named, data_dir, self._stems, form.path_column != AUTO)
+            return Locator(
+                self.table.path, named, form.data_folder, self._stems, form.path_column != AUTO
+            )
         except ScopeError as error:
             raise Unclear(f"{error} {self.table.listed_columns()}") from None
 
@@ -118,8 +119,7 @@ class Manifest:
             for cell in self.table.column(index)
             if cell
         ]
-        data_dir = Path(self._form.data_dir).expanduser() if self._form.data_dir else None
-        return Locator(self.table.path, written, data_dir) if written else None
+        return Locator(self.table.path, written, self._form.data_folder) if written else None
 
     def _check_quotes(self, index: int, locator: Locator) -> None:
         """A quote that is left open swallows the rows after it into one cell."""

@@ -8,8 +8,8 @@ from pathlib import Path
 from scope_flwr.data.catalog import Entry
 from scope_flwr.data.layouts.plausible import why_unlikely
 from scope_flwr.data.names import fold
-from scope_flwr.data.options import UNSTATED
-from scope_flwr.data.tables.columns import Columns, as_setting
+from scope_flwr.data.options import UNSTATED, as_setting
+from scope_flwr.data.tables.columns import Columns
 from scope_flwr.data.tables.locator import Stems
 from scope_flwr.data.tables.roles import named_roles
 from scope_flwr.data.tables.table import Table

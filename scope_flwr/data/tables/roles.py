@@ -53,7 +53,7 @@ def candidates(role: str, header: Sequence[str], form: Form) -> list[int]:
     for name in PLAIN_NAMES[role]:
         if name in folded and name not in taken:
             return [index for index, own in enumerate(folded) if own == name]
-    others = [] if form.is_first_release else OTHER_NAMES[role]
+    others = OTHER_NAMES[role] if form.rules.guesses_columns else ()
     found = [folded.index(name) for name in others if name in folded and name not in taken]
     return found if role in ("label", "domain") else found[:1]
 

@@ -1,0 +1,97 @@
+"""Images and masks as files, paired by a table's mask column or else by their names."""
+
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from scope_flwr.data.catalog import Entry, Problem, note
+from scope_flwr.data.layouts.mask_pairs import IMAGE_FOLDERS, Paired
+from scope_flwr.data.layouts.plausible import look_like_patients
+from scope_flwr.data.layouts.stated import as_advice, levels_of
+from scope_flwr.data.masks.sets import chosen_masks
+from scope_flwr.data.names import absolute, domain_from, fold, some, split_of
+from scope_flwr.data.readers.base import Reader, Source
+from scope_flwr.data.tables.folder_tables import FolderTables
+
+_CLASS_TABLES = ("classes", "classdict", "labelcolors", "labelcolours", "maskclasses")
+
+
+class MaskFolders(Reader):
+    """Reads a folder for `task=segmentation`. What the masks' values mean is decided later."""
+
+    name = "images with masks"
+    is_fallback = True
+
+    def recognises(self, source: Source) -> bool:
+        return source.path.is_dir() and source.has_images_to_segment
+
+    def read(self, source: Source) -> list[Entry]:
+        folder, listing, options = source.path, source.listing, source.options
+        table = source.class_table = next(
+            (path for path in listing.tables if fold(path.stem) in _CLASS_TABLES), None
+        )
+        stated = options.mask_classes and absolute(options.mask_classes)
+        listing.tables = [p for p in listing.tables if p != table and absolute(p) != stated]
+
+        of_names: list[Problem] = []  # These count only if no table pairs the files.
+        paired = chosen_masks(listing.images, options, of_names)
+        needs_table = not (paired.masks_of or of_names)
+        by_name = _entries(folder, paired, of_names)
+        listing.images = paired.images
+        tables = FolderTables(folder, listing, options, labelled=needs_table)
+        if (by_table := tables.read(source.problems, by_name)) or tables.has_failed:
+            masks = {absolute(mask) for entry in by_table for mask in entry.masks}
+            listing.images = [path for path in paired.images if absolute(path) not in masks]
+            return source.complete(by_table)
+
+        source.problems += of_names
+        listing.images = []  # Every image has an entry, so none is to be reported as unlisted.
+        if options.levels:  # The layout alone then says what the domains are.
+            return source.complete([replace(entry, domain="") for entry in by_name])
+        source.problems += _check_domains(folder, by_name)
+        return source.complete(by_name)
+
+
+def _entries(root: Path, paired: Paired, problems: list[Problem]) -> list[Entry]:
+    """From folders. The first level in which they differ, besides splits, is the domain."""
+    parts = {
+        folder: folder.relative_to(root).parts for folder in {path.parent for path in paired.images}
+    }
+    telling = {
+        folder: [name for name in own if not split_of(name) and fold(name) not in IMAGE_FOLDERS]
+        for folder, own in parts.items()
+    }
+    levels = map(set, zip(*telling.values(), strict=False))
+    wrappers = [min(names) for names in itertools.takewhile(lambda own: len(own) == 1, levels)]
+    only = domain_from([*absolute(root).parts[-2:], *wrappers])
+    entries = []
+    for path in paired.images:
+        domain = next(iter(telling[path.parent][len(wrappers) :]), only)
+        split = next(filter(None, map(split_of, parts[path.parent])), "")
+        masks = tuple(map(str, paired.masks_of.get(path, ())))
+        entries.append(Entry(str(path), str(path), domain, "", split, masks=masks))
+    problems.append(
+        note(f"Paired {len(paired.masks_of)} images in {root} with masks by their names.")
+    )
+    if spare := sorted(
+        set(paired.masks) - {mask for own in paired.masks_of.values() for mask in own}
+    ):
+        message = f"{len(spare)} masks have no image: {some(map(str, spare), 3)}."
+        problems.append(Problem("warning", "spare-mask", message))
+    return entries
+
+
+def _check_domains(root: Path, entries: Sequence[Entry]) -> list[Problem]:
+    """Of `masked_entries`. Patients' folders would each become a site, and one be held out."""
+    images = Counter(entry.domain for entry in entries)
+    if not look_like_patients(images):
+        return []
+    levels = levels_of(root, entries[0], several_domains=True)
+    grouped = ["group" if level == "domain" else level for level in levels]
+    message = (
+        f"The folders of {root} would give {len(images)} domains: {some(images, 3)}. If these are "
+        f"patients, give {as_advice(grouped)}. If they are sites, give {as_advice(levels)}."
+    )
+    return [Problem("error", "unlikely-domains", message)]

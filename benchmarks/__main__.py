@@ -21,7 +21,6 @@ PARTS = {
     "adaptation": "benchmarks.adaptation:measure",
     "unfamiliar": "benchmarks.unfamiliar:measure",
     "overhead": "benchmarks.federation:overhead",
-    "release": "benchmarks.release:measure",
     "stock": "benchmarks.stock:measure",
     "scaling": "benchmarks.federation:scaling",
     "secure": "benchmarks.privacy:secure",

@@ -11,7 +11,7 @@ from typing import Any
 
 import tomli_w
 
-from benchmarks.release import spread, timed_run
+from benchmarks.timing import spread, timed_run
 from scope_flwr.config import Settings, resolve
 from scope_flwr.errors import ScopeError
 from scope_flwr.federation.plan import catalog_of, make_plan

@@ -21,6 +21,7 @@ WORKER_DIED = (
     "A Ray worker died, most often for lack of memory. "
     "Lower batch_size, image_size or parallel_clients."
 )
+MOST_CHOICES_LISTED = 25
 UNREADABLE_REPLY = "Its reply was refused: it cannot be read."
 
 
@@ -51,9 +52,15 @@ def explain(error: BaseException) -> str:
 
 
 def suggest(name: str, valid: Iterable[str]) -> str:
-    """Return a sentence naming the nearest valid name, or all of them if none is near."""
+    """Return a sentence that names the nearest valid name.
+
+    If none is near, it lists them all, or only the three most alike if they are many.
+    """
     by_lower = {choice.lower(): choice for choice in valid}
-    near = difflib.get_close_matches(name.lower(), by_lower, n=1)
-    if near:
+    if near := difflib.get_close_matches(name.lower(), by_lower, n=1):
         return f"Did you mean '{by_lower[near[0]]}'?"
-    return f"Choose from: {', '.join(by_lower.values())}."
+    if len(by_lower) <= MOST_CHOICES_LISTED:
+        return f"Choose from: {', '.join(by_lower.values())}."
+    alike = difflib.get_close_matches(name.lower(), by_lower, n=3, cutoff=0)
+    nearest = ", ".join(by_lower[choice] for choice in alike)
+    return f"The nearest of the {len(by_lower)} names are {nearest}."

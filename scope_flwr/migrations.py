@@ -1,6 +1,11 @@
-"""All that files of earlier releases need, to be opened in today's terms."""
+"""All that files of earlier releases need, to be opened in today's terms.
 
-from collections.abc import Mapping
+Each function takes what a file holds and returns what today's release would have stored, so the
+rest of the package knows one form only. None reads a file or changes its argument. The one
+migration that needs arithmetic, the true ε of release 0.2.0, is in `store/recounting.py`.
+"""
+
+from collections.abc import Collection, Mapping
 from typing import Any
 
 # For each setting that a release added, the value that acts as the releases before it did.
@@ -78,7 +83,56 @@ _ADDED_IN_0_3_0: dict[str, Any] = {
 }
 ADDED_SETTINGS = _ADDED_IN_0_2_0 | _ADDED_IN_0_3_0
 
+# These select how an earlier release read images and backbones. Stored runs get them from the
+# tables above, so neither the docs nor any message offers them.
+STORED_ONLY = frozenset({"backbone_reading", "data_reading", "label_checks", "pixel_rule"})
+
 
 def as_stored(values: Mapping[str, Any]) -> dict[str, Any]:
     """Add the settings that did not yet exist when `values` were stored, as they then acted."""
     return ADDED_SETTINGS | dict(values)
+
+
+def given_settings(given: Mapping[str, Any], shared_keys: Collection[str]) -> dict[str, Any]:
+    """What a user gave for a new run. A stored settings.yaml among it repeats its run.
+
+    Such a file is known by having all of today's `shared_keys` that every release has had.
+    """
+    is_stored = set(shared_keys) - ADDED_SETTINGS.keys() <= given.keys()
+    return as_stored(given) if is_stored else dict(given)
+
+
+def settings_to_resume(values: Mapping[str, Any], reads: Collection[str] | None) -> dict[str, Any]:
+    """The settings with which a stored run goes on as it began.
+
+    Args:
+        values: The content of its settings.yaml.
+        reads: The settings that its method read at the time. Release 0.1.0 did not record them.
+    """
+    values = as_stored(values)
+    could_centre = (values.get("protocol"), values.get("head_init")) == ("unseen", "ridge")
+    if could_centre and reads is not None and "site_centring" not in reads:
+        # A method that ignored the setting when the run began must not take it up midway.
+        values["site_centring"] = False
+    return values
+
+
+def model_header(header: Mapping[str, Any]) -> dict[str, Any]:
+    """A model file's header, with every field of today's version.
+
+    Version 1 has no `method`, `privacy` or `decision`, and version 2 no `lineage`. They are None.
+    """
+    settings = dict(header["settings"])
+    if header["format_version"] == 1 and settings.get("ttablend_target") == "none":
+        settings["tta_correction"] = False  # The correction then did nothing without the blend.
+    later_fields = dict.fromkeys(("method", "privacy", "decision", "lineage"))
+    return later_fields | dict(header) | {"settings": settings}
+
+
+def is_scored_the_old_way(result: Mapping[str, Any], adapts: bool, scoring_version: int) -> bool:
+    """Whether today's `scoring_version` could give a stored result another held-out score.
+
+    Each version so far has changed only how a model `adapts` to the held-out images.
+    """
+    is_current = result.get("scoring_version", 1) == scoring_version
+    return adapts and "test_images" in result and not is_current

@@ -10,6 +10,7 @@ from scope_flwr.config.declaration import BY_RECIPE, Setting
 from scope_flwr.config.groups import GROUPS
 from scope_flwr.config.library import names, recipe_entry
 from scope_flwr.config.registry import our_settings
+from scope_flwr.migrations import STORED_ONLY
 
 ROOT = Path(__file__).parent.parent
 MARK = "Written by `make settings`: change the declarations, not what follows."
@@ -17,9 +18,10 @@ MARK = "Written by `make settings`: change the declarations, not what follows."
 
 def generated() -> dict[Path, str]:
     """Each file's content as it should be. What stands before the mark is kept."""
+    keys = [key for key in our_settings() if key not in STORED_ONLY]
     parts = {
         ROOT / "docs/settings.md": (f"<!-- {MARK} -->\n", _tables()),
-        ROOT / "pyproject.toml": (f"# {MARK}\n", "".join(f'{k} = ""\n' for k in our_settings())),
+        ROOT / "pyproject.toml": (f"# {MARK}\n", "".join(f'{key} = ""\n' for key in keys)),
     }
     return {
         path: path.read_text(encoding="utf-8").partition(mark)[0] + mark + text
@@ -40,7 +42,8 @@ def _tables() -> str:
 
 
 def _section(title: str, lead: str, settings: Iterable[Setting]) -> str:
-    rows = [f"| `{one.name}` | {_default(one)} | {_values(one)} | {one.help} |" for one in settings]
+    offered = [one for one in settings if one.name not in STORED_ONLY]
+    rows = [f"| `{one.name}` | {_default(one)} | {_values(one)} | {one.help} |" for one in offered]
     head = ["| Key | Default | Values | Meaning |", "|---|---|---|---|"]
     return "\n".join(["", f"## {title}", "", lead, "", *head, *rows, ""])
 

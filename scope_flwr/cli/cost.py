@@ -1,16 +1,20 @@
 """`scope-flwr cost`: what a client uploads."""
 
+from pathlib import Path
+
 from rich.table import Column, Table
 
 from scope_flwr.api.output import console
 from scope_flwr.cli.common import SettingArguments
-from scope_flwr.config import load_settings
+from scope_flwr.config import load_settings, read_arguments
+from scope_flwr.config.extensions import code_named_by
 from scope_flwr.errors import ScopeError
 from scope_flwr.protocol.message import Need
 
 
 def cost(arguments: SettingArguments = None) -> None:
     """Count the values that one client uploads. Needs neither weights nor data."""
+    _refuse_stored_code(arguments or [])
     settings = load_settings(arguments or [])
     if settings.num_classes is None:
         raise ScopeError("The head's size depends on the classes: add num_classes=N.")
@@ -55,4 +59,18 @@ def cost(arguments: SettingArguments = None) -> None:
         console().print(
             f"Its work in one pass is {uploads.flops / 1e9:.3g} GFLOPs for each image of "
             f"{settings.image_size} px, with a multiplication and an addition counted as two."
+        )
+
+
+def _refuse_stored_code(arguments: list[str]) -> None:
+    """A run's folder may be a stranger's, so only the user's own words can name code to run."""
+    stored = [word for word in arguments if Path(word).name == "settings.yaml"]
+    from_run = read_arguments(stored)
+    from_user = read_arguments([word for word in arguments if word not in stored])
+    if named := [
+        f"{key}={from_run[key]}" for key in code_named_by(from_run) if key not in from_user
+    ]:
+        raise ScopeError(
+            f"{stored[0]} names code, which counting would run. If you trust that code, add "
+            f"this to the command: {' '.join(named)}"
         )

@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import pkgutil
 import runpy
+import sys
 import typing
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from scope_flwr.config.declaration import Setting
-from scope_flwr.config.library import conf
+from scope_flwr.config.library import conf, is_method_file
 from scope_flwr.config.user_code import code_digest, source_of
 from scope_flwr.errors import ScopeError, SharedError, explain, suggest
 
@@ -117,6 +118,12 @@ def with_absolute_files(values: Mapping[str, Any]) -> dict[str, str]:
     return {seam.key: f"{file}:{name.rpartition(':')[2]}" for seam, name, file in files if file}
 
 
+def code_named_by(values: Mapping[str, Any]) -> list[str]:
+    """The settings in `values` that name code by its file or module. Nothing is imported."""
+    methods = [key for key in ("method", "recipe_of") if is_method_file(str(values.get(key)))]
+    return methods + [seam.key for seam, reference in _outside(values) if ":" in reference]
+
+
 def digests(values: Mapping[str, Any]) -> dict[str, str]:
     """A digest of each user's component's code, by its setting, so that a study notices an edit."""
     return {
@@ -161,6 +168,8 @@ def _own_settings(component: Any) -> dict[str, Setting]:
 @functools.lru_cache(maxsize=16)
 def _imported(entry_points: str, reference: str, digest: str) -> Any:
     if file := file_of(reference):
+        if str(file.parent) not in sys.path:  # The file may import those beside it.
+            sys.path.append(str(file.parent))
         names, name = runpy.run_path(str(file)), reference.rpartition(":")[2]
         if name not in names:
             raise AttributeError(f"{file.name} has no '{name}'")

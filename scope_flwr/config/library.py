@@ -50,6 +50,11 @@ def dataset_source(name: str, data_dir: str | None) -> tuple[str, str | None]:
     return named["source"], None
 
 
+def is_method_file(reference: str) -> bool:
+    """Whether this value of `method=` is a file's path, and not a name."""
+    return reference.lower().endswith((".yaml", ".yml"))
+
+
 def names(folder: str) -> list[str]:
     return sorted(path.stem for path in (CONF / folder).glob("*.yaml"))
 

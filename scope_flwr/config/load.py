@@ -11,16 +11,23 @@ from scope_flwr.config.declaration import BY_RECIPE, Setting
 from scope_flwr.config.groups import SHARED, keys_of
 from scope_flwr.config.groups.data import NO_DATASET
 from scope_flwr.config.groups.run import CLASSIFICATION, SEGMENTATION, VIT
-from scope_flwr.config.library import conf, dataset_key, named_dataset, network_entry, recipe_entry
+from scope_flwr.config.library import (
+    conf,
+    dataset_key,
+    is_method_file,
+    named_dataset,
+    network_entry,
+    recipe_entry,
+)
 from scope_flwr.config.method import Method, Traits
 from scope_flwr.config.policies import policy_values
 from scope_flwr.config.protection import check_protection, protected_values
-from scope_flwr.config.registry import find_method, is_method_file, our_settings
+from scope_flwr.config.registry import RESERVED, find_method, our_settings, suggest_setting
 from scope_flwr.config.settings import Settings
 from scope_flwr.config.tasks import check_task, for_task, task_values
-from scope_flwr.errors import ScopeError, suggest
+from scope_flwr.errors import ScopeError
 from scope_flwr.files import default_cache_dir
-from scope_flwr.migrations import ADDED_SETTINGS, as_stored
+from scope_flwr.migrations import as_stored, given_settings
 
 _OF_THE_ADAPTERS = ("adapter_blocks", "where", "expert_form", "num_experts", "expert_rank")
 
@@ -31,16 +38,19 @@ def load_settings(arguments: Sequence[str] = ()) -> Settings:
 
 
 def resolve(given: Mapping[str, Any]) -> Settings:
-    """Fill `given` up. Later layers win: defaults, recipe, data set, user."""
-    if SHARED.keys() - ADDED_SETTINGS.keys() <= given.keys():
-        given = as_stored(given)  # an earlier release's settings.yaml repeats its run
+    """Complete and check the settings that a user gave, whose values may be text.
+
+    Later layers win: the defaults, the recipe, the data set's settings, and `given`. A component
+    of the user's that `given` names is imported, so open a stored run with `stored_settings`.
+    """
+    given = given_settings(given, SHARED)
     method, lead = _methods(given)
     declared = our_settings() | lead.settings | method.settings
     named = method.defaults | dict(given) | method.fixed
-    of_extensions = extensions.declared_by(named, taken=declared)
+    of_extensions = extensions.declared_by(named, taken={*declared, *RESERVED})
     declared |= of_extensions
     for key in given.keys() - declared.keys():
-        raise ScopeError(f"There is no setting '{key}'. {suggest(key, declared)}")
+        raise ScopeError(f"There is no setting '{key}'. {suggest_setting(key, declared)}")
     if "class_descriptions" in given:
         given = {**given, "class_descriptions": descriptions.inline(given["class_descriptions"])}
     user = {key: declared[key].convert(value) for key, value in given.items()}
@@ -75,9 +85,9 @@ def resolve(given: Mapping[str, Any]) -> Settings:
 
 
 def stored_settings(values: Mapping[str, Any], traits: Traits | None) -> Settings:
-    """The settings of a run or a model, opened without its method's files.
+    """The settings of a run or a model, opened without running any code that they name.
 
-    The first release stored no `traits`, and had only methods that come with the package.
+    Without `traits`, which release 0.1.0 did not store, the method's YAML file is read for them.
     """
     values = as_stored(values)
     usual = {key: one.default for key, one in our_settings().items()} | recipe_entry("tuned")

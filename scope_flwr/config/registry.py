@@ -2,35 +2,35 @@
 
 import functools
 import keyword
+from collections.abc import Iterable
 from importlib import metadata, util
 from pathlib import Path
 
 from scope_flwr.config.declaration import Setting
 from scope_flwr.config.groups import SHARED
 from scope_flwr.config.groups.run import VIT
-from scope_flwr.config.library import CONF, names
+from scope_flwr.config.library import CONF, is_method_file, names
 from scope_flwr.config.method import Method, MethodFile
 from scope_flwr.config.settings import Settings
 from scope_flwr.errors import ScopeError, suggest
+from scope_flwr.migrations import STORED_ONLY
 
 ENTRY_POINTS = "scope_flwr.methods"
 STUDY_KEYS = ("seeds", "selection", "score", "variants", "choose_by", "draws")
 
 _OURS = CONF / "methods"
-_RESERVED = {
+# No setting can have one of these names, which a study, a call or `Settings` itself uses.
+RESERVED = {
     *STUDY_KEYS,
     *dir(Settings),
     "resume",
     "quiet",
+    "callbacks",
     "shard",
     "coordinator",
     "of_methods",
     "traits",
 }
-
-
-def is_method_file(reference: str) -> bool:
-    return reference.lower().endswith((".yaml", ".yml"))
 
 
 def is_ours(path: Path) -> bool:
@@ -54,6 +54,11 @@ def changeable_settings(settings: Settings) -> list[str]:
 def our_settings() -> dict[str, Setting]:
     """Every setting that comes with the package. Any run takes these, read or not."""
     return _our_settings(tuple(names("methods")))
+
+
+def suggest_setting(key: str, known: Iterable[str]) -> str:
+    """A sentence that points from a mistyped `key` to one of the `known` settings."""
+    return suggest(key, [name for name in known if name not in STORED_ONLY])
 
 
 @functools.cache
@@ -117,7 +122,7 @@ def _check(method: Method, said: MethodFile, base: Method) -> None:
     if method.is_file and method.name in names("methods"):
         raise ScopeError(f"tables would not tell it from our {method.name}. Rename the file.")
     for key in said.settings:
-        if key in our_settings() or key in base.settings or key in _RESERVED:
+        if key in our_settings() or key in base.settings or key in RESERVED:
             raise ScopeError(f"the name '{key}' is taken. Give your setting another.")
         if not key.isidentifier() or keyword.iskeyword(key):
             raise ScopeError(f"'{key}' cannot be a setting's name. Use letters, digits and _.")
@@ -126,4 +131,4 @@ def _check(method: Method, said: MethodFile, base: Method) -> None:
     used += [key for part in said.recipes.values() for key in part]
     for key in used:
         if key not in known:
-            raise ScopeError(f"there is no setting '{key}'. {suggest(key, known)}")
+            raise ScopeError(f"there is no setting '{key}'. {suggest_setting(key, known)}")

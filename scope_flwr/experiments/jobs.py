@@ -13,10 +13,11 @@ from scope_flwr.config.text_use import used_tower
 from scope_flwr.data.catalog import Catalog
 from scope_flwr.data.dataset import Dataset
 from scope_flwr.errors import ScopeError
-from scope_flwr.experiments.identity import identity, runs_of_the_first_release
+from scope_flwr.experiments.identity import identity, runs_of_release_0_2_0
 from scope_flwr.experiments.study import Study, slug
 from scope_flwr.federation.methods import check_method
 from scope_flwr.federation.plan import dataset_of
+from scope_flwr.migrations import is_scored_the_old_way
 from scope_flwr.store.folder import RunFolder
 from scope_flwr.store.held_out_file import SCORING_VERSION
 
@@ -36,9 +37,7 @@ class Job:
         if self.choice and self.choice["chosen"] is None:
             return "missing"
         if (result := self.folder.result()) is not None:
-            # Each scoring version has changed how a model adapts to the held-out images.
-            adapted = self.settings.adapts and "test_images" in result
-            stale = result.get("scoring_version", 1) != SCORING_VERSION and adapted
+            stale = is_scored_the_old_way(result, self.settings.adapts, SCORING_VERSION)
             stale |= self.overlaps and "test_images_also_in_sources" not in result
             return "missing" if stale and self.settings.test_domain else "finished"
         return "missing" if self.folder.error() is None else "failed"
@@ -64,7 +63,7 @@ class JobMaker:
         self._overlapping = functools.cache(_overlapping)
         for row in study.rows:
             check_method(row.settings)
-        self._earlier = runs_of_the_first_release(study.folder)
+        self._earlier = runs_of_release_0_2_0(study.folder)
 
     def __call__(self, row: int, settings: Settings) -> Job:
         named = (settings.network, settings.model, settings.image_size, settings.pretrained)

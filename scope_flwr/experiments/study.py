@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from scope_flwr.config import Settings, find_method, read_arguments, resolve
+from scope_flwr.config import Settings, extensions, find_method, read_arguments, resolve
 from scope_flwr.config.declaration import Setting
 from scope_flwr.config.groups import SHARED
 from scope_flwr.config.groups.run import CLASSIFICATION
 from scope_flwr.config.library import CONF
-from scope_flwr.config.registry import STUDY_KEYS, our_settings
+from scope_flwr.config.registry import RESERVED, STUDY_KEYS, our_settings, suggest_setting
 from scope_flwr.config.tasks import for_task
 from scope_flwr.config.unread import foreign_settings, unread_settings
 from scope_flwr.data.options import KEYS as FORM_KEYS
@@ -31,7 +31,8 @@ MOST_RUNS = 2000  # rows × seeds
 _CHOOSE_BY = Setting("choose_by", str, True, None, "", choices=CHOICES)
 _DRAWS = Setting("draws", int, True, None, "", at_least=2)
 _OF_THE_SCORED = ("val_fraction", "test_fraction", "max_test_images", "source_domains")
-_FILES = ("model", "method", "recipe_of")  # a comma sweeps these, unless a file has that name
+# A comma sweeps these, unless a file has that name.
+_FILES = ("model", "method", "recipe_of", *(seam.key for seam in extensions.SEAMS))
 # A row leaves these out where its partition or protocol has no use for them.
 _BY_PARTITION = (
     *("num_clients", "dirichlet_beta", "classes_per_client", "max_test_images", "test_fraction"),
@@ -88,11 +89,13 @@ def expand_study(written_settings: Mapping[str, Any]) -> Study:
     """A comma or a list sweeps a key."""
     given = dict(written_settings)
     variants = _variants(given.pop("variants", {}))
-    declared = _declared([given, *variants.values()])
+    layers = [given, *variants.values()]
+    of_components = _of_components(layers)
+    declared = _of_methods(layers) | of_components
     for key in {*given, *(key for variant in variants.values() for key in variant)}:
         if key not in declared and key not in STUDY_KEYS:
             raise ScopeError(
-                f"There is no setting '{key}'. {suggest(key, [*declared, *STUDY_KEYS])}"
+                f"There is no setting '{key}'. {suggest_setting(key, [*declared, *STUDY_KEYS])}"
             )
     if given.get("sites", "null") not in ("", "null", None):
         raise ScopeError("A study simulates its sites, so leave sites= out.")
@@ -124,7 +127,11 @@ def expand_study(written_settings: Mapping[str, Any]) -> Study:
     choices = {key: _values(key, value) for key, value in given.items()}
     if "recipe_of" not in choices and (lead := _lead(choices, variants, task)):
         choices["recipe_of"] = [lead]
-    rows = [row for own in variants.items() for row in _rows(choices, *own, declared, draws)]
+    rows = [
+        row
+        for name, changes in variants.items()
+        for row in _rows(choices, name, changes, declared, set(of_components), draws)
+    ]
     _check_names(rows)
     _check_one_protocol(rows, domains, selection)
     if choose_by:
@@ -172,7 +179,7 @@ def _values(key: str, value: Any) -> list[Any]:
     ):
         values = [value]
     else:
-        is_path = key in _FILES and Path(value[:255]).exists()
+        is_path = key in _FILES and (extensions.file_of(value[:255]) or Path(value[:255])).exists()
         values = [value] if is_path else [part.strip() for part in value.split(",")]
     if not values or (len(values) > 1 and key in _SAME_FOR_ALL):
         raise ScopeError(f"{key} takes one value in a study, not {len(values)}.")
@@ -238,7 +245,7 @@ def _variants(written: Any) -> Mapping[str, Mapping[str, Any]]:
     return {name: changes or {} for name, changes in written.items()} or {"": {}}
 
 
-def _declared(layers: list[Mapping[str, Any]]) -> dict[str, Setting]:
+def _of_methods(layers: list[Mapping[str, Any]]) -> dict[str, Setting]:
     """The package's settings, and those of every method that the study names."""
     keys = ("method", "recipe_of")
     named = [
@@ -250,6 +257,18 @@ def _declared(layers: list[Mapping[str, Any]]) -> dict[str, Setting]:
     ]
     methods = [find_method(str(name)) for name in named]
     return our_settings() | {key: one for method in methods for key, one in method.settings.items()}
+
+
+def _of_components(layers: list[Mapping[str, Any]]) -> dict[str, Setting]:
+    """The settings of every component of the user's that the study names, or a method of it."""
+    methods = [name for layer in layers for name in _values("method", layer.get("method", "scope"))]
+    files = [find_method(str(name)) for name in methods]
+    declared: dict[str, Setting] = {}
+    for layer in [*layers, *(method.defaults | method.fixed for method in files)]:
+        for key in layer.keys() & {seam.key for seam in extensions.SEAMS}:
+            for reference in _values(key, layer[key]):
+                declared |= extensions.declared_by({key: reference}, {*our_settings(), *RESERVED})
+    return declared
 
 
 def _lead(
@@ -300,6 +319,7 @@ def _rows(
     variant: str,
     changes: Mapping[str, Any],
     declared: Mapping[str, Setting],
+    of_components: set[str],
     draws: int | None,
 ) -> list[Row]:
     choices = choices | {key: _values(key, value) for key, value in changes.items()}
@@ -309,6 +329,9 @@ def _rows(
         raise ScopeError(f"{ranges[0]} is given a range, which needs draws=N and choose_by.")
     rows = {}
     for values in _combinations(choices, declared, draws):
+        # A row is not swept over the settings of a component that only other rows have.
+        unused = of_components - _of_components([values]).keys()
+        values = {key: value for key, value in values.items() if key not in unused}
         if "method" in swept or "method" in changes:
             values = _for_its_method(values)
         settings = _resolved(values)
@@ -338,7 +361,7 @@ def _combinations(
 def _for_its_method(values: dict[str, Any]) -> dict[str, Any]:
     """Among other methods, each keeps what it fixes, and is not swept over what it ignores."""
     method = find_method(str(values["method"]))
-    known = our_settings() | method.settings
+    known = our_settings() | method.settings | _of_components([values])
     values = {k: v for k, v in values.items() if k in known and k not in method.fixed}
     settings = _resolved(values)
     ignored = foreign_settings(values, settings) + unread_settings(_BY_PARTITION, settings)
@@ -347,7 +370,9 @@ def _for_its_method(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _shown(key: str, value: Any) -> Any:
-    """A method's file goes by its name."""
+    """A method's or a component's file goes by its name."""
+    if key in _FILES and (file := extensions.file_of(str(value))):
+        return f"{file.name}:{str(value).rpartition(':')[2]}"
     return find_method(str(value)).name if key in ("method", "recipe_of") else value
 
 

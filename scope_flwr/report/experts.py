@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from scope_flwr.report.run import Run
+from scope_flwr.report.run import StoredRun
 
 
 class Permutation(NamedTuple):
@@ -21,7 +21,7 @@ def aligned_use(site: dict[str, Any]) -> dict[str, list[float]]:
     }
 
 
-def matchings(run: Run) -> list[Permutation]:
+def matchings(run: StoredRun) -> list[Permutation]:
     return [
         Permutation(event["round"], name, adapter, order)
         for event in run.rounds
@@ -30,6 +30,6 @@ def matchings(run: Run) -> list[Permutation]:
     ]
 
 
-def reorderings(run: Run) -> list[Permutation]:
+def reorderings(run: StoredRun) -> list[Permutation]:
     """The matchings that moved an expert."""
     return [own for own in matchings(run) if own.order != sorted(own.order)]

@@ -8,14 +8,14 @@ from scope_flwr.report.experts import matchings, reorderings
 from scope_flwr.report.figures.federation import MOST_SITES, uploads_by_round
 from scope_flwr.report.lineage_sections import descent, what_left
 from scope_flwr.report.page import Block, Heading, Pairs, Section, Table, Text, chart
-from scope_flwr.report.run import Run
+from scope_flwr.report.run import StoredRun
 from scope_flwr.report.words import counted, setting, without_paths
 
 MOST_PERMUTATIONS = 200
 _PLACES = ("output_dir", "cache_dir", "data_dir")
 
 
-def method_section(run: Run, lead: Sequence[Block] = ()) -> Section:
+def method_section(run: StoredRun, lead: Sequence[Block] = ()) -> Section:
     title = "Experts, ELMA, DRIFT and L-TTA"
     if not run.has_experts:
         return Section(title, [])
@@ -73,7 +73,7 @@ def method_section(run: Run, lead: Sequence[Block] = ()) -> Section:
     return Section(title, blocks)
 
 
-def traffic_section(run: Run, lead: Sequence[Block] = ()) -> Section:
+def traffic_section(run: StoredRun, lead: Sequence[Block] = ()) -> Section:
     reading = (
         "The numbers that one site uploads; round 0, if there, is the set-up. No image is among "
         "them. Downloads are not counted."
@@ -84,7 +84,7 @@ def traffic_section(run: Run, lead: Sequence[Block] = ()) -> Section:
     return Section("Traffic", [*lead, *blocks] if blocks else [])
 
 
-def traffic_table(runs: dict[str, Run]) -> Table:
+def traffic_table(runs: dict[str, StoredRun]) -> Table:
     rows = []
     for label, run in runs.items():
         uploads = uploads_by_round(run)
@@ -97,7 +97,7 @@ def traffic_table(runs: dict[str, Run]) -> Table:
     return Table([*head, "MB as float32"], rows)
 
 
-def privacy_section(run: Run) -> Section:
+def privacy_section(run: StoredRun) -> Section:
     privacy = run.result.get("privacy") or {}
     if not run.result:
         return Section("", [])
@@ -111,12 +111,12 @@ def privacy_section(run: Run) -> Section:
     return Section("Sites and privacy", blocks)
 
 
-def warnings_section(runs: Sequence[Run]) -> Section:
+def warnings_section(runs: Sequence[StoredRun]) -> Section:
     found = dict.fromkeys(words for run in runs for words in run.result.get("warnings", []))
     return Section("Warnings", [Text(without_paths(words), alert=True) for words in found])
 
 
-def record_section(runs: Sequence[Run], skip: Collection[str] = ()) -> Section:
+def record_section(runs: Sequence[StoredRun], skip: Collection[str] = ()) -> Section:
     """Where the runs differ, every value is given."""
     settings = _merged([run.settings_read for run in runs], {*_PLACES, *skip})
     versions = _merged([run.versions for run in runs], ())
@@ -132,7 +132,7 @@ def _merged(mappings: list[dict], skip: Collection[str]) -> dict[str, str]:
     }
 
 
-def _permutation_table(run: Run) -> list[Block]:
+def _permutation_table(run: StoredRun) -> list[Block]:
     moved = reorderings(run)
     if not moved:
         return []

@@ -7,7 +7,7 @@ from scope_flwr.report import figures
 from scope_flwr.report.figures.predictions import MOST_CLASSES, weakest_classes
 from scope_flwr.report.figures.style import COLOURS
 from scope_flwr.report.page import Block, Section, Table, Text, chart
-from scope_flwr.report.run import Run
+from scope_flwr.report.run import StoredRun
 from scope_flwr.report.words import NOTHING, area, area_span, counted, percent, span
 
 FEW_IMAGES = 100
@@ -74,7 +74,7 @@ def calibration_section(predictions: Scores, lead: Sequence[Block] = ()) -> Sect
     return Section("Calibration", [*lead, *drawn])
 
 
-def features_section(runs: Sequence[Run], lead: Sequence[Block] = ()) -> Section:
+def features_section(runs: Sequence[StoredRun], lead: Sequence[Block] = ()) -> Section:
     reading = (
         "A t-SNE of the final features of a sample of each domain: colour is the class, the marker "
         "is the domain, and held-out images are outlined. A model that carries over groups points "

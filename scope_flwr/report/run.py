@@ -13,13 +13,14 @@ from scope_flwr.config.unread import unread_settings
 from scope_flwr.errors import ScopeError
 from scope_flwr.files import read_mapping
 from scope_flwr.metrics.predictions import Predictions
+from scope_flwr.migrations import STORED_ONLY
 from scope_flwr.store.folder import RunFolder
 from scope_flwr.store.held_out_file import HeldOut, load_held_out
 from scope_flwr.tasks import TASKS
 
 
 @dataclass(frozen=True)
-class Run:
+class StoredRun:
     folder: RunFolder
     settings: dict[str, Any]
     versions: dict[str, str]
@@ -56,7 +57,7 @@ class Run:
     def settings_read(self) -> dict[str, Any]:
         """Its settings, less those that nothing in it read."""
         unread = unread_settings(self.settings, self._stored) if self._stored else []
-        return {key: value for key, value in self.settings.items() if key not in unread}
+        return {k: v for k, v in self.settings.items() if k not in (*unread, *STORED_ONLY)}
 
     @cached_property
     def _stored(self) -> Settings | None:
@@ -106,7 +107,7 @@ def is_run(path: Path) -> bool:
     return any((path / name).is_file() for name in names)
 
 
-def read_run(path: str | os.PathLike[str]) -> Run:
+def read_run(path: str | os.PathLike[str]) -> StoredRun:
     folder = RunFolder(Path(path))
     if not is_run(folder.path):
         raise ScopeError(f"{path} is not a run folder: it has no settings.yaml or result.json.")
@@ -114,4 +115,4 @@ def read_run(path: str | os.PathLike[str]) -> Run:
     folder.check_history()
     settings = read_mapping(folder.path / "settings.yaml")
     versions = read_mapping(folder.path / "versions.json")
-    return Run(folder, settings, versions, result, events, folder.error())
+    return StoredRun(folder, settings, versions, result, events, folder.error())

@@ -19,7 +19,7 @@ from scope_flwr.report.prediction_sections import (
     features_section,
     share_cells,
 )
-from scope_flwr.report.run import Run
+from scope_flwr.report.run import StoredRun
 from scope_flwr.report.words import (
     NOTHING,
     counted,
@@ -37,7 +37,7 @@ _WITHOUT_ADAPTING = (
 )
 
 
-def run_page(run: Run) -> Page:
+def run_page(run: StoredRun) -> Page:
     predictions, evaluation = run.predictions, evaluation_in(run.folder) if run.result else None
     sections = [
         *(evaluation_sections.sections(evaluation) if evaluation else []),
@@ -71,7 +71,7 @@ def run_page(run: Run) -> Page:
     return Page(title, _subtitle(run), first, sections)
 
 
-def _subtitle(run: Run) -> str:
+def _subtitle(run: StoredRun) -> str:
     parts = []
     network = "network" if run.settings.get("network") in ("cnn", "focalnet") else "model"
     if domain := run.fact("test_domain"):
@@ -83,13 +83,13 @@ def _subtitle(run: Run) -> str:
     return " · ".join(parts)
 
 
-def _validation(run: Run) -> Share:
+def _validation(run: StoredRun) -> Share:
     accuracy = run.result.get("validation", {}).get("accuracy")
     images = sum(own["val"] for own in run.result.get("clients", {}).values())
     return Share(0, 0) if accuracy is None else Share(round(accuracy * images), images)
 
 
-def _headlines(run: Run, predictions: Predictions | None) -> list[Headline]:
+def _headlines(run: StoredRun, predictions: Predictions | None) -> list[Headline]:
     found = []
     if predictions:
         accuracy, balanced = predictions.accuracy, predictions.balanced_accuracy
@@ -110,7 +110,7 @@ def _headlines(run: Run, predictions: Predictions | None) -> list[Headline]:
     return found
 
 
-def _summary(run: Run, predictions: Predictions | None, is_evaluated: bool) -> list[Block]:
+def _summary(run: StoredRun, predictions: Predictions | None, is_evaluated: bool) -> list[Block]:
     if not run.result:
         state = f"failed: {without_paths(run.error)}" if run.error else "has not finished."
         return [Text(f"This run {state}", alert=True), Text("Below is what it recorded so far.")]
@@ -173,7 +173,7 @@ def _summary(run: Run, predictions: Predictions | None, is_evaluated: bool) -> l
     return [*blocks, table, *_sites_table(run)]
 
 
-def _new_site_section(run: Run) -> Section:
+def _new_site_section(run: StoredRun) -> Section:
     estimate = run.result.get("new_site_estimate")
     if not estimate or run.fact("test_domain"):
         return Section("", [])
@@ -196,7 +196,7 @@ def _new_site_section(run: Run) -> Section:
     return Section("What to expect at a new site", [Text(words), table])
 
 
-def _sites_table(run: Run) -> list[Block]:
+def _sites_table(run: StoredRun) -> list[Block]:
     selected = ("validation", run.result.get("selected_round"))
     scored: dict[str, dict[str, float]] = next(
         (e.get("sites", {}) for e in run.events if (e["event"], e["round"]) == selected), {}
@@ -217,7 +217,7 @@ def _sites_table(run: Run) -> list[Block]:
     return [Table(head, rows, folded="Every site, as a table")] if rows else []
 
 
-def _rounds_section(run: Run) -> Section:
+def _rounds_section(run: StoredRun) -> Section:
     reading = (
         "Source validation scores each round's model as a new site would get it, and alone "
         "chooses the round. Round 0, if there, is the closed-form head before any training."

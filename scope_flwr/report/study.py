@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from scope_flwr.config import find_method, stored_settings
+from scope_flwr.config.extensions import code_named_by
 from scope_flwr.errors import ScopeError
 from scope_flwr.experiments.extras import lacking
 from scope_flwr.experiments.results import kept_round_0
 from scope_flwr.files import check_version, read_mapping
 from scope_flwr.metrics.scores import NAMES
-from scope_flwr.report.run import Run, read_run
+from scope_flwr.report.run import StoredRun, read_run
 from scope_flwr.report.words import without_paths
 
 FORMAT_VERSION = 1
@@ -21,27 +22,27 @@ ALL_SITES = "all sites"
 
 
 @dataclass(frozen=True)
-class Row:
+class StoredRow:
     """One combination of the varied settings."""
 
     label: str
     summary: dict[str, Any]
-    runs: dict[tuple[str, int], Run]  # the finished ones, by held-out domain and seed
+    runs: dict[tuple[str, int], StoredRun]  # the finished ones, by held-out domain and seed
     absent: list[dict[str, Any]]  # the summary's entries for the others
 
-    def of_domain(self, domain: str) -> list[Run]:
+    def of_domain(self, domain: str) -> list[StoredRun]:
         return [run for (own, _), run in self.runs.items() if own == domain]
 
-    def one_per_domain(self) -> list[Run]:
+    def one_per_domain(self) -> list[StoredRun]:
         """Seeds share their held-out images, so pooling them would narrow intervals falsely."""
         domains = dict.fromkeys(domain for domain, _ in self.runs)
         return [self.of_domain(domain)[0] for domain in domains]
 
 
 @dataclass(frozen=True)
-class Study:
+class StoredStudy:
     summary: dict[str, Any]
-    rows: list[Row]
+    rows: list[StoredRow]
 
     @property
     def domains(self) -> list[str]:
@@ -63,15 +64,15 @@ class Study:
         return [ALL_SITES] if self.at_home else self.domains
 
     @property
-    def runs(self) -> list[Run]:
+    def runs(self) -> list[StoredRun]:
         return [run for row in self.rows for run in row.runs.values()]
 
     @property
-    def featured(self) -> Row | None:
+    def featured(self) -> StoredRow | None:
         """The row shown in detail. Its place decides, never its score."""
         return next(iter(self._rows_of("scope") or [row for row in self.rows if row.runs]), None)
 
-    def side_by_side(self) -> list[Run]:
+    def side_by_side(self) -> list[StoredRun]:
         """FedAvg and the featured row on one fold and seed, or else a featured run alone."""
         featured = self.featured
         if featured is None:
@@ -82,11 +83,11 @@ class Study:
                     return [baseline.runs[key], run]
         return list(featured.runs.values())[:1]
 
-    def _rows_of(self, method: str) -> list[Row]:
+    def _rows_of(self, method: str) -> list[StoredRow]:
         return [row for row in self.rows if any(r.method == method for r in row.runs.values())]
 
 
-def read_study(path: str | os.PathLike[str]) -> Study:
+def read_study(path: str | os.PathLike[str]) -> StoredStudy:
     file = Path(path, SUMMARY_NAME)
     summary = read_mapping(file)
     check_version(file, summary, FORMAT_VERSION)
@@ -96,10 +97,10 @@ def read_study(path: str | os.PathLike[str]) -> Study:
     rows = [_read_row(Path(path), row) for row in summary["rows"]]
     if not all("lacks" in row.summary for row in rows):
         _add_marks(summary, rows)
-    return Study(summary, rows)
+    return StoredStudy(summary, rows)
 
 
-def _add_marks(summary: dict[str, Any], rows: list[Row]) -> None:
+def _add_marks(summary: dict[str, Any], rows: list[StoredRow]) -> None:
     """An earlier release's summary has no marks, so they are worked out from its runs."""
     known = []
     for row in rows:
@@ -110,7 +111,10 @@ def _add_marks(summary: dict[str, Any], rows: list[Row]) -> None:
         }
         row.summary.update(lacks=[], round_0_kept=counts, unadapted=None)
         if first := next((run for _, run in runs), None):
-            with suppress(ScopeError):  # without its method's file, nothing says what it could have
+            # Telling what a row could have had would run the code that a stranger's folder names.
+            if code_named_by(first.settings):
+                continue
+            with suppress(ScopeError):  # Its method may no longer be installed.
                 settings = stored_settings(first.settings, first.folder.traits())
                 find_method(settings.method)
                 known.append((row, settings))
@@ -118,7 +122,7 @@ def _add_marks(summary: dict[str, Any], rows: list[Row]) -> None:
         row.summary["lacks"] = lacks
 
 
-def _read_row(folder: Path, summary: dict[str, Any]) -> Row:
+def _read_row(folder: Path, summary: dict[str, Any]) -> StoredRow:
     runs, absent = {}, []
     for entry in summary["runs"]:
         entry = entry | {"test_domain": entry["test_domain"] or ALL_SITES}
@@ -129,4 +133,4 @@ def _read_row(folder: Path, summary: dict[str, Any]) -> Row:
             runs[entry["test_domain"], entry["seed"]] = read_run(folder / entry["folder"])
         except ScopeError as error:
             absent.append(entry | {"status": "unreadable", "error": str(error)})
-    return Row(without_paths(summary["label"]), summary, runs, absent)
+    return StoredRow(without_paths(summary["label"]), summary, runs, absent)

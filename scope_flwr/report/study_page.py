@@ -24,7 +24,7 @@ from scope_flwr.report.prediction_sections import (
     features_section,
     share_cells,
 )
-from scope_flwr.report.study import Row, Study
+from scope_flwr.report.study import StoredRow, StoredStudy
 from scope_flwr.report.words import NOTHING, counted, dataset_name, percent, without_paths
 
 _SELECTION = {
@@ -34,7 +34,7 @@ _SELECTION = {
 }
 
 
-def study_page(study: Study) -> Page:
+def study_page(study: StoredStudy) -> Page:
     summary = study.summary
     sections = [
         _table_section(study),
@@ -54,7 +54,7 @@ def study_page(study: Study) -> Page:
     return Page(title, " · ".join(facts), _headlines(study), sections)
 
 
-def _headlines(study: Study) -> list[Headline]:
+def _headlines(study: StoredStudy) -> list[Headline]:
     row = study.featured
     if row is None or row.summary["mean_accuracy"] is None:
         return []
@@ -104,13 +104,13 @@ def _table_row(summary: dict[str, Any], row: dict[str, Any]) -> list[str]:
     ]
 
 
-def _limit(study: Study) -> str:
+def _limit(study: StoredStudy) -> str:
     if len(study.rows) <= len(COLOURS) and len(study.domains) <= MOST_DOMAINS:
         return ""
     return f" At most the first {len(COLOURS)} rows and {MOST_DOMAINS} domains are drawn."
 
 
-def _table_section(study: Study) -> Section:
+def _table_section(study: StoredStudy) -> Section:
     blocks: list[Block] = []
     if study.summary["selection"] == "oracle":
         words = "Oracle: each run's round was chosen on the held-out domain. A new site has no "
@@ -133,7 +133,7 @@ def _table_section(study: Study) -> Section:
     return Section("The table", blocks)
 
 
-def _absent_section(study: Study) -> Section:
+def _absent_section(study: StoredStudy) -> Section:
     rows = [
         [
             row.label,
@@ -151,7 +151,7 @@ def _absent_section(study: Study) -> Section:
     return Section("Failed and missing runs", [table] if rows else [])
 
 
-def _rounds_section(study: Study) -> Section:
+def _rounds_section(study: StoredStudy) -> Section:
     reading = (
         "Each line is a row's mean over seeds; a row without training is a single point. Curves "
         "that still rise at the end ask for more rounds, and rings far apart mean that the choice "
@@ -162,7 +162,7 @@ def _rounds_section(study: Study) -> Section:
     return Section("Accuracy by round", drawn)
 
 
-def _detail_sections(study: Study) -> list[Section]:
+def _detail_sections(study: StoredStudy) -> list[Section]:
     featured = study.featured
     if featured is None:
         return []
@@ -194,7 +194,7 @@ def _detail_sections(study: Study) -> list[Section]:
     ]
 
 
-def _by_class(study: Study, row: Row) -> list[Block]:
+def _by_class(study: StoredStudy, row: StoredRow) -> list[Block]:
     """Of findings and masks, whose runs keep no predictions."""
     runs = [run for run in row.one_per_domain() if "test_by_class" in run.result]
     if not runs:
@@ -208,11 +208,11 @@ def _by_class(study: Study, row: Row) -> list[Block]:
     return [Table(head, rows, f"{row.label}, with the first finished seed of each.")]
 
 
-def _pooled(row: Row) -> Predictions | None:
+def _pooled(row: StoredRow) -> Predictions | None:
     return pool([run.predictions for run in row.one_per_domain()])
 
 
-def _pooled_table(study: Study) -> list[Block]:
+def _pooled_table(study: StoredStudy) -> list[Block]:
     pooled = [(row, own) for row in study.rows if (own := _pooled(row))]
     firsts = {row.label: row.one_per_domain()[0] for row, _ in pooled}
     calibrated = {label for label, run in firsts.items() if run.settings_read.get("calibrate")}

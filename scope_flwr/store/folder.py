@@ -111,8 +111,7 @@ class RunFolder:
         write_atomically(self.settings, text.encode())
         traits = {"format_version": FORMAT_VERSION, **settings.traits.as_dict()}
         write_json(self.traits_file, traits)
-        began_with = read_mapping(self.path / "versions.json")
-        first = began_with.get(_BEGAN_WITH, began_with.get("scope-flwr", scope_flwr.__version__))
+        first = self.begun_by() or scope_flwr.__version__
         upgraded = {} if first == scope_flwr.__version__ else {_BEGAN_WITH: first}
         write_json(self.path / "versions.json", _versions() | upgraded)
 
@@ -125,10 +124,10 @@ class RunFolder:
         except (KeyError, TypeError) as error:
             raise ScopeError(f"{self.traits_file} is damaged: {error!r}") from None
 
-    def first_release(self) -> bool:
-        """Whether release 0.1.0 began this run."""
+    def begun_by(self) -> str | None:
+        """The release that began this run, such as "0.2.0", or None for a new folder."""
         versions = read_mapping(self.path / "versions.json")
-        return versions.get(_BEGAN_WITH, versions.get("scope-flwr")) == "0.1.0"
+        return versions.get(_BEGAN_WITH, versions.get("scope-flwr"))
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -7,10 +7,11 @@ from typing import Any
 
 from scope_flwr.config import Settings, resolve
 from scope_flwr.config.arguments import read_file
-from scope_flwr.config.registry import changeable_settings, is_method_file, our_settings
+from scope_flwr.config.extensions import code_named_by
+from scope_flwr.config.registry import changeable_settings, our_settings
 from scope_flwr.errors import ScopeError
 from scope_flwr.files import read_mapping
-from scope_flwr.migrations import as_stored
+from scope_flwr.migrations import settings_to_resume
 from scope_flwr.store import evaluation_file
 from scope_flwr.store.checkpoint import Checkpoint, Checkpoints
 from scope_flwr.store.folder import RunFolder
@@ -24,13 +25,15 @@ def resumed_settings(folder: RunFolder, changes: Mapping[str, Any]) -> Settings:
         raise ScopeError(f"{folder.path} is not a run folder: it has no settings.yaml.{hint}")
     if "output_dir" in changes:
         raise ScopeError("A run goes on in its own folder. To go on elsewhere, copy that first.")
-    stored = _with_moved_method(_whole_settings(folder), changes)
+    stored = _with_moved_code(_whole_settings(folder), changes)
     before, after = resolve(stored), resolve({**stored, **changes})
     free = [key for key in changeable_settings(before) if key != "output_dir"]
     for key, value in after.as_dict().items():
         if key not in free and value != before.as_dict().get(key):
             raise ScopeError(
-                f"A run cannot go on with another {key}. These may change: {', '.join(free)}."
+                f"A run cannot go on with another {key}. It can train for more rounds, on another "
+                f"machine, or with moved files. For a new run with its other settings, use "
+                f"`scope-flwr run {folder.settings} {key}=...`."
             )
     _check_newcomers(folder, before, after)
     if after.comm < before.comm:
@@ -86,24 +89,23 @@ def reopen(folder: RunFolder, settings: Settings) -> None:
 
 def _whole_settings(folder: RunFolder) -> dict[str, Any]:
     """A key that was lost would otherwise go back to its default."""
-    stored, traits = as_stored(read_file(folder.settings)), folder.traits()
+    values, traits = read_file(folder.settings), folder.traits()
+    stored = settings_to_resume(values, traits.reads if traits else None)
     missing = {*our_settings(), *(traits.reads if traits else ())} - stored.keys()
     if missing or not folder.settings.read_bytes().endswith(b"\n"):
         cause = f"it lacks {min(missing)}" if missing else "its last line is cut short"
         raise ScopeError(f"{folder.settings} is damaged: {cause}. Restore it to go on.")
-    could_centre = stored["protocol"] == "unseen" and stored["head_init"] == "ridge"
-    if could_centre and traits and "site_centring" not in traits.reads:
-        # A method that ignored the setting when the run began must not take it up midway.
-        stored["site_centring"] = False
     return stored
 
 
-def _with_moved_method(stored: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """`method=` may say where the run's own method file is now."""
-    moved, was = str(changes.get("method", "")), stored.get("method", "")
-    if not (is_method_file(moved) and Path(moved).name == Path(was).name):
-        return stored
-    return stored | {key: moved for key in ("method", "recipe_of") if stored.get(key) == was}
+def _with_moved_code(stored: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """`changes` may say where a method's or a component's file is now. Its name stays the same."""
+    moved = {
+        stored[key]: str(changes[key])
+        for key in code_named_by(stored)
+        if key in changes and Path(str(changes[key])).name == Path(stored[key]).name
+    }
+    return stored | {key: moved.get(stored[key], stored[key]) for key in code_named_by(stored)}
 
 
 def _check_newcomers(folder: RunFolder, before: Settings, after: Settings) -> None:

@@ -8,7 +8,7 @@ from scope_flwr.config.library import names, recipe_entry
 from scope_flwr.config.registry import our_settings
 from scope_flwr.config.unread import unread_settings
 from scope_flwr.errors import ScopeError
-from scope_flwr.migrations import ADDED_SETTINGS
+from scope_flwr.migrations import ADDED_SETTINGS, STORED_ONLY
 from scope_flwr.store.model_file import load_model
 from scope_flwr.store.resume import resumed_settings
 from scripts.write_settings import generated
@@ -104,7 +104,7 @@ def test_the_docs_tables_and_flowers_list_follow_the_declarations():
     assert not stale, "run `make settings`"
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     assert project["tool"]["flwr"]["app"]["config"] == dict.fromkeys(
-        [*our_settings(), "resume"], ""
+        {*our_settings(), "resume"} - STORED_ONLY, ""
     )
     assert all(one.help for one in our_settings().values())
 

@@ -20,19 +20,15 @@ from unittest import mock
 import numpy as np
 import timm
 import torch
-import typer.main
 from flwr.compat.common.recorddict_compat import fitres_to_recorddict
 from PIL import Image
 from safetensors.torch import save_file
 from scope_flwr.federation.simulation import simulate
 
 import scope_flwr
-from scope_flwr.cli.main import app
 from scope_flwr.config import resolve
-from scope_flwr.config.library import names
 from scope_flwr.deploy import node, server
 from scope_flwr.deploy.bundles import write_bundles
-from scope_flwr.experiments.study import load_study
 from scope_flwr.federation.exchanges import Exchanges
 
 ROOT, TARGET = Path(sys.argv[1]), Path(sys.argv[2]).absolute()
@@ -122,37 +118,6 @@ def answers(folder, images="data/grey", **options):
     return [[round(value, 6) for value in own.probabilities.values()] for own in found]
 
 
-def commands(group):
-    found = {}
-    for name, own in group.commands.items():
-        if hasattr(own, "commands"):
-            found |= {f"{name} {key}": value for key, value in commands(own).items()}
-        else:
-            found[name] = [
-                {"names": p.opts + p.secondary_opts, "required": p.required, "default": p.default}
-                for p in own.params
-            ]
-    return found
-
-
-def interface():
-    by_recipe = {
-        f"{method} {recipe}": resolve({"method": method, "recipe": recipe}).as_dict()
-        for method in names("methods")
-        for recipe in ("tuned", "paper")
-    }
-    usual = by_recipe["scope tuned"]
-    return {
-        "commands": commands(typer.main.get_command(app)),
-        "settings": usual,
-        "recipes": {
-            name: {key: value for key, value in own.items() if value != usual[key]}
-            for name, own in by_recipe.items()
-        },
-        "study_folder": load_study(["method=scope,frozen", "lr=0.1,0.2"]).folder.name,
-    }
-
-
 def main():
     ROOT.mkdir()
     os.chdir(ROOT)
@@ -178,7 +143,6 @@ def main():
     write_bundles(Path("federation"), ["a", "b", "c"], "127.0.0.1", 8000)
     facts = {"runs": {name: COMMON | own for name, own in RUNS.items()}, "study": STUDY}
     Path("expected.json").write_text(json.dumps(facts | {"predictions": predictions}))
-    TARGET.with_name("interface.json").write_text(json.dumps(interface(), indent=1) + "\n")
 
     def wanted(member):
         path = Path(member.name)

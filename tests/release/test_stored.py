@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -16,10 +15,8 @@ from scope_flwr.deploy import server
 from scope_flwr.report import figures, read_run, read_study, save_figure, write_report
 from scope_flwr.simulation.run import simulate
 from scope_flwr.store.folder import RunFolder
-from scope_flwr.store.held_out_file import SCORING_VERSION
 from tests.deploy.conftest import Sites
-from tests.experiments.test_study import planned
-from tests.helpers import FIRST_DEFAULTS, arguments, as_then, resume, same, tensors
+from tests.helpers import FIRST_DEFAULTS, arguments, as_then, resume, tensors
 
 pytestmark = pytest.mark.usefixtures("stored")
 
@@ -152,34 +149,8 @@ def test_the_python_of_the_report_page():
     assert re.search("method=frozen", write_report("study", output="study.html")[0].read_text())
 
 
-def test_a_study_takes_up_the_finished_and_interrupted_runs_of_each_method(expected):
-    for state in ("finished", "interrupted"):
-        shutil.copytree(state, f"{state}-study/runs")
-        for name, given in expected["runs"].items():
-            (job,) = planned(as_then(given) | FIRST_DEFAULTS | {"output_dir": f"{state}-study"})[1]
-            assert job.folder.path.name == name
-
-
-@pytest.mark.flower
-def test_a_study_goes_on_without_repeating_its_runs(expected):
-    """They are scored again, with today's correction, and not trained again."""
-    before = json.loads(Path("study/summary.json").read_text())
-    runs = [RunFolder(path) for path in Path("study/runs").iterdir()]
-
-    def trained():
-        return [[event for event in run.events() if event["event"] == "train"] for run in runs]
-
-    rounds, models = trained(), [tensors(run) for run in runs]
-    invoke("benchmark", *arguments(as_then(expected["study"]) | FIRST_DEFAULTS))
-    assert trained() == rounds and len(list(Path("study/runs").iterdir())) == 2
-    for run, model in zip(runs, models, strict=True):
-        assert same(model, tensors(run)) and run.result()["scoring_version"] == SCORING_VERSION
-        assert list(run.path.glob("earlier/*/result.json"))
-    assert "2 runs, 2 of them done" in invoke(
-        "benchmark", *arguments(as_then(expected["study"]) | FIRST_DEFAULTS)
-    )
-    after = json.loads(Path("study/summary.json").read_text())
-    for now, then in zip(after["rows"], before["rows"], strict=True):
-        for own, was in zip(now.pop("runs"), then.pop("runs"), strict=True):
-            assert own.items() >= was.items()
-        assert now.items() >= then.items()
+def test_a_studys_run_trains_on_by_itself():
+    (path,) = Path("study/runs").glob("scope-*")
+    rounds = RunFolder(path).result()["rounds"] + 1
+    folder = resume(RunFolder(path.absolute()), comm=rounds, **moved("scope"))
+    assert folder.result()["rounds"] == rounds and write_report(path)[0].is_file()

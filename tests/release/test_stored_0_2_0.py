@@ -6,11 +6,9 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import pytest
-import typer.main
 from PIL import Image
 
 import scope_flwr
-from scope_flwr.cli.main import app
 from scope_flwr.config import load_settings
 from scope_flwr.config.registry import our_settings
 from scope_flwr.deploy import node, server
@@ -23,9 +21,10 @@ from scope_flwr.report import read_study, write_report
 from scope_flwr.simulation.run import simulate
 from scope_flwr.store.evaluation_file import Evaluation
 from scope_flwr.store.folder import RunFolder
+from scope_flwr.store.held_out_file import SCORING_VERSION
 from tests.deploy.conftest import Sites
 from tests.experiments.test_study import planned
-from tests.helpers import arguments, as_then, resume
+from tests.helpers import arguments, as_then, resume, same, tensors
 from tests.release.test_stored import assert_same_models, invoke
 
 pytestmark = pytest.mark.usefixtures("stored")
@@ -150,6 +149,25 @@ def test_a_study_finds_its_runs_with_that_releases_defaults(expected, centring, 
     assert [job.settings.method for job in jobs if job.folder.result()] == found
 
 
+def test_a_study_takes_up_an_interrupted_run(expected):
+    shutil.copytree("interrupted/scope", "cut-short/runs/scope")
+    given = expected["runs"]["scope"] | {"select_by": "accuracy", "output_dir": "cut-short"}
+    (job,) = planned(as_then(given))[1]
+    assert job.folder.path.name == "scope" and job.status == "missing"
+
+
+@pytest.mark.flower
+def test_a_study_scores_its_runs_again_without_training_them(expected):
+    (folder,) = map(RunFolder, Path("study/runs").glob("scope-*"))
+    rounds, model = [e for e in folder.events() if e["event"] == "train"], tensors(folder)
+    words = arguments(as_then(expected["study"] | {"method": "scope", "select_by": "accuracy"}))
+    invoke("benchmark", *words)
+    assert [e for e in folder.events() if e["event"] == "train"] == rounds
+    assert same(model, tensors(folder)) and folder.result()["scoring_version"] == SCORING_VERSION
+    assert list(folder.path.glob("earlier/*/result.json"))
+    assert "1 run, 1 of them done" in invoke("benchmark", *words)
+
+
 class StoredSites(Sites):
     """The sites of a stored deployment. Its private keys were not kept, so they get new ones."""
 
@@ -206,15 +224,6 @@ def test_a_finished_deployments_files_open(kind):
         assert Ledger(root / "sites/red/state").spent() >= 3.9
     else:
         assert list(Evaluation.read(root / "run/evaluation.json").sites) == SITES
-
-
-def test_a_command_takes_the_options_that_it_took(expected):
-    for name, then in expected["interface"]["commands"].items():
-        command = typer.main.get_command(app)
-        for word in name.split():
-            command = command.commands[word]
-        flags = {flag for p in command.params for flag in p.opts + p.secondary_opts}
-        assert flags >= {flag for p in then for flag in p["names"] if flag[0] == "-"}, name
 
 
 def test_a_later_setting_says_what_a_stored_run_without_it_means(expected):

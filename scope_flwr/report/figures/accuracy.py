@@ -10,8 +10,8 @@ from matplotlib.lines import Line2D
 
 from scope_flwr.metrics.scores import titled
 from scope_flwr.report.figures import style
-from scope_flwr.report.run import Run
-from scope_flwr.report.study import Study
+from scope_flwr.report.run import StoredRun
+from scope_flwr.report.study import StoredStudy
 
 MOST_DOMAINS = 12
 VALIDATION = "source validation"
@@ -19,7 +19,7 @@ HELD_OUT = "held-out domain (not used for selection)"
 
 
 @style.styled()
-def accuracy_by_round(run: Run) -> Figure | None:
+def accuracy_by_round(run: StoredRun) -> Figure | None:
     validation, held_out = run.curve("validation"), run.curve("test_curve")
     numbers = list(validation | held_out)
     if not run.rounds or not numbers:
@@ -42,7 +42,7 @@ def accuracy_by_round(run: Run) -> Figure | None:
 
 
 @style.styled()
-def study_rounds(study: Study) -> Figure | None:
+def study_rounds(study: StoredStudy) -> Figure | None:
     """A panel for each held-out domain, and in it each row's mean over seeds."""
     if not any(run.rounds and _has_curve(run) for run in study.runs):
         return None
@@ -80,7 +80,7 @@ def study_rounds(study: Study) -> Figure | None:
 
 
 @style.styled()
-def accuracy_by_domain(study: Study) -> Figure | None:
+def accuracy_by_domain(study: StoredStudy) -> Figure | None:
     """The study's table as dots, with a standard error to each side."""
     rows, domains = study.rows[: len(style.COLOURS)], study.domains[:MOST_DOMAINS]
     cells = [[row.summary["cells"][name] for name in domains] for row in rows]
@@ -112,11 +112,11 @@ def _line(axes: Axes, curve: dict[int, float], colour: object, form: str) -> Lin
     return axes.plot(list(curve), [100 * value for value in curve.values()], form, color=colour)[0]
 
 
-def _has_curve(run: Run) -> bool:
+def _has_curve(run: StoredRun) -> bool:
     return bool(run.curve("validation") or run.curve("test_curve"))
 
 
-def _mean_curve(runs: Sequence[Run], kind: str) -> dict[int, float]:
+def _mean_curve(runs: Sequence[StoredRun], kind: str) -> dict[int, float]:
     curves = [run.curve(kind) for run in runs]
     return {
         number: float(np.mean([curve[number] for curve in curves if number in curve]))

@@ -11,7 +11,7 @@ from matplotlib.lines import Line2D
 from sklearn.manifold import TSNE
 
 from scope_flwr.report.figures import style
-from scope_flwr.report.run import Run
+from scope_flwr.report.run import StoredRun
 from scope_flwr.store.held_out_file import HeldOut
 
 _OTHERS = "#e3e5e9"
@@ -19,7 +19,7 @@ _TITLES = {"scope": "SCOPE", "fedavg": "FedAvg"}
 
 
 @style.styled()
-def tsne(runs: Sequence[Run]) -> Figure | None:
+def tsne(runs: Sequence[StoredRun]) -> Figure | None:
     """A panel for each run. They share one legend, so they must hold out the same domain."""
     samples = [(run, run.held_out) for run in runs if run.held_out and _can_embed(run.held_out)]
     if not samples:

@@ -8,13 +8,13 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from scope_flwr.report.experts import aligned_use, matchings, reorderings
 from scope_flwr.report.figures import style
-from scope_flwr.report.run import Run
+from scope_flwr.report.run import StoredRun
 
 MOST_SITES = 16
 
 
 @style.styled()
-def expert_use(run: Run) -> Figure | None:
+def expert_use(run: StoredRun) -> Figure | None:
     sites = run.shown_round.get("sites", {})
     uses = {name: use for name, site in sites.items() if (use := aligned_use(site))}
     if not uses:
@@ -37,7 +37,7 @@ def expert_use(run: Run) -> Figure | None:
 
 
 @style.styled()
-def permutations(run: Run) -> Figure | None:
+def permutations(run: StoredRun) -> Figure | None:
     """None also if ELMA moved nothing, for an empty grid says less than a sentence."""
     moved, every = reorderings(run), matchings(run)
     if not moved:
@@ -62,7 +62,7 @@ def permutations(run: Run) -> Figure | None:
 
 
 @style.styled()
-def drift_distance(run: Run) -> Figure | None:
+def drift_distance(run: StoredRun) -> Figure | None:
     curve = run.curve("train", "drift_distance")
     if not curve:
         return None
@@ -77,7 +77,7 @@ def drift_distance(run: Run) -> Figure | None:
 
 
 @style.styled()
-def blend_weights(run: Run) -> Figure | None:
+def blend_weights(run: StoredRun) -> Figure | None:
     by_block = run.result.get("blend_weights")
     if not by_block:
         return None
@@ -96,7 +96,7 @@ def blend_weights(run: Run) -> Figure | None:
     return figure
 
 
-def uploads_by_round(run: Run) -> dict[int, int]:
+def uploads_by_round(run: StoredRun) -> dict[int, int]:
     """The values in each round's largest upload. Round 0 is the set-up."""
     found = {0: run.result.get("setup_upload_values", 0)}
     for event in run.rounds:
@@ -106,7 +106,7 @@ def uploads_by_round(run: Run) -> dict[int, int]:
 
 
 @style.styled()
-def traffic(run: Run) -> Figure | None:
+def traffic(run: StoredRun) -> Figure | None:
     uploads = uploads_by_round(run)
     if not any(uploads):  # the set-up alone is one number, and the table gives it
         return None

@@ -110,7 +110,7 @@ def _simulate(settings: Settings, out: Console, resumed: bool) -> None:
     out.print(f"Checking the data ({settings.dataset}) and the network ({settings.network_name})")
     catalog = catalog_of(settings)
     require_ray()
-    if settings.network == VIT:
+    if settings.network == VIT and not settings.backbone:
         find_weights(settings.model)
     nodes = max(count_clients(settings, catalog), 1)
     shares = share(settings, nodes, find_machines(settings.device))

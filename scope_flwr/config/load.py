@@ -76,7 +76,7 @@ def resolve(given: Mapping[str, Any]) -> Settings:
     for key, value in values.items():
         declared[key].check(value)
     traits = traits_of(method, lead, values["network"])
-    traits = dataclasses.replace(traits, reads=traits.reads | of_extensions.keys())
+    traits = dataclasses.replace(traits, reads=traits.reads.union(of_extensions))
     settings = Settings.of(_with_absolute_paths(values), traits)
     check_protection(settings, method.on(settings.network))
     check_task(settings)
@@ -166,6 +166,8 @@ def _kind_of_model(values: Mapping[str, Any]) -> dict[str, Any]:
         # The file's values are text. A closed-form head alone suits any adapters.
         if then.get("comm") != "0":
             found = {key: then[key] for key in _OF_THE_ADAPTERS if key in then}
+            if not extensions.PARTS.is_outside(then["adapter"]):  # Only a user names code to run.
+                found["adapter"] = then["adapter"]
     if "kronecker" in (values["expert_form"], found.get("expert_form")):
         # Muon's steps are sized for plain matrices.
         found |= {"optimizer": "adamw"} if values["optimizer"] == "muon" else {}

@@ -59,6 +59,8 @@ class Settings(
 
     @property
     def network_name(self) -> str:
+        if self.backbone and self.network == VIT:
+            return self.backbone
         return self.model if self.network in (VIT, *FROM_TIMM) else self.network
 
     @property
@@ -109,7 +111,8 @@ class Settings(
 
     @property
     def adapts(self) -> bool:
-        return self.blends or self.corrects or self.centres
+        has_users = bool(self.adaptation) and self.protocol == "unseen"
+        return self.blends or self.corrects or self.centres or has_users
 
     @property
     def averages_uploads(self) -> bool:
@@ -128,7 +131,9 @@ class Settings(
         return self if device == self.device else self.replace(device=device)
 
     def without_adaptation(self) -> "Settings":
-        return self.replace(ttablend_target="none", tta_correction=False, site_centring=False)
+        return self.replace(
+            ttablend_target="none", tta_correction=False, site_centring=False, adaptation=None
+        )
 
     def without_places(self) -> "Settings":
         """For a site, to which the coordinator's paths mean nothing."""
@@ -167,8 +172,6 @@ class Settings(
             )
         if self.head_init == "text" and self.protocol == "unlabelled":
             raise ScopeError("head_init=text does not go with protocol=unlabelled.")
-        if self.adapter == "lora" and "elma_temp" in self.traits.reads:
-            raise ScopeError("SCOPE matches and blends experts, so it cannot have adapter=lora.")
         if self.outer_optimizer == "adam" and self.outer_lr is None:
             raise ScopeError("outer_optimizer=adam needs an outer_lr, such as 0.001.")
         if self.network == "focalnet" and self.image_size % 4:

@@ -10,7 +10,6 @@ from scope_flwr.config import PACE, Settings, extensions, method_of, stored_sett
 from scope_flwr.config.components import user_code_digest
 from scope_flwr.config.groups.model import can_solve_own_head
 from scope_flwr.config.groups.run import CLASSIFICATION
-from scope_flwr.config.user_code import code_digest, source_of
 from scope_flwr.errors import ScopeError
 from scope_flwr.files import read_mapping
 from scope_flwr.migrations import ADDED_SETTINGS, STORED_ONLY
@@ -41,10 +40,6 @@ def identity(settings: Settings, data: str, backbone: list[Any]) -> str:
     method = method_of(settings)
     raised = [version for version in method.versions if version > 1]
     code = [RESULTS_VERSION, raised, user_code_digest(method)]
-    if settings.has_own_rule:
-        from scope_flwr.strategies.custom_rule import load_rule
-
-        code.append(code_digest(source_of(load_rule(settings.agg_strategy))))
     code += extensions.digests(settings.as_dict()).values()
     if settings.dp_epsilon:  # the private runs of release 0.2.0 had too little noise
         code.append(PRIVACY_VERSION)

@@ -25,7 +25,6 @@ from flwr.common import (
 
 import scope_flwr
 from scope_flwr import activity, wire
-from scope_flwr.config import PLACES, Settings, resolve
 from scope_flwr.deploy import logs, notices
 from scope_flwr.deploy.bundles import Bundle
 from scope_flwr.deploy.node_config import NodeConfig
@@ -37,8 +36,10 @@ from scope_flwr.deploy.policy import (
     check_training,
 )
 from scope_flwr.deploy.site_run import SiteRun
+from scope_flwr.deploy.site_settings import site_settings
 from scope_flwr.errors import ScopeError, SharedError, reported_as
 from scope_flwr.federation import secure_node
+from scope_flwr.federation.site_client import fit
 from scope_flwr.flower.messages import failure
 from scope_flwr.privacy import accounting
 from scope_flwr.privacy.identity import Identity
@@ -46,7 +47,6 @@ from scope_flwr.privacy.ledger import Ledger
 from scope_flwr.privacy.site_sum import SiteSum
 from scope_flwr.protocol import secure
 from scope_flwr.protocol.evaluation import CENSUS, GREETING, EvaluationRequest
-from scope_flwr.simulation.node import fit
 from scope_flwr.store.site_state import SiteState
 from scope_flwr.wire import Packet, Step
 
@@ -101,9 +101,7 @@ class _Request:
             raise SharedError(
                 f"It runs scope-flwr {scope_flwr.__version__}, and the server does not."
             )
-        if config.name not in str(address["settings"].get("sites")).split("+"):
-            raise SharedError("It is not one of this run's sites.")
-        self._settings = _own_settings(address["settings"], config, self._run)
+        self._settings = site_settings(address["settings"], config, self._run)
         about["method"] = self._settings.method
         check_model(config, self._settings, str(address["settings"]["model"]))
         if self._step.kind == wire.EVALUATE:
@@ -247,26 +245,6 @@ class _Request:
 def _result(packet: Packet, **more: Any) -> FitRes:
     arrays, header = wire.pack(packet)
     return FitRes(Status(Code.OK, ""), ndarrays_to_parameters(arrays), 0, header | more)
-
-
-def _own_settings(sent: Mapping[str, Any], config: NodeConfig, run: SiteRun) -> Settings:
-    """The run's settings, with the node's own answer to every question of place and consent."""
-    ours = (*PLACES, "model", "cache_gb", "device", "release_private_trunk")
-    ours += ("class_descriptions",)  # the server's alone, and it could name a file
-    theirs = {key: value for key, value in sent.items() if key not in ours}
-    cache = str(Path(config.state, "cache"))
-    try:
-        settings = resolve(theirs | {"cache_dir": cache, "device": config.device})
-    except ScopeError as error:  # about the server's own words
-        raise SharedError(f"It refuses the settings. {error}") from None
-    return settings.replace(
-        model=config.model or f"hf-hub:{str(sent['model']).removeprefix('hf-hub:')}",
-        release_private_trunk=config.release_private_trunk,
-        group_pattern=config.group_pattern or settings.group_pattern,
-        # An older way of reading could hide its patients, so only a run that began so keeps that.
-        data_reading=run.joined_with("data_reading") or "own",
-        init_from="an-earlier-run" if sent.get("init_from") else None,  # only that there is one
-    )
 
 
 def log(config: NodeConfig, text: str, echo: bool = True) -> None:

@@ -14,7 +14,7 @@ from scope_flwr.wire import Step
 
 def check_model(config: NodeConfig, settings: Settings, model: str) -> None:
     """`model` is the backbone as the run names it."""
-    backbone = (
+    backbone = settings.backbone or (
         model.removeprefix("hf-hub:") if settings.network in (VIT, *FROM_TIMM) else settings.network
     )
     if config.allow_methods is not None and settings.method not in config.allow_methods:

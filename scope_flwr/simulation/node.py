@@ -3,22 +3,30 @@
 import json
 import os
 import traceback
-from typing import TYPE_CHECKING
 
+from flwr.app import Context, Message
+from flwr.clientapp import ClientApp
 from flwr.common import FitIns, FitRes
 
 from scope_flwr.config import Settings, stored_settings
 from scope_flwr.errors import ScopeError, explain
 from scope_flwr.federation import secure_node
 from scope_flwr.federation.methods import client_class
-from scope_flwr.flower.messages import failure
+from scope_flwr.federation.site_client import fit
+from scope_flwr.flower.messages import failure, replied
 from scope_flwr.imports import load_torch
 from scope_flwr.privacy.identity import Identity
 from scope_flwr.privacy.site_sum import SiteSum
 from scope_flwr.store.folder import RunFolder
 
-if TYPE_CHECKING:
-    from scope_flwr.clients.base import Site
+# For the Ray workers of `scope-flwr run`. Under `flwr run`, client_app.py calls `answer`.
+app = ClientApp()
+
+
+@app.train()
+def train(message: Message, context: Context) -> Message:
+    """Answer one of Flower's messages."""
+    return replied(message, answer)
 
 
 def answer(ins: FitIns) -> FitRes:
@@ -46,12 +54,6 @@ def answer(ins: FitIns) -> FitRes:
     except Exception as error:  # such as a mistake in a user's own client
         traceback.print_exc()
         return failure(explain(error))
-
-
-def fit(settings: Settings, site: "Site", ins: FitIns) -> FitRes:
-    from scope_flwr.training.runtime import backbone_of
-
-    return client_class(settings)(settings, site, backbone_of(settings)).to_client().fit(ins)
 
 
 def _warm_up(settings: Settings) -> FitRes:

@@ -66,6 +66,6 @@ class RayWorkers:
 
 
 def _client_app() -> ClientApp:
-    from scope_flwr.client_app import app
+    from scope_flwr.simulation.node import app
 
     return app

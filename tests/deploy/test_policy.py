@@ -94,7 +94,7 @@ def test_a_method_that_does_not_train_cannot_be_asked_to(sites, kind):
 def test_a_run_cannot_ask_whether_a_file_exists(sites, tmp_path):
     sites.tamper = lambda _, ins: rewritten(ins, method=str(tmp_path / "Smith, J.png"))
     (tmp_path / "Smith, J.png").touch()
-    with pytest.raises(ScopeError, match="names several methods"):
+    with pytest.raises(ScopeError, match="method must be a plain name"):
         sites.train()
 
 

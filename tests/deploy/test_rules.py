@@ -7,7 +7,6 @@ from cryptography import x509
 from flwr.common import FitIns, ndarrays_to_parameters
 
 import scope_flwr
-from scope_flwr.client_app import _is_virtual
 from scope_flwr.deploy.bundles import Bundle, write_bundles
 from scope_flwr.deploy.node_config import NodeConfig
 from scope_flwr.errors import ScopeError
@@ -56,13 +55,6 @@ def test_a_run_id_is_no_path(sites, tmp_path):
     with pytest.raises(ScopeError, match="run id"):
         sites.train()
     assert not list(tmp_path.rglob("elsewhere"))
-
-
-def test_a_real_node_with_partition_keys_is_not_virtual():
-    class Context:
-        node_config = {"partition-id": 0, "num-partitions": 2}  # noqa: RUF012
-
-    assert not _is_virtual(Context)
 
 
 def test_only_the_node_config_consents(sites, tmp_path):

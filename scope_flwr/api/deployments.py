@@ -3,7 +3,7 @@
 import json
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -29,7 +29,22 @@ LINK_SILENCE_SECONDS = 30
 QUIET_SECONDS = 20  # after which it says what the sites are doing
 
 
-def run_deployed(coordinator: Path, settings: Settings, out: Console, resumed: bool) -> None:
+def run_deployed(
+    coordinator: Path,
+    settings: Settings,
+    out: Console,
+    resumed: bool,
+    on_poll: Callable[[], None] = lambda: None,
+) -> None:
+    """Submit a run to the coordinator's SuperLink, and show its progress until it ends.
+
+    Args:
+        coordinator: The coordinator's folder, as `deploy init` wrote it.
+        settings: The run's settings, which name its sites and its folder.
+        out: Where the progress is shown.
+        resumed: Whether the run has begun before, and goes on from its checkpoint.
+        on_poll: Called several times a second, for example to pass new events on.
+    """
     bundle, folder = Bundle.open(coordinator, "coordinator"), RunFolder.of(settings)
     known = bundle.sites()
     if not settings.sites or set(settings.site_names) - set(known):
@@ -54,6 +69,7 @@ def run_deployed(coordinator: Path, settings: Settings, out: Console, resumed: b
         def is_over() -> bool:
             over = folder.result() is not None or folder.error() is not None
             watcher.show_news()
+            on_poll()
             if time.monotonic() - watcher.last_shown > QUIET_SECONDS:
                 watcher.show(link.sites())
             return over

@@ -60,27 +60,27 @@ def write_preview(catalog: Catalog, size: int, rule: Intensity, folder: Path) ->
 
 
 def _by_class(catalog: Catalog) -> dict[tuple[str, str], list[Sample]]:
-    found = defaultdict(list)
+    by_class = defaultdict(list)
     for sample in sorted(catalog.samples, key=_position):
         for name in _classes_of(sample, catalog.classes):
-            found[sample.domain, name].append(sample)
-    return found
+            by_class[sample.domain, name].append(sample)
+    return by_class
 
 
 def _classes_of(sample: Sample, classes: Sequence[str]) -> Iterator[str]:
     if not sample.present:
         yield classes[sample.label] if sample.label >= 0 else _UNLABELLED
     elif 1 in sample.present:
-        yield from (name for name, said in zip(classes, sample.present, strict=True) if said == 1)
+        yield from (name for name, value in zip(classes, sample.present, strict=True) if value == 1)
     else:
         yield _NO_FINDING if 0 in sample.present else _UNLABELLED
 
 
 def _with_mask(picture: Image.Image, sample: Sample, masks: Masks) -> Image.Image:
-    found = attempt(sample.name, lambda: masks.read(sample))
-    if isinstance(found, ScopeError):  # the command's list of problems names it
+    full = attempt(sample.name, lambda: masks.read(sample))
+    if isinstance(full, ScopeError):  # the command's list of problems names it
         return picture
-    mask = np.asarray(Image.fromarray(found).resize(picture.size, Image.Resampling.NEAREST))
+    mask = np.asarray(Image.fromarray(full).resize(picture.size, Image.Resampling.NEAREST))
     pixels = np.array(overlay(picture, np.where(mask == IGNORED, 0, mask)))
     pixels[(mask == IGNORED) & (np.indices(mask.shape).sum(axis=0) % 4 == 0)] = 128
     return Image.fromarray(pixels)
@@ -98,7 +98,7 @@ def _stem(sample: Sample) -> str:
 
 
 def _unused(parent: Path, name: str, taken: set[str], ending: str = "") -> Path:
-    """A path directly in `parent` that is not yet `taken`, whatever a table's cell may hold."""
+    """Return a safe path for `name` directly in `parent` that is not yet `taken`, and take it."""
     name = re.sub(r'[\x00-\x1f/\\:*?"<>|]', "_", name)
     name = name.encode(errors="replace")[:_LONGEST].decode(errors="ignore").strip(". ") or "_"
     path, number = parent / f"{name}{ending}", 1

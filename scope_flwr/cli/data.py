@@ -66,7 +66,7 @@ def data(
         written = write_preview(catalog, settings.image_size, fitted.applied, preview)
         catalog.add([note(f"Wrote {written:,} pictures to {preview}.")])
     if as_json:
-        found = {
+        report = {
             "counts": catalog.counts(),
             "problems": [asdict(problem) for problem in catalog.problems],
             "read": catalog.notes,
@@ -74,7 +74,7 @@ def data(
             "groups": _groups(catalog),
             "unlabelled": sum(sample.label < 0 for sample in catalog.samples),
         }
-        typer.echo(json.dumps(found, indent=2))
+        typer.echo(json.dumps(report, indent=2))
     else:
         _show(catalog)
     if any(problem.level == "error" for problem in catalog.problems):

@@ -35,7 +35,12 @@ class _Member:
 
 
 def open_archive(archive: Path, cache: Cache) -> tuple[Hold, Path]:
-    """Return a hold on the unpacked files, and their folder, which is named after the archive."""
+    """Unpack an archive into the cache, unless it is there already.
+
+    Returns:
+        A hold that keeps the files in the cache, and their folder, which is named after the
+            archive.
+    """
     stem = re.sub(r"(\.tar)?\.\w+$", "", archive.name, flags=re.IGNORECASE).strip(".") or "data"
     inside = Path("files", stem)
     key = entry_key("archive", [str(archive.resolve()), stem, file_stamp(archive)])

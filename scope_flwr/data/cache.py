@@ -52,10 +52,16 @@ class Hold:
         self._release = weakref.finalize(self, _release, lock, os.getpid())
 
     def close(self) -> None:
+        """Let the cache evict the entry. Closing it twice does no harm."""
         self._release()
 
 
 class Cache:
+    """The cache in `folder`, which evicts its least recently used entries to stay in `max_gb`.
+
+    Several processes may use one cache at the same time.
+    """
+
     def __init__(self, folder: Path, max_gb: float) -> None:
         self.folder = Path(folder).expanduser().absolute()
         self.max_gb = max_gb
@@ -66,7 +72,7 @@ class Cache:
 
     @property
     def size(self) -> int:
-        """Bytes in use."""
+        """The number of bytes in use."""
         return _folder_size(self._entries)
 
     def clear(self) -> int:
@@ -80,7 +86,13 @@ class Cache:
             return max(0, before - self.size)
 
     def get(self, key: str, build: Callable[[Path], None], size: Callable[[], int]) -> Hold:
-        """Hold the entry `key`. If it is absent, make room for `size()` bytes and build it."""
+        """Return a hold on the entry `key`, and build the entry first if it is absent.
+
+        Args:
+            key: the entry's name, from `entry_key`.
+            build: writes the entry's files into the empty folder that it is given.
+            size: gives the bytes to make room for. It is called only if the entry must be built.
+        """
         entry = self._entries / key
         with self._explained():
             with self._guard():

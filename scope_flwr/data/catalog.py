@@ -11,7 +11,7 @@ import numpy as np
 
 from scope_flwr.config.groups.run import CLASSIFICATION
 from scope_flwr.data.cache import Hold
-from scope_flwr.data.names import Lookup, Names, fold, look_alikes, some, spelt
+from scope_flwr.data.names import Lookup, Names, as_shown, fold, look_alikes, some
 from scope_flwr.data.options import Form
 from scope_flwr.errors import ScopeError, suggest
 
@@ -21,16 +21,31 @@ Unpack = Callable[[str, str, int], Iterator[bytes | np.ndarray | None]]
 
 @dataclass(frozen=True, slots=True)
 class Sample:
-    name: str  # what to show a user
+    """One image of a catalog, with all that is known of it but its pixels.
+
+    Attributes:
+        name: what a message calls it.
+        label: its class, as an index into the catalog's classes, or −1 if it has none. With
+            findings or masks, it is only the class under which the image is filed for splitting.
+        split: "train", "val" or "test" if the data set says so, and else "".
+        group: its patient or object, whose images must stay together, or "".
+        path: the image's file, or the shard into which it is packed.
+        row: its row in that shard, or −1 if it is a file by itself.
+        column: the shard's column of images.
+        present: with findings or masks, a signed byte for each class: 1, 0, or −1 for unknown.
+        masks: the files of its mask.
+        unpack: the function that fetches images from its shard, if it is in one.
+    """
+
+    name: str
     domain: str
-    label: int  # index into the classes, or -1
-    split: str = ""  # "", "train", "val" or "test"
+    label: int
+    split: str = ""
     group: str = ""
-    path: str = ""  # the image file, or the shard
-    row: int = -1  # the row in a shard
-    column: str = ""  # the shard's column of images
-    # In the other tasks `label` only sorts images for splitting, and these say what they show.
-    present: bytes = b""  # for each class a signed byte: 1, 0, or −1 for unknown
+    path: str = ""
+    row: int = -1
+    column: str = ""
+    present: bytes = b""
     masks: tuple[str, ...] = ()
     unpack: Unpack | None = field(default=None, repr=False, compare=False)
 
@@ -47,54 +62,80 @@ class Masks(Protocol):
 
 @dataclass(frozen=True)
 class Problem:
+    """Something to tell the user about the data. An error stops a run, and the others do not.
+
+    `kind` is a short fixed word for programs, such as "missing-file".
+    """
+
     level: Literal["error", "warning", "note"]
     kind: str
     message: str
 
 
 def note(message: str) -> Problem:
-    """What was understood. It travels with the problems until the catalog is built."""
+    """Make a note of how something was understood.
+
+    Notes travel with the problems until `Catalog.add` sets them apart.
+    """
     return Problem("note", "read", message)
 
 
 @dataclass
 class Catalog:
+    """A data set's images, domains and classes, before any image has been decoded.
+
+    Attributes:
+        problems: the errors and warnings that came up while it was read.
+        notes: sentences that say how the files were understood.
+        mask_classes: gives the samples' masks, if the task is segmentation.
+    """
+
     domains: list[str]
     classes: list[str]
     samples: list[Sample]
     problems: list[Problem] = field(default_factory=list)
     # Keeps unpacked or generated files in the cache for as long as the catalog is in use.
     holds: list[Hold] = field(default_factory=list, repr=False, compare=False)
-    notes: list[str] = field(default_factory=list)  # how it was read
+    notes: list[str] = field(default_factory=list)
     task: str = CLASSIFICATION
     mask_classes: Masks | None = None
 
-    def add(self, found: Iterable[Problem]) -> None:
-        found = list(found)
-        self.notes = [*self.notes, *(own.message for own in found if own.level == "note")]
-        self.problems = [*self.problems, *(own for own in found if own.level != "note")]
+    def add(self, problems: Iterable[Problem]) -> None:
+        """Add the notes among `problems` to `notes`, and the errors and warnings to `problems`."""
+        problems = list(problems)
+        self.notes = [
+            *self.notes,
+            *(problem.message for problem in problems if problem.level == "note"),
+        ]
+        self.problems = [
+            *self.problems,
+            *(problem for problem in problems if problem.level != "note"),
+        ]
 
     def counts(self) -> dict[str, dict[str, int]]:
         """Count labelled images by domain and class, zeros included."""
-        found = Counter((sample.domain, sample.label) for sample in self.samples)
+        images = Counter((sample.domain, sample.label) for sample in self.samples)
         if self.task != CLASSIFICATION:
-            found = Counter()
+            images = Counter()
             for (domain, present), times in Counter(
                 (s.domain, s.present) for s in self.samples
             ).items():
-                found.update({(domain, n): times for n, value in enumerate(present) if value == 1})
+                images.update({(domain, n): times for n, value in enumerate(present) if value == 1})
         return {
-            domain: {name: found[domain, label] for label, name in enumerate(self.classes)}
+            domain: {name: images[domain, label] for label, name in enumerate(self.classes)}
             for domain in self.domains
         }
 
     def splits(self) -> dict[str, dict[str, int]]:
         """Count labelled images by domain and by the split that the data gives them."""
-        found = Counter((s.domain, s.split or "none") for s in self.samples if s.label >= 0)
+        images = Counter((s.domain, s.split or "none") for s in self.samples if s.label >= 0)
         names = ("train", "val", "test", "none")
-        return {d: {name: found[d, name] for name in names if found[d, name]} for d in self.domains}
+        return {
+            d: {name: images[d, name] for name in names if images[d, name]} for d in self.domains
+        }
 
     def find_domain(self, name: str) -> str:
+        """Return the domain that `name` means, however it is spelt, or raise a ScopeError."""
         if (place := Lookup(self.domains)(name)) < 0:
             sweep = " One run takes one, and a study several." if "," in name else ""
             raise ScopeError(
@@ -103,19 +144,30 @@ class Catalog:
         return self.domains[place]
 
     def find_domains(self, written: str, joiner: str) -> list[str]:
-        """Of names that are joined by a sign, which one of them may also hold."""
-        lookup, parts, found = Lookup(self.domains), written.split(joiner), []
+        """Return the domains in a text such as `photo+sketch`. A name may itself hold `joiner`."""
+        lookup, parts, domains = Lookup(self.domains), written.split(joiner), []
         while parts:
             fits = (n for n in range(len(parts), 1, -1) if lookup(joiner.join(parts[:n])) >= 0)
             length = next(fits, 1)
-            found.append(self.find_domain(joiner.join(parts[:length])))
+            domains.append(self.find_domain(joiner.join(parts[:length])))
             del parts[:length]
-        return found
+        return domains
 
 
 @dataclass(frozen=True, slots=True)
 class Entry:
-    """An image as a reader finds it, with names spelled as in the source."""
+    """One image as a reader lists it, with its domain and label spelt as in the files.
+
+    `build_catalog` merges the spellings, and turns entries into samples. The fields that are not
+    listed here are as in `Sample`.
+
+    Attributes:
+        label: the name of its class, or a cell of joined findings, or "".
+        split: it may also be "full", for a folder or list that repeats the other splits.
+        file_name: what an image in a shard was called before it was packed.
+        findings: each finding's name and value, where a table has a column for each.
+        table: the table that lists it, for messages.
+    """
 
     name: str
     path: str
@@ -125,26 +177,27 @@ class Entry:
     group: str = ""
     row: int = -1
     column: str = ""
-    file_name: str = ""  # the original name of an image inside a shard
-    findings: tuple[tuple[str, int], ...] = ()  # from a column for each
+    file_name: str = ""
+    findings: tuple[tuple[str, int], ...] = ()
     present: bytes = b""
     masks: tuple[str, ...] = ()
-    table: str = ""  # the file that lists it, for messages
+    table: str = ""
     unpack: Unpack | None = None
 
     def as_sample(self, domain: str, label: int) -> Sample:
+        """Return the sample, given its domain's chosen spelling and its class's index."""
         split = "" if self.split == "full" else self.split
         place = (self.path, self.row, self.column)
         rest = (self.present, self.masks, self.unpack)
         return Sample(self.name, domain, label, split, self.group, *place, *rest)
 
 
-def build_catalog(entries: Sequence[Entry], problems: Sequence[Problem], form: Form) -> Catalog:
+def build_catalog(entries: Sequence[Entry], problems: Sequence[Problem], options: Form) -> Catalog:
     """Merge spellings, number the classes and count each file once."""
     problems = list(problems)
-    entries = with_groups(_count_once(entries, problems), form, problems)
-    domains = _names(entries, "domain", form, problems)
-    classes = _names(entries, "label", form, problems)
+    entries = with_groups(_count_once(entries, problems), options, problems)
+    domains = _names(entries, "domain", options, problems)
+    classes = _names(entries, "label", options, problems)
     places = {label: classes.index(label) for label in {entry.label for entry in entries} if label}
     shown = {domain: domains.of(domain) for domain in {entry.domain for entry in entries}}
     samples = [
@@ -155,36 +208,38 @@ def build_catalog(entries: Sequence[Entry], problems: Sequence[Problem], form: F
     return catalog
 
 
-def with_groups(entries: list[Entry], form: Form, problems: list[Problem]) -> list[Entry]:
-    if form.group_pattern:
-        return _group_by_name(entries, form.group_pattern, problems)
+def with_groups(entries: list[Entry], options: Form, problems: list[Problem]) -> list[Entry]:
+    """Apply `group_pattern` if it is set. Otherwise warn if only some images have a group."""
+    if options.group_pattern:
+        return _group_by_name(entries, options.group_pattern, problems)
     if 0 < len(ungrouped := [entry.name for entry in entries if not entry.group]) < len(entries):
         message = f"{len(ungrouped)} images have no group, unlike the rest: {some(ungrouped, 3)}."
         problems.append(Problem("warning", "ungrouped", message))
     return entries
 
 
-def _names(entries: Sequence[Entry], role: str, form: Form, problems: list[Problem]) -> Names:
-    """Class folders that lie side by side stay apart, however alike their names are.
+def _names(entries: Sequence[Entry], role: str, options: Form, problems: list[Problem]) -> Names:
+    """Merge the spellings of the domains or of the labels, as `role` says, and report merges.
 
-    Such domains do not, for one would then be held out while the other trains.
+    Class folders that lie side by side stay apart, however alike their names are. Such domains are
+    merged, because one would otherwise be held out while the other trains.
     """
     written = [name for entry in entries if (name := getattr(entry, role))]
     beside: dict[object, set[str]] = defaultdict(set)
     if alike := look_alikes(written):
         for name, folder in {(getattr(e, role), PurePosixPath(e.path).parent) for e in entries}:
-            for own in (folder, *folder.parents):
-                if name and spelt(own.name) == spelt(name):
-                    beside[own.parent].add(name)
-    in_folders = {spelt(name) for own in beside.values() for name in own}
-    if role == "domain" or not form.rules.keeps_like_folders_apart:
+            for level in (folder, *folder.parents):
+                if name and as_shown(level.name) == as_shown(name):
+                    beside[level.parent].add(name)
+    in_folders = {as_shown(name) for level in beside.values() for name in level}
+    if role == "domain" or not options.rules.keeps_like_folders_apart:
         beside.clear()
-    if not form.merge_spellings:
+    if not options.merge_spellings:
         beside[None] = set(written)
     if role == "label":  # each domain has one vote on the spelling
         written = [label for _, label in {(e.domain, e.label) for e in entries if e.label}]
     names = Names(written, beside.values())
-    for spellings in alike if form.merge_spellings else []:
+    for spellings in alike if options.merge_spellings else []:
         listed = " and ".join(map(repr, spellings))
         if len(set(map(names.index, spellings))) > 1:
             message = f"{listed} are folders side by side, so they stay apart."

@@ -48,7 +48,10 @@ def check_catalog(catalog: Catalog) -> list[Problem]:
 
 
 def unrelated_domains(classes: Mapping[str, Sequence[str]]) -> str:
-    """Describe domains that fall into sets with no class in common, or return ""."""
+    """Return a message if the domains fall into sets that share no class, and else "".
+
+    `classes` has the names of each domain's classes.
+    """
     labelled = {domain: set(names) for domain, names in classes.items() if names}
     linked = set(next(iter(labelled.values()), ()))
     for _ in labelled:
@@ -80,7 +83,7 @@ def check_duplicates(catalog: Catalog, digests: Sequence[str]) -> list[Problem]:
     copies = defaultdict(list)
     for sample, digest in zip(catalog.samples, digests, strict=True):
         copies[digest].append(sample)
-    found = defaultdict(list)
+    by_place = defaultdict(list)
     for same in copies.values():
         if len(same) < 2:
             continue
@@ -88,10 +91,10 @@ def check_duplicates(catalog: Catalog, digests: Sequence[str]) -> list[Problem]:
         if not where and len({sample.label for sample in same}) > 1:
             where = f"more than one class of {same[0].domain}"
         if where:
-            found[where].append(" = ".join(sample.name for sample in same[:3]))
+            by_place[where].append(" = ".join(sample.name for sample in same[:3]))
     return [
         Problem("warning", "duplicate", f"{len(names)} images are in {where}: {some(names, 3)}.")
-        for where, names in found.items()
+        for where, names in by_place.items()
     ]
 
 
@@ -100,13 +103,13 @@ def _check_groups(samples: Sequence[Sample]) -> list[Problem]:
     for sample in samples:
         if sample.group:
             members[sample.group].append(sample)
-    found = defaultdict(list)
+    by_place = defaultdict(list)
     for group, same in members.items():
         if where := _spread(same):
-            found[where].append(group)
+            by_place[where].append(group)
     return [
         Problem("warning", "split-group", f"{len(groups)} groups are in {where}: {some(groups)}.")
-        for where, groups in found.items()
+        for where, groups in by_place.items()
     ]
 
 

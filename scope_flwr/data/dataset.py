@@ -38,7 +38,18 @@ class BlankImages(ScopeError):
 
 @dataclass(eq=False)
 class Dataset:
-    """Sample `i` of the catalog is `np.load(images_path, mmap_mode="r")[rows[i]]`."""
+    """A catalog with its decoded images, which stay in the cache until it is closed.
+
+    Sample `i` of the catalog is `np.load(images_path, mmap_mode="r")[rows[i]]`.
+
+    Attributes:
+        images_path: a file of uint8 [images, size, size, 3].
+        labels: each sample's `label`.
+        digests: a hash of each sample's pixels.
+        fingerprint: a hash of all pixels, labels, domains, splits and groups, but of no path.
+        window: the setting `window`, with any ranges that were fitted to the images.
+        masks_path: a file of uint8 [images, size, size] with the same rows, if there are masks.
+    """
 
     catalog: Catalog
     images_path: Path
@@ -46,11 +57,12 @@ class Dataset:
     labels: np.ndarray
     digests: list[str]
     fingerprint: str
-    window: str = AUTO  # the setting, with whatever ranges were fitted to the images
-    masks_path: Path | None = None  # it has the same rows
+    window: str = AUTO
+    masks_path: Path | None = None
     holds: list[Hold] = field(default_factory=list, repr=False)
 
     def group_numbers(self, indices: np.ndarray) -> np.ndarray | None:
+        """Return `group_numbers` of the samples at `indices`."""
         return group_numbers([self.catalog.samples[index] for index in indices])
 
     def close(self) -> None:
@@ -66,11 +78,14 @@ class Dataset:
 
 
 def group_numbers(samples: Sequence[Sample]) -> np.ndarray | None:
-    """A number for each sample's group, if any has one. One without gets its own, below 0."""
+    """Number the samples' groups from 0, or return None if no sample has a group.
+
+    Each sample without a group gets a negative number that no other has.
+    """
     groups = [sample.group for sample in samples]
     numbers = {group: n for n, group in enumerate(dict.fromkeys(filter(None, groups)))}
-    found = [numbers.get(group, -1 - place) for place, group in enumerate(groups)]
-    return np.array(found, np.int64) if numbers else None
+    by_sample = [numbers.get(group, -1 - place) for place, group in enumerate(groups)]
+    return np.array(by_sample, np.int64) if numbers else None
 
 
 def load_dataset(
@@ -110,8 +125,8 @@ def load_dataset(
     hold, digests, failed = _decoded(stored, size, fitted.applied, cache)
     bad = [cause for sample, cause in failed if sample.domain not in unused]
     try:
-        problems = [own for own in catalog.problems if own.kind != BAD_MASK]
-        bad += [own.message for own in catalog.problems if own.kind == BAD_MASK]
+        problems = [p for p in catalog.problems if p.kind != BAD_MASK]
+        bad += [p.message for p in catalog.problems if p.kind == BAD_MASK]
         if bad and skip_bad_images:
             message = f"Skipped {len(bad)} bad images: {some(text.rstrip('.') for text in bad)}."
             problems.append(Problem("warning", "skipped", message))
@@ -124,8 +139,8 @@ def load_dataset(
         raise_errors(problems, advice if bad and not skip_bad_images else "")
         holds, outlines = [hold], [""] * len(stored)
         if catalog.mask_classes:
-            own, outlines = cached_masks(stored, catalog.mask_classes, size, cache)
-            holds.append(own)
+            of_masks, outlines = cached_masks(stored, catalog.mask_classes, size, cache)
+            holds.append(of_masks)
     except BaseException:
         hold.close()
         raise
@@ -210,9 +225,9 @@ def _write(samples: Sequence[Sample], size: int, intensity: Intensity, folder: P
 
 
 def _fingerprint(catalog: Catalog, digests: Sequence[str], outlines: Sequence[str]) -> str:
-    facts = sorted(
+    fields = sorted(
         (fold(s.domain), digest + s.present.hex() + outline, s.label, s.split, s.group)
         for s, digest, outline in zip(catalog.samples, digests, outlines, strict=True)
     )
     classes = [fold(name) for name in catalog.classes]
-    return hashlib.sha256(json.dumps([classes, facts]).encode()).hexdigest()
+    return hashlib.sha256(json.dumps([classes, fields]).encode()).hexdigest()

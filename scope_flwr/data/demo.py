@@ -31,9 +31,14 @@ def open_demo(cache: Cache, task: str = CLASSIFICATION) -> Hold:
 
 
 def write_demo(folder: Path, task: str = CLASSIFICATION) -> None:
-    """To segment, a digit's strokes are its mask. For findings, some digits share a canvas."""
+    """Draw the demo for `task` into `folder`.
+
+    For segmentation, a digit's strokes are its mask. For findings, four digits share a canvas.
+    """
     drawn = list(_digits())
-    files = {f"{domain}/{digit}/{number:02}.png": own[0] for (domain, digit, number), own in drawn}
+    files = {
+        f"{domain}/{digit}/{number:02}.png": pair[0] for (domain, digit, number), pair in drawn
+    }
     if task == SEGMENTATION:
         files = {}
         for (domain, digit, number), (image, ink) in drawn:
@@ -41,7 +46,7 @@ def write_demo(folder: Path, task: str = CLASSIFICATION) -> None:
             files[f"{domain}/masks/{digit}-{number:02}.png"] = ink.point(lambda v: 255 * (v > 127))
     if task == MULTILABEL:
         files, rows = {}, ["path,labels,domain"]
-        for domain, number, canvas, digits in _canvases({key: own[0] for key, own in drawn}):
+        for domain, number, canvas, digits in _canvases({key: pair[0] for key, pair in drawn}):
             files[f"{domain}/{number:03}.png"] = canvas
             rows.append(f"{domain}/{number:03}.png,{'|'.join(map(str, digits))},{domain}")
         folder.mkdir(parents=True, exist_ok=True)
@@ -66,11 +71,11 @@ def _digits() -> Iterator[tuple[Key, Drawn]]:
                 "photo": _photo(written[PER_CLASS + number], photos[number % 2], rng),
                 "outline": _outline(digit, rng),
             }
-            yield from (((domain, digit, number), own) for domain, own in images.items())
+            yield from (((domain, digit, number), drawn) for domain, drawn in images.items())
 
 
 def _canvases(images: dict[Key, Image.Image]) -> Iterator[tuple[str, int, Image.Image, list[int]]]:
-    """Four of the first five digits each, with repeats."""
+    """Yield canvases of four digits from 0 to 4, each with its domain, number and digits."""
     for domain in sorted({key[0] for key in images}):
         rng = derive_rng("canvases", domain)
         for number in range(10 * PER_CLASS):

@@ -15,21 +15,30 @@ Compute = Callable[[np.ndarray], Iterator[np.ndarray]]  # rows → their feature
 
 
 class FeatureFile:
-    """Each record has a checksum, so one that is absent, torn or damaged is computed again.
+    """The frozen backbone's features for one file of decoded images.
 
-    Processes need no lock: two that write one record write the same features.
+    Each record has a checksum, so one that is absent, torn or damaged is computed again. Processes
+    need no lock, because two that write one record write the same features.
     """
 
     def __init__(
         self, cache: Cache, images: Path, count: int, width: int, maker: Iterable[object]
     ) -> None:
-        """`images` is a file of `count` decoded images. `maker` is all else that matters."""
+        """Open the entry for `images`, which is a file of `count` decoded images.
+
+        `width` is the length of a vector. `maker` lists all else that the features depend on, such
+        as the weights' fingerprint.
+        """
         self._record = np.dtype([("features", "<f4", (width,)), ("check", "<u4")])
         self._size = count * self._record.itemsize
         key = entry_key("features", [images.parent.name, count, width, *maker])
         self._hold = cache.get(key, lambda folder: (folder / _FILE).touch(), lambda: self._size)
 
     def get(self, rows: np.ndarray, compute: Compute) -> np.ndarray:
+        """Return float32 [rows, width].
+
+        `compute` is called for the rows that are not yet stored.
+        """
         records = np.zeros(len(rows), self._record)
         length = self._record.itemsize
         descriptor = os.open(self._hold.path / _FILE, os.O_RDWR | os.O_CREAT, 0o600)
@@ -49,6 +58,7 @@ class FeatureFile:
         return records["features"].copy()
 
     def close(self) -> None:
+        """Let the cache evict the features."""
         self._hold.close()
 
 

@@ -26,26 +26,29 @@ def is_hub_id(source: str) -> bool:
     )
 
 
-def fetch_dataset(repo_id: str, form: Form) -> tuple[Path, list[Path]]:
-    """Return a data set's folder and its Parquet files. A whole local copy needs no network."""
+def fetch_dataset(repo_id: str, options: Form) -> tuple[Path, list[Path]]:
+    """Return a hub data set's folder and its Parquet files, downloading them if need be.
+
+    A whole local copy needs no network.
+    """
     from huggingface_hub import constants, errors, list_repo_files, snapshot_download
 
     def snapshot(revision: str | None, names: Sequence[str] = ()) -> Path:
         """Without `names`, the local copy."""
         wanted = list(map(glob.escape, names)) or "*.parquet"
-        options: dict[str, Any] = {"allow_patterns": wanted, "local_files_only": not names}
-        return Path(snapshot_download(repo_id, repo_type="dataset", revision=revision, **options))
+        keywords: dict[str, Any] = {"allow_patterns": wanted, "local_files_only": not names}
+        return Path(snapshot_download(repo_id, repo_type="dataset", revision=revision, **keywords))
 
-    revisions = [form.dataset_revision] if form.dataset_revision else [None, _CONVERTED]
+    revisions = [options.dataset_revision] if options.dataset_revision else [None, _CONVERTED]
     gaps: list[str] = []
     for revision in revisions:
-        with suppress(OSError, ValueError, _Absent):
+        with suppress(OSError, ValueError, _NoSuchConfig):
             folder = snapshot(revision)
             names = [str(p.relative_to(folder)) for p in folder.rglob("*.parquet") if p.exists()]
             # What lies here may be only the configs that were asked for before.
             is_sure = constants.HF_HUB_OFFLINE or not any(map(_config, names))
-            is_sure = is_sure or form.dataset_config not in (None, "all")
-            shards = [folder / name for name in _chosen(repo_id, names, form)] if is_sure else []
+            is_sure = is_sure or options.dataset_config not in (None, "all")
+            shards = [folder / name for name in _chosen(repo_id, names, options)] if is_sure else []
             gaps = gaps or missing_shards(shards)
             if shards and not missing_shards(shards):
                 return folder, shards
@@ -62,13 +65,13 @@ def fetch_dataset(repo_id: str, form: Form) -> tuple[Path, list[Path]]:
     try:
         for revision in revisions:
             files = list_repo_files(repo_id, repo_type="dataset", revision=revision)
-            if names := _chosen(repo_id, [n for n in files if n.endswith(".parquet")], form):
+            if names := _chosen(repo_id, [n for n in files if n.endswith(".parquet")], options):
                 folder = snapshot(revision, names)
                 break
     except ScopeError:
         raise
     except errors.RevisionNotFoundError as error:
-        if form.dataset_revision:
+        if options.dataset_revision:
             raise ScopeError(f"{repo_id} has no dataset_revision={revision}.") from error
         names = []
     except errors.GatedRepoError as error:
@@ -92,24 +95,26 @@ def fetch_dataset(repo_id: str, form: Form) -> tuple[Path, list[Path]]:
     return folder, shards
 
 
-class _Absent(ScopeError):
+class _NoSuchConfig(ScopeError):
     pass
 
 
 def _config(name: str) -> str:
-    """The folder that a shard is in, unless that says nothing."""
-    found = domain_from(part.removeprefix("partial-") for part in reversed(Path(name).parent.parts))
-    return "" if found == "data" else found
+    """Return the config of the shard at the path `name`, or "" if its folders name none."""
+    folder = domain_from(
+        part.removeprefix("partial-") for part in reversed(Path(name).parent.parts)
+    )
+    return "" if folder == "data" else folder
 
 
-def _chosen(repo_id: str, names: Sequence[str], form: Form) -> list[str]:
-    configs, stated = sorted({_config(name) or "default" for name in names}), form.dataset_config
-    if stated is None and len(configs) > 1 and form.rules.asks_for_hub_config:
+def _chosen(repo_id: str, names: Sequence[str], options: Form) -> list[str]:
+    configs, stated = sorted({_config(name) or "default" for name in names}), options.dataset_config
+    if stated is None and len(configs) > 1 and options.rules.asks_for_hub_config:
         raise ScopeError(
             f"The hub data set {repo_id} has several configs: {some(configs, 20)}. Choose one, as "
             f"in dataset_config={configs[0]}. If they are its domains, give dataset_config=all."
         )
     wanted = configs if stated in (None, "all") or not names else str(stated).split("+")
     for name in set(wanted) - set(configs):
-        raise _Absent(f"{repo_id} has no dataset_config={name}. {suggest(name, configs)}")
+        raise _NoSuchConfig(f"{repo_id} has no dataset_config={name}. {suggest(name, configs)}")
     return sorted(name for name in names if (_config(name) or "default") in wanted)

@@ -40,19 +40,20 @@ def fold(name: str) -> str:
     return unicodedata.normalize("NFC", re.sub(r"(?<!\d) | (?!\d)", "", text))
 
 
-def spelt(name: str) -> str:
+def as_shown(name: str) -> str:
+    """Return a name as it is shown: legible, stripped, and with its accents in one encoding."""
     return unicodedata.normalize("NFC", legible(name)).strip()
 
 
 class Names:
-    """The distinct names among some spellings, sorted. The commonest spelling of each is shown.
+    """The distinct names among some spellings, sorted, each in its commonest spelling.
 
-    Spellings are one name if they fold alike, unless two of them are in one of the sets `beside`.
+    Spellings are one name if they `fold` alike, unless two of them are in one of the sets `beside`.
     """
 
     def __init__(self, spellings: Iterable[str], beside: Iterable[Collection[str]] = ()) -> None:
         self._apart = {fold(alike[0]) for names in beside for alike in look_alikes(names)}
-        uses = Counter(map(spelt, spellings))
+        uses = Counter(map(as_shown, spellings))
         chosen: dict[str, str] = {}
         for name in sorted(uses, key=lambda name: (sort_key(name), -uses[name], name)):
             chosen.setdefault(self._key(name), name)
@@ -60,34 +61,36 @@ class Names:
         self._places = {self._key(name): place for place, name in enumerate(self.names)}
 
     def index(self, spelling: str) -> int:
+        """Return the place in `names` of the name that has this spelling."""
         return self._places[self._key(spelling)]
 
     def of(self, spelling: str) -> str:
+        """Return the spelling under which this name is shown."""
         return self.names[self.index(spelling)]
 
     def _key(self, name: str) -> str:
-        return f"/{spelt(name)}" if fold(name) in self._apart else fold(name)
+        return f"/{as_shown(name)}" if fold(name) in self._apart else fold(name)
 
 
 def look_alikes(names: Iterable[str]) -> list[list[str]]:
-    """The sets of two or more spellings that fold alike."""
-    found = defaultdict(set)
+    """Return the sets of two or more spellings that fold alike."""
+    by_key = defaultdict(set)
     for name in set(names):
-        found[fold(name)].add(spelt(name))
-    return sorted(sorted(alike) for alike in found.values() if len(alike) > 1)
+        by_key[fold(name)].add(as_shown(name))
+    return sorted(sorted(alike) for alike in by_key.values() if len(alike) > 1)
 
 
 class Lookup:
     """Finds a name among `names` by its spelling, or else as the only one that folds alike."""
 
     def __init__(self, names: Sequence[str]) -> None:
-        self._exact = {spelt(name): place for place, name in enumerate(names)}
+        self._exact = {as_shown(name): place for place, name in enumerate(names)}
         uses = Counter(map(fold, names))
         self._folded = {fold(n): place for place, n in enumerate(names) if uses[fold(n)] == 1}
 
     def __call__(self, name: str) -> int:
-        """Its place, or −1."""
-        return self._exact.get(spelt(name), self._folded.get(fold(name), -1))
+        """Return the name's index, or −1 if it is not there."""
+        return self._exact.get(as_shown(name), self._folded.get(fold(name), -1))
 
 
 def sort_key(name: str) -> list[str | int]:
@@ -113,7 +116,7 @@ def split_in(file_stem: str) -> str:
 
 
 def split_of_table(path: Path, name: str = "") -> str:
-    """Every reader's rule: a row's own cell, else this, else the folders of its image."""
+    """Return the split that a table's sheet `name`, file name or folder mentions, or ""."""
     return split_in(name) or split_in(path.stem) or split_of(absolute(path).parent.name)
 
 

@@ -1,6 +1,7 @@
 """What the user has said about a data set's files."""
 
 import dataclasses
+import difflib
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,12 +14,13 @@ from scope_flwr.config.groups.data import PIXEL_RULE
 from scope_flwr.config.groups.reading import AUTO
 from scope_flwr.config.groups.run import CLASSIFICATION
 from scope_flwr.data.earlier_reading import Rules, rules_for
-from scope_flwr.errors import ScopeError, suggest
+from scope_flwr.errors import ScopeError
+from scope_flwr.migrations import STORED_ONLY
 
 
 @dataclass(frozen=True)
 class Form:
-    """Each field is the setting of that name."""
+    """The settings that say how to read a data set. Each field is the setting of that name."""
 
     task: str = CLASSIFICATION
     data_dir: str | None = None
@@ -49,23 +51,28 @@ class Form:
 
     @classmethod
     def of(cls, settings: Settings) -> "Form":
+        """Take the options from a run's settings."""
         return cls(**{key: getattr(settings, key) for key in _ALL_KEYS})
 
     @classmethod
     def given(cls, values: Mapping[str, Any]) -> "Form":
-        """From a user's words, where there is no run to take settings."""
+        """Convert and check options that a user has typed, for a command that has no run."""
         for key in values.keys() - _ALL_KEYS:
-            raise ScopeError(f"There is no setting '{key}' for reading. {suggest(key, _ALL_KEYS)}")
+            near = difflib.get_close_matches(key.lower(), set(_ALL_KEYS) - STORED_ONLY, n=1)
+            advice = f"Did you mean '{near[0]}'?" if near else "docs/data.md describes them."
+            raise ScopeError(f"There is no setting '{key}' for reading. {advice}")
         converted = {key: SHARED[key].convert(value) for key, value in values.items()}
         for key, value in converted.items():
             SHARED[key].check(value)
         return cls(**converted)
 
     def column(self, role: str) -> str:
+        """Return the setting for a role's column, such as `label_column` for "label"."""
         return str(getattr(self, f"{role}_column"))
 
     @property
     def levels(self) -> list[str]:
+        """The levels of `layout`, such as ["class", "group"]. It is empty without that setting."""
         return self.layout.rstrip("/").split("/") if self.layout else []
 
     @property
@@ -87,7 +94,10 @@ UNSTATED = Form()
 
 
 def paths_and_form(words: Sequence[str | Path]) -> tuple[list[Path], Form]:
-    """A word such as `layout=class/group` is a setting, unless a file has that name."""
+    """Sort a command's arguments into paths and options.
+
+    A word such as `layout=class/group` is an option, unless a file has that name.
+    """
     paths, values = [], {}
     for word in map(str, words):
         key, equals, value = word.partition("=")
@@ -99,5 +109,5 @@ def paths_and_form(words: Sequence[str | Path]) -> tuple[list[Path], Form]:
 
 
 def as_setting(key: str, value: str) -> str:
-    """As it can be typed into a shell."""
+    """Return `key=value`, quoted so that it can be typed into a shell."""
     return f"{key}={shlex.quote(value)}"

@@ -11,7 +11,7 @@ from scope_flwr.data.catalog import Entry, Problem
 from scope_flwr.data.layouts.mask_pairs import pair_masks
 from scope_flwr.data.names import some
 from scope_flwr.data.options import Form
-from scope_flwr.data.readers.base import Source, bare_entries
+from scope_flwr.data.readers.base import DataSource, bare_entries
 from scope_flwr.data.walk import ARCHIVE_SUFFIXES, TABLE_SUFFIXES, Listing, is_junk, walk
 from scope_flwr.errors import ScopeError
 
@@ -23,7 +23,7 @@ FORMATS = (
 
 @dataclass
 class Reading:
-    """One pass over the paths of a data set. `labelled` is as in `Source`."""
+    """One pass over the paths of a data set. `labelled` is as in `DataSource`."""
 
     cache: Cache
     options: Form
@@ -66,11 +66,11 @@ class Reading:
         """Return each problem once, with files named as in `final_names`."""
         return [replace(p, message=self._shown(p.message)) for p in dict.fromkeys(self.problems)]
 
-    def _source(self, path: Path, listing: Listing) -> Source:
+    def _source(self, path: Path, listing: Listing) -> DataSource:
         archive = self.archives.get(path)
-        return Source(path, listing, self.options, self.labelled, self.problems, archive)
+        return DataSource(path, listing, self.options, self.labelled, self.problems, archive)
 
-    def _read(self, source: Source) -> list[Entry]:
+    def _read(self, source: DataSource) -> list[Entry]:
         if chosen := readers.readers_for(source):
             entries = [entry for reader in chosen for entry in reader.read(source)]
             self.class_table = source.class_table

@@ -12,12 +12,20 @@ from scope_flwr.data.names import Lookup
 
 @dataclass(frozen=True)
 class Renumbering:
+    """Translates a catalog's class indices into those of another list of classes.
+
+    Attributes:
+        places: for each of the catalog's classes, its index in the other list, or −1.
+        classes: the length of the other list.
+    """
+
     task: str
-    places: np.ndarray  # of each of the catalog's classes among the others, or −1
+    places: np.ndarray
     classes: int
 
     @classmethod
     def of(cls, catalog: Catalog, classes: list[str]) -> "Renumbering":
+        """Match the catalog's classes to `classes` by name, or for masks by their numbers."""
         if catalog.task == SEGMENTATION:
             numbers = {number_of(name): place for place, name in enumerate(classes)}
             places = [numbers.get(number_of(name), -1) for name in catalog.classes]
@@ -26,20 +34,24 @@ class Renumbering:
         return cls(catalog.task, np.array(places, np.int64), len(classes))
 
     def labels(self, samples: list[Sample]) -> np.ndarray:
-        """For `Images`: each image's class, or its findings. Masks are apart, and give 0 or −1."""
+        """Return the samples' targets, with −1 for what is unknown or not in the other list.
+
+        Classes have the shape [samples], and findings [samples, classes]. For segmentation it is
+        [samples], with 0 for an image that has a mask.
+        """
         labels = np.array([sample.label for sample in samples], np.int64)
         if self.task == SEGMENTATION:
             return np.minimum(labels, 0)
         if self.task != MULTILABEL:
             return np.append(self.places, -1)[labels]  # −1 stays −1
-        own = np.frombuffer(b"".join(sample.present for sample in samples), np.int8)
-        found, kept = np.full((len(samples), self.classes), -1, np.int64), self.places >= 0
-        found[:, self.places[kept]] = own.reshape(len(samples), len(self.places))[:, kept]
-        return found
+        present = np.frombuffer(b"".join(sample.present for sample in samples), np.int8)
+        findings, kept = np.full((len(samples), self.classes), -1, np.int64), self.places >= 0
+        findings[:, self.places[kept]] = present.reshape(len(samples), len(self.places))[:, kept]
+        return findings
 
     @property
     def of_masks(self) -> np.ndarray:
-        """A table for indexing with a mask."""
+        """A table of 256 indices, such that `of_masks[mask]` is the renumbered mask."""
         table = np.full(256, IGNORED, np.uint8)
         table[: len(self.places)] = np.where(self.places >= 0, self.places, IGNORED)
         return table

@@ -9,7 +9,10 @@ import numpy as np
 
 
 class RowFile:
-    """It is read without a memory map, whose pages would count as this process's own."""
+    """An array that grows by rows, and is indexed with an array of row numbers.
+
+    It is read without a memory map, whose pages would count towards this process's memory.
+    """
 
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - closed with this object
@@ -21,6 +24,7 @@ class RowFile:
         return self._count
 
     def extend(self, rows: np.ndarray) -> None:
+        """Append rows, which must have the shape and type of the earlier ones."""
         self._like, self._count = rows[:0].copy(), self._count + len(rows)
         content = memoryview(rows.tobytes())
         while content:

@@ -29,18 +29,25 @@ from scope_flwr.errors import ScopeError
 from scope_flwr.files import default_cache_dir
 
 
-def open_catalog(source: str, cache: Cache, form: Form = UNSTATED) -> Catalog:
-    """List the images of "demo", a path or a hub id. Faults in the data go in `problems`."""
-    for path in filter(None, (form.data_dir, form.mask_classes)):
+def open_catalog(source: str, cache: Cache, options: Form = UNSTATED) -> Catalog:
+    """List a data set's labelled images, without decoding them.
+
+    `source` is a path, a hub data set's id or "demo". Faults in the data go into the catalog's
+    `problems`, so that all can be shown at once.
+
+    Raises:
+        ScopeError: if the source cannot be opened, or holds no labelled image.
+    """
+    for path in filter(None, (options.data_dir, options.mask_classes)):
         _existing(path)
-    reading = Reading(cache, form)
-    if not is_hub_id(source) and (form.dataset_config or form.dataset_revision):
+    reading = Reading(cache, options)
+    if not is_hub_id(source) and (options.dataset_config or options.dataset_revision):
         raise ScopeError("dataset_config and dataset_revision belong to a hub data set's id.")
     if source == "demo":
-        reading.holds.append(open_demo(cache, form.task))
+        reading.holds.append(open_demo(cache, options.task))
         entries = reading.entries(reading.holds[0].path / "demo")
     elif is_hub_id(source):
-        entries = reading.hub_entries(source.split("/")[1], *fetch_dataset(source, form))
+        entries = reading.hub_entries(source.split("/")[1], *fetch_dataset(source, options))
     else:
         entries = reading.entries(_existing(source))
     problems = reading.final_problems()
@@ -49,16 +56,18 @@ def open_catalog(source: str, cache: Cache, form: Form = UNSTATED) -> Catalog:
             f"Found no labelled images in {source}. Give {FORMATS}.{_listed(problems)}"
         )
     entries = reading.final_names(entries)
-    if form.task == SEGMENTATION:
-        catalog = masks_catalog(entries, problems, form, cache, reading.class_table)
+    if options.task == SEGMENTATION:
+        catalog = masks_catalog(entries, problems, options, cache, reading.class_table)
     else:
-        catalog = (findings_catalog if form.task == MULTILABEL else build_catalog)(
-            entries, problems, form
+        catalog = (findings_catalog if options.task == MULTILABEL else build_catalog)(
+            entries, problems, options
         )
-    catalog.problems = [p for p in catalog.problems if p.kind not in form.rules.waived]
+    catalog.problems = [p for p in catalog.problems if p.kind not in options.rules.waived]
     # Folders that are no classes explain why the domains share none, so that is not said twice.
-    said = any(problem.kind == "unlikely-classes" for problem in catalog.problems)
-    catalog.add(p for p in check_catalog(catalog) if not (said and p.kind == "no-shared-class"))
+    is_explained = any(problem.kind == "unlikely-classes" for problem in catalog.problems)
+    catalog.add(
+        p for p in check_catalog(catalog) if not (is_explained and p.kind == "no-shared-class")
+    )
     catalog.holds = reading.holds
     return catalog
 
@@ -66,25 +75,25 @@ def open_catalog(source: str, cache: Cache, form: Form = UNSTATED) -> Catalog:
 def list_images(
     paths: Sequence[str | Path],
     classes: Sequence[str],
-    form: Form = UNSTATED,
+    options: Form = UNSTATED,
     cache: Cache | None = None,
 ) -> Catalog:
     """List images to classify. One is labelled if its folder or label cell is one of `classes`.
 
     Archives are unpacked into `cache`, or else the default one, from which they evict nothing.
     """
-    if form.task != CLASSIFICATION:  # findings and masks are not read to predict them
-        classes, form = [], replace(form, task=CLASSIFICATION)
+    if options.task != CLASSIFICATION:  # findings and masks are not read to predict them
+        classes, options = [], replace(options, task=CLASSIFICATION)
     lookup = Lookup(classes)
-    reading = Reading(cache or unbounded_cache(), form, labelled=False)
-    found: dict[tuple[str, int], Entry] = {}
+    reading = Reading(cache or unbounded_cache(), options, labelled=False)
+    by_place: dict[tuple[str, int], Entry] = {}
     for path in paths:
         for entry in reading.entries(root := _existing(path)):
             if not entry.domain:  # no table or layout has spoken for it
                 entry = replace(entry, domain="images", label=_class_folder(entry, root, lookup))
-            found[entry.path, entry.row] = entry
+            by_place[entry.path, entry.row] = entry
     problems = reading.final_problems()
-    entries = with_groups(reading.final_names(list(found.values())), form, problems)
+    entries = with_groups(reading.final_names(list(by_place.values())), options, problems)
     raise_errors(problems)
     if not entries:
         raise ScopeError(f"Found no images in {some(map(str, paths))}.{_listed(problems)}")
@@ -103,12 +112,12 @@ def list_images(
 
 
 def unbounded_cache() -> Cache:
-    """For a command that has no cache settings, and so must evict nothing."""
+    """Return the default cache with no limit, so that a command without settings evicts nothing."""
     return Cache(default_cache_dir(), float("inf"))
 
 
 def _class_folder(entry: Entry, root: Path, lookup: Lookup) -> str:
-    """The image's own folder, or else the one class among those between it and `root`."""
+    """Return the name of the image's folder, or of the one class among the folders above it."""
     folder, top = absolute(entry.path).parent, absolute(root).parent
     between = folder.relative_to(top).parts if folder.is_relative_to(top) else ()
     named = [name for name in between if lookup(name) >= 0 and not name.isdigit()]

@@ -32,26 +32,39 @@ POOL = "client"  # the one domain of a partition by labels
 
 @dataclass(frozen=True, eq=False)
 class ClientSplit:
+    """One client's images, as indices into the catalog's samples.
+
+    `test` is empty unless the client is scored on images of its own.
+    """
+
     name: str
     domain: str
     train: np.ndarray  # indices into the catalog's samples
     val: np.ndarray
-    test: np.ndarray = field(default_factory=lambda: _array([]))  # its own, if it is scored at home
+    test: np.ndarray = field(default_factory=lambda: _array([]))
 
     def without_validation(self) -> "ClientSplit":
-        """All its images train, so which do cannot depend on any one of them."""
+        """Train on the validation images too, so that no image can sway which others train."""
         return replace(self, train=np.concatenate([self.train, self.val]), val=_array([]))
 
 
 @dataclass(frozen=True, eq=False)
 class Split:
+    """How a data set is divided for one run.
+
+    Attributes:
+        test: the held-out domain's images, as indices into the catalog's samples.
+        used: for each domain and purpose, such as "train", the data set's splits that serve it.
+        also_in_sources: how many held-out images are left out because a source has them too.
+    """
+
     classes: list[str]
     test_domain: str | None
     clients: list[ClientSplit]
     test: np.ndarray
-    used: dict[str, Any]  # domain -> purpose -> the given splits that served it
+    used: dict[str, Any]
     warnings: list[str]
-    also_in_sources: int = 0  # the held-out images that are left out for that
+    also_in_sources: int = 0
 
 
 def split_dataset(
@@ -68,7 +81,14 @@ def split_dataset(
     max_train_images: int | None = None,
     partition: Partition | None = None,
 ) -> Split:
-    """With a `test_fraction` each client keeps test images. A `partition` pools the sources."""
+    """Divide the labelled images among the clients and the held-out domain.
+
+    The arguments are the settings of the same names. With a `test_fraction`, each client keeps test
+    images of its own. A `partition` pools the source domains, and divides them by label.
+
+    Raises:
+        ScopeError: if a domain has too few images, or classes that no client could learn.
+    """
     catalog = dataset.catalog
     held_out = catalog.find_domain(test_domain) if test_domain else None
     sources = _choose_sources(catalog, held_out, source_domains)
@@ -85,10 +105,16 @@ def split_dataset(
     used: dict[str, Any] = {}
     warnings: list[str] = []
     if partition:
-        pool = _Source(dataset, POOL, [i for own in sources for i in labelled[own]], seed, warnings)
+        pool = _SourceDomain(
+            dataset,
+            POOL,
+            [i for source_domain in sources for i in labelled[source_domain]],
+            seed,
+            warnings,
+        )
         clients = pool.partition(partition, val_fraction, test_fraction, caps)
     for domain in [] if partition else sources:
-        source = _Source(dataset, domain, labelled[domain], seed, warnings)
+        source = _SourceDomain(dataset, domain, labelled[domain], seed, warnings)
         fractions = (val_fraction, test_fraction)
         clients += source.divide(clients_per_domain, *fractions, caps, max_test_images)
         used[domain] = source.used
@@ -99,7 +125,9 @@ def split_dataset(
     shared: set[str] = set()
     if held_out:
         distinct = {dataset.digests[index]: index for index in reversed(labelled[held_out])}
-        shared = {dataset.digests[i] for own in sources for i in labelled[own]} & distinct.keys()
+        shared = {
+            dataset.digests[i] for source_domain in sources for i in labelled[source_domain]
+        } & distinct.keys()
         if len(shared) == len(distinct):
             raise ScopeError(f"Every image of {held_out} is also in a source, so none can test.")
         if shared:
@@ -146,7 +174,7 @@ def _check_classes(
     trained = set().union(*labels.values())
     if held_out:
         labels[held_out] = set(dataset.labels[held_images].tolist())
-    names = {domain: [classes[i] for i in sorted(found)] for domain, found in labels.items()}
+    names = {domain: [classes[i] for i in sorted(indices)] for domain, indices in labels.items()}
     if message := unrelated_domains(names):
         raise ScopeError(message)
     if held_out and (unseen := sorted(labels[held_out] - trained)):
@@ -156,7 +184,7 @@ def _check_classes(
         )
 
 
-class _Source:
+class _SourceDomain:
     """One source domain on its way to becoming clients."""
 
     def __init__(
@@ -173,7 +201,7 @@ class _Source:
     def partition(
         self, partition: Partition, val_fraction: float, test_fraction: float, caps: Caps
     ) -> list[ClientSplit]:
-        """Given splits are ignored, so that a client's test images have its own mix of classes."""
+        """Divide the pooled splits, so that a client's test images have its mix of classes."""
         units = self._units(self.indices)
         units = self._capped(units, [], caps)[0]
         parts = partition(np.array([self.samples[unit[0]].label for unit in units]))
@@ -194,7 +222,7 @@ class _Source:
         most_test: int | None,
     ) -> list[ClientSplit]:
         train, val = self._given_splits()
-        train, test = self._own_test(train, val, test_fraction)
+        train, test = self._test_units(train, val, test_fraction)
         test = [[index] for index in self._in_seeded_order(test)[:most_test]]
         has_val = bool(val)
         train, val = self._capped(train, val, caps)
@@ -217,10 +245,14 @@ class _Source:
             self.used["val_fraction"] = val_fraction
         return clients
 
-    def _own_test(
+    def _test_units(
         self, train: list[Unit], val: list[Unit], fraction: float
     ) -> tuple[list[Unit], list[Unit]]:
-        """The given test split, less what it shares with the others, or else a share of `train`."""
+        """Return the units to train on and to test on.
+
+        The test units are the given test split, less what it shares with the others, or else a
+        share of `train`.
+        """
         if not fraction or "test" not in self.used["unused"]:
             return self._set_aside(train, fraction)
         self.used["unused"].remove("test")
@@ -275,7 +307,7 @@ class _Source:
     def _capped(
         self, train: list[Unit], val: list[Unit], caps: Caps
     ) -> tuple[list[Unit], list[Unit]]:
-        """Each class's room is shared between train and val as the given splits are."""
+        """Apply the caps. A class's room is shared between train and val as its images are."""
         if caps == (None, None):
             return train, val
         in_train, in_val = self._labels(train), self._labels(val)
@@ -339,17 +371,20 @@ class _Source:
                     break
                 if number in chosen:
                     continue
-                own = self._labels([units[number]])
-                overshoots = in_val[label] and in_val[label] + own[label] / 2 > wanted
-                if not overshoots and all(in_val[c] + n < sizes[c] for c, n in own.items()):
+                in_unit = self._labels([units[number]])
+                overshoots = in_val[label] and in_val[label] + in_unit[label] / 2 > wanted
+                if not overshoots and all(in_val[c] + n < sizes[c] for c, n in in_unit.items()):
                     chosen.add(number)
-                    in_val.update(own)
+                    in_val.update(in_unit)
         train = [unit for number, unit in enumerate(units) if number not in chosen]
         return train, [units[number] for number in sorted(chosen)]
 
 
 def _room(sizes: Counter[int], each: int | None, in_all: int | None) -> dict[int, int]:
-    """Each class's images under both caps. The second keeps the mix, and every class if it can."""
+    """Return how many images of each class fit under both caps.
+
+    The cap `in_all` keeps the mix of classes, and keeps every class if it can.
+    """
     room = dict.fromkeys(sizes, each) if each else dict(sizes)
     if in_all is None:
         return room

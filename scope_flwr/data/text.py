@@ -11,6 +11,7 @@ _PEEKED_BYTES = 65536
 
 
 def decoded(content: bytes) -> str:
+    """Return bytes as text, in whichever of the three encodings fits."""
     from bs4.dammit import UnicodeDammit
 
     if not content:  # of which the library would warn
@@ -20,12 +21,12 @@ def decoded(content: bytes) -> str:
 
 
 def legible(name: str) -> str:
-    """A folder's name, even from a disk with another encoding."""
+    """Return a file's or folder's name as proper text, even from a disk with another encoding."""
     return decoded(os.fsencode(name)) if re.search("[\udc80-\udcff]", name) else name
 
 
 def read_text(path: Path, limit: int | None = None) -> str:
-    """The file, or its first `limit` bytes."""
+    """Return a file's text, or that of its first `limit` bytes, with Unix line ends."""
     try:
         if limit is None:
             check_size(path, path.stat().st_size)
@@ -38,6 +39,7 @@ def read_text(path: Path, limit: int | None = None) -> str:
 
 
 def check_size(path: Path, size: int) -> None:
+    """Refuse the table at `path` if `size`, in bytes, is over the limit."""
     if size > MOST_TABLE_BYTES:
         raise ScopeError(
             f"{path} holds {size / 1e6:,.0f} MB, and the limit for a table is "

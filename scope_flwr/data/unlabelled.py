@@ -18,29 +18,31 @@ from scope_flwr.seeding import derive_seed
 
 
 def open_with_plain_sites(
-    root: Path, source_domain: str, cache: Cache, form: Form
+    root: Path, source_domain: str, cache: Cache, options: Form
 ) -> Catalog | None:
-    """Read `<source>/<class>/<image>` beside `<site>/<image>`. None if no site is laid out so."""
+    """Read `<source>/<class>/<image>` beside `<site>/<image>`, or return None if no site is so."""
     children = {fold(child.name): child for child in sorted(root.glob("[!.]*/"))}
     if (source := children.pop(fold(source_domain), None)) is None:
         return None
     sites = {
         child: images
         for child in children.values()
-        if (images := walk(child, later_formats=form.rules.knows_later_formats).images)
+        if (images := walk(child, later_formats=options.rules.knows_later_formats).images)
     }
     if not any(image.parent == child for child, images in sites.items() for image in images):
         return None
-    catalog = open_catalog(str(source), cache, form)
+    catalog = open_catalog(str(source), cache, options)
     samples = [replace(sample, domain=source.name) for sample in catalog.samples]
     plain = Form(
-        data_reading=form.data_reading, label_checks=form.label_checks, pixel_rule=form.pixel_rule
+        data_reading=options.data_reading,
+        label_checks=options.label_checks,
+        pixel_rule=options.pixel_rule,
     )
     for child in sites:
-        own = list_images([child], catalog.classes, plain, cache)
-        samples += [replace(sample, domain=child.name) for sample in own.samples]
-        catalog.problems += own.problems
-        catalog.notes += own.notes
+        site = list_images([child], catalog.classes, plain, cache)
+        samples += [replace(sample, domain=child.name) for sample in site.samples]
+        catalog.problems += site.problems
+        catalog.notes += site.notes
     domains = sorted([source.name, *(child.name for child in sites)], key=sort_key)
     return replace(catalog, domains=domains, samples=samples)
 
@@ -55,14 +57,18 @@ def split_unlabelled(
     most_test: int | None,
     seed: int,
 ) -> list[ClientSplit]:
-    """No choice here reads a label. It matters only whether an image has one to be scored by."""
+    """Divide a domain among `clients` clients, without regard to its images' classes.
+
+    Only labelled images can be set aside for testing. `most_train` and `most_test` cap the domain
+    as a whole.
+    """
     samples, digests = dataset.catalog.samples, dataset.digests
     distinct = {digests[i]: i for i, sample in enumerate(samples) if sample.domain == domain}
 
-    def place(index: int) -> tuple[int, str]:  # a group's images lie side by side
-        return derive_seed(seed, fold(domain), samples[index].group or digests[index]), digests[
-            index
-        ]
+    def place(index: int) -> tuple[int, str]:
+        # A group's images get the same first number, and so lie side by side.
+        unit = samples[index].group or digests[index]
+        return derive_seed(seed, fold(domain), unit), digests[index]
 
     order = sorted(distinct.values(), key=place)
     scorable = [i for i in order if samples[i].label >= 0] if test_fraction else []

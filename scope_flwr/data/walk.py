@@ -39,23 +39,35 @@ _NOTE_SUFFIXES = (
 
 @dataclass
 class Listing:
+    """The files under a folder, by kind.
+
+    Attributes:
+        claimed: files with an ending that belongs to some reader, such as `.parquet`.
+        tables: files that may be manifests, split lists or mere notes.
+        others: files that are not read, but that might hold labels.
+        archives: the archives, but only if there is nothing else to read.
+    """
+
     images: list[Path] = field(default_factory=list)
     claimed: list[Path] = field(default_factory=list)
-    tables: list[Path] = field(default_factory=list)  # may be manifests, lists or mere notes
-    others: list[Path] = field(default_factory=list)  # not read, but they might hold labels
-    archives: list[Path] = field(default_factory=list)  # only if there is nothing else to read
+    tables: list[Path] = field(default_factory=list)
+    others: list[Path] = field(default_factory=list)
+    archives: list[Path] = field(default_factory=list)
     empty_folders: list[Path] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
 
 
 def is_junk(name: str) -> bool:
-    """`.22` is a calibre, and `~$labels.xlsx` a workbook's lock."""
+    """Say whether a file or folder is hidden, or was left by a program or a system.
+
+    `~$labels.xlsx` is a workbook's lock, but `.22` is a calibre, and so a class.
+    """
     hidden = name.startswith((".", "~$")) and not name[1:2].isdigit()
     return hidden or name.lower() in _JUNK
 
 
 def is_dicom(path: str | Path) -> bool:
-    """Scanners often give their files no ending."""
+    """Say whether a file is DICOM, by its ending or, as scanners often give none, by its mark."""
     name = str(path).lower()
     if name.endswith(IMAGE_SUFFIXES):
         return name.endswith(DICOM_SUFFIXES)
@@ -67,7 +79,12 @@ def is_dicom(path: str | Path) -> bool:
 
 
 def walk(root: Path, claimed: tuple[str, ...] = (), later_formats: bool = True) -> Listing:
-    """Sort the files under `root`, following links. What is not read is counted in a warning."""
+    """Sort the files under `root`, following links. What is not read is counted in a warning.
+
+    Args:
+        claimed: the endings that belong to readers.
+        later_formats: false to know only the formats of release 0.1.0.
+    """
     walker = _Walker(root, claimed, later_formats)
     walker.visit(root, frozenset())
     listing, unread = walker.listing, walker.unread
@@ -110,8 +127,8 @@ class _Walker:
                 "Remove those by which the folders point at each other."
             )
         try:
-            with os.scandir(folder) as found:
-                names = sorted(child.name for child in found)
+            with os.scandir(folder) as children:
+                names = sorted(child.name for child in children)
         except OSError as error:
             message = f"Cannot list {folder}: {error.strerror}."
             listing.problems.append(Problem("error", "unreadable-folder", message))

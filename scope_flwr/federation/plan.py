@@ -52,21 +52,32 @@ _USES = {
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
+    """A run's decoded data, and who gets which images.
+
+    Attributes:
+        server: the server's labelled images, with `protocol=unlabelled`.
+        server_sees_sites: whether the server also trains on the sites' images, as an oracle does.
+        before_pooling: the sites' splits, if the method has pooled them into one client.
+    """
+
     dataset: Dataset
     split: Split
-    server: ClientSplit | None = None  # the labelled images of protocol=unlabelled
-    server_sees_sites: bool = False  # for an oracle
+    server: ClientSplit | None = None
+    server_sees_sites: bool = False
     before_pooling: list[ClientSplit] | None = None
 
     @property
     def warnings(self) -> list[str]:
+        """The warnings about the data and its split."""
         problems = self.dataset.catalog.problems
         expected = ("unlabelled",) if self.server else ()
-        return [own.message for own in problems if own.kind not in expected] + self.split.warnings
+        return [
+            problem.message for problem in problems if problem.kind not in expected
+        ] + self.split.warnings
 
     @property
     def notes(self) -> list[str]:
-        """How the data was read, and which of its splits serve for what."""
+        """Sentences that say how the data was read, and which of its splits serve for what."""
         uses = defaultdict(list)
         for domain, used in self.split.used.items():
             parts = [
@@ -80,11 +91,13 @@ class Plan:
         return self.dataset.catalog.notes + splits
 
     def images(self, indices: np.ndarray) -> "Images":
+        """Return the images at these indices into the catalog, with their targets."""
         return images_of(self.dataset, indices, self.split.classes)
 
     def source(self) -> "tuple[Images, ...]":
-        """The server's training and validation images, if it has any. An oracle's has each site's
-        training images after them.
+        """Return the server's training and validation images, or () if it has none.
+
+        For an oracle, each site's training images follow them.
         """
         if not self.server:
             return ()
@@ -93,7 +106,7 @@ class Plan:
 
 
 def images_of(dataset: Dataset, indices: np.ndarray, classes: list[str]) -> "Images":
-    """With labels, findings or masks that follow `classes`."""
+    """Return the images at `indices`, with labels, findings or masks numbered as in `classes`."""
     from scope_flwr.training.batches import Images
 
     numbers = Renumbering.of(dataset.catalog, classes)
@@ -108,38 +121,43 @@ def images_of(dataset: Dataset, indices: np.ndarray, classes: list[str]) -> "Ima
 
 
 def unlabelled_cap(settings: Settings, classes: int) -> int | None:
+    """Return the most images that an unlabelled site may train on, or None for no cap.
+
+    Its classes are unknown, so `max_per_class` counts once for each of the run's `classes`.
+    """
     caps = (settings.max_per_class and settings.max_per_class * classes, settings.max_train_images)
     return min(filter(None, caps), default=None)
 
 
 def cache_of(settings: Settings) -> Cache:
+    """Return the cache that the settings name."""
     return Cache(Path(settings.cache_dir), settings.cache_gb)
 
 
 def catalog_as_read(settings: Settings) -> Catalog:
-    """List the data without decoding it."""
+    """List the data without decoding it. Its faults are left in the catalog's `problems`."""
     source, data_dir = dataset_source(settings.dataset, settings.data_dir)
-    form = dataclasses.replace(Form.of(settings), data_dir=data_dir)
+    options = dataclasses.replace(Form.of(settings), data_dir=data_dir)
     cache, catalog = cache_of(settings), None
     is_folder = Path(source).is_absolute() and Path(source).is_dir()
-    if settings.source_domain and is_folder and not (form.layout or settings.is_dense):
-        catalog = open_with_plain_sites(Path(source), settings.source_domain, cache, form)
-    catalog = catalog or open_catalog(source, cache, form)
+    if settings.source_domain and is_folder and not (options.layout or settings.is_dense):
+        catalog = open_with_plain_sites(Path(source), settings.source_domain, cache, options)
+    catalog = catalog or open_catalog(source, cache, options)
     if settings.task == MULTILABEL:
-        catalog.add(one_valued_findings(catalog, form))
+        catalog.add(one_valued_findings(catalog, options))
     return catalog
 
 
 def catalog_of(settings: Settings) -> Catalog:
-    """The same, after a check of the names that the settings give."""
+    """List the data, and raise a ScopeError if it is misread or lacks a domain that is named."""
     catalog = catalog_as_read(settings)
-    raise_errors(own for own in catalog.problems if own.kind in _MISREADINGS)
+    raise_errors(problem for problem in catalog.problems if problem.kind in _MISREADINGS)
     site_domains(settings, catalog)
     return catalog
 
 
 def site_domains(settings: Settings, catalog: Catalog) -> list[str]:
-    """The domains that clients hold: all but the held-out one, or but the server's."""
+    """Return the domains that clients hold: `source_domains`, or all but the one kept apart."""
     key, apart = "test_domain", settings.test_domain and catalog.find_domain(settings.test_domain)
     if settings.protocol == "unlabelled":
         key, apart = "source_domain", _server_domain(settings, catalog)
@@ -152,7 +170,7 @@ def site_domains(settings: Settings, catalog: Catalog) -> list[str]:
 
 
 def domains_apart(settings: Settings, catalog: Catalog) -> tuple[list[str], list[str]]:
-    """The held-out domain, and those that are not used at all. Neither fit the brightness."""
+    """Return the held-out domain and the unused ones, which have no say in the brightness."""
     held_out = [catalog.find_domain(settings.test_domain)] if settings.test_domain else []
     unused = []
     if settings.source_domains and not Intensity.from_settings(settings).is_earlier:
@@ -163,7 +181,7 @@ def domains_apart(settings: Settings, catalog: Catalog) -> tuple[list[str], list
 
 
 def dataset_of(settings: Settings, catalog: Catalog, *, fit: bool = True) -> Dataset:
-    """Decode the images. Those that only score a trained model must not `fit` its brightness."""
+    """Decode the images. Pass `fit=False` for images that only score a trained model."""
     unseen, unused = domains_apart(settings, catalog)
     rule = Intensity.from_settings(settings)
     try:
@@ -226,6 +244,7 @@ def make_plan(settings: Settings, catalog: Catalog) -> Iterator[Plan]:
 
 
 def check_classes(settings: Settings, classes: list[str]) -> None:
+    """Refuse data whose classes are too few, or do not match the settings."""
     if len(classes) < (1 if settings.task == MULTILABEL else 2):
         raise ScopeError(f"A classifier needs two classes or more; the data has {len(classes)}.")
     if settings.num_classes not in (None, len(classes)):
@@ -237,6 +256,7 @@ def check_classes(settings: Settings, classes: list[str]) -> None:
 
 
 def count_clients(settings: Settings, catalog: Catalog) -> int:
+    """Return how many clients the run will have, without decoding any image."""
     if method_of(settings).pooled and settings.protocol != "unlabelled":
         return 1
     if settings.partition != "domain":

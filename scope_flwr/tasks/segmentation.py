@@ -18,16 +18,20 @@ PENALTY = 0.03  # of the closed-form head. An image has hundreds of patches, so 
 
 
 def confusion_of(truth: np.ndarray, predicted: np.ndarray, classes: int) -> np.ndarray:
+    """Count pixels by true class (rows) and predicted class, leaving out the ignored ones."""
     known = truth != IGNORED
     pairs = truth[known].astype(np.int64) * classes + predicted[known]
     return np.bincount(pairs, minlength=classes * classes).reshape(classes, classes)
 
 
 def mask_at(probabilities: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    """One image's likeliest classes at another width and height, one class in memory at a time."""
+    """Return one image's likeliest classes as uint8 [height, width], at `size` = (width, height).
+
+    `probabilities` is [classes, y, x]. Only one class is resized at a time, to save memory.
+    """
     best, mask = np.full(size[::-1], -1, np.float32), np.zeros(size[::-1], np.uint8)
-    for index, own in enumerate(probabilities):
-        scores = np.asarray(Image.fromarray(own).resize(size, Image.Resampling.BILINEAR))
+    for index, of_class in enumerate(probabilities):
+        scores = np.asarray(Image.fromarray(of_class).resize(size, Image.Resampling.BILINEAR))
         mask[scores > best] = index
         np.maximum(best, scores, out=best)
     return mask
@@ -35,12 +39,19 @@ def mask_at(probabilities: np.ndarray, size: tuple[int, int]) -> np.ndarray:
 
 @dataclass(frozen=True)
 class PixelCounts(Summable):
-    confusion: np.ndarray  # pixels by true class (rows) and predicted class
-    dice: np.ndarray  # the images, and the sums of their second class's Dice and of its square
+    """What is counted on test images to score masks. Several sites' counts can be added.
+
+    Attributes:
+        confusion: pixels by true class (rows) and predicted class.
+        dice: the number of images, the sum of their Dice for class 1, and the sum of its squares.
+    """
+
+    confusion: np.ndarray
+    dice: np.ndarray
 
     @classmethod
     def of(cls, truth: np.ndarray, predicted: np.ndarray, classes: int) -> "PixelCounts":
-        """Of one image. Where neither mask has any foreground, they agree fully."""
+        """Count one image. If neither mask has any foreground, its Dice is 1."""
         confusion = confusion_of(truth, predicted, classes)
         both = confusion[1].sum() + confusion[:, 1].sum()
         dice = 2 * confusion[1, 1] / both if both else 1.0
@@ -48,23 +59,28 @@ class PixelCounts(Summable):
 
     @staticmethod
     def shapes(classes: int) -> Shapes:
+        """Return the shape of each field."""
         return {"confusion": (classes, classes), "dice": (3,)}
 
     @property
     def size(self) -> int:
+        """The number of images."""
         return int(self.dice[0])
 
     @property
     def is_possible(self) -> bool:
+        """Whether the sums of Dice are within what so many images can give."""
         return bool(self.dice.max() <= self.dice[0])
 
 
 class PixelScores:
+    """Turns `PixelCounts` into Dice and IoU."""
+
     def __init__(self, classes: list[str], counts: PixelCounts, positive: int = 1) -> None:
         self.classes, self.counts = classes, counts
 
     def figures(self) -> dict[str, Any]:
-        """The means are over the classes that are in the true masks or the predicted ones."""
+        """Return each class's scores, and their means over the classes in either set of masks."""
         confusion = self.counts.confusion
         right, both = confusion.diagonal(), confusion.sum(axis=0) + confusion.sum(axis=1)
         ious, dices = right / np.maximum(both - right, 1), 2 * right / np.maximum(both, 1)
@@ -76,7 +92,9 @@ class PixelScores:
             }
             for index, name in enumerate(self.classes)
         }
-        miou, dice = (float(own[both > 0].mean()) if both.any() else None for own in (ious, dices))
+        miou, dice = (
+            float(scores[both > 0].mean()) if both.any() else None for scores in (ious, dices)
+        )
         return {
             "count": self.counts.size,
             "dice": self._dice_by_image() if len(self.classes) == 2 else figure(dice, None),
@@ -91,7 +109,10 @@ class PixelScores:
 
 
 class Segmentation(Classification):
-    """Features are images × rows × columns × width, and probabilities images × classes × y × x."""
+    """The task of giving each pixel a class.
+
+    Features are [images, rows, columns, width], and probabilities [images, classes, y, x].
+    """
 
     validated_by: ClassVar = "miou"
     tested_by = ("dice", "miou")
@@ -101,15 +122,18 @@ class Segmentation(Classification):
     scores_type = PixelScores
 
     def count(self, targets: np.ndarray, classes: int) -> np.ndarray:
-        """In images' worth of pixels."""
+        """Count each class's pixels, in units of one image's pixels."""
         return np.bincount(targets.ravel(), minlength=classes)[:classes] / targets[0].size
 
     def head_weights(self, counts: np.ndarray) -> np.ndarray:
-        """Halfway to balanced: full balance would spread a small class over its surroundings."""
+        """Weight the classes halfway to balance.
+
+        Full balance would smear a small class outwards.
+        """
         return np.sqrt(ridge.class_weights(counts))
 
     def head_sums(self, features: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> Arrays:
-        """A patch's target is each class's share of its pixels."""
+        """Sum over patches, with each class's share of a patch's pixels as that patch's target."""
         images, rows, columns, width = features.shape
         ys, xs = (
             np.arange(n) * cells // n
@@ -130,7 +154,7 @@ class Segmentation(Classification):
         return ridge.solve(parts, penalty or PENALTY)
 
     def tally(self, targets: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
-        """Each class's intersection and union."""
+        """Count each class's intersection and union, in pixels, as [2, classes]."""
         confusion = confusion_of(targets, probabilities.argmax(axis=1), probabilities.shape[1])
         right = confusion.diagonal()
         return np.stack([right, confusion.sum(axis=0) + confusion.sum(axis=1) - right])

@@ -9,7 +9,7 @@ import pytest
 from scope_flwr.data import readers
 from scope_flwr.data.catalog import Entry
 from scope_flwr.data.images.decode import read_images
-from scope_flwr.data.readers.base import Reader, Source
+from scope_flwr.data.readers.base import DataSource, Reader
 from scope_flwr.data.sources import list_images
 from tests.data.helpers import (
     CLASSES,
@@ -32,7 +32,7 @@ class TagFiles(Reader):
     name = "images with .tags files"
     suffixes = (".tags",)
 
-    def read(self, source: Source) -> list[Entry]:
+    def read(self, source: DataSource) -> list[Entry]:
         entries = []
         for path in source.files(self.suffixes):
             image, tags = str(path.with_suffix(".png")), json.loads(path.read_text())

@@ -190,8 +190,8 @@ def test_two_columns_of_masks_are_not_guessed_between(tmp_path, cache):
     assert "mask_column=mask or mask_column=gt" in refusal(table, cache, **TASK)
 
 
-@pytest.mark.parametrize("orientation", range(2, 9))
-@pytest.mark.parametrize("width", [SIDE, 80])
+# Every orientation on an oblong, and a quarter turn on a square, where the size cannot tell.
+@pytest.mark.parametrize(("orientation", "width"), [*((n, 80) for n in range(2, 9)), (6, SIDE)])
 def test_a_mask_is_turned_with_its_image_as_the_user_says(tmp_path, cache, orientation, width):
     stored, exif = OBJECT[:, :width], Image.Exif()
     exif[0x0112] = orientation
@@ -201,8 +201,8 @@ def test_a_mask_is_turned_with_its_image_as_the_user_says(tmp_path, cache, orien
     stated = advised(refusal(root, cache, **TASK), "mask_orientation")
     np.testing.assert_array_equal(masks_of(root, cache, **stated)[1], [upright])
     write(mask, encode(stored, exif=exif))  # with the image's tag, nothing is in doubt
-    for own in ({}, stated):
-        np.testing.assert_array_equal(masks_of(root, cache, **own)[1], [upright])
+    for given in ({}, stated):
+        np.testing.assert_array_equal(masks_of(root, cache, **given)[1], [upright])
     write(mask, encode(upright.astype(np.uint8)))
     np.testing.assert_array_equal(masks_of(root, cache, mask_orientation="upright")[1], [upright])
 

@@ -10,6 +10,7 @@ PIXEL_RULE = 3  # raise it, and keep the earlier rule, when the same file would 
 
 
 def has_data(s: Any) -> bool:
+    """Say whether a run reads a data set itself. In a deployment, only the sites may do so."""
     return bool(s.dataset != NO_DATASET)
 
 
@@ -135,6 +136,7 @@ class DataSettings(Group):
 
 
 def trains(s: Any) -> bool:
+    """Say whether a run has any round of training."""
     return bool(s.comm)
 
 

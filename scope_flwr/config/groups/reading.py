@@ -118,12 +118,10 @@ class ReadingSettings(Group):
     )
     label_checks: bool = setting(
         True,
-        "`false` reads tables, findings and masks as release 0.2.0 did, doubtful ones too. Its "
-        "runs get this by themselves",
+        "Only a stored run of release 0.2.0 or earlier has `false`, and reads its data as it did",
     )
     data_reading: str = setting(
         "own",
-        "`first_release` knows only the columns and formats of release 0.1.0. Its runs get this by "
-        "themselves",
+        "Only a stored run of release 0.1.0 has `first_release`, and reads its data as it did",
         choices=("own", "first_release"),
     )

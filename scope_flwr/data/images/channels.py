@@ -12,7 +12,7 @@ MOST_CHANNELS = 64
 
 
 def chosen(channels: str, count: int) -> list[int]:
-    """The places, from 0, that the setting `channels` takes from a file's `count` channels."""
+    """Return the indices that the setting `channels` takes from a file's `count` channels."""
     if channels in (AUTO, ALL) or (count == 1 and channels == "1+2+3"):  # grey among colour
         if count > MOST_CHANNELS:
             raise Unreadable(f"it has {count} channels. Choose some, as in channels=1+2+3")
@@ -43,12 +43,12 @@ def raw_of(
     else:
         values = values[..., chosen(channels, values.shape[2])]
     values, is_plain = values[..., 0] if values.shape[2] == 1 else values, values.dtype == np.uint8
-    own = BYTE if is_plain else None
-    return Raw(values, kind_of(values), inverted, own, is_plain=is_plain, alpha=alpha)
+    file_range = BYTE if is_plain else None
+    return Raw(values, kind_of(values), inverted, file_range, is_plain=is_plain, alpha=alpha)
 
 
 def looks_like_alpha(values: np.ndarray) -> bool:
-    """Whether the last channel of [height, width, channels] is transparency, and no measurement.
+    """Say whether the last channel of [height, width, channels] is transparency, and not data.
 
     Programs that are handed four channels call the fourth alpha without being asked. Real
     transparency is even, or mostly solid where it is not clear, or lies over one flat colour.
@@ -64,7 +64,7 @@ def looks_like_alpha(values: np.ndarray) -> bool:
 
 
 def hides_everything(colour: np.ndarray, alpha: np.ndarray) -> bool:
-    """Whether a picture lies under an alpha of 0, as some programs leave that channel."""
+    """Say whether a picture lies wholly under an alpha of 0, as some programs leave it."""
     return not alpha.any() and not _is_flat(colour)
 
 
@@ -83,7 +83,7 @@ def mixed(shares: np.ndarray) -> np.ndarray:
 
 
 def _opacity(alpha: np.ndarray) -> np.ndarray:
-    """From 0 to 1. An array's type need not say what solid is, so its highest value helps."""
+    """Scale alpha to 0..1. An array's type need not say what is solid, so its maximum helps."""
     highest = 255 if alpha.dtype == np.uint8 else np.nanmax(alpha)
     usual = (1, 255, 1023, 4095, 16383) if alpha.dtype != np.uint16 else (255, 1023, 4095, 16383)
     solid = highest if highest in usual else 1 if highest < 1 else 65535

@@ -39,8 +39,8 @@ _BLANK_FILES = (
 
 
 @dataclass(frozen=True)
-class _Look:
-    """What became of one image."""
+class _Appearance:
+    """What the rule for brightness makes of one image."""
 
     darkest: np.ndarray  # grey levels, one for each of red, green and blue
     brightest: np.ndarray
@@ -58,19 +58,23 @@ def check_contrast(
     samples: Sequence[Sample], rule: Intensity, skipped: Collection[str] = ()
 ) -> list[Problem]:
     """Give an error, with its cause, for each domain that is not `skipped` and comes out blank."""
-    domains = [own for domain, own in by_domain(samples).items() if domain not in skipped]
-    return list(dict.fromkeys(p for own in domains for p in _check(own, rule, is_site=True)))
+    domains = [
+        in_domain for domain, in_domain in by_domain(samples).items() if domain not in skipped
+    ]
+    return list(
+        dict.fromkeys(p for in_domain in domains for p in _check(in_domain, rule, is_site=True))
+    )
 
 
-def rule_for_call(settings: Settings, form: Form) -> Intensity:
-    """A model's rule, but for a `window` or `channels` that the caller states for these files."""
-    window = settings.window if form.window == AUTO else form.window
-    channels = settings.channels if form.channels == AUTO else form.channels
+def rule_for_call(settings: Settings, options: Form) -> Intensity:
+    """Return a model's rule, with any `window` or `channels` that the caller has stated."""
+    window = settings.window if options.window == AUTO else options.window
+    channels = settings.channels if options.channels == AUTO else options.channels
     rule = Intensity.of(window, channels, settings.pixel_rule)
-    return rule if form.channels == AUTO else replace(rule, version=Intensity().version)
+    return rule if options.channels == AUTO else replace(rule, version=Intensity().version)
 
 
-def checked_rule(catalog: Catalog, settings: Settings, form: Form, is_site: bool) -> Intensity:
+def checked_rule(catalog: Catalog, settings: Settings, options: Form, is_site: bool) -> Intensity:
     """Return the rule for images that a trained model is given. Nothing is fitted to them.
 
     A call may well hold only dark images, such as a plate of negatives. So a few that are not a
@@ -79,8 +83,8 @@ def checked_rule(catalog: Catalog, settings: Settings, form: Form, is_site: bool
     Raises:
         ScopeError: if the images come out blank.
     """
-    rule = rule_for_call(settings, form)
-    if not (settings.check_contrast and form.check_contrast):
+    rule = rule_for_call(settings, options)
+    if not (settings.check_contrast and options.check_contrast):
         return rule
     for samples in by_domain(catalog.samples).values():
         classes = {sample.label for sample in samples} - {-1}
@@ -94,59 +98,63 @@ def checked_rule(catalog: Catalog, settings: Settings, form: Form, is_site: bool
 def _check(
     samples: Sequence[Sample], rule: Intensity, is_site: bool, is_lenient: bool = False
 ) -> list[Problem]:
-    """Only a site is blamed for pictures that are blank in their own files. A lenient check
-    only warns of what a few honest images could show.
+    """Judge the samples of one domain.
+
+    Only a whole site (`is_site`) is blamed for pictures that are blank in their own files. A
+    lenient check only warns of what a few honest images could show.
     """
     if rule.is_earlier:
         return []
     look = functools.partial(_look, rule=rule, is_site=is_site)
     first = samples[:FIRST_ROWS] if samples[0].row >= 0 else spread(samples, FIRST_ROWS)
     looks = list(inspect_images(first, rule, look))
-    is_plain = all(own.values is None for _, own in looks)
-    if len(samples) > len(first) and (not is_plain or _cause([own for _, own in looks], rule)):
+    is_plain = all(seen.values is None for _, seen in looks)
+    if len(samples) > len(first) and (not is_plain or _cause([seen for _, seen in looks], rule)):
         looks = list(inspect_images(spread(samples, _JUDGED), rule, look))
-    found = [own for _, own in looks]
-    if not (cause := _cause(found, rule)):
-        count = max((own.channels for own in found), default=0)
+    judged = [seen for _, seen in looks]
+    if not (cause := _cause(judged, rule)):
+        count = max((seen.channels for seen in judged), default=0)
         message = (
             f"Images of {count} channels are shown in three colours, with a hue for each channel. "
             "channels= chooses among them."
         )
         return [note(message)] if count > 3 else []
-    if cause == _BLANK_FILES and not (is_site and len(found) >= _ENOUGH):
+    if cause == _BLANK_FILES and not (is_site and len(judged) >= _ENOUGH):
         return []
     where = "" if samples[0].domain == "images" else f" of {samples[0].domain}"
-    example = next((sample for sample, own in looks if own.fault), looks[0][0]).name
+    example = next((sample for sample, seen in looks if seen.fault), looks[0][0]).name
     message = f"The images{where}, such as {example}, {cause}"
-    is_only_dark = _is_blank(found) and _level(found) < _FEW_LEVELS and cause.startswith("come out")
+    is_only_dark = (
+        _is_blank(judged) and _level(judged) < _FEW_LEVELS and cause.startswith("come out")
+    )
     may_be_honest = is_only_dark or cause == _FALSE_ALPHA
     return [Problem("warning" if is_lenient and may_be_honest else "error", KIND, message)]
 
 
-def _cause(looks: Sequence[_Look], rule: Intensity) -> str:
+def _cause(looks: Sequence[_Appearance], rule: Intensity) -> str:
     """Finish the sentence "The images …", or return "" if they are usable."""
     if not looks:
         return ""
     half = len(looks) / 2
-    if sum(own.has_false_alpha for own in looks) > half:
+    if sum(look.has_false_alpha for look in looks) > half:
         return _FALSE_ALPHA
-    deep = [own for own in looks if own.values]
+    deep = [look for look in looks if look.values]
     if len(deep) < half:
         return _BLANK_FILES if _is_blank(looks) else ""
-    low, high = covering(own.values for own in deep if own.values)
+    low, high = covering(look.values for look in deep if look.values)
     is_narrow = deep[0].kind != FLOAT and 0 < high - low < 64  # rounding would leave it blank
     reach = written((low, high) if is_narrow else rounded(deep[0].kind, low, high))
     advice = (
         f"Their values lie within {reach}. Bring all files to one scale, or say which values "
         f"become black and white in all high-bit files, as in window={reach}."
     )
-    if len(faults := [own.fault for own in looks if own.fault]) > len(looks) / 10:
+    if len(faults := [look.fault for look in looks if look.fault]) > len(looks) / 10:
         return f"cannot be shown. Of that one, {faults[0].partition('. ')[0]}. {advice}"
-    if len({own.limits for own in deep if own.is_guessed}) > 1:
+    if len({look.limits for look in deep if look.is_guessed}) > 1:
         return f"differ in their depth, and the model has no range for such values. {advice}"
     by_rule = rule.per_image or deep[0].limits in (*rule.ranges.values(), rule.stated)
     through = f"window={rule}" if by_rule else "the range that their files state"
-    if sum(own.is_overexposed for own in looks) > half:
+    if sum(look.is_overexposed for look in looks) > half:
         return f"come out mostly white through {through}. {advice} {_OVERRULE}"
     if _is_blank(looks):
         level = _level(looks)
@@ -155,41 +163,41 @@ def _cause(looks: Sequence[_Look], rule: Intensity) -> str:
     return ""
 
 
-def _is_blank(looks: Sequence[_Look]) -> bool:
-    """Whether all but a tenth of the images stay within the same few levels, in every colour."""
-    top = np.quantile([own.brightest for own in looks], 0.9, axis=0, method="higher")
-    bottom = np.quantile([own.darkest for own in looks], 0.1, axis=0, method="lower")
+def _is_blank(looks: Sequence[_Appearance]) -> bool:
+    """Say whether nine in ten of the images stay within the same few levels, in every colour."""
+    top = np.quantile([look.brightest for look in looks], 0.9, axis=0, method="higher")
+    bottom = np.quantile([look.darkest for look in looks], 0.1, axis=0, method="lower")
     return bool((top - bottom).max() <= _FEW_LEVELS)
 
 
-def _level(looks: Sequence[_Look]) -> float:
-    return float(np.median([own.darkest for own in looks]))
+def _level(looks: Sequence[_Appearance]) -> float:
+    return float(np.median([look.darkest for look in looks]))
 
 
-def _look(image: Image.Image | Raw, rule: Intensity, is_site: bool) -> _Look:
+def _look(image: Image.Image | Raw, rule: Intensity, is_site: bool) -> _Appearance:
     if not isinstance(image, Raw):
         if not is_site and not image.has_transparency_data:  # so it need not be decoded twice
-            return _Look(np.zeros(3), np.full(3, 255))
+            return _Appearance(np.zeros(3), np.full(3, 255))
         ends = np.array(in_rgb(image, rule).getextrema())
         values = np.asarray(image) if image.mode in ("RGBA", "LA") else None
         is_false = values is not None and values[..., -1].any() and not looks_like_alpha(values)
-        return _Look(ends[:, 0], ends[:, 1], has_false_alpha=bool(is_false))
+        return _Appearance(ends[:, 0], ends[:, 1], has_false_alpha=bool(is_false))
     channels = np.atleast_3d(image.values).shape[2]
     is_false = image.alpha is not None and not looks_like_alpha(
         np.dstack([image.values, image.alpha])
     )
     if image.is_plain or image.is_bytes:
         ends = np.array(in_rgb(image, rule).getextrema())
-        return _Look(ends[:, 0], ends[:, 1], has_false_alpha=is_false, channels=channels)
+        return _Appearance(ends[:, 0], ends[:, 1], has_false_alpha=is_false, channels=channels)
     reach = image.reach()
-    seen = _Look(np.zeros(3), np.zeros(3), image.kind, reach, has_false_alpha=is_false)
+    seen = _Appearance(np.zeros(3), np.zeros(3), image.kind, reach, has_false_alpha=is_false)
     try:
         limits = rule.range_for(image)
     except Unreadable as error:
         return replace(seen, fault=str(error))
     # The reach is shown in the image's place, so that padding and hot pixels count as no contrast.
     shown = np.array(reach, np.float32)
-    if limits == image.own and image.shown is not None:
+    if limits == image.file_range and image.shown is not None:
         ends = 255 * np.array([np.nanmin(image.shown), np.nanmax(image.shown)])
     else:
         ends = (
@@ -198,13 +206,13 @@ def _look(image: Image.Image | Raw, rule: Intensity, is_site: bool) -> _Look:
     ends = 255 - ends[::-1] if image.inverted else ends
     # A window that someone chose may turn much white on purpose.
     is_chosen = rule.stated or image.kind == HOUNSFIELD
-    above = image.share_above(limits[1]) if limits and limits != image.own else 0
+    above = image.share_above(limits[1]) if limits and limits != image.file_range else 0
     return replace(
         seen,
         darkest=np.full(3, ends[0]),
         brightest=np.full(3, ends[1]),
         limits=limits,
-        is_guessed=not (rule.is_fixed or image.own) and span(reach) > 0,
+        is_guessed=not (rule.is_fixed or image.file_range) and span(reach) > 0,
         is_overexposed=above > (0.9 if is_chosen else 0.5),
         channels=channels,
     )

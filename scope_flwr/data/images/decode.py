@@ -1,4 +1,4 @@
-"""The one image reader, shared by training and prediction."""
+"""Decode any image to RGB pixels. Training and prediction both do it here."""
 
 import functools
 import hashlib
@@ -45,7 +45,7 @@ DECODE_RULES: dict[str, str | int] = {
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
 _PHOTOMETRIC, _WHITE_IS_ZERO = 262, 0  # a TIFF tag, and its value
 _ORIENTATION = 0x0112
-_OWN_DEPTH = Intensity(per_image=True)
+_PER_IMAGE = Intensity(per_image=True)
 
 # Pillow's own limit is below real camera sizes.
 if Image.MAX_IMAGE_PIXELS is not None:
@@ -55,7 +55,7 @@ Result = TypeVar("Result")
 ImageLike = str | Path | bytes | Image.Image | np.ndarray
 
 
-def decode_image(image: ImageLike, size: int, intensity: Intensity = _OWN_DEPTH) -> np.ndarray:
+def decode_image(image: ImageLike, size: int, intensity: Intensity = _PER_IMAGE) -> np.ndarray:
     """Return the image upright, in RGB, as uint8 [size, size, 3]."""
     name = str(image) if isinstance(image, str | Path) else "The image"
     result = attempt(name, lambda: resized(open_image(image, intensity), size))
@@ -65,7 +65,7 @@ def decode_image(image: ImageLike, size: int, intensity: Intensity = _OWN_DEPTH)
 
 
 def read_images(
-    samples: Sequence[Sample], size: int, intensity: Intensity = _OWN_DEPTH
+    samples: Sequence[Sample], size: int, intensity: Intensity = _PER_IMAGE
 ) -> Iterator[np.ndarray | ScopeError]:
     """Decode in order, on the CPUs given to this process. A bad image yields its error."""
     return map_sources(samples, lambda _, source: resized(open_image(source, intensity), size))
@@ -97,7 +97,10 @@ def map_sources(
 def inspect_images(
     samples: Sequence[Sample], intensity: Intensity, look: Callable[[Image.Image | Raw], Result]
 ) -> Iterator[tuple[Sample, Result]]:
-    """Call `look` with each readable image, one at a time. Pillow's are not yet decoded."""
+    """Yield each readable sample with what `look` makes of its opened image, one at a time.
+
+    An ordinary picture reaches `look` as a Pillow image whose pixels are not yet decoded.
+    """
 
     def looked_at(sample: Sample) -> Result:
         with _opened(cursor.fetch(sample), intensity) as image:
@@ -105,18 +108,19 @@ def inspect_images(
 
     cursor = RowCursor()
     for sample in samples:
-        found = attempt(sample.name, functools.partial(looked_at, sample))
-        if not isinstance(found, ScopeError):
-            yield sample, found
+        result = attempt(sample.name, functools.partial(looked_at, sample))
+        if not isinstance(result, ScopeError):
+            yield sample, result
 
 
 def open_image(source: ImageLike, intensity: Intensity) -> Image.Image:
-    """Upright, in RGB, at its own size."""
+    """Return the image upright and in RGB, at its full size."""
     with _opened(source, intensity) as image:
         return in_rgb(image, intensity)
 
 
 def in_rgb(image: Image.Image | Raw, intensity: Intensity) -> Image.Image:
+    """Turn an opened image into upright RGB, with any transparency laid on white."""
     if not isinstance(image, Raw):
         image = upright(image)
     elif intensity.is_earlier:
@@ -132,7 +136,7 @@ def in_rgb(image: Image.Image | Raw, intensity: Intensity) -> Image.Image:
 
 
 def size_of(source: ImageLike) -> tuple[int, int]:
-    """Its width and height when upright, where possible from the header alone."""
+    """Return an image's width and height when upright, if possible from its header alone."""
     with ExitStack() as held:
         try:
             image = held.enter_context(_opened(source, Intensity()))
@@ -147,10 +151,12 @@ def size_of(source: ImageLike) -> tuple[int, int]:
 
 
 def resized(image: Image.Image, size: int) -> np.ndarray:
+    """Squeeze an RGB image into uint8 [size, size, 3], without cropping it."""
     return np.array(image.resize((size, size), Image.Resampling.BICUBIC))
 
 
 def upright(image: Image.Image) -> Image.Image:
+    """Decode an image, and turn it as its EXIF orientation says."""
     if image.width * image.height > MAX_PIXELS:
         raise Image.DecompressionBombError
     image.load()
@@ -161,6 +167,7 @@ def upright(image: Image.Image) -> Image.Image:
 
 
 def attempt(name: str, work: Callable[[], Result]) -> Result | ScopeError:
+    """Return the result of `work`, or else a ScopeError that says why `name` is unreadable."""
     try:
         return work()
     except MemoryError:
@@ -178,7 +185,7 @@ def attempt(name: str, work: Callable[[], Result]) -> Result | ScopeError:
 
 @contextmanager
 def _opened(source: ImageLike, intensity: Intensity) -> Iterator[Image.Image | Raw]:
-    """An ordinary picture as Pillow's image, and any other as its values."""
+    """Open an ordinary picture as a Pillow image, and any other as its raw values."""
     if isinstance(source, np.ndarray):
         yield _from_array(source, intensity)
     elif isinstance(source, Image.Image):
@@ -226,7 +233,7 @@ def _heif() -> tuple[str]:
 
 
 def _deep_colour(image: Any, file: IO[bytes], start: bytes) -> np.ndarray | None:
-    """The values of a 16-bit PNG or PPM in colour, of which Pillow keeps only the top 8 bits."""
+    """Return the values of a 16-bit colour PNG or PPM, of which Pillow keeps only 8 bits."""
     is_png = image.format == "PNG" and start[24] == 16 and start[25] != 0  # depth, and not grey
     if not is_png and not (start[:2] == b"P6" and re.search(rb"\s65535\s", start[:64])):
         return None
@@ -264,4 +271,5 @@ def _from_array(array: np.ndarray, intensity: Intensity) -> Image.Image | Raw:
 
 
 def pixel_digest(pixels: np.ndarray) -> str:
+    """Return a short hash by which identical images are recognised."""
     return hashlib.sha256(pixels.tobytes()).hexdigest()[:32]

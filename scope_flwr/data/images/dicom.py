@@ -21,6 +21,8 @@ _MAKERS_DATA = ("1.3.12.2.1107.5.9.1", "1.3.46.670589.11.0.0.12.")
 
 
 class Header(NamedTuple):
+    """What a DICOM header says about grouping. The ids must never reach a message or a name."""
+
     is_image: bool
     patient: str
     study: str
@@ -61,7 +63,10 @@ def _open(file: str | Path | IO[bytes], **options: Any) -> Any:
 
 
 def read_header(path: str, is_earlier: bool) -> Header | None:
-    """None for a damaged file, which decoding names later."""
+    """Read a file's header, or return None if it is damaged, which decoding reports later.
+
+    With `is_earlier`, images are told from other objects as release 0.2.0 did it.
+    """
     try:
         tags = ["PatientID", "StudyInstanceUID", "Rows", "SOPClassUID"]
         header = _open(path, stop_before_pixels=True, specific_tags=tags)
@@ -77,7 +82,7 @@ def read_header(path: str, is_earlier: bool) -> Header | None:
 
 
 def _is_image(header: Any) -> bool:
-    """By its SOP class, for doses and segmentations have pixels too.
+    """Tell an image by its SOP class, because doses and segmentations have pixels too.
 
     A file that names no class counts as an image, so that it is read, or named as damaged.
     """
@@ -105,8 +110,9 @@ def _stored_values(data: Any) -> np.ndarray:
 
 
 def _pixels(data: Any) -> np.ndarray:
-    """Each compression gets one decoder. GDCM can end the process on a damaged file, so it gets
-    only what no other library here reads.
+    """Decode the pixels, with one fixed decoder for each compression.
+
+    GDCM can end the process on a damaged file, so it gets only what no other library here reads.
     """
     pydicom, syntax = _pydicom(), data.file_meta.TransferSyntaxUID
     plugin = "gdcm" if syntax in _LOSSLESS_JPEG else "pillow" if syntax == _BASELINE_JPEG else ""

@@ -22,21 +22,25 @@ def raw_of_dicom(stored: np.ndarray, data: Any, channels: str = AUTO) -> Raw:
         raw = in_palette(stored, data)
     else:
         bits = data.BitsStored
-        own = (0, 2**bits - 1) if bits < 16 else None  # 16 says nothing of what is used
-        raw = Raw(stored, own=own, is_plain=bits <= 8, own_is_depth=True)
+        file_range = (0, 2**bits - 1) if bits < 16 else None  # 16 says nothing of what is used
+        raw = Raw(stored, file_range=file_range, is_plain=bits <= 8, range_is_depth=True)
     values = raw.values[..., chosen(channels, 3)]
     return replace(raw, values=values[..., 0] if values.shape[2] == 1 else values)
 
 
 def in_palette(stored: np.ndarray, data: Any) -> Raw:
+    """Look the stored values of a PALETTE COLOR image up in its palette."""
     from pydicom.pixels import apply_color_lut
 
     values = apply_color_lut(stored, data)[..., :3]
-    return Raw(values, own=(0, 255 if values.max() < 256 else 65535), is_plain=True)
+    return Raw(values, file_range=(0, 255 if values.max() < 256 else 65535), is_plain=True)
 
 
 def rescaling(data: Any) -> tuple[float, float]:
-    """The slope and the intercept. An enhanced object's functional groups are merged in first."""
+    """Return the slope and the intercept that turn stored values into real ones.
+
+    An enhanced object's functional groups are first merged into `data`.
+    """
     for groups in ("SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence"):
         for group in (data.get(groups) or [])[:1]:
             for name in ("PixelValueTransformationSequence", "FrameVOILUTSequence"):
@@ -47,14 +51,14 @@ def rescaling(data: Any) -> tuple[float, float]:
 
 
 def with_window(raw: Raw, data: Any) -> Raw | None:
-    """With the header's first window as its own range, or None if it has none (C.11.2.1.2)."""
+    """Give `raw` the header's first window as its range, or else return None (C.11.2.1.2)."""
     centre, width = (np.ravel(data.get(key) or 0)[0] for key in ("WindowCenter", "WindowWidth"))
     centre, width, function = float(centre), float(width), data.get("VOILUTFunction") or "LINEAR"
     if not (width > 1 or (width > 0 and function != "LINEAR")):
         return None
     low = centre - width / 2
     shown = (1 + np.tanh(2 * (raw.values - centre) / width)) / 2 if function == "SIGMOID" else None
-    return replace(raw, own=(low, low + width - (function == "LINEAR")), shown=shown)
+    return replace(raw, file_range=(low, low + width - (function == "LINEAR")), shown=shown)
 
 
 def _grey(stored: np.ndarray, data: Any) -> Raw:
@@ -78,26 +82,31 @@ def _grey(stored: np.ndarray, data: Any) -> Raw:
     windowed = with_window(raw, data)
     if not windowed and data.get("VOILUTSequence"):
         may_be_negative = is_signed or intercept < 0
-        shown, own, depth = _looked_up(values, data.VOILUTSequence[0], data, may_be_negative)
-        windowed = replace(raw, own=own, shown=shown / (2**depth - 1))
+        shown, file_range, depth = _looked_up(values, data.VOILUTSequence[0], data, may_be_negative)
+        windowed = replace(raw, file_range=file_range, shown=shown / (2**depth - 1))
     low, high = sorted((intercept, intercept + slope * (2**bits - 1)))
     if bits <= 8 and not is_signed and (low, high) == BYTE:  # it was made to be shown as it is
-        if windowed and windowed.own and span(windowed.own) < 1000 and not raw.misses(windowed.own):
+        if (
+            windowed
+            and windowed.file_range
+            and span(windowed.file_range) < 1000
+            and not raw.misses(windowed.file_range)
+        ):
             return replace(windowed, is_bytes=True)
-        return replace(raw, own=BYTE, is_bytes=True)
+        return replace(raw, file_range=BYTE, is_bytes=True)
     if not windowed and bits < 16 and kind != HOUNSFIELD and not is_signed:
-        return replace(raw, own=(low, high), own_is_depth=True)
+        return replace(raw, file_range=(low, high), range_is_depth=True)
     return windowed or raw
 
 
 def _is_padding(stored: np.ndarray, data: Any) -> np.ndarray:
-    """Where the image only fills its rectangle, outside the field of view (C.7.5.1.1.2)."""
+    """Mark the pixels that only fill the rectangle, outside the field of view (C.7.5.1.1.2)."""
     prefix = "" if stored.dtype.kind != "f" else "Float" if stored.itemsize == 4 else "DoubleFloat"
-    said = [data.get(f"{prefix}PixelPadding{name}") for name in ("Value", "RangeLimit")]
-    if said[0] is None:
+    stated = [data.get(f"{prefix}PixelPadding{name}") for name in ("Value", "RangeLimit")]
+    if stated[0] is None:
         return np.zeros(stored.shape, bool)
     # Files write −2000 as 63536 and the like. The cast gives it the sign of the pixels.
-    ends = np.array([_number(own) for own in said if own is not None]).astype(stored.dtype)
+    ends = np.array([_number(end) for end in stated if end is not None]).astype(stored.dtype)
     return (ends.min() <= stored) & (stored <= ends.max())
 
 

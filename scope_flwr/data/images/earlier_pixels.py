@@ -1,7 +1,8 @@
 """How releases 0.1.0 and 0.2.0 turned files into pixels: `pixel_rule=2`.
 
 A model has learnt the pixels that it was given, faults and all, and a run's split follows them. So
-stored runs and models come here, and nothing in this file may change.
+stored runs and models come here, and no result of this file may change. Which files those releases
+read, and with which labels, is in data/earlier_reading.py.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -21,15 +22,18 @@ _LOOKED_AT, _MEASURED = 200, 32  # files, and high-bit images, of each domain
 
 
 def to_bytes(raw: Raw, rule: Intensity) -> np.ndarray:
+    """Turn raw values into uint8 brightness, in the place of `Intensity.to_bytes`."""
     shared = rule.ranges.get(raw.kind)
     overruled = shared if raw.kind == HOUNSFIELD else None
-    limits = raw.own if raw.is_plain else rule.stated or overruled or raw.own or shared
+    limits = (
+        raw.file_range if raw.is_plain else rule.stated or overruled or raw.file_range or shared
+    )
     if limits is None:
         bright = by_own_depth(raw.values)
         # Release 0.1.0 ignored a 16-bit TIFF's polarity.
         is_inverted = raw.inverted and not (rule.per_image and raw.values.dtype.kind == "u")
         return 255 - bright if is_inverted else bright
-    if limits == raw.own and raw.shown is not None:
+    if limits == raw.file_range and raw.shown is not None:
         shares = raw.shown
     else:
         values = np.nan_to_num(raw.values.astype(np.float32), posinf=limits[1], neginf=limits[0])
@@ -39,6 +43,7 @@ def to_bytes(raw: Raw, rule: Intensity) -> np.ndarray:
 
 
 def from_array(array: np.ndarray) -> Image.Image | Raw:
+    """Open an array of [height, width] or [height, width, channels]."""
     if array.ndim == 3 and array.shape[2] not in (3, 4):
         array = array.squeeze(2)
     if array.dtype == np.uint8:
@@ -47,12 +52,13 @@ def from_array(array: np.ndarray) -> Image.Image | Raw:
 
 
 def raw_of_dicom(stored: np.ndarray, data: Any) -> Raw:
+    """Give a DICOM image's stored values their meaning, by the header `data`."""
     from pydicom import pixels
 
     if data.PhotometricInterpretation == "PALETTE COLOR":
         return in_palette(stored, data)
     if data.PhotometricInterpretation not in GREYS:
-        return Raw(stored, own=(0, 2**data.BitsStored - 1), is_plain=True)
+        return Raw(stored, file_range=(0, 2**data.BitsStored - 1), is_plain=True)
     slope, intercept = rescaling(data)
     if data.get("ModalityLUTSequence"):
         values, slope, intercept = pixels.apply_modality_lut(stored, data), 1, 0
@@ -66,11 +72,11 @@ def raw_of_dicom(stored: np.ndarray, data: Any) -> Raw:
         return windowed
     if data.get("VOILUTSequence"):
         entries, first, depth = data.VOILUTSequence[0].LUTDescriptor
-        own = (first, first + (entries or 2**16) - 1)
-        shown = pixels.apply_voi(np.rint(values).clip(*own).astype(np.int32), data)
-        return replace(raw, own=own, shown=shown / (2**depth - 1))
+        file_range = (first, first + (entries or 2**16) - 1)
+        shown = pixels.apply_voi(np.rint(values).clip(*file_range).astype(np.int32), data)
+        return replace(raw, file_range=file_range, shown=shown / (2**depth - 1))
     if bits < 16 and not is_ct and not data.PixelRepresentation:
-        return replace(raw, own=(intercept, intercept + slope * (2**bits - 1)))
+        return replace(raw, file_range=(intercept, intercept + slope * (2**bits - 1)))
     return raw
 
 
@@ -80,14 +86,14 @@ def fit(
     unseen: Collection[str],
     read: Callable[[Sequence[Sample]], Iterator[Raw]],
 ) -> tuple[Intensity, Intensity]:
-    """The rule that a run saves, and the one that it applies, which also covers `unseen`."""
+    """Return the rule that a run saves, and the one that it applies, which also covers `unseen`."""
     if given.per_image or given.stated:
         return given, given
     seen = {
-        domain: [(r.kind, r.own, _extent(r)) for r in islice(read(_sample(own)), _MEASURED)]
-        for domain, own in domains.items()
+        domain: [(r.kind, r.file_range, _extent(r)) for r in islice(read(_sample(part)), _MEASURED)]
+        for domain, part in domains.items()
     }
-    saved = _completed(given, [one for d, own in seen.items() if d not in unseen for one in own])
+    saved = _completed(given, [one for d, part in seen.items() if d not in unseen for one in part])
     return saved, _completed(saved, [one for d in unseen for one in seen.get(d, [])])
 
 
@@ -106,12 +112,12 @@ def _extent(raw: Raw) -> Range:
 
 
 def _completed(rule: Intensity, seen: Sequence[tuple[str, Range | None, Range]]) -> Intensity:
-    windows = {own for kind, own, _ in seen if kind == HOUNSFIELD}
+    windows = {file_range for kind, file_range, _ in seen if kind == HOUNSFIELD}
     agree = len(windows) == 1 and None not in windows
     extents = joined(
         {kind: extent}
-        for kind, own, extent in seen
-        if (not agree if kind == HOUNSFIELD else own is None)
+        for kind, file_range, extent in seen
+        if (not agree if kind == HOUNSFIELD else file_range is None)
     )
     fitted = {kind: rounded(kind, *extent) for kind, extent in extents.items()}
     return replace(rule, ranges=fitted | dict(rule.ranges))

@@ -34,19 +34,27 @@ _ALIKE = 4  # ranges that differ by no more than this factor are taken to be of 
 
 @dataclass(frozen=True)
 class Intensity:
-    """The settings `window`, `channels` and `pixel_rule`, which are saved with the model.
+    """The rule that turns an image's values into brightness. It is saved with the model.
 
-    As text it is the value of `window`.
+    As text, it is the value of the setting `window`.
+
+    Attributes:
+        ranges: for each kind of value, such as "hounsfield", those that become black and white.
+        stated: one range that the user has given for every kind. It overrules a file's window.
+        per_image: whether each image is scaled by its own depth.
+        channels: the setting `channels`.
+        version: the setting `pixel_rule`.
     """
 
-    ranges: Mapping[str, Range] = field(default_factory=dict)  # by kind
-    stated: Range | None = None  # for every kind, and in the place of a file's own
+    ranges: Mapping[str, Range] = field(default_factory=dict)
+    stated: Range | None = None
     per_image: bool = False
     channels: str = AUTO
     version: int = PIXEL_RULE
 
     @classmethod
     def of(cls, window: str, channels: str = AUTO, version: int = PIXEL_RULE) -> "Intensity":
+        """Make the rule from a value of `window`, such as `auto`, `0..4095` or `float:0..1`."""
         rule = cls(channels=channels, version=version)
         if window in (AUTO, PER_IMAGE):
             return replace(rule, per_image=window == PER_IMAGE)
@@ -57,12 +65,13 @@ class Intensity:
 
     @classmethod
     def from_settings(cls, settings: Settings) -> "Intensity":
+        """Make the rule of a run or a model."""
         return cls.of(settings.window, settings.channels, settings.pixel_rule)
 
     def __str__(self) -> str:
         if self.per_image or self.stated:
             return written(self.stated) if self.stated else PER_IMAGE
-        parts = (f"{kind}:{written(own)}" for kind, own in sorted(self.ranges.items()))
+        parts = (f"{kind}:{written(limits)}" for kind, limits in sorted(self.ranges.items()))
         return "+".join(parts) or AUTO
 
     @property
@@ -72,23 +81,26 @@ class Intensity:
 
     @property
     def is_earlier(self) -> bool:
-        """Whether it is that of a stored run or model, which `earlier_pixels` applies."""
+        """Whether it belongs to a run or model of an earlier release.
+
+        `earlier_pixels` applies it.
+        """
         return self.version < PIXEL_RULE
 
     def range_for(self, raw: Raw) -> Range | None:
-        """The values that become black and white, or None if the image's own depth decides.
+        """Return the values that become black and white, or None if the image's depth decides.
 
         Raises:
             Unreadable: if the rule has no range that shows this image.
         """
         if raw.is_plain:
-            return raw.own
+            return raw.file_range
         if self.stated:
             return self.stated
         if raw.is_bytes:
-            return raw.own
+            return raw.file_range
         if self.per_image:
-            return raw.own if raw.own and not raw.misses(raw.own) else None
+            return raw.file_range if raw.file_range and not raw.misses(raw.file_range) else None
         if raw.kind == HOUNSFIELD:  # these units mean the same in every file, whatever its window
             if not (units := self.ranges.get(HOUNSFIELD) or self.ranges.get(CT_VALUES)):
                 raise Unreadable(
@@ -97,15 +109,17 @@ class Intensity:
                 )
             return units
         shared = self._shared(raw)
-        if raw.own and not raw.misses(raw.own):
-            return shared if shared and _is_too_wide(raw, raw.own, shared) else raw.own
+        if raw.file_range and not raw.misses(raw.file_range):
+            return (
+                shared if shared and _is_too_wide(raw, raw.file_range, shared) else raw.file_range
+            )
         if shared and not raw.misses(shared):
             return shared
-        if not shared and not raw.own and (evident := _evident_range(raw)):
+        if not shared and not raw.file_range and (evident := _evident_range(raw)):
             return evident
         cause = (
             "the window in its header misses its values"
-            if raw.own
+            if raw.file_range
             else f"its values lie outside the model's window={self}"
             if shared
             else "it has more than 8 bits, and the model has no range for such values"
@@ -117,7 +131,7 @@ class Intensity:
         limits = self.range_for(raw)
         if limits is None:
             shares = by_own_depth(raw.values) / np.float32(255)
-        elif limits == raw.own and raw.shown is not None:
+        elif limits == raw.file_range and raw.shown is not None:
             shares = raw.shown
         else:
             shares = (raw.values.astype(np.float32) - limits[0]) / span(limits)
@@ -130,35 +144,41 @@ class Intensity:
         return np.rint(255 * shares).astype(np.uint8)
 
     def _shared(self, raw: Raw) -> Range | None:
-        """Whole numbers and floats of one scale share a range: 900 is as bright as 900.0."""
-        own = self.ranges.get(raw.kind)
+        """Return the rule's range for this kind of value.
+
+        Whole numbers and floats of one scale share a range, so that 900 is as bright as 900.0.
+        """
+        same = self.ranges.get(raw.kind)
         other = self.ranges.get(FLOAT if raw.kind == INTEGER else INTEGER)
-        if own and other:
-            both = covering([own, other])
-            return both if span(both) <= _ALIKE * min(span(own), span(other)) + _ALIKE else own
+        if same and other:
+            both = covering([same, other])
+            return both if span(both) <= _ALIKE * min(span(same), span(other)) + _ALIKE else same
         if other and span(other) > 2 and not (raw.kind == FLOAT and raw.extent[1] <= 1):
             return other
-        return own
+        return same
 
 
 def joined(extents: Iterable[Mapping[str, Range]]) -> dict[str, Range]:
-    """For each kind, the range that covers them all."""
-    found: dict[str, Range] = {}
-    for kind, own in (item for each in extents for item in each.items()):
-        found[kind] = covering([own, found.get(kind, own)])
-    if HOUNSFIELD in found:
-        found.pop(CT_VALUES, None)
-    return found
+    """Merge several domains' ranges into one that covers them all, for each kind of value."""
+    ranges: dict[str, Range] = {}
+    for kind, limits in (item for each in extents for item in each.items()):
+        ranges[kind] = covering([limits, ranges.get(kind, limits)])
+    if HOUNSFIELD in ranges:
+        ranges.pop(CT_VALUES, None)
+    return ranges
 
 
 def covering(ranges: Iterable[Range]) -> Range:
+    """Return the narrowest range that holds all of `ranges`."""
     lows, highs = zip(*ranges, strict=True)
     return min(lows), max(highs)
 
 
 def rounded(kind: str, low: float, high: float) -> Range:
-    """Widen to powers of two, so that folds and sites mostly arrive at the same range, and so
-    that the range tells next to nothing about any one image.
+    """Widen a range to round numbers that follow powers of two.
+
+    Folds and sites then mostly arrive at the same range, and it tells next to nothing about any one
+    image.
     """
     unit = 0 if kind == FLOAT else 1
     if kind == FLOAT and 0 <= low <= high <= 255 and (high > 64 or 0.25 < high <= 1):
@@ -172,7 +192,7 @@ def rounded(kind: str, low: float, high: float) -> Range:
 
 
 def by_own_depth(values: np.ndarray) -> np.ndarray:
-    """`window=per_image`: bytes by the fewest bits that hold this one image."""
+    """Scale an image to uint8 by the fewest bits that hold it, as `window=per_image` asks."""
     is_integer = values.dtype.kind in "iu"
     if not is_integer:
         values = np.nan_to_num(values.astype(np.float32), posinf=0, neginf=0)
@@ -186,19 +206,20 @@ def by_own_depth(values: np.ndarray) -> np.ndarray:
 
 
 def written(limits: Range) -> str:
+    """Write a range as `window` takes it, as in `-160..240`."""
     return "..".join(f"{limit:.12g}".replace("e+", "e") for limit in limits)
 
 
-def _is_too_wide(raw: Raw, own: Range, shared: Range) -> bool:
-    """Whether a header's range must give way to the narrower one of the training images."""
+def _is_too_wide(raw: Raw, file_range: Range, shared: Range) -> bool:
+    """Say whether a header's range must give way to the narrower one of the training images."""
     slack = span(shared) / 4
     low, high = raw.extent
     fits = shared[0] - slack <= low and high <= shared[1] + slack
-    return fits and span(own) > (1 if raw.own_is_depth else FAR_WIDER) * span(shared)
+    return fits and span(file_range) > (1 if raw.range_is_depth else FAR_WIDER) * span(shared)
 
 
 def _evident_range(raw: Raw) -> Range | None:
-    """For a kind of value that training never met: the usual range that the image plainly fills.
+    """Return the usual range that an image plainly fills, for values that training never met.
 
     Values up to 900 could be a bright image of 10 bits or a dark one of 12, so they give None.
     """

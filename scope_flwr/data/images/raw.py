@@ -22,41 +22,56 @@ class Unreadable(Exception):
 
 @dataclass(frozen=True)
 class Raw:
-    """`values` is [height, width] or [height, width, channels]. NaN is outside the picture."""
+    """An image's values, with all that its file says about how to show them.
+
+    Attributes:
+        values: [height, width] or [height, width, channels]. NaN is outside the picture.
+        kind: INTEGER, FLOAT or HOUNSFIELD. Values of different kinds have different units.
+        inverted: whether the lowest value is white.
+        file_range: the values that the file itself says are black and white.
+        shown: the brightness from 0 to 1, if the file states a curve over that range.
+        is_plain: it has 8 bits or a palette, so `file_range` always holds.
+        is_bytes: it has 8 bits, so `file_range` holds unless the user states a window.
+        range_is_depth: `file_range` is only what its bits can hold, and no chosen window.
+        alpha: [height, width], from 0 for clear to 1 for solid.
+    """
 
     values: np.ndarray
-    kind: str = INTEGER  # values of different kinds have different units
-    inverted: bool = False  # its lowest value is white
-    own: Range | None = None  # the range that the file itself states
-    shown: np.ndarray | None = None  # from 0 to 1, if it states a curve over that range
-    is_plain: bool = False  # it has 8 bits or a palette, so `own` always holds
-    is_bytes: bool = False  # it has 8 bits, so `own` holds unless the user states a window
-    own_is_depth: bool = False  # `own` is only what its bits can hold, and no chosen window
-    alpha: np.ndarray | None = None  # [height, width], from 0 for clear to 1
+    kind: str = INTEGER
+    inverted: bool = False
+    file_range: Range | None = None
+    shown: np.ndarray | None = None
+    is_plain: bool = False
+    is_bytes: bool = False
+    range_is_depth: bool = False
+    alpha: np.ndarray | None = None
 
     @cached_property
     def sample(self) -> list[np.ndarray]:
-        """For each channel, some of its values, without any that only fill the picture's edge."""
+        """Some values of each channel, without those that only pad the picture."""
         height, width = self.values.shape[:2]
         step = max(1, int((height * width / _SAMPLED) ** 0.5))
         planes = np.moveaxis(np.atleast_3d(self.values[::step, ::step]), 2, 0)
-        found = [own for plane in planes if len(own := plane[np.isfinite(plane)].astype(float))]
+        channels = [
+            finite for plane in planes if len(finite := plane[np.isfinite(plane)].astype(float))
+        ]
         if self.kind == HOUNSFIELD:
-            found = [own.clip(min=AIR) for own in found]
-        elif len(found) == 1:
-            found = [_without_filling(found[0])]
-        return found or [np.zeros(1)]
+            channels = [finite.clip(min=AIR) for finite in channels]
+        elif len(channels) == 1:
+            channels = [_without_filling(channels[0])]
+        return channels or [np.zeros(1)]
 
     @cached_property
     def extent(self) -> Range:
         """The range of its values, less a few outliers."""
-        ends = [_ends(own) for own in self.sample]
+        ends = [_ends(channel) for channel in self.sample]
         return min(low for low, _ in ends), max(high for _, high in ends)
 
     def reach(self) -> Range:
-        """The extent, but for a sparse image, whose outliers are what it shows, up to its spots.
+        """Return the extent, widened to the bright spots of a sparse image.
 
-        A spot is at least 2 × 2 pixels, which a sensor's hot pixel is not.
+        Such an image's outliers are what it shows. A spot is at least 2 × 2 pixels, which a
+        sensor's hot pixel is not.
         """
         low, high = self.extent
         if self.kind == HOUNSFIELD or min(self.values.shape[:2]) < 2:
@@ -68,7 +83,7 @@ class Raw:
         return low, peak if is_sparse else high
 
     def misses(self, limits: Range) -> bool:
-        """Whether it holds a picture that `limits` would hide. One that is just dark does not."""
+        """Say whether `limits` would hide the picture. They do not hide one that is just dark."""
         (low, high), (black, white) = self.extent, limits
         if low == high:
             return False
@@ -82,18 +97,22 @@ class Raw:
         return bool(((black < values) & (values < white)).mean() < 1 / _FAR)
 
     def share_above(self, limit: float) -> float:
+        """Return the share of the values that are above `limit`."""
         return float((np.concatenate(self.sample) > limit).mean())
 
 
 def kind_of(values: np.ndarray) -> str:
+    """Return INTEGER or FLOAT, by the array's type."""
     return INTEGER if values.dtype.kind in "iub" else FLOAT
 
 
 def span(limits: Range) -> float:
+    """Return the width of a range."""
     return limits[1] - limits[0]
 
 
 def check_pixel_count(count: int) -> None:
+    """Refuse an image of `count` pixels if that is over the limit."""
     if count > MAX_PIXELS:
         raise Unreadable(f"it has more pixels than the limit of {MAX_PIXELS:,}")
 

@@ -28,7 +28,7 @@ FIRST_ROWS = 8  # of a domain's shards, which are quick to reach
 _RARE = 0.1  # of a domain's CT files
 
 
-class _Seen(NamedTuple):
+class _Measured(NamedTuple):
     """One high-bit image."""
 
     kind: str
@@ -37,15 +37,23 @@ class _Seen(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Fitted:
-    saved: Intensity  # what the model keeps
-    applied: Intensity  # the same, but in a run of an earlier release
+class FittedRule:
+    """The result of `fit_intensity`.
+
+    Attributes:
+        saved: the rule that the model keeps.
+        applied: the rule to decode with. It differs only in a run of an earlier release.
+        problems: a note that states the range, if there is one.
+    """
+
+    saved: Intensity
+    applied: Intensity
     problems: list[Problem]
 
 
 def fit_intensity(
     samples: Sequence[Sample], given: Intensity, unseen: Collection[str] = ()
-) -> Fitted:
+) -> FittedRule:
     """Give `window=auto` a round range for each kind of value that the training images have.
 
     Each domain's range comes from its own images, and the rule is their union, so a deployment's
@@ -58,24 +66,28 @@ def fit_intensity(
     elif given.is_fixed:
         saved = applied = given
     else:
-        seen = [_look(own, given) for domain, own in domains.items() if domain not in unseen]
+        seen = [
+            _look(in_domain, given) for domain, in_domain in domains.items() if domain not in unseen
+        ]
         saved = applied = replace(given, ranges=joined(map(_ranges, seen)))
     if applied.ranges or applied.stated:
         problems.append(note(f"High-bit values are shown through window={applied}."))
-    return Fitted(saved, applied, problems)
+    return FittedRule(saved, applied, problems)
 
 
 def by_domain(samples: Sequence[Sample]) -> dict[str, list[Sample]]:
-    """Each domain's samples, in the order of their files and rows."""
-    found = defaultdict(list)
+    """Return each domain's samples, in the order of their files and rows."""
+    domains = defaultdict(list)
     for sample in sorted(samples, key=lambda sample: (sample.path, sample.row)):
-        found[sample.domain].append(sample)
-    return found
+        domains[sample.domain].append(sample)
+    return domains
 
 
 def spread(samples: Sequence[Sample], count: int) -> list[Sample]:
-    """At most `count` samples from all over. Any first few of them visit all classes, unless they
-    are rows of a shard, which can only be read forwards.
+    """Choose at most `count` samples at even steps.
+
+    They are ordered so that any first few visit all classes. Rows of a shard keep their order,
+    because a shard can only be read forwards.
     """
     chosen = list(samples[:: -(-len(samples) // count) or 1])
     if any(sample.row >= 0 for sample in chosen):
@@ -84,12 +96,12 @@ def spread(samples: Sequence[Sample], count: int) -> list[Sample]:
 
 
 def _high_bit(samples: Sequence[Sample], rule: Intensity) -> Iterator[Raw]:
-    found = inspect_images(samples, rule, lambda image: image)
-    return (image for _, image in found if isinstance(image, Raw))
+    opened = inspect_images(samples, rule, lambda image: image)
+    return (image for _, image in opened if isinstance(image, Raw))
 
 
-def _look(samples: Sequence[Sample], rule: Intensity) -> list[_Seen]:
-    def measured(some: Sequence[Sample]) -> list[_Seen]:
+def _look(samples: Sequence[Sample], rule: Intensity) -> list[_Measured]:
+    def measured(some: Sequence[Sample]) -> list[_Measured]:
         raws = islice(_high_bit(some, rule), _MEASURED)
         return [_seen(raw) for raw in raws if not (raw.is_plain or raw.is_bytes)]
 
@@ -99,14 +111,14 @@ def _look(samples: Sequence[Sample], rule: Intensity) -> list[_Seen]:
     return measured(samples[:FIRST_ROWS]) and measured(spread(samples, _MEASURED))
 
 
-def _seen(raw: Raw) -> _Seen:
-    has_window = raw.own and not raw.own_is_depth and not raw.misses(raw.own)
-    return _Seen(raw.kind, raw.reach(), raw.own if has_window else None)
+def _seen(raw: Raw) -> _Measured:
+    has_window = raw.file_range and not raw.range_is_depth and not raw.misses(raw.file_range)
+    return _Measured(raw.kind, raw.reach(), raw.file_range if has_window else None)
 
 
-def _ranges(domain: Sequence[_Seen]) -> dict[str, Range]:
-    """What one domain needs. It is all that a deployed site tells of its values."""
-    found = {}
+def _ranges(domain: Sequence[_Measured]) -> dict[str, Range]:
+    """Return the ranges that one domain needs. A deployed site tells no more of its values."""
+    ranges = {}
     for kind in {one.kind for one in domain}:
         seen = [one for one in domain if one.kind == kind]
         reach = covering(one.reach for one in seen)
@@ -114,10 +126,10 @@ def _ranges(domain: Sequence[_Seen]) -> dict[str, Range]:
         widest = FAR_WIDER * span(reach) * (2 if kind == HOUNSFIELD else 1)
         windows = [one.window for one in seen if one.window and span(one.window) < widest]
         if kind == HOUNSFIELD and windows:
-            found[kind] = _union(windows)
+            ranges[kind] = _union(windows)
         elif len(windows) < len(seen):
-            found[CT_VALUES if kind == HOUNSFIELD else kind] = rounded(kind, *reach)
-    return found
+            ranges[CT_VALUES if kind == HOUNSFIELD else kind] = rounded(kind, *reach)
+    return ranges
 
 
 def _union(windows: Sequence[Range]) -> Range:
@@ -127,7 +139,7 @@ def _union(windows: Sequence[Range]) -> Range:
     would flatten all the others, so they have no say.
     """
     usual = (statistics.median(w[0] for w in windows), statistics.median(w[1] for w in windows))
-    near = [own for own in windows if span(covering([own, usual])) <= 2 * span(usual)]
+    near = [window for window in windows if span(covering([window, usual])) <= 2 * span(usual)]
     low, high = covering(near if len(near) >= (1 - _RARE) * len(windows) else windows)
     step = 50 if high - low > 500 else 5 if len(set(windows)) == 1 else 10
     # A window of width 400 around 40 ends at 239 (PS3.3, C.11.2.1.2).

@@ -33,13 +33,13 @@ def read_tiff(file: IO[bytes], channels: str) -> Raw | None:
     with tifffile.TiffFile(file, _multifile=False) as tiff:
         if not _is_whole(tiff):
             raise Unreadable("it is cut short, or some of its pages are in other files")
-        parts = [own for own in tiff.series if not _is_extra(own.keyframe)] or tiff.series[:1]
-        page, axes = parts[0].keyframe, [_axes(own) for own in parts]
-        sizes = [dict(zip(own, p.shape, strict=True)) for own, p in zip(axes, parts, strict=True)]
+        parts = [part for part in tiff.series if not _is_extra(part.keyframe)] or tiff.series[:1]
+        page, axes = parts[0].keyframe, [_axes(part) for part in parts]
+        sizes = [dict(zip(a, p.shape, strict=True)) for a, p in zip(axes, parts, strict=True)]
         counts = [
             math.prod(p.shape) // (s["Y"] * s["X"]) for p, s in zip(parts, sizes, strict=True)
         ]
-        if any(own.get(axis, 1) > 1 for own in sizes for axis in "ZT"):
+        if any(size.get(axis, 1) > 1 for size in sizes for axis in "ZT"):
             raise Unreadable(
                 "it has several slices or frames. Save the one to classify as a file of its own"
             )
@@ -76,7 +76,7 @@ def _as_raw(values: np.ndarray, page: Any, channels: str) -> Raw:
     has_alpha = (
         channels == AUTO
         and values.shape[2] == page.samplesperpixel == (4 if page.photometric > 1 else 2)
-        and any(own in _ALPHAS for own in page.extrasamples)
+        and any(extra in _ALPHAS for extra in page.extrasamples)
         and looks_like_alpha(values)
     )
     inverted = page.photometric == PHOTOMETRIC.MINISWHITE
@@ -84,8 +84,8 @@ def _as_raw(values: np.ndarray, page: Any, channels: str) -> Raw:
 
 
 def _is_whole(tiff: tifffile.TiffFile) -> bool:
-    """tifffile passes over a page that it cannot find, or fills it with zeros."""
-    if not tiff.series or any(page is None for own in tiff.series for page in own.pages):
+    """Say whether every page is there. tifffile would skip a lost one, or fill it with zeros."""
+    if not tiff.series or any(page is None for series in tiff.series for page in series.pages):
         return False
     tiff.filehandle.seek(tiff.pages.next_page_offset or 0)
     return not any(tiff.filehandle.read(tiff.tiff.offsetsize))  # the last page links to no other
@@ -96,7 +96,7 @@ def _is_extra(page: Any) -> bool:
 
 
 def _is_ordinary(page: Any) -> bool:
-    """Whether it is one picture of at most 8 bits, or in colours that only Pillow converts."""
+    """Say whether it is one picture of at most 8 bits, or in colours that only Pillow converts."""
     if page.photometric not in _MEASURED:
         return True
     usual = 3 if page.photometric == PHOTOMETRIC.RGB else 1
@@ -105,7 +105,7 @@ def _is_ordinary(page: Any) -> bool:
 
 
 def _axes(series: Any) -> str:
-    """tifffile writes an array of [height, width, 5] as many pages of five columns."""
+    """Return a series' axes. tifffile writes [height, width, 5] as many pages of five columns."""
     is_array = series.kind == "shaped" and series.axes == "QYX"
     if is_array and series.shape[2] <= _FEW and series.shape[2] < min(series.shape[:2]):
         return "YXC"
@@ -119,7 +119,7 @@ def _planes(values: np.ndarray, axes: str) -> np.ndarray:
 
 
 def turned(values: np.ndarray, orientation: int) -> np.ndarray:
-    """Upright, by the eight values of the Orientation tag."""
+    """Turn an array upright, given the value of the Orientation tag, from 1 to 8."""
     values = values.swapaxes(0, 1) if orientation in (5, 6, 7, 8) else values
     values = values[:, ::-1] if orientation in (2, 3, 6, 7) else values
     return values[::-1] if orientation in (3, 4, 7, 8) else values

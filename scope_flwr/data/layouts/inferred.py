@@ -18,7 +18,10 @@ from scope_flwr.data.walk import Listing
 
 @dataclass
 class Place:
-    """What one folder of images means. Without a label, it is outside every class folder."""
+    """What one folder of images means. Without a label, it is outside every class folder.
+
+    `images` is how many it holds.
+    """
 
     below: list[str]  # the part of its path that is not yet explained
     images: int
@@ -27,13 +30,16 @@ class Place:
     split: str = ""
 
 
-def read_folders(root: Path, listing: Listing, form: Form, problems: list[Problem]) -> list[Entry]:
+def read_folders(
+    root: Path, listing: Listing, options: Form, problems: list[Problem]
+) -> list[Entry]:
+    """List the images under `root`, with the domain, split and class that their folders suggest."""
     places = _infer_layout(root, listing.images)
     entries: list[Entry] = []
     loose, nested = [], []
     for path in listing.images:
         place = places[path.parent]
-        is_in_split = place.split and place.domain and form.rules.keeps_unlabelled_splits
+        is_in_split = place.split and place.domain and options.rules.keeps_unlabelled_splits
         if not (place.label or is_in_split):
             loose.append(str(path))
             continue
@@ -164,7 +170,7 @@ def _without_full_copies(entries: list[Entry], problems: list[Problem]) -> list[
     splits = defaultdict(set)
     for entry in entries:
         splits[fold(entry.domain)].add(entry.split)
-    mixed = {domain for domain, found in splits.items() if "full" in found and len(found) > 1}
+    mixed = {domain for domain, names in splits.items() if "full" in names and len(names) > 1}
     content = {e.path: (fold(e.domain), _content(e)) for e in entries if fold(e.domain) in mixed}
     elsewhere = {content[e.path] for e in entries if e.path in content and e.split != "full"}
     kept = [e for e in entries if e.split != "full" or content.get(e.path) not in elsewhere]

@@ -16,14 +16,16 @@ MASK_ENDING = re.compile(r"[_ -](mask|seg|segmentation|gt)([_ -]?\d)?$", re.IGNO
 
 
 @dataclass(frozen=True)
-class Paired:
+class MaskPairs:
+    """Image files, sorted into images and masks. `masks_of` has only images that have a mask."""
+
     images: list[Path]
     masks: list[Path]
     masks_of: dict[Path, list[Path]]  # by image
 
 
-def pair_masks(files: Sequence[Path]) -> Paired:
-    """A mask is in `masks/` beside `images/`, or is `X_mask` beside `X`."""
+def pair_masks(files: Sequence[Path]) -> MaskPairs:
+    """Pair each image with its masks, which are in `masks/` beside `images/` or named `X_mask`."""
     folders = {
         folder for parent in {path.parent for path in files} for folder in (parent, *parent.parents)
     }
@@ -52,5 +54,7 @@ def pair_masks(files: Sequence[Path]) -> Paired:
             )
         else:
             images.append(path)
-    found = {path: by_stem.get((path.parent, path.stem.lower())) for path in images if masks}
-    return Paired(images, masks, {path: own for path, own in found.items() if own})
+    by_image = {path: by_stem.get((path.parent, path.stem.lower())) for path in images if masks}
+    return MaskPairs(
+        images, masks, {path: its_masks for path, its_masks in by_image.items() if its_masks}
+    )

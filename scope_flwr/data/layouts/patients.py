@@ -1,4 +1,4 @@
-"""Patients that only the images' paths name, as in `train/patient00042/study1/view1.jpg`."""
+"""Tell which images are one patient's, from folders such as `patient042` or from DICOM headers."""
 
 import re
 from collections import Counter, defaultdict
@@ -20,31 +20,31 @@ _PLACEHOLDER = re.compile(
 _MANY_STUDIES = 8
 
 
-def grouped_by_folder(entries: list[Entry], form: Form, problems: list[Problem]) -> list[Entry]:
-    """Group the images by such folders, if every image is in one and nothing else groups them."""
-    is_said = form.group_column != AUTO or form.group_pattern or any(e.group for e in entries)
-    if is_said or not form.rules.groups_by_folder:
+def grouped_by_folder(entries: list[Entry], options: Form, problems: list[Problem]) -> list[Entry]:
+    """Group images by folders such as `patient042`, if all are in one and have no other group."""
+    is_said = options.group_column != AUTO or options.group_pattern or any(e.group for e in entries)
+    if is_said or not options.rules.groups_by_folder:
         return entries
-    found = [_PATIENT.findall(entry.path)[-1:] for entry in entries]
-    names = {name for own in found for name in own} - {entry.domain for entry in entries}
-    if not all(found) or len(names) < 2:
+    folders = [_PATIENT.findall(entry.path)[-1:] for entry in entries]
+    names = {name for folder in folders for name in folder} - {entry.domain for entry in entries}
+    if not all(folders) or len(names) < 2:
         return entries
-    problems.append(note(f"Folders such as {found[0][0]} are taken as patients."))
+    problems.append(note(f"Folders such as {folders[0][0]} are taken as patients."))
     # Each site may count its patients from 1.
     return [
         replace(entry, group=f"{entry.domain}/{name}")
-        for entry, (name,) in zip(entries, found, strict=True)
+        for entry, (name,) in zip(entries, folders, strict=True)
     ]
 
 
 def grouped_by_dicom_header(
-    entries: Sequence[Entry], form: Form, problems: list[Problem]
+    entries: Sequence[Entry], options: Form, problems: list[Problem]
 ) -> list[Entry]:
     """Leave out DICOM files that are no images, and make each patient's images a group.
 
     A group is a number in the order of the files, so the id itself goes no further.
     """
-    is_earlier = not form.rules.doubts_dicom_headers
+    is_earlier = not options.rules.doubts_dicom_headers
     headers = {
         index: header
         for index, entry in enumerate(entries)
@@ -56,8 +56,8 @@ def grouped_by_dicom_header(
         names = [entries[index].name for index in sorted(others)]
         message = f"{len(names)} DICOM files hold no image, and are left out: {some(names, 3)}."
         problems.append(Problem("warning", "no-image", message))
-    headers = {n: own for n, own in headers.items() if own.is_image and not entries[n].group}
-    if form.group_column != AUTO or form.group_pattern:
+    headers = {n: kept for n, kept in headers.items() if kept.is_image and not entries[n].group}
+    if options.group_column != AUTO or options.group_pattern:
         headers = {}
     groups = _groups(entries, headers, is_earlier, problems)
     return [
@@ -77,8 +77,8 @@ def _groups(
     by_domain = defaultdict(list)
     for index, header in headers.items():
         by_domain[entries[index].domain].append(header)
-    false = {domain: _false_ids(own, is_earlier) for domain, own in by_domain.items()}
-    studies = {domain: {header.study for header in own} for domain, own in by_domain.items()}
+    false = {domain: _false_ids(held, is_earlier) for domain, held in by_domain.items()}
+    studies = {domain: {header.study for header in held} for domain, held in by_domain.items()}
     numbers: dict[str, dict[str, int]] = {"patient": {}, "study": {}}
     groups = {}
     for index, (_, patient, study) in headers.items():
@@ -89,7 +89,7 @@ def _groups(
         elif study and len(studies[domain]) > 1 and not is_earlier:
             number = numbers["study"].setdefault(study, len(numbers["study"]) + 1)
             groups[index] = f"study no. {number}"
-    if domains := [domain for domain, own in false.items() if own]:
+    if domains := [domain for domain, ids in false.items() if ids]:
         message = (
             f"DICOM files of {some(domains)} have one patient id for many people, as after some "
             "anonymisers, so it is not used. A study's images still stay together. Give the "
@@ -102,7 +102,7 @@ def _groups(
 
 
 def _false_ids(headers: Sequence[Header], is_earlier: bool) -> set[str]:
-    """The patient ids of one domain that stand for no one patient.
+    """Return the patient ids of one domain that stand for no one patient.
 
     Such an id is the only one there, or is a word such as "Anonymous", or has most of the studies.
     """
@@ -111,7 +111,7 @@ def _false_ids(headers: Sequence[Header], is_earlier: bool) -> set[str]:
         return set(counts)
     if is_earlier:
         return set()
-    studies = Counter(patient for patient, _ in {(own.patient, own.study) for own in headers})
+    studies = Counter(patient for patient, _ in {(one.patient, one.study) for one in headers})
     return {
         patient
         for patient in counts

@@ -25,7 +25,10 @@ _PATIENT = re.compile(
 
 
 def check_folders(root: Path, entries: Sequence[Entry]) -> list[Problem]:
-    """Of folders whose meaning was inferred. Each problem gives the layout that would settle it."""
+    """Refuse inferred classes or domains that look like something else, such as patients.
+
+    Each message gives the `layout` that would settle it.
+    """
     entries = [entry for entry in entries if entry.label]
     if not entries:
         return []
@@ -64,11 +67,14 @@ def check_folders(root: Path, entries: Sequence[Entry]) -> list[Problem]:
 
 
 def look_like_patients(images: Mapping[str, int]) -> bool:
-    """Whether folders that would become domains are more likely patients, by names and sizes."""
+    """Say whether folders that would become domains are more likely patients.
+
+    `images` has the number of images under each folder's name.
+    """
     names = list(images)
     if len(names) > MANY_DOMAINS or len(names) < 2:
         return len(names) > 1
-    if all(_PATIENT.fullmatch(own) or _SCAN.fullmatch(own) for own in map(fold, names)):
+    if all(_PATIENT.fullmatch(folded) or _SCAN.fullmatch(folded) for folded in map(fold, names)):
         return True
     if all(_SITE.search(name) for name in names):
         return False
@@ -81,7 +87,7 @@ def look_like_patients(images: Mapping[str, int]) -> bool:
 
 
 def why_unlikely(entries: Sequence[Entry]) -> str:
-    """Why their labels are hardly classes, or ""."""
+    """Say why the entries' labels are hardly classes, or return "" if they may be."""
     held = defaultdict(set)
     for entry in entries:
         held[entry.domain].add(fold(entry.label))

@@ -1,4 +1,4 @@
-"""`layout=`: folders whose meaning the user has stated, and what to suggest for it."""
+"""Read folders as `layout=` says, and work out which `layout` to suggest in a message."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -34,24 +34,26 @@ def apply_layout(
     placed, shallow = [], []
     for entry in entries:
         below = parts[Path(entry.path).parent][len(wrappers) :]
-        said = dict(zip(levels, below, strict=False))
-        if "split" in said and not split_of(said["split"]):
+        by_role = dict(zip(levels, below, strict=False))
+        if "split" in by_role and not split_of(by_role["split"]):
             raise ScopeError(
-                f"layout={'/'.join(levels)} takes '{said['split']}' in {entry.name} for a split. "
-                + suggest(said["split"], SPLITS)
+                f"layout={'/'.join(levels)} takes '{by_role['split']}' in {entry.name} "
+                f"for a split. {suggest(by_role['split'], SPLITS)}"
             )
         if len(below) < needed:
             shallow.append(entry.name)
             continue
-        if "group" in said and said["group"].isdigit() and "domain" in said:  # each counts from 1
-            said["group"] = f"{said['domain']}/{said['group']}"
+        if (
+            "group" in by_role and by_role["group"].isdigit() and "domain" in by_role
+        ):  # each counts from 1
+            by_role["group"] = f"{by_role['domain']}/{by_role['group']}"
         placed.append(
             replace(
                 entry,
-                domain=said.get("domain", entry.domain or domain),
-                label=said.get("class", entry.label),
-                split=split_of(said["split"]) if "split" in said else entry.split,
-                group=said.get("group", entry.group),
+                domain=by_role.get("domain", entry.domain or domain),
+                label=by_role.get("class", entry.label),
+                split=split_of(by_role["split"]) if "split" in by_role else entry.split,
+                group=by_role.get("group", entry.group),
             )
         )
     if shallow:
@@ -64,7 +66,7 @@ def apply_layout(
 
 
 def levels_of(root: Path, entry: Entry, several_domains: bool) -> list[str]:
-    """The layout by which `entry` was read."""
+    """Work out the levels of the layout by which `entry` was read, such as ["domain", "class"]."""
     levels = []
     for name in Path(entry.path).parent.relative_to(root).parts:
         if several_domains and name == entry.domain and "domain" not in levels:
@@ -89,15 +91,16 @@ def with_group(root: Path, entries: Sequence[Entry], levels: list[str]) -> list[
 
 
 def as_advice(levels: Sequence[str]) -> str:
+    """Write levels as the setting to type, such as `layout=domain/class`."""
     return as_setting("layout", "/".join(levels))
 
 
 def _wrappers(folders: list[tuple[str, ...]], levels: list[str]) -> list[str]:
-    """Top folders with nothing beside them, as an archive has, that the layout has no level for."""
-    found: list[str] = []
-    while levels[0] != ANY and min(map(len, folders), default=0) - len(found) > len(levels):
-        names = {parts[len(found)] for parts in folders}
+    """Return the lone top folders, such as an archive has, for which the layout has no level."""
+    wrappers: list[str] = []
+    while levels[0] != ANY and min(map(len, folders), default=0) - len(wrappers) > len(levels):
+        names = {parts[len(wrappers)] for parts in folders}
         if len(names) > 1 or (levels[0] == "split" and split_of(min(names))):
             break
-        found += names
-    return found
+        wrappers += names
+    return wrappers

@@ -16,16 +16,16 @@ from scope_flwr.data.images.decode import ImageLike, map_sources, pixel_digest
 from scope_flwr.data.masks.checks import check_instances, check_meanings
 from scope_flwr.data.masks.classes import (
     IGNORED,
+    interpret_values,
     named_values,
-    understood,
 )
 from scope_flwr.data.masks.edges import real_levels
 from scope_flwr.data.masks.sets import UNCLEAR_MASKS
-from scope_flwr.data.masks.survey import MaskReader, MaskSummary, surveyed
+from scope_flwr.data.masks.survey import MaskReader, MaskSummary, survey_masks
 from scope_flwr.data.masks.values import described
 from scope_flwr.data.names import some
 from scope_flwr.data.options import Form
-from scope_flwr.data.tables.findings import with_strata
+from scope_flwr.data.tables.findings import with_split_labels
 from scope_flwr.errors import ScopeError
 
 BAD_MASK = "bad-mask"
@@ -33,49 +33,61 @@ MASKS_FILE = "masks.npy"
 
 
 def masks_catalog(
-    entries: Sequence[Entry], problems: list[Problem], form: Form, cache: Cache, table: Path | None
+    entries: Sequence[Entry],
+    problems: list[Problem],
+    options: Form,
+    cache: Cache,
+    table: Path | None,
 ) -> Catalog:
-    """A domain or a split without any mask is unlabelled. Elsewhere a missing one is an error."""
-    catalog = build_catalog([replace(entry, label="") for entry in entries], problems, form)
+    """Build a catalog for segmentation. This reads every mask once, to learn what its values mean.
+
+    A domain or a split without any mask is unlabelled. Elsewhere a missing mask is an error.
+    `table` is a table of classes that lay among the files, which `mask_classes` overrules.
+    """
+    catalog = build_catalog([replace(entry, label="") for entry in entries], problems, options)
     having = [sample for sample in catalog.samples if sample.masks]
     if any(problem.kind == UNCLEAR_MASKS for problem in problems):
-        return replace(catalog, task=form.task)
+        return replace(catalog, task=options.task)
     if not having:
         message = (
             "No image has a mask. Put masks/X beside images/X, or X_mask beside X, or list them "
             "in a table's mask column."
         )
         catalog.add([Problem("error", "unlabelled", message)])
-        return replace(catalog, task=form.task)
+        return replace(catalog, task=options.task)
     outlined = {(sample.domain, sample.split) for sample in having}
     bad = [
         f"{s.name} has no mask."
         for s in catalog.samples
         if not s.masks and (s.domain, s.split) in outlined
     ]
-    reader = MaskReader(form.mask_orientation, form.rules.doubts_masks, {})
-    found = dict(zip(having, surveyed(having, reader, cache), strict=True))
-    bad += [own for own in found.values() if isinstance(own, str)]
+    reader = MaskReader(options.mask_orientation, options.rules.doubts_masks, {})
+    outcomes = dict(zip(having, survey_masks(having, reader, cache), strict=True))
+    bad += [outcome for outcome in outcomes.values() if isinstance(outcome, str)]
     catalog.add(Problem("error", BAD_MASK, message) for message in bad)
-    summaries = {sample: own for sample, own in found.items() if isinstance(own, MaskSummary)}
-    _check_turned([sample for sample, own in summaries.items() if own.may_be_unturned])
-    table = Path(form.mask_classes) if form.mask_classes else table
-    if form.rules.doubts_masks and form.mask_values != "classes":
+    summaries = {
+        sample: outcome for sample, outcome in outcomes.items() if isinstance(outcome, MaskSummary)
+    }
+    _check_turned([sample for sample, outcome in summaries.items() if outcome.may_be_unturned])
+    table = Path(options.mask_classes) if options.mask_classes else table
+    if options.rules.doubts_masks and options.mask_values != "classes":
         reader = replace(reader, levels=_soft_levels(summaries, table, catalog))
         soft = [sample for sample in summaries if sample.path in reader.levels]
-        for sample, own in zip(soft, surveyed(soft, reader, cache) if soft else [], strict=True):
-            if isinstance(own, str):  # it has changed since it was first read
-                raise ScopeError(own)
-            summaries[sample] = own
-    if form.rules.doubts_masks and form.mask_values == AUTO and not table:
-        check_instances({sample.masks[0]: own for sample, own in summaries.items()})
+        for sample, outcome in zip(
+            soft, survey_masks(soft, reader, cache) if soft else [], strict=True
+        ):
+            if isinstance(outcome, str):  # it has changed since it was first read
+                raise ScopeError(outcome)
+            summaries[sample] = outcome
+    if options.rules.doubts_masks and options.mask_values == AUTO and not table:
+        check_instances({sample.masks[0]: outcome for sample, outcome in summaries.items()})
     histograms, by_domain = {}, defaultdict(list)
     for sample, summary in summaries.items():
         histograms[sample.path] = summary.histogram
         by_domain[sample.domain].append(summary.histogram)
-    classes = understood(by_domain, table, form, reader)
-    if form.rules.doubts_masks:
-        check_meanings(by_domain, classes, form, is_named=table is not None)
+    classes = interpret_values(by_domain, table, options, reader)
+    if options.rules.doubts_masks:
+        check_meanings(by_domain, classes, options, is_named=table is not None)
 
     def marked(sample: Sample) -> Sample:
         if (histogram := histograms.get(sample.path)) is None:
@@ -83,9 +95,9 @@ def masks_catalog(
         present = np.isin(np.arange(len(classes.names)), [classes.indices[v] for v in histogram])
         return replace(sample, present=present.astype(np.int8).tobytes() if present.any() else b"")
 
-    catalog.add([note(classes.said)])
+    catalog.add([note(classes.explanation)])
     catalog = replace(catalog, samples=list(map(marked, catalog.samples)), mask_classes=classes)
-    return with_strata(catalog, classes.names, form)
+    return with_split_labels(catalog, classes.names, options)
 
 
 def _check_turned(unclear: Sequence[Sample]) -> None:
@@ -101,8 +113,8 @@ def _check_turned(unclear: Sequence[Sample]) -> None:
 def _soft_levels(
     summaries: Mapping[Sample, MaskSummary], table: Path | None, catalog: Catalog
 ) -> dict[str, tuple[int, ...]]:
-    """By image, the real values of each domain whose masks have soft edges."""
-    found: dict[str, tuple[int, ...]] = {}
+    """Return the real values to snap to, for each image of a domain whose masks have soft edges."""
+    by_image: dict[str, tuple[int, ...]] = {}
     named = named_values(table)
     by_domain = defaultdict(list)
     for sample in summaries:
@@ -113,23 +125,27 @@ def _soft_levels(
             pixels[value] += counts
         example = max(samples, key=lambda sample: len(summaries[sample].rows)).masks[0]
         if levels := real_levels(pixels, named, example):
-            found |= {sample.path: levels for sample in samples}
+            by_image |= {sample.path: levels for sample in samples}
             listed = some(map(described, levels), 20)
             catalog.add(
                 [note(f"The masks of {domain} have blurred edges, which snap to {listed}.")]
             )
-    return found
+    return by_image
 
 
 def read_mask(sample: Sample, masks: Masks) -> np.ndarray:
-    """Class indices, at the mask's own size."""
+    """Return a sample's class indices as uint8 [height, width], at the mask's full size."""
     return masks.read(sample)
 
 
 def cached_masks(
     samples: Sequence[Sample], masks: Masks, size: int, cache: Cache
 ) -> tuple[Hold, list[str]]:
-    """A row for each sample, resized by nearest neighbour, and each row's digest."""
+    """Resize the masks into the cache, as uint8 [samples, size, size], by nearest neighbour.
+
+    Returns:
+        A hold on the entry, whose array is in MASKS_FILE, and a hash of each row.
+    """
 
     def small(sample: Sample, _: ImageLike) -> np.ndarray:
         if not sample.masks:

@@ -19,14 +19,17 @@ _MANY_TILES = 20  # in one mask, side by side
 
 def check_instances(masks: Mapping[str, MaskSummary]) -> None:
     """Refuse masks, given by their files, whose values number the objects and are no classes."""
-    held = {file: own.histogram.keys() - {0, WHITE} for file, own in masks.items()}
+    held = {file: mask.histogram.keys() - {0, WHITE} for file, mask in masks.items()}
     held = {file: values for file, values in held.items() if values}
     if not held:
         return
-    uses, sizes = Counter(v for own in held.values() for v in own), list(map(len, held.values()))
-    total = pooled(own.histogram for own in masks.values())
+    uses, sizes = (
+        Counter(v for values in held.values() for v in values),
+        list(map(len, held.values())),
+    )
+    total = pooled(mask.histogram for mask in masks.values())
     tried, single = (sum(getattr(masks[f], key) for f in held) for key in ("tried", "single"))
-    from_one = sum(max(own) - (max(own) > WHITE) == len(own) for own in held.values())
+    from_one = sum(max(vs) - (max(vs) > WHITE) == len(vs) for vs in held.values())
     is_counted = from_one >= 0.9 * len(held) and max(sizes) > 3 and max(sizes) - min(sizes) > 1
     is_crowded = median(sizes) >= _MANY_OBJECTS and 3 * total[0] > total.total()
     is_crowded |= median(sizes) > _MANY_TILES
@@ -43,13 +46,16 @@ def check_instances(masks: Mapping[str, MaskSummary]) -> None:
 
 
 def check_meanings(
-    masks: Mapping[str, Sequence[Histogram]], classes: MaskClasses, form: Form, is_named: bool
+    masks: Mapping[str, Sequence[Histogram]], classes: MaskClasses, options: Form, is_named: bool
 ) -> None:
-    """`masks` are by domain. `is_named` says that a table has given the classes."""
-    totals = {domain: pooled(own) for domain, own in masks.items()}
-    if form.ignore_value == AUTO:
+    """Refuse masks that are mostly ignored, or that code the same classes differently by domain.
+
+    `masks` has each domain's histograms. `is_named` says that a table has given the classes.
+    """
+    totals = {domain: pooled(histograms) for domain, histograms in masks.items()}
+    if options.ignore_value == AUTO:
         _check_ignored(totals, classes)
-    if form.mask_values == AUTO and not is_named:
+    if options.mask_values == AUTO and not is_named:
         _check_one_coding(totals, classes)
 
 
@@ -67,7 +73,7 @@ def _check_ignored(totals: Mapping[str, Counter[int]], classes: MaskClasses) -> 
 
 
 def _check_one_coding(totals: Mapping[str, Counter[int]], classes: MaskClasses) -> None:
-    """Domains that write the same classes with other values would get classes of their own."""
+    """Refuse domains that seem to write the same classes with different values."""
     if len(classes.names) == 2:
         shares = {
             domain: sum(n for v, n in total.items() if classes.indices[v] == 1) / total.total()
@@ -82,8 +88,8 @@ def _check_one_coding(totals: Mapping[str, Counter[int]], classes: MaskClasses) 
             )
         return
     held = {domain: sorted(total.keys() - {0, WHITE}) for domain, total in totals.items()}
-    numbered = [d for d, own in held.items() if own and own[-1] < LEAST_GREY]
-    shaded = [d for d, own in held.items() if own and LEAST_GREY <= own[0] < COLOUR]
+    numbered = [d for d, values in held.items() if values and values[-1] < LEAST_GREY]
+    shaded = [d for d, values in held.items() if values and LEAST_GREY <= values[0] < COLOUR]
     shaded += [d for d, total in totals.items() if total.keys() == {0, WHITE}]
     if numbered and shaded:
         first, second = (some(map(described, sorted(totals[d[0]])), 8) for d in (numbered, shaded))

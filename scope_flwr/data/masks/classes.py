@@ -29,9 +29,17 @@ Histogram = Mapping[int, int]  # a mask's pixels by value
 
 @dataclass(frozen=True)
 class MaskClasses(Masks):
+    """Masks that are image files, with the class that each of their values stands for.
+
+    Attributes:
+        names: the classes.
+        indices: for each value, the index of its class, or IGNORED.
+        explanation: a sentence that tells the user how the values were understood.
+    """
+
     names: list[str]
-    indices: dict[int, int]  # of each value's class, or IGNORED
-    said: str  # how they were understood
+    indices: dict[int, int]
+    explanation: str
     reader: MaskReader
 
     def key(self, samples: Sequence[Sample]) -> list[object]:
@@ -44,10 +52,12 @@ class MaskClasses(Masks):
 
 
 def number_of(name: str) -> int:
+    """Return the number with which a class's name begins, such as 1 for `1 polyp`."""
     return int(name.partition(" ")[0])
 
 
 def pooled(histograms: Iterable[Histogram]) -> Counter[int]:
+    """Add up several masks' pixel counts."""
     total: Counter[int] = Counter()
     for histogram in histograms:
         total.update(histogram)
@@ -55,33 +65,43 @@ def pooled(histograms: Iterable[Histogram]) -> Counter[int]:
 
 
 def named_values(table: Path | None) -> list[int]:
-    """The values and colours to which a table of classes gives a name."""
+    """Return the values and colours to which a table of classes gives a name."""
     return list(_read_table(table)[1]) if table else []
 
 
-def understood(
-    masks: Mapping[str, Sequence[Histogram]], table: Path | None, form: Form, reader: MaskReader
+def interpret_values(
+    masks: Mapping[str, Sequence[Histogram]], table: Path | None, options: Form, reader: MaskReader
 ) -> MaskClasses:
-    """`masks` are by domain, as `reader` gives them."""
-    total = pooled(own for domain in masks.values() for own in domain)
+    """Decide which class each value in the masks stands for, and which values to ignore.
+
+    Args:
+        masks: each domain's histograms, of the values that `reader` gives.
+        table: a table that names the values or colours, if there is one.
+
+    Raises:
+        ScopeError: if only the user can tell, or the table lacks a value.
+    """
+    total = pooled(histogram for domain in masks.values() for histogram in domain)
     names, numbers = _read_table(table) if table else ({}, {})
-    stated = None if form.ignore_value in (AUTO, NONE) else _value(form.ignore_value)
+    stated = None if options.ignore_value in (AUTO, NONE) else _value(options.ignore_value)
     ignored = {stated} if stated is not None else set()
-    if form.ignore_value == AUTO:
+    if options.ignore_value == AUTO:
         ignored |= {value for value, number in numbers.items() if fold(names[number]) in _VOID}
     rest = total.keys() - ignored
-    may_omit_white = len(names) > 2 and not (form.rules.doubts_masks and form.ignore_value == NONE)
-    if form.mask_values == "objects":
+    may_omit_white = len(names) > 2 and not (
+        options.rules.doubts_masks and options.ignore_value == NONE
+    )
+    if options.mask_values == "objects":
         names, numbers = {}, {value: int(value > 0) for value in rest}
         how = "as two classes, with all but 0 as 1"
     elif numbers and rest <= numbers.keys() | ({WHITE} if may_omit_white else set()):
         ignored |= rest - numbers.keys()
         how = f"as {table} says"
-    elif form.rules.doubts_masks and not table and (by_channel := _by_channel(rest)):
+    elif options.rules.doubts_masks and not table and (by_channel := _by_channel(rest)):
         names, numbers = _PURE, by_channel
         how = "by their channels, where red counts 1, green 2 and blue 4"
     else:
-        numbers, more, how = _inferred(masks, total, rest, form, table)
+        numbers, more, how = _inferred(masks, total, rest, options, table)
         ignored |= more
         if names and (unnamed := sorted(set(numbers.values()) - names.keys())):
             raise ScopeError(
@@ -96,15 +116,17 @@ def understood(
         value: IGNORED if value in ignored else used.index(numbers[value]) for value in total
     }
     left_out = some(map(described, sorted(ignored & total.keys())))
-    said = f"Mask values are read {how}." + f" Pixels of {left_out} are ignored." * bool(left_out)
+    explanation = f"Mask values are read {how}." + f" Pixels of {left_out} are ignored." * bool(
+        left_out
+    )
     shown = [f"{n} {names[n]}" if n in names else str(n) for n in used]
-    return MaskClasses(shown, indices, said, reader)
+    return MaskClasses(shown, indices, explanation, reader)
 
 
 def _by_channel(values: Collection[int]) -> dict[int, int]:
-    """Each value's number, if there are several colours and each channel is a mask of its own.
+    """Number the colours, if each of their channels is a mask by itself, and else return {}.
 
-    The numbers do not depend on which colours occur, so all sites find the same ones.
+    The numbers do not depend on which colours occur, so all sites arrive at the same ones.
     """
     channels = channels_of(np.array(list(values), int))
     if len(set(values) - {0}) < 2 or WHITE in values or not np.isin(channels, (0, WHITE)).all():
@@ -116,11 +138,11 @@ def _inferred(
     masks: Mapping[str, Sequence[Histogram]],
     total: Counter[int],
     values: Collection[int],
-    form: Form,
+    options: Form,
     table: Path | None,
 ) -> tuple[dict[int, int], set[int], str]:
-    """Each value's number, those to ignore, and the same in words."""
-    others, may_ignore = set(values) - {0}, form.ignore_value == AUTO
+    """Return each value's class number, the values to ignore, and the same in words."""
+    others, may_ignore = set(values) - {0}, options.ignore_value == AUTO
     if len(others) == 1 and max(others) >= WHITE:
         return {0: 0, max(others): 1}, set(), f"as two classes, with {described(max(others))} as 1"
     if colours := sorted(value for value in others if value >= COLOUR):
@@ -134,16 +156,20 @@ def _inferred(
             f"{advice}."
         )
     is_black_and_white = total[WHITE] and total[0] + total[WHITE] > 0.9 * total.total()
-    if len(others) > _MANY_GREYS and is_black_and_white and not form.rules.doubts_masks:
+    if len(others) > _MANY_GREYS and is_black_and_white and not options.rules.doubts_masks:
         return (
             {value: int(value > 127) for value in values},
             set(),
             "as black and white with blurred edges",
         )
     if others == {1, WHITE} and not any(
-        1 in h and WHITE in h for own in masks.values() for h in own
+        1 in h and WHITE in h for histograms in masks.values() for h in histograms
     ):
-        mixed = [d for d, own in masks.items() if {1, WHITE} <= {value for h in own for value in h}]
+        mixed = [
+            d
+            for d, histograms in masks.items()
+            if {1, WHITE} <= {value for h in histograms for value in h}
+        ]
         if mixed and may_ignore:
             raise ScopeError(
                 f"Some masks of {mixed[0]} hold 1, and others 255. If both mean the object, give "
@@ -157,7 +183,7 @@ def _inferred(
 
 
 def _read_table(path: Path) -> tuple[dict[int, str], dict[int, int]]:
-    """Each number's name, and each value's number. Colours are numbered by their rows."""
+    """Return each number's name, and each value's number. Colours are numbered by their rows."""
     table = read_tables(path, UNSTATED)[0]
     has_header = not any(_is_value(part) for cell in table.header for part in cell.split())
     rows = table.rows if has_header else [table.header, *table.rows]
@@ -192,7 +218,7 @@ def _is_value(cell: str) -> bool:
 
 
 def _value(text: str) -> int:
-    """Of `7`, `#ff0000` or `255+0+0`."""
+    """Parse a value or a colour, written as `7`, `#ff0000` or `255+0+0`."""
     if text.isdigit():
         return int(text)
     red, green, blue = bytes.fromhex(text[1:]) if text[0] == "#" else map(int, text.split("+"))

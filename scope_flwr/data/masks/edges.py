@@ -21,17 +21,17 @@ _REACH = 5  # pixels, within which a blend's own classes are looked for
 
 
 def in_areas(values: np.ndarray) -> np.ndarray:
-    """Whether each pixel is in a square of 2 × 2 that has one value."""
+    """Mark the pixels that are in a square of 2 × 2 with one value."""
     corner = values[:-1, :-1]
     square = (corner == values[1:, :-1]) & (corner == values[:-1, 1:]) & (corner == values[1:, 1:])
-    found = np.zeros(values.shape, bool)
+    marked = np.zeros(values.shape, bool)
     for rows, columns in itertools.product((np.s_[:-1], np.s_[1:]), repeat=2):
-        found[rows, columns] |= square
-    return found
+        marked[rows, columns] |= square
+    return marked
 
 
 def on_slopes(values: np.ndarray) -> np.ndarray:
-    """Whether each pixel has both a lower and a higher neighbour."""
+    """Mark the pixels that have both a lower and a higher neighbour."""
     return (ndimage.minimum_filter(values, 3) < values) & (
         values < ndimage.maximum_filter(values, 3)
     )
@@ -40,13 +40,18 @@ def on_slopes(values: np.ndarray) -> np.ndarray:
 def real_levels(
     pixels: Mapping[int, np.ndarray], named: Collection[int], example: str
 ) -> tuple[int, ...]:
-    """The values to which a domain's soft masks snap, or none if its masks are sharp.
+    """Return the values to which a domain's soft masks snap, or () if its masks are sharp.
 
-    `pixels` has three counts for each value: in all, in areas and on slopes. `named` are the values
-    of a table of classes. Raise, naming the mask `example`, if the real values cannot be told.
+    Args:
+        pixels: three counts for each value: its pixels in all, in areas and on slopes.
+        named: the values in a table of classes.
+        example: a mask to name in a refusal.
+
+    Raises:
+        ScopeError: if the real values cannot be told from the blends.
     """
-    total = {value: int(own[0]) for value, own in pixels.items()}
-    filled = {value: own[1] / own[0] for value, own in pixels.items()}
+    total = {value: int(counts[0]) for value, counts in pixels.items()}
+    filled = {value: counts[1] / counts[0] for value, counts in pixels.items()}
     levels: list[int] = []
     for value in sorted(total, key=total.__getitem__, reverse=True):
         # Ringing and JPEG's noise leave small patches of values close to a real one.
@@ -89,9 +94,9 @@ def snapped(values: np.ndarray, levels: tuple[int, ...]) -> np.ndarray:
         areas = (is_sure & (values == level) for level in levels)
         near = np.stack([ndimage.maximum_filter(a, 2 * _REACH + 1)[~is_sure] for a in areas], 1)
         distances[~near & (near.sum(axis=1, keepdims=True) > 1)] = np.inf
-    found = values.copy()
-    found[~is_sure] = known[distances.argmin(axis=1)]
-    return found
+    sharp = values.copy()
+    sharp[~is_sure] = known[distances.argmin(axis=1)]
+    return sharp
 
 
 def _is_near(value: int, levels: Collection[int]) -> bool:
@@ -100,18 +105,18 @@ def _is_near(value: int, levels: Collection[int]) -> bool:
 
 
 def _thin_extremes(levels: list[int], values: Collection[int]) -> list[int]:
-    """Black or white lines, such as vessels, may be too thin to fill any area."""
+    """Return black or white if they draw lines, such as vessels, too thin to fill any area."""
     if max(values) >= COLOUR:
         return []
     margin = max(2 * _APART, (max(levels) - min(levels)) // 3)  # ringing stays within it
-    found = [0] * (min(values) < min(levels) - margin)
-    return found + [max(WHITE, *values)] * (max(values) > max(levels) + margin)
+    extremes = [0] * (min(values) < min(levels) - margin)
+    return extremes + [max(WHITE, *values)] * (max(values) > max(levels) + margin)
 
 
 def _rims(pixels: Mapping[int, np.ndarray], levels: list[int]) -> list[int]:
-    """A grey rim of a few pixels fills no area, but the blends crowd around its value.
+    """Return the value of a grey rim, which fills no area, but around which the blends crowd.
 
-    So do those of lines of one width, which is why the user must say.
+    The blends of lines of one width crowd in the same way, so the user must say which it is.
     """
     between = [value for value in pixels if value <= WHITE and not _is_near(value, levels)]
     if len(between) < _SMOOTH:

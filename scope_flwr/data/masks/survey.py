@@ -25,20 +25,27 @@ _TRIED_VALUES = 12  # of a mask, for whether each is one object
 
 @dataclass(frozen=True)
 class MaskReader:
-    """How a data set's mask files become values that lie on their upright images."""
+    """Turns a data set's mask files into values that lie on their upright images.
 
-    orientation: str  # the setting mask_orientation
+    Attributes:
+        orientation: the setting `mask_orientation`.
+        is_strict: false only for a stored run, whose masks passed fewer checks.
+        levels: the real values to snap to, for each image whose mask has soft edges.
+    """
+
+    orientation: str
     is_strict: bool
-    levels: Mapping[str, tuple[int, ...]]  # by image, where its mask's edges are soft
+    levels: Mapping[str, tuple[int, ...]]
 
     def values(self, sample: Sample) -> np.ndarray:
+        """Return a sample's mask as int32 [height, width], before its values become classes."""
         values = read_values(sample.masks, self.is_strict)
         if self.orientation == "stored":
             values = turned_like(values, sample.masks[0], sample.path)
         return snapped(values, levels) if (levels := self.levels.get(sample.path)) else values
 
     def key(self, samples: Sequence[Sample]) -> Iterator[object]:
-        """Everything on which the values of these samples depend."""
+        """Yield everything on which the values of these samples depend."""
         yield _RULES, self.orientation, self.is_strict
         for sample in samples:
             files = [(str(absolute(p)), file_stamp(p)) for p in (sample.path, *sample.masks)]
@@ -47,33 +54,43 @@ class MaskReader:
 
 @dataclass(frozen=True)
 class MaskSummary:
-    rows: list[list[int]]  # each value, with its pixels: in all, in areas and on slopes
-    tried: int = 0  # values besides 0, of which
-    single: int = 0  # so many are one connected object
+    """What the checks need to know of one mask.
+
+    Attributes:
+        rows: each value, with its number of pixels in all, in areas and on slopes.
+        tried: how many values besides 0 were tested for being one connected object.
+        single: how many of those were.
+        may_be_unturned: whether it would also fit its image if it were turned by the EXIF tag.
+    """
+
+    rows: list[list[int]]
+    tried: int = 0
+    single: int = 0
     may_be_unturned: bool = False
 
     @property
     def histogram(self) -> dict[int, int]:
+        """The number of pixels that have each value."""
         return {value: count for value, count, *_ in self.rows}
 
 
-def surveyed(
+def survey_masks(
     samples: Sequence[Sample], reader: MaskReader, cache: Cache
 ) -> list[MaskSummary | str]:
-    """For each sample, its mask's summary or what is wrong with it."""
+    """Return each sample's summary of its mask, or a message that says what is wrong with it."""
 
     def write(folder: Path) -> None:
         summaries = map_sources(samples, lambda sample, image: _summary(sample, image, reader))
-        found = [str(own) if isinstance(own, ScopeError) else astuple(own) for own in summaries]
-        write_json(folder / "values.json", found, flat_lists=True)
+        items = [str(item) if isinstance(item, ScopeError) else astuple(item) for item in summaries]
+        write_json(folder / "values.json", items, flat_lists=True)
 
     key = entry_key("mask-values", reader.key(samples))
     hold = cache.get(key, write, lambda: 400 * len(samples))
     try:
-        found = json.loads((hold.path / "values.json").read_bytes())
+        items = json.loads((hold.path / "values.json").read_bytes())
     finally:
         hold.close()
-    return [own if isinstance(own, str) else MaskSummary(*own) for own in found]
+    return [item if isinstance(item, str) else MaskSummary(*item) for item in items]
 
 
 def _summary(sample: Sample, image: ImageLike, reader: MaskReader) -> MaskSummary:
@@ -91,24 +108,24 @@ def _summary(sample: Sample, image: ImageLike, reader: MaskReader) -> MaskSummar
             f"The mask {mask} is {values.shape[1]} × {values.shape[0]}, and its image "
             f"{size[0]} × {size[1]}."
         )
-    found, counts = np.unique(values, return_counts=True)
+    distinct, counts = np.unique(values, return_counts=True)
     filled = in_areas(values)
-    if len(found) > _MOST_VALUES and not (reader.is_strict and filled.mean() > 0.5):
-        raise ScopeError(f"The mask {mask} has {len(found):,} values. Is it a photograph?")
+    if len(distinct) > _MOST_VALUES and not (reader.is_strict and filled.mean() > 0.5):
+        raise ScopeError(f"The mask {mask} has {len(distinct):,} values. Is it a photograph?")
 
     def by_value(chosen: np.ndarray) -> np.ndarray:
-        return np.bincount(np.searchsorted(found, values[chosen]), minlength=len(found))
+        return np.bincount(np.searchsorted(distinct, values[chosen]), minlength=len(distinct))
 
-    sloping = by_value(on_slopes(values) & ~filled) if len(found) > 2 else np.zeros_like(counts)
-    rows = np.stack([found, counts, counts - by_value(~filled), sloping], axis=1).tolist()
-    objects = found[found > 0]
+    sloping = by_value(on_slopes(values) & ~filled) if len(distinct) > 2 else np.zeros_like(counts)
+    rows = np.stack([distinct, counts, counts - by_value(~filled), sloping], axis=1).tolist()
+    objects = distinct[distinct > 0]
     tried = objects[:: len(objects) // _TRIED_VALUES + 1]
     single = sum(ndimage.label(values == value, np.ones((3, 3)))[1] == 1 for value in tried)
     return MaskSummary(rows, len(tried), int(single), is_unclear)
 
 
 def _may_be_unturned(values: np.ndarray, sample: Sample, size: tuple[int, int]) -> bool:
-    """Whether the mask would also fit its image, and differ, had it been drawn on stored pixels."""
+    """Say whether the mask would also fit, and differ, had it been drawn on the stored pixels."""
     if orientation_of(sample.path) == orientation_of(sample.masks[0]):
         return False
     other = turned_like(values, sample.masks[0], sample.path)

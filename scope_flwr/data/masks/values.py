@@ -20,32 +20,38 @@ _TURNS = {1: (0, 0), 2: (1, 0), 3: (0, 2), 4: (1, 2), 5: (1, 1), 6: (0, 3), 7: (
 
 
 def read_values(paths: Sequence[str], is_strict: bool = True) -> np.ndarray:
-    """Grey values, a palette's indices, or colours. Several files for one image are laid
-    together. Unless `is_strict`, a JPEG's second class goes unnoticed, as in release 0.2.0.
+    """Read one image's mask files as int32 [height, width], and lay them together.
+
+    A value is a grey level, a palette's index, or COLOUR plus 0xRRGGBB. Unless `is_strict`, a
+    JPEG's second class goes unnoticed, as in release 0.2.0.
     """
     first, *others = (_values(path, is_strict) for path in paths)
-    if any(own.shape != first.shape for own in others):
+    if any(other.shape != first.shape for other in others):
         raise ValueError("its masks differ in size")
     return np.maximum.reduce([first, *others])
 
 
 def described(value: int) -> str:
+    """Write a mask value for a message, as a number or as `#rrggbb`."""
     return f"#{value - COLOUR:06x}" if value >= COLOUR else str(value)
 
 
 def channels_of(values: np.ndarray) -> np.ndarray:
-    """Each value's red, green and blue, along a new last axis. A grey has three equal ones."""
+    """Split values into red, green and blue along a new last axis.
+
+    A grey gives three equal ones.
+    """
     values = values[..., None]
     return np.where(values >= COLOUR, (values >> np.array([16, 8, 0])) & 255, values)
 
 
 def orientation_of(path: str) -> int:
-    """A file's EXIF orientation. It is 1 if the file has none, as a DICOM file has not."""
+    """Return a file's EXIF orientation, or 1 if it has none, as a DICOM file has not."""
     with suppress(Exception), Image.open(path, formats=_FORMATS) as image:  # as `upright` does
         # A PNG would be decoded for this, and rarely has any.
         if image.format != "PNG" or "exif" in image.info:
-            found = image.getexif().get(ExifTags.Base.Orientation)
-            return found if found in _TURNS else 1
+            orientation = image.getexif().get(ExifTags.Base.Orientation)
+            return orientation if orientation in _TURNS else 1
     return 1
 
 
@@ -81,13 +87,16 @@ def _values(path: str, is_strict: bool) -> np.ndarray:
 
 
 def _is_grey_ramp(image: Image.Image) -> bool:
-    """A GIF or an optimised PNG keeps only the greys in use, so its indices mean nothing."""
+    """Say whether a palette holds only distinct greys.
+
+    A GIF or an optimised PNG keeps only the greys in use, so its indices mean nothing.
+    """
     colours = np.array(image.getpalette() or [], int).reshape(-1, 3)[np.unique(np.asarray(image))]
     return bool((colours == colours[:, :1]).all() and len(np.unique(colours[:, 0])) == len(colours))
 
 
 def _has_two_objects(colours: np.ndarray) -> bool:
-    """Whether a JPEG has even areas of two shades or colours besides black, however small."""
+    """Say whether a JPEG has even areas of two shades or colours besides black, however small."""
     window = (5, 5, 1)
     spread = ndimage.maximum_filter(colours, window) - ndimage.minimum_filter(colours, window)
     even = colours[(spread.max(axis=2) <= _JPEG_NOISE) & (colours.max(axis=2) > 1.5 * _JPEG_NOISE)]

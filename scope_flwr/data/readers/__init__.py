@@ -3,7 +3,7 @@
 To add a format, write a subclass of `Reader` in a file of its own here, and list it in `READERS`.
 """
 
-from scope_flwr.data.readers.base import Reader, Source
+from scope_flwr.data.readers.base import DataSource, Reader
 from scope_flwr.data.readers.image_folders import ImageFolders
 from scope_flwr.data.readers.mask_folders import MaskFolders
 from scope_flwr.data.readers.npz import NpzFiles
@@ -29,7 +29,7 @@ def claimed_suffixes() -> tuple[str, ...]:
     return tuple(suffix for reader in READERS for suffix in reader.suffixes)
 
 
-def readers_for(source: Source) -> list[Reader]:
+def readers_for(source: DataSource) -> list[Reader]:
     """Return the reader that recognises `source`, in a list that is empty if none does.
 
     Only a stored run of an earlier release can get two, because Parquet and .npz files in one

@@ -17,7 +17,7 @@ from scope_flwr.data.walk import Listing
 
 
 @dataclass
-class Source:
+class DataSource:
     """One file or folder that the user has named. An archive has already been unpacked.
 
     Attributes:
@@ -93,7 +93,7 @@ class Reader(ABC):
     Attributes:
         name: what the format's files are called in a message, in the plural.
         suffixes: the endings, in lower case, of the files that only this format has.
-            `Source.files` gives such files, and they are not reported as unread.
+            `DataSource.files` gives such files, and they are not reported as unread.
         is_fallback: whether it reads a source only if no other kind of reader recognises it.
     """
 
@@ -101,19 +101,19 @@ class Reader(ABC):
     suffixes: ClassVar[tuple[str, ...]] = ()
     is_fallback: ClassVar[bool] = False
 
-    def recognises(self, source: Source) -> bool:
+    def recognises(self, source: DataSource) -> bool:
         """Say whether `source` is in this format. By default, it is if it has such files."""
         return bool(source.files(self.suffixes))
 
     @abstractmethod
-    def read(self, source: Source) -> list[Entry]:
+    def read(self, source: DataSource) -> list[Entry]:
         """List the images without decoding them, and return `source.complete(entries)`.
 
         Add a fault in one image or row to `source.problems`, so that the user sees all of them at
         once. Raise a ScopeError only if nothing can be read.
         """
 
-    def passed_over(self, source: Source) -> list[Problem]:
+    def passed_over(self, source: DataSource) -> list[Problem]:
         """Warn of files that have this format's ending, but hold something else."""
         return []
 

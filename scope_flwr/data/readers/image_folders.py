@@ -9,7 +9,7 @@ from scope_flwr.data.layouts.inferred import read_folders
 from scope_flwr.data.layouts.plausible import check_folders
 from scope_flwr.data.layouts.stated import apply_layout
 from scope_flwr.data.names import absolute, fold
-from scope_flwr.data.readers.base import Reader, Source, bare_entries
+from scope_flwr.data.readers.base import DataSource, Reader, bare_entries
 from scope_flwr.data.tables.folder_tables import FolderTables, table_files
 from scope_flwr.errors import ScopeError
 
@@ -23,10 +23,10 @@ class ImageFolders(Reader):
     name = "folders of images"
     is_fallback = True
 
-    def recognises(self, source: Source) -> bool:
+    def recognises(self, source: DataSource) -> bool:
         return source.path.is_dir() and not source.has_images_to_segment
 
-    def read(self, source: Source) -> list[Entry]:
+    def read(self, source: DataSource) -> list[Entry]:
         folder, options, problems = source.path, source.options, source.problems
         listing = replace(source.listing, tables=table_files(source.listing))
         tables = FolderTables(folder, listing, options, source.labelled)
@@ -55,7 +55,7 @@ class ImageFolders(Reader):
         return entries
 
 
-def _by_stated_layout(source: Source) -> list[Entry]:
+def _by_stated_layout(source: DataSource) -> list[Entry]:
     """List every image, with only what `layout=` says of its folders, if that is given."""
     entries = bare_entries(source.listing.images)
     if levels := source.options.levels:

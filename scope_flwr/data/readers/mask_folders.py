@@ -7,12 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from scope_flwr.data.catalog import Entry, Problem, note
-from scope_flwr.data.layouts.mask_pairs import IMAGE_FOLDERS, Paired
+from scope_flwr.data.layouts.mask_pairs import IMAGE_FOLDERS, MaskPairs
 from scope_flwr.data.layouts.plausible import look_like_patients
 from scope_flwr.data.layouts.stated import as_advice, levels_of
 from scope_flwr.data.masks.sets import chosen_masks
 from scope_flwr.data.names import absolute, domain_from, fold, some, split_of
-from scope_flwr.data.readers.base import Reader, Source
+from scope_flwr.data.readers.base import DataSource, Reader
 from scope_flwr.data.tables.folder_tables import FolderTables
 
 _CLASS_TABLES = ("classes", "classdict", "labelcolors", "labelcolours", "maskclasses")
@@ -24,10 +24,10 @@ class MaskFolders(Reader):
     name = "images with masks"
     is_fallback = True
 
-    def recognises(self, source: Source) -> bool:
+    def recognises(self, source: DataSource) -> bool:
         return source.path.is_dir() and source.has_images_to_segment
 
-    def read(self, source: Source) -> list[Entry]:
+    def read(self, source: DataSource) -> list[Entry]:
         folder, listing, options = source.path, source.listing, source.options
         table = source.class_table = next(
             (path for path in listing.tables if fold(path.stem) in _CLASS_TABLES), None
@@ -54,17 +54,17 @@ class MaskFolders(Reader):
         return source.complete(by_name)
 
 
-def _entries(root: Path, paired: Paired, problems: list[Problem]) -> list[Entry]:
-    """From folders. The first level in which they differ, besides splits, is the domain."""
+def _entries(root: Path, paired: MaskPairs, problems: list[Problem]) -> list[Entry]:
+    """List paired files. The first level of folders that differs, splits aside, is the domain."""
     parts = {
         folder: folder.relative_to(root).parts for folder in {path.parent for path in paired.images}
     }
     telling = {
-        folder: [name for name in own if not split_of(name) and fold(name) not in IMAGE_FOLDERS]
-        for folder, own in parts.items()
+        folder: [name for name in below if not split_of(name) and fold(name) not in IMAGE_FOLDERS]
+        for folder, below in parts.items()
     }
     levels = map(set, zip(*telling.values(), strict=False))
-    wrappers = [min(names) for names in itertools.takewhile(lambda own: len(own) == 1, levels)]
+    wrappers = [min(names) for names in itertools.takewhile(lambda level: len(level) == 1, levels)]
     only = domain_from([*absolute(root).parts[-2:], *wrappers])
     entries = []
     for path in paired.images:
@@ -76,7 +76,7 @@ def _entries(root: Path, paired: Paired, problems: list[Problem]) -> list[Entry]
         note(f"Paired {len(paired.masks_of)} images in {root} with masks by their names.")
     )
     if spare := sorted(
-        set(paired.masks) - {mask for own in paired.masks_of.values() for mask in own}
+        set(paired.masks) - {mask for masks in paired.masks_of.values() for mask in masks}
     ):
         message = f"{len(spare)} masks have no image: {some(map(str, spare), 3)}."
         problems.append(Problem("warning", "spare-mask", message))
@@ -84,7 +84,7 @@ def _entries(root: Path, paired: Paired, problems: list[Problem]) -> list[Entry]
 
 
 def _check_domains(root: Path, entries: Sequence[Entry]) -> list[Problem]:
-    """Of `masked_entries`. Patients' folders would each become a site, and one be held out."""
+    """Refuse domains that look like patients, each of whom would become a site."""
     images = Counter(entry.domain for entry in entries)
     if not look_like_patients(images):
         return []

@@ -13,9 +13,9 @@ import numpy as np
 from scope_flwr.data.catalog import Problem
 from scope_flwr.data.names import some
 from scope_flwr.data.options import Form
-from scope_flwr.data.readers.base import Source
+from scope_flwr.data.readers.base import DataSource
 from scope_flwr.data.readers.packed import PackedReader, Shard
-from scope_flwr.data.tables.table import Table, cell_text
+from scope_flwr.data.tables.table import TextTable, cell_text
 from scope_flwr.data.text import check_size
 from scope_flwr.errors import ScopeError
 
@@ -29,11 +29,11 @@ class NpzFiles(PackedReader):
     name = ".npz files"
     suffixes = (".npz",)
 
-    def shards(self, source: Source) -> list[Path]:
+    def shards(self, source: DataSource) -> list[Path]:
         # A file that the user has named is read whatever it holds, to say what it lacks.
         return super().shards(source) if source.path.is_dir() else source.files(self.suffixes)
 
-    def passed_over(self, source: Source) -> list[Problem]:
+    def passed_over(self, source: DataSource) -> list[Problem]:
         unread = [str(path) for path in source.files(self.suffixes) if not self.holds_images(path)]
         message = f"These hold no array named images or train_images: {some(unread, 3)}."
         return [Problem("warning", "unread-format", message)] if unread else []
@@ -63,7 +63,7 @@ class NpzFiles(PackedReader):
                     start = max(0, start - count)
 
 
-def _read_table(path: Path) -> Table:
+def _read_table(path: Path) -> TextTable:
     rows: list[list[str]] = []
     with _open(path) as archive:
         if not _prefixes(archive):
@@ -87,7 +87,7 @@ def _read_table(path: Path) -> Table:
             cells = labels.reshape(count, width).tolist()
             rows += [[prefix.rstrip("_"), *map(cell_text, row)] for row in cells]
     header = ["split", *(["label"] if width == 1 else map(str, range(width)))]
-    return Table(path, header, rows, range(len(rows)))
+    return TextTable(path, header, rows, range(len(rows)))
 
 
 @contextmanager

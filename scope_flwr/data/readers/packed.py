@@ -12,11 +12,11 @@ from scope_flwr.config.groups.run import SEGMENTATION
 from scope_flwr.data.catalog import Entry, Problem
 from scope_flwr.data.names import absolute, domain_from, some, split_of, split_of_table
 from scope_flwr.data.options import Form
-from scope_flwr.data.readers.base import Reader, Source
+from scope_flwr.data.readers.base import DataSource, Reader
 from scope_flwr.data.tables.columns import Columns
 from scope_flwr.data.tables.folder_tables import FolderTables, table_files
 from scope_flwr.data.tables.labels import check_joined
-from scope_flwr.data.tables.table import Table
+from scope_flwr.data.tables.table import TextTable
 from scope_flwr.errors import ScopeError
 
 
@@ -31,7 +31,7 @@ class Shard:
         name: the domain of rows that state none. Without it, the folders name the domain.
     """
 
-    table: Table
+    table: TextTable
     column: str = ""
     file_names: Sequence[str] = ()
     name: str = ""
@@ -56,14 +56,14 @@ class PackedReader(Reader):
         """Say whether a file is a shard. A damaged one counts, so that `open` names the damage."""
         return True
 
-    def shards(self, source: Source) -> list[Path]:
+    def shards(self, source: DataSource) -> list[Path]:
         """Return the source's files that are shards of this format."""
         return [path for path in source.files(self.suffixes) if self.holds_images(path)]
 
-    def recognises(self, source: Source) -> bool:
+    def recognises(self, source: DataSource) -> bool:
         return not source.has_images_to_segment and bool(self.shards(source))
 
-    def read(self, source: Source) -> list[Entry]:
+    def read(self, source: DataSource) -> list[Entry]:
         paths, options, problems = self.shards(source), source.options, source.problems
         if options.task == SEGMENTATION:
             raise ScopeError(
@@ -95,14 +95,14 @@ class PackedReader(Reader):
         problems += tables.unused("the images' own files")
         return entries
 
-    def _entries(self, shard: Shard, columns: Columns, source: Source) -> Iterator[Entry]:
+    def _entries(self, shard: Shard, columns: Columns, source: DataSource) -> Iterator[Entry]:
         table, folders = shard.table, shard.table.path.parent.relative_to(source.folder).parts
         name = source.name or domain_from(absolute(source.folder).parts[-2:])
         domain = domain_from([name, *folders, shard.name])
         splits = (split_of_table(table.path), *map(split_of, reversed(folders)))
         split = next(filter(None, splits), "")
         for row in range(len(table.rows)):
-            cells = columns.said(row)
+            cells = columns.row_cells(row)
             yield Entry(
                 name=table.where(row),
                 path=str(table.path),
@@ -128,7 +128,7 @@ def missing_shards(shards: Sequence[Path]) -> list[str]:
             series.setdefault(key, set()).add(int(match[2]))
     return [
         str(folder / f"{stem}-{number:05}-of-{total}{suffix}")
-        for (folder, stem, total, suffix), found in series.items()
+        for (folder, stem, total, suffix), present in series.items()
         for number in range(int(total))
-        if len(found) < int(total) and number not in found
+        if len(present) < int(total) and number not in present
     ]

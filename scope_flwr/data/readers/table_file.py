@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from scope_flwr.data.catalog import Entry
-from scope_flwr.data.readers.base import Reader, Source
+from scope_flwr.data.readers.base import DataSource, Reader
 from scope_flwr.data.tables.folder_tables import FolderTables, table_files
 
 
@@ -13,10 +13,10 @@ class TableFile(Reader):
     name = "tables"
     is_fallback = True
 
-    def recognises(self, source: Source) -> bool:
+    def recognises(self, source: DataSource) -> bool:
         return not source.path.is_dir() and bool(table_files(source.listing))
 
-    def read(self, source: Source) -> list[Entry]:
+    def read(self, source: DataSource) -> list[Entry]:
         table = FolderTables.of_one(source.path, source.options, source.labelled)
         root = Path(source.options.data_dir or source.folder)
         return source.complete(table.read(source.problems), root)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from scope_flwr.data.catalog import Entry, note
 from scope_flwr.data.names import domain_of_table, split_in
-from scope_flwr.data.readers.base import Reader, Source
+from scope_flwr.data.readers.base import DataSource, Reader
 from scope_flwr.data.text import peek
 
 
@@ -14,11 +14,11 @@ class WebDataset(Reader):
     name = "images with .cls files"
     suffixes = (".cls",)
 
-    def recognises(self, source: Source) -> bool:
+    def recognises(self, source: DataSource) -> bool:
         is_folder = source.path.is_dir()
         return is_folder and super().recognises(source) and not source.has_images_to_segment
 
-    def read(self, source: Source) -> list[Entry]:
+    def read(self, source: DataSource) -> list[Entry]:
         labels = {_key(path): peek(path).strip() for path in source.files(self.suffixes)}
         archive = source.archive or source.path
         name = "".join(letter for letter in archive.stem if not letter.isdigit())

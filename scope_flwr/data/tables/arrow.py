@@ -1,4 +1,4 @@
-"""Parquet and Arrow files, as the Hugging Face `datasets` library writes them."""
+"""Open Parquet and Arrow files, and read all but their images as a table."""
 
 import json
 from collections.abc import Iterator
@@ -11,17 +11,20 @@ from scope_flwr.config.groups.reading import AUTO
 from scope_flwr.data.names import some
 from scope_flwr.data.options import UNSTATED, Form
 from scope_flwr.data.tables.roles import candidates
-from scope_flwr.data.tables.table import Table, cell_text
+from scope_flwr.data.tables.table import TextTable, cell_text
 from scope_flwr.errors import ScopeError
 
 
 @dataclass(frozen=True)
 class ImageColumn:
+    """The column that holds a file's images, and each row's original file name or ""."""
+
     column: str
     file_names: list[str]  # by row: what each was called before it was packed, or ""
 
 
 def holds_images(path: Path) -> bool:
+    """Say whether a file has a column of images. A damaged one counts, so that it gets reported."""
     try:
         with open_file(path) as file:
             return bool(_image_fields(_schema(file)))
@@ -29,15 +32,15 @@ def holds_images(path: Path) -> bool:
         return True
 
 
-def read_table(path: Path, form: Form) -> tuple[Table, ImageColumn | None]:
-    """All but the images, as text. Without images it is a manifest."""
+def read_table(path: Path, options: Form) -> tuple[TextTable, ImageColumn | None]:
+    """Read all but the images, as text. A file without images is a manifest, and gives None."""
     import pyarrow as pa
 
     with open_file(path) as file:
         schema = _schema(file)
         fields = _image_fields(schema)
         header = [field.name for field in schema if field not in fields and _is_text(field.type)]
-        image = _chosen(fields, path, form) if fields else None
+        image = _chosen(fields, path, options) if fields else None
         has_names = (
             image and pa.types.is_struct(image.type) and image.type.get_field_index("path") >= 0
         )
@@ -57,7 +60,7 @@ def read_table(path: Path, form: Form) -> tuple[Table, ImageColumn | None]:
             )
         columns = [_texts(content[name].to_pylist(), name, schema, path) for name in header]
         rows = [[column[row] for column in columns] for row in range(count)]
-        table = Table(path, header, rows, range(count))
+        table = TextTable(path, header, rows, range(count))
         if image is None:
             return table, None
         file_names = [""] * count if names is None else list(map(cell_text, names.to_pylist()))
@@ -68,7 +71,7 @@ def read_table(path: Path, form: Form) -> tuple[Table, ImageColumn | None]:
 
 @contextmanager
 def open_file(path: str | Path) -> Iterator[Any]:
-    """A ParquetFile, or a Table that is mapped into memory."""
+    """Open a file as a pyarrow ParquetFile, or as a pyarrow Table that is mapped into memory."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -104,7 +107,7 @@ def _image_fields(schema: Any) -> list[Any]:
 
 
 def _is_text(kind: Any) -> bool:
-    """Embeddings and records of boxes are no labels, and would be slow to spell out."""
+    """Say whether to read a column. Embeddings and boxes are no labels, and are slow to convert."""
     import pyarrow as pa
 
     inner = kind.value_type if pa.types.is_list(kind) else None
@@ -113,18 +116,18 @@ def _is_text(kind: Any) -> bool:
     return not (pa.types.is_nested(inner) or pa.types.is_floating(inner))
 
 
-def _chosen(fields: list[Any], path: Path, form: Form) -> Any:
+def _chosen(fields: list[Any], path: Path, options: Form) -> Any:
     names = [field.name for field in fields]
-    found = candidates("path", names, form)
-    if not found and form.path_column != AUTO:
+    fitting = candidates("path", names, options)
+    if not fitting and options.path_column != AUTO:
         raise ScopeError(
-            f"{path} has no column '{form.path_column}' of images, only: {some(names)}."
+            f"{path} has no column '{options.path_column}' of images, only: {some(names)}."
         )
-    return fields[found[0] if found else 0]
+    return fields[fitting[0] if fitting else 0]
 
 
 def _texts(values: list[Any], column: str, schema: Any, path: Path) -> list[str]:
-    """With class numbers replaced by the names in the schema."""
+    """Return a column's cells as text, with class numbers replaced by the schema's names."""
     try:
         feature = json.loads(schema.metadata[b"huggingface"])["info"]["features"][column]
         feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)

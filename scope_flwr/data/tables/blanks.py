@@ -19,12 +19,15 @@ UNCLEAR_CELLS = "unclear-cells"
 BY_WORD = {"present": PRESENT, "absent": ABSENT, "unknown": UNKNOWN, AUTO: UNKNOWN}
 
 
-def settle_cells(entries: Sequence[Entry], form: Form, problems: list[Problem]) -> list[Entry]:
-    """Give blank and uncertain cells their meaning. Where the table leaves it open, ask."""
+def settle_cells(entries: Sequence[Entry], options: Form, problems: list[Problem]) -> list[Entry]:
+    """Turn blank and uncertain cells into present, absent or unknown, as the options say.
+
+    If the options do not say, and the table could mean either, an error asks for the setting.
+    """
     withheld = _withheld(entries)
     told = [entry for entry in entries if (entry.domain, entry.split) not in withheld]
-    problems += _unclear_blanks(told, form) or _unclear_minus_ones(told, form)
-    meanings = {BLANK: BY_WORD[form.blank_means], UNCERTAIN: BY_WORD[form.uncertain_means]}
+    problems += _unclear_blanks(told, options) or _unclear_minus_ones(told, options)
+    meanings = {BLANK: BY_WORD[options.blank_means], UNCERTAIN: BY_WORD[options.uncertain_means]}
     cells = Counter(value for entry in told for _, value in entry.findings)
     cells[BLANK] += sum(not (entry.label or entry.findings) for entry in told)
     words = {value: word for word, value in BY_WORD.items() if word != AUTO}
@@ -33,10 +36,10 @@ def settle_cells(entries: Sequence[Entry], form: Form, problems: list[Problem]) 
             problems.append(note(f"{cells[value]} {kind} cells mean {words[meanings[value]]}."))
 
     def settled(entry: Entry) -> Entry:
-        own = {BLANK: UNKNOWN} if (entry.domain, entry.split) in withheld else meanings
+        meaning_of = {BLANK: UNKNOWN} if (entry.domain, entry.split) in withheld else meanings
         if not (entry.label or entry.findings):
-            return replace(entry, label=NO_FINDING) if own[BLANK] == ABSENT else entry
-        return replace(entry, findings=tuple((n, own.get(v, v)) for n, v in entry.findings))
+            return replace(entry, label=NO_FINDING) if meaning_of[BLANK] == ABSENT else entry
+        return replace(entry, findings=tuple((n, meaning_of.get(v, v)) for n, v in entry.findings))
 
     return list(map(settled, entries))
 
@@ -46,24 +49,28 @@ def _is_blank(entry: Entry) -> bool:
 
 
 def _withheld(entries: Sequence[Entry]) -> set[tuple[str, str]]:
-    """The test splits that are all blank, as a competition's are, whatever other blanks mean."""
+    """Return the test splits that are all blank, as a competition's are, with their domains."""
     filled = {(entry.domain, entry.split) for entry in entries if not _is_blank(entry)}
     return {(domain, "test") for domain, _ in filled} - filled
 
 
-def _unclear_blanks(entries: Sequence[Entry], form: Form) -> list[Problem]:
-    """A few blanks among many written denials are gaps. More of them may be the denials."""
-    if form.blank_means != AUTO:
+def _unclear_blanks(entries: Sequence[Entry], options: Form) -> list[Problem]:
+    """Ask what blanks mean if they outnumber the written denials, for they may be the denials."""
+    if options.blank_means != AUTO:
         return []
     cells: dict[tuple[str, str], Counter[int]] = defaultdict(Counter)
     for entry in entries:
         for name, value in entry.findings or [("the labels", _of_joined(entry.label))]:
             cells[entry.domain, name][value] += 1
     # A column that a domain has left wholly blank is one that it did not look for.
-    unclear = {key: own for key, own in cells.items() if own[ABSENT] < own[BLANK] < own.total()}
+    unclear = {
+        key: counts
+        for key, counts in cells.items()
+        if counts[ABSENT] < counts[BLANK] < counts.total()
+    }
     if not unclear:
         return []
-    blank, denied = (sum(own[value] for own in unclear.values()) for value in (BLANK, ABSENT))
+    blank, denied = (sum(counts[value] for counts in unclear.values()) for value in (BLANK, ABSENT))
     table = next(entry.table for entry in entries if entry.domain == next(iter(unclear))[0])
     message = (
         f"In {table}, {blank} cells of {some(dict.fromkeys(name for _, name in unclear), 20)} are "
@@ -78,10 +85,10 @@ def _of_joined(cell: str) -> int:
     return ABSENT if is_denial else PRESENT if cell else BLANK
 
 
-def _unclear_minus_ones(entries: Sequence[Entry], form: Form) -> list[Problem]:
-    if form.uncertain_means != AUTO:
+def _unclear_minus_ones(entries: Sequence[Entry], options: Form) -> list[Problem]:
+    if options.uncertain_means != AUTO:
         return []
-    denials = {ABSENT, BLANK} if form.blank_means == "absent" else {ABSENT}
+    denials = {ABSENT, BLANK} if options.blank_means == "absent" else {ABSENT}
     used: dict[tuple[str, str], set[int]] = defaultdict(set)
     for entry in entries:
         used[entry.table, entry.domain].update(value for _, value in entry.findings)

@@ -35,7 +35,7 @@ _DOUBTFUL = frozenset(
     ap pa portable side laterality left right site device source visit
     """)
 )
-_FACTS_OF_FILES = frozenset(
+_ABOUT_FILES = frozenset(
     _words("""
     age width height size bytes channels format extension mode date time timestamp year
     url link source license licence author hash md checksum comment comments note notes
@@ -46,7 +46,7 @@ _FILLERS = _PREFIXES | {"for", "to", "by", "image", "img", "file", "patient"}
 
 
 def is_bookkeeping(name: str) -> bool:
-    """Whether a column of 0 and 1 with this name is surely no finding."""
+    """Say whether a column of 0 and 1 with this name is surely no finding."""
     words = set(_words(name)) - _FILLERS
     if words - {"set"} in ({"train"}, {"test"}, {"val"}):
         return len(_words(name)) > 1
@@ -54,14 +54,14 @@ def is_bookkeeping(name: str) -> bool:
 
 
 def maybe_bookkeeping(names: Sequence[str]) -> list[str]:
-    """Those among the names of a table's columns of 0 and 1 of which only the user can tell."""
+    """Return those names of columns of 0 and 1 that may or may not be findings."""
     worded = {name: _words(name) for name in names}
     # `is_pediatric` stands out beside `edema`, but `has_mass` does not beside `has_edema`.
-    prefixed = {name for name, own in worded.items() if _PREFIXES.intersection(own[:1])}
+    prefixed = {name for name, parts in worded.items() if _PREFIXES.intersection(parts[:1])}
     return [
         name
-        for name, own in worded.items()
-        if (words := set(own) - _FILLERS)
+        for name, parts in worded.items()
+        if (words := set(parts) - _FILLERS)
         and (
             words <= _DOUBTFUL
             or words & (_CERTAIN | _SUSPECT)
@@ -71,6 +71,6 @@ def maybe_bookkeeping(names: Sequence[str]) -> list[str]:
 
 
 def is_no_label(name: str) -> bool:
-    """Whether a column with this name can be left unread without losing the classes."""
+    """Say whether a column with this name can be left unread without losing the classes."""
     words = set(_words(name)) - _FILLERS
-    return is_bookkeeping(name) or (bool(words) and words <= _FACTS_OF_FILES)
+    return is_bookkeeping(name) or (bool(words) and words <= _ABOUT_FILES)

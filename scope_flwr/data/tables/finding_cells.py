@@ -21,9 +21,12 @@ _NUMBER = re.compile(r"-?\d+(\.\d*)?|true|false", re.IGNORECASE)
 
 @functools.lru_cache(maxsize=1024)
 def meaning_of(cell: str) -> int | None:
-    """Also of numbers as spreadsheets write them, such as `1,0`, `1E+00` and `−1`."""
-    if (found := MEANINGS.get(cell.lower())) is not None:
-        return found
+    """Return PRESENT, ABSENT, UNKNOWN, BLANK or UNCERTAIN for a cell, or None for anything else.
+
+    It also understands numbers as spreadsheets write them, such as `1,0`, `1E+00` and `−1`.
+    """
+    if (meaning := MEANINGS.get(cell.lower())) is not None:
+        return meaning
     try:
         number = float(unicodedata.normalize("NFKC", cell).replace("−", "-").replace(",", "."))
     except ValueError:
@@ -32,13 +35,13 @@ def meaning_of(cell: str) -> int | None:
 
 
 def why_no_names(cells: Collection[str]) -> str:
-    """Why a column's distinct cells name no classes or findings, or "" if they may."""
+    """Say why a column's distinct cells name no classes or findings, or return "" if they may."""
     if nested := sorted(cell for cell in cells if _NESTED.match(cell)):
         return f"JSON, such as {nested[0][:60]}"
     lists = [re.findall(r"[^\s,;|\[\]()]+", cell) for cell in cells]
     # `0 1` may name the findings 0 and 1, but not if every cell has as many parts.
     if len(set(map(len, lists))) == 1 and len(lists[0]) > 1:
         kind = _NUMBER if len(lists[0]) >= 4 else _MARK  # a box has four coordinates
-        if all(kind.fullmatch(part) for own in lists for part in own):
+        if all(kind.fullmatch(part) for parts in lists for part in parts):
             return f"lists of numbers that name no finding, such as {min(cells)[:60]}"
     return ""

@@ -13,15 +13,15 @@ from scope_flwr.data.layouts.stated import as_advice, levels_of
 from scope_flwr.data.names import absolute, fold, some
 from scope_flwr.data.options import Form, as_setting
 from scope_flwr.data.tables import arrow
-from scope_flwr.data.tables.columns import NoLabel, Unclear
+from scope_flwr.data.tables.columns import NoLabelColumn, UnclearTable
 from scope_flwr.data.tables.lists import is_list, read_lists
-from scope_flwr.data.tables.locator import Stems
+from scope_flwr.data.tables.locator import ImagesByName
 from scope_flwr.data.tables.manifest import Manifest
 from scope_flwr.data.tables.mentions import Mentions
 from scope_flwr.data.tables.other_tables import may_hold_labels, path_advice
 from scope_flwr.data.tables.rival_labels import naming_column, rival_columns, rival_files
 from scope_flwr.data.tables.roles import PLAIN_NAMES, named_roles
-from scope_flwr.data.tables.table import Table, read_tables
+from scope_flwr.data.tables.table import TextTable, read_tables
 from scope_flwr.data.text import peek
 from scope_flwr.data.walk import (
     ARROW_SUFFIXES,
@@ -40,10 +40,18 @@ def table_files(listing: Listing) -> list[Path]:
 
 
 class FolderTables:
-    def __init__(self, folder: Path, listing: Listing, form: Form, labelled: bool) -> None:
-        self._folder, self._form, self._labelled = folder, form, labelled
+    """The tables and split lists in one folder's `listing`.
+
+    Unless `labelled`, they are read for images to classify, and need no column of labels. After
+    `read`, `has_failed` says whether there were tables for the images, but none could be used.
+    """
+
+    def __init__(self, folder: Path, listing: Listing, options: Form, labelled: bool) -> None:
+        self._folder, self._options, self._labelled = folder, options, labelled
         self._is_given = False  # the user has named this very table
-        self._stems = Stems(self._images_near if form.data_dir else lambda: listing.images)
+        self._stems = ImagesByName(
+            self._images_near if options.data_dir else lambda: listing.images
+        )
         beside_images = {path.with_suffix("") for path in listing.images} if listing.tables else ()
         self._paths = [path for path in listing.tables if path.with_suffix("") not in beside_images]
         self._others = listing.others
@@ -51,38 +59,46 @@ class FolderTables:
         self.has_failed = False
 
     @classmethod
-    def of_one(cls, path: Path, form: Form, labelled: bool) -> "FolderTables":
-        tables = cls(path.parent, Listing(tables=[path]), form, labelled)
-        tables._is_given, tables._stems = True, Stems(tables._images_near)
+    def of_one(cls, path: Path, options: Form, labelled: bool) -> "FolderTables":
+        """Take just the table at `path`. The user has named it, so it must be usable."""
+        tables = cls(path.parent, Listing(tables=[path]), options, labelled)
+        tables._is_given, tables._stems = True, ImagesByName(tables._images_near)
         return tables
 
     def read(self, problems: list[Problem], by_folder: Sequence[Entry] = ()) -> list[Entry]:
-        """Its manifests' images, or else its lists'. `by_folder` is what the folders would give."""
+        """List the images of the manifests, or else of the split lists.
+
+        `by_folder` is what the folders' names would give. A table that cannot be understood is an
+        error if it may contradict them, and otherwise a warning.
+        """
         classes = {fold(entry.label) for entry in by_folder}
         tables, lists, damaged = self._opened
-        entries, unclear, found = [], list[tuple[Table, Unclear]](), list[Problem]()
-        is_wary = self._form.rules.looks_for_rival_labels and self._labelled
+        entries, unclear, of_tables = [], list[tuple[TextTable, UnclearTable]](), list[Problem]()
+        is_wary = self._options.rules.looks_for_rival_labels and self._labelled
         mentions = Mentions(by_folder if is_wary and (self._paths or self._others) else ())
         for table in tables:
             try:
-                manifest = Manifest(table, self._form, self._stems)
+                manifest = Manifest(table, self._options, self._stems)
                 entries += manifest.read(
-                    found,
+                    of_tables,
                     () if _may_name_sites(table, mentions) else classes,
-                    self._labelled and "class" not in self._form.levels,
+                    self._labelled and "class" not in self._options.levels,
                     self._is_given,
                 )
-            except Unclear as cause:
+            except UnclearTable as cause:
                 unclear.append((table, cause))
-        if lists and not found:
-            entries, lists = read_lists(lists, self._form.data_folder, self._stems, found), []
+        if lists and not of_tables:
+            entries, lists = (
+                read_lists(lists, self._options.data_folder, self._stems, of_tables),
+                [],
+            )
             if not entries and by_folder:  # downloads carry lists that are for another copy
-                damaged, found = [*damaged, found[0].message], []
-        is_read = bool(entries or found)
+                damaged, of_tables = [*damaged, of_tables[0].message], []
+        is_read = bool(entries or of_tables)
         if is_read:
-            as_tables = [read_tables(path, self._form)[0] for path in lists if mentions.entries]
+            as_tables = [read_tables(path, self._options)[0] for path in lists if mentions.entries]
             beside = [
-                (table, Unclear(f"{table} is a list beside tables. Give it their header."))
+                (table, UnclearTable(f"{table} is a list beside tables. Give it their header."))
                 for table in as_tables
             ]
             refusals = _left_out([*unclear, *beside], tables, entries, mentions)
@@ -90,31 +106,32 @@ class FolderTables:
             refusals = self._refusals(unclear, damaged, by_folder, mentions)
         if refusals and self._is_given:
             raise ScopeError("\n".join(refusals))
-        problems += [*found, *(Problem("error", "bad-manifest", cause) for cause in refusals)]
-        self.has_failed = bool(found or refusals) and not entries
+        problems += [*of_tables, *(Problem("error", "bad-manifest", cause) for cause in refusals)]
+        self.has_failed = bool(of_tables or refusals) and not entries
         if not refusals:
             used = "the other tables" if is_read else "the folders"
             problems += _unused([table for table, _ in unclear], lists, damaged, used)
         return entries
 
     def unused(self, instead: str) -> list[Problem]:
+        """Warn that the tables are not read, because `instead` give the labels."""
         return _unused(*self._opened, instead)
 
     def _refusals(
         self,
-        unclear: list[tuple[Table, Unclear]],
+        unclear: list[tuple[TextTable, UnclearTable]],
         damaged: list[str],
         by_folder: Sequence[Entry],
         mentions: Mentions,
     ) -> list[str]:
-        form = self._form
-        stated = [role for role in PLAIN_NAMES if form.column(role) not in (AUTO, "none")]
+        options = self._options
+        stated = [role for role in PLAIN_NAMES if options.column(role) not in (AUTO, "none")]
         if self._is_given or stated or (self._labelled and not by_folder):
             causes = [str(cause) for _, cause in unclear] + damaged
             if causes or not (stated or self._is_given):
                 return causes
             return [f"There is no table of images in {self._folder} to take columns from."]
-        if not (self._labelled and form.rules.guesses_columns):
+        if not (self._labelled and options.rules.guesses_columns):
             return []
         labelled = [entry for entry in by_folder if entry.label] or by_folder
         several = len({entry.domain for entry in labelled}) > 1
@@ -129,15 +146,15 @@ class FolderTables:
         refusals = []
         for table, cause in unclear:
             rivals = _rivals(table, mentions)
-            if rivals and isinstance(cause, NoLabel) and as_domains and is_possible:
-                refusals.append(_rivalry(table, rivals, as_domains))
+            if rivals and isinstance(cause, NoLabelColumn) and as_domains and is_possible:
+                refusals.append(_rivalry_message(table, rivals, as_domains))
             elif rivals or may_hold_labels(table, by_folder, self._stems):
                 refusals.append(str(cause) + path_advice(table, by_folder))
         refusals += [cause for cause in damaged if not cause.startswith("The images")]
         return [cause + instead for cause in refusals or self._unread_labels(mentions, as_domains)]
 
     def _unread_labels(self, mentions: Mentions, as_domains: str) -> list[str]:
-        """Of the files that gave no table of these images, the ones that may label them."""
+        """Refuse the files that gave no table of these images, but that may hold their labels."""
         if not mentions.entries:
             return []
         tables, lists, _ = self._opened
@@ -148,30 +165,30 @@ class FolderTables:
             and not table.overlong
             and naming_column(table, mentions) is not None
         }
-        found = []
+        refusals = []
         for path in lists:  # their paths led to no file, so they may be of another copy
-            (table,) = read_tables(path, self._form)
+            (table,) = read_tables(path, self._options)
             if naming_column(table, mentions) is not None:
                 cleared.add(path)
             if (columns := _rivals(table, mentions)) and len(table.header) > 2 and as_domains:
-                found.append(_rivalry(table, columns, as_domains))
+                refusals.append(_rivalry_message(table, columns, as_domains))
             elif columns:
-                found.append(
+                refusals.append(
                     f"{path} seems to label these images otherwise than their folders do, but its "
                     "paths lead to no file, or to several. Correct them, or give data_dir=FOLDER."
                 )
         unread = [path for path in (*self._paths, *self._others) if path not in cleared]
         if rivals := rival_files(unread, mentions):
-            found.append(
+            refusals.append(
                 f"These files name the images and may hold their labels, but are in no form that "
                 f"is read: {some(map(str, rivals))}. Save the labels as a CSV file with the "
                 "columns path and label."
             )
-        return found
+        return refusals
 
     @functools.cached_property
-    def _opened(self) -> tuple[list[Table], list[Path], list[str]]:
-        """The tables, the split lists, and why any file cannot be opened."""
+    def _opened(self) -> tuple[list[TextTable], list[Path], list[str]]:
+        """The tables, the split lists, and a message for each file that cannot be opened."""
         tables, lists, damaged = [], [], []
         for path in self._paths:
             suffix = path.suffix.lower()
@@ -179,25 +196,33 @@ class FolderTables:
             if may_be_note and not self._names_images(path):
                 continue
             try:
-                own = (
-                    [arrow.read_table(path, self._form)[0]]
+                sheets = (
+                    [arrow.read_table(path, self._options)[0]]
                     if suffix in ARROW_SUFFIXES
-                    else read_tables(path, self._form)
+                    else read_tables(path, self._options)
                 )
             except ScopeError as error:
                 damaged.append(str(error))
                 continue
             is_plain = suffix in (".csv", ".tsv", *LIST_SUFFIXES)
-            if is_plain and len(named_roles(own[0].header, self._form)) < 2 and self._is_list(path):
+            if (
+                is_plain
+                and len(named_roles(sheets[0].header, self._options)) < 2
+                and self._is_list(path)
+            ):
                 lists.append(path)
             else:
-                tables += [table for table in own if self._is_given or not _is_output(table)]
-                self._outputs |= {table.path for table in own if table.rows and _is_output(table)}
+                tables += [table for table in sheets if self._is_given or not _is_output(table)]
+                self._outputs |= {
+                    table.path for table in sheets if table.rows and _is_output(table)
+                }
         return tables, lists, damaged
 
     def _is_list(self, path: Path) -> bool:
         return (
-            is_list(path) and self._form.label_column == AUTO and self._form.task == CLASSIFICATION
+            is_list(path)
+            and self._options.label_column == AUTO
+            and self._options.task == CLASSIFICATION
         )
 
     def _names_images(self, path: Path) -> bool:
@@ -207,39 +232,39 @@ class FolderTables:
             return bool(with_file) and "dataset_info" not in path.name
         first = [line.replace(",", " ").replace(";", " ").split()[:1] or [""] for line in lines]
         return 2 * with_file >= len(lines) > 0 or self._stems.are_named_by(
-            [own for (own,) in first]
+            [word for (word,) in first]
         )
 
     def _images_near(self) -> list[Path]:
-        root = self._form.data_folder or self._folder
+        root = self._options.data_folder or self._folder
         return pair_masks(walk(root).images).images
 
 
-def _rivals(table: Table, mentions: Mentions) -> list[int]:
+def _rivals(table: TextTable, mentions: Mentions) -> list[int]:
     paths = naming_column(table, mentions) if mentions.entries else None
     return [] if paths is None else rival_columns(table, paths, mentions)
 
 
-def _may_name_sites(table: Table, mentions: Mentions) -> bool:
-    """Whether a column that repeats the one level of folders may be the site, and not the label."""
+def _may_name_sites(table: TextTable, mentions: Mentions) -> bool:
+    """Say whether a column that repeats the only level of folders may be the site."""
     if table.has_header or len({entry.domain for entry in mentions.entries}) != 1:
         return False
     in_classes = Mentions([entry for entry in mentions.entries if entry.label])
     return bool(_rivals(table, in_classes))
 
 
-def _rivalry(table: Table, rivals: list[int], as_domains: str) -> str:
-    options = " or ".join(as_setting("label_column", table.header[index]) for index in rivals[:4])
+def _rivalry_message(table: TextTable, rivals: list[int], as_domains: str) -> str:
+    choices = " or ".join(as_setting("label_column", table.header[index]) for index in rivals[:4])
     return (
         f"{table} names the images, and says other things of them than their folders do. "
-        f"{table.listed_columns()} If it holds the labels, give {options}, with {as_domains} if "
+        f"{table.listed_columns()} If it holds the labels, give {choices}, with {as_domains} if "
         "the folders are the domains."
     )
 
 
 def _left_out(
-    unclear: list[tuple[Table, Unclear]],
-    tables: list[Table],
+    unclear: list[tuple[TextTable, UnclearTable]],
+    tables: list[TextTable],
     entries: list[Entry],
     mentions: Mentions,
 ) -> list[str]:
@@ -255,27 +280,29 @@ def _left_out(
         for table, cause in unclear
         if (paths := naming_column(table, rest)) is not None
         and not any(
-            absolute(e.path) in listed for c in table.column(paths) for e in mentions.meant(c)
+            absolute(e.path) in listed
+            for c in table.column(paths)
+            for e in mentions.images_named(c)
         )
         and any(table.header[index] not in known for index in rival_columns(table, paths, rest))
     ]
 
 
-def _is_output(table: Table) -> bool:
-    """Saved predictions, and a competition's example of them, have labels that are not true."""
+def _is_output(table: TextTable) -> bool:
+    """Say whether a table is empty, or holds predictions or a competition's example of them."""
     is_ours = list(map(fold, table.header[:3])) == ["path", "label", "confidence"]
     is_ours |= table.header[:1] + table.header[-1:] == ["path", "unfamiliar"]
     return is_ours or not table.rows or "submission" in fold(table.name)
 
 
 def _unused(
-    tables: list[Table], lists: list[Path], damaged: list[str], instead: str
+    tables: list[TextTable], lists: list[Path], damaged: list[str], instead: str
 ) -> list[Problem]:
     names = [
         f"{table} ({some(filter(None, table.header), 12)})" if table.has_header else str(table)
         for table in tables
     ]
-    found = [f"A table is not used, for {instead} give the labels. {one}" for one in damaged[:5]]
+    messages = [f"A table is not used, for {instead} give the labels. {one}" for one in damaged[:5]]
     if names := [*names, *map(str, lists)]:
-        found.append(f"These tables are not used, for {instead} give the labels: {some(names)}.")
-    return [Problem("warning", "unused-table", message) for message in found]
+        messages.append(f"These tables are not used, for {instead} give the labels: {some(names)}.")
+    return [Problem("warning", "unused-table", message) for message in messages]

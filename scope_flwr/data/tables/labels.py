@@ -9,51 +9,57 @@ from scope_flwr.config.groups.run import CLASSIFICATION
 from scope_flwr.data.catalog import Entry, Problem
 from scope_flwr.data.names import some
 from scope_flwr.data.options import Form, as_setting
-from scope_flwr.data.tables.table import JOINER, Table
+from scope_flwr.data.tables.table import JOINER, TextTable
 
 _JOINERS = (JOINER, ";", ",", "+", " ")
 
 
-def check_joined(labels: Collection[str], table: Table, column: str, form: Form) -> list[Problem]:
-    joined = None if form.task != CLASSIFICATION else joined_labels(labels)
+def check_joined(
+    labels: Collection[str], table: TextTable, column: str, options: Form
+) -> list[Problem]:
+    """Report labels that join several findings, when each image should have one class.
+
+    It is only a warning if the user has named the column.
+    """
+    joined = None if options.task != CLASSIFICATION else joined_labels(labels)
     if joined is None:
         return []
     message = (
         f"In {table}, labels such as {some(map(repr, joined[1]), 2)} join several findings. "
         "To learn each on its own, give task=multilabel."
     )
-    if form.label_column != AUTO:
+    if options.label_column != AUTO:
         return [Problem("warning", "joined-labels", message)]
     message += f" To take each combination as a class, give {as_setting('label_column', column)}."
     return [Problem("error", "joined-labels", message)]
 
 
 def joined_labels(labels: Collection[str]) -> tuple[str, list[str]] | None:
-    """The sign that joins findings, and the labels that have it."""
+    """Return the sign that joins findings and the labels that have it, or None if none does."""
     for joiner in _JOINERS:
         parts = {label: split_findings(label, joiner) for label in sorted(labels)}
-        uses = Counter(part for own in parts.values() for part in set(own))
-        alone = {own[0] for own in parts.values() if len(own) == 1}
+        uses = Counter(part for findings in parts.values() for part in set(findings))
+        alone = {findings[0] for findings in parts.values() if len(findings) == 1}
         # `red apple` and `green pear` are two classes, even beside `red pear`.
         recurring = alone if joiner == " " else {part for part in uses if uses[part] > 1}
-        found = [
+        joined = [
             label
-            for label, own in parts.items()
-            if len(own) > 1 and (joiner == JOINER or recurring.issuperset(own))
+            for label, findings in parts.items()
+            if len(findings) > 1 and (joiner == JOINER or recurring.issuperset(findings))
         ]
-        if found:
-            return joiner, found
+        if joined:
+            return joiner, joined
     return None
 
 
 def split_findings(cell: str, joiner: str) -> list[str]:
-    """`['a', 'b']` is how a list looks that pandas has saved."""
+    """Split a cell into names. It may also be a list as pandas saves it, such as `['a', 'b']`."""
     inner = cell[1:-1] if cell.startswith("[") and cell.endswith("]") else cell
     return [name for part in inner.split(joiner) if (name := part.strip(" '\""))]
 
 
 def without_hidden_labels(entries: list[Entry], problems: list[Problem]) -> list[Entry]:
-    """A split whose labels are all −1 has had them hidden."""
+    """Remove the labels of a split in which all are −1, as a hidden test set's are."""
     labels = {entry.label for entry in entries} - {""}
     if "-1" not in labels:
         return entries

@@ -9,7 +9,7 @@ from pathlib import Path
 from scope_flwr.data.catalog import Entry, Problem, note
 from scope_flwr.data.layouts.inferred import Place, place_images
 from scope_flwr.data.names import domain_of_table, fold, some, split_of_table
-from scope_flwr.data.tables.locator import Locator, Stems
+from scope_flwr.data.tables.locator import ImagesByName, Locator
 from scope_flwr.data.text import peek, read_text
 from scope_flwr.data.walk import IMAGE_SUFFIXES
 from scope_flwr.errors import ScopeError
@@ -32,7 +32,7 @@ def is_list(path: Path) -> bool:
 
 
 def read_lists(
-    paths: Sequence[Path], data_dir: Path | None, stems: Stems, problems: list[Problem]
+    paths: Sequence[Path], data_dir: Path | None, stems: ImagesByName, problems: list[Problem]
 ) -> list[Entry]:
     """Read lists together. Where their numbers follow the folders, the folders name the classes.
 
@@ -44,7 +44,7 @@ def read_lists(
         return []
     places = place_images({line.image for lines in lists.values() for line in lines})
     numbering = {path: _numbering(lines, places) for path, lines in lists.items()}
-    by_folder = all(numbering.values()) or any(len(found) > 1 for found in numbering.values())
+    by_folder = all(numbering.values()) or any(len(numbers) > 1 for numbers in numbering.values())
     source = "the folders that they follow" if by_folder else "their numbers"
     problems.append(note(f"Read the lists {some(map(str, lists))}: classes from {source}."))
 
@@ -80,7 +80,7 @@ def _lines(text: str) -> list[tuple[int, str]]:
 
 
 def _read_list(
-    path: Path, data_dir: Path | None, stems: Stems, problems: list[Problem]
+    path: Path, data_dir: Path | None, stems: ImagesByName, problems: list[Problem]
 ) -> list[_Line]:
     rows = []
     for number, text in _lines(read_text(path)):
@@ -112,7 +112,7 @@ def _numbering(lines: list[_Line], places: dict[Path, Place]) -> dict[str, int]:
     votes: dict[str, Counter[int]] = defaultdict(Counter)
     for line in lines:
         votes[places[line.image].label][line.number] += 1
-    usual = {folder: found.most_common(1)[0][0] for folder, found in votes.items()}
+    usual = {folder: counts.most_common(1)[0][0] for folder, counts in votes.items()}
     agreeing = sum(votes[folder][number] for folder, number in usual.items())
     one_to_one = "" not in usual and len(set(usual.values())) >= len(set(map(fold, usual)))
     # A few odd lines are mistakes to report, but one folder with two labels is a flat layout.

@@ -16,14 +16,20 @@ from scope_flwr.errors import ScopeError
 _PROBES = 24  # paths tried against each folder that might hold the images
 
 
-class Stems:
-    """Images by their names alone, for ids that lack the folder or the ending."""
+class ImagesByName:
+    """Finds images by their names alone, for ids that lack the folder or the ending.
+
+    `images` lists the files, and is called only when they are first needed.
+    """
 
     def __init__(self, images: Callable[[], Sequence[Path]]) -> None:
         self._images = functools.cache(images)
 
     def files(self, written: str) -> list[Path]:
-        """Those with this name. Any folders that are written must be their last ones."""
+        """Return the images with this name.
+
+        Any folders that are written must be their last ones.
+        """
         *folders, name = _loose(written).replace("\\", "/").removeprefix("./").split("/")
         return [
             path
@@ -32,47 +38,57 @@ class Stems:
         ]
 
     def in_folder(self, written: str) -> list[Path]:
-        """The images below the one folder that has this name."""
+        """Return the images below the folder of this name, if there is exactly one such folder."""
         *above, name = _loose(written).replace("\\", "/").rstrip("/").split("/")
-        found = [
+        fitting = [
             images
             for folder, images in self._by_folder.get(name, {}).items()
             if not above or list(map(_loose, folder.parent.parts[-len(above) :])) == above
         ]
-        return found[0] if len(found) == 1 else []
+        return fitting[0] if len(fitting) == 1 else []
 
     def are_named_by(self, cells: Sequence[str]) -> bool:
-        """Whether most of a column's cells name an image, and each another."""
+        """Say whether most of a column's cells name an image."""
         probes = _probes(cells)
-        found = {text: self.files(re.split(r"[/\\]", text)[-1]) for text in probes}
+        by_text = {text: self.files(re.split(r"[/\\]", text)[-1]) for text in probes}
         # Where each folder counts its images from 1, any column of numbers would name some.
         names = [
-            text for text, own in found.items() if len(own) == 1 or (own and not text.isdigit())
+            text
+            for text, files in by_text.items()
+            if len(files) == 1 or (files and not text.isdigit())
         ]
         return 2 * len(names) > len(probes)
 
     @functools.cached_property
     def _by_name(self) -> dict[str, list[Path]]:
-        found = defaultdict(list)
+        by_name = defaultdict(list)
         for path in self._images():
-            found[_loose(path.name)].append(path)
+            by_name[_loose(path.name)].append(path)
             if path.name.lower().endswith(IMAGE_SUFFIXES):
-                found[_loose(path.stem)].append(path)
-        return found
+                by_name[_loose(path.stem)].append(path)
+        return by_name
 
     @functools.cached_property
     def _by_folder(self) -> dict[str, dict[Path, list[Path]]]:
-        found: dict[str, dict[Path, list[Path]]] = defaultdict(lambda: defaultdict(list))
+        by_folder: dict[str, dict[Path, list[Path]]] = defaultdict(lambda: defaultdict(list))
         for path in self._images():
             for folder in path.parents:
-                found[_loose(folder.name)][folder].append(path)
-        return found
+                by_folder[_loose(folder.name)][folder].append(path)
+        return by_folder
 
 
 class Locator:
-    """Finds the files that one manifest or list names, written on whatever system.
+    """Finds the files that one manifest or list names, on whatever system it was written.
 
-    With `takes_folders`, a cell may also name a folder, and then stands for all its images.
+    Args:
+        table: the manifest or list. Its paths may start from its folder, or from one near it.
+        written: its paths, of which some are tried to find that folder.
+        data_dir: the setting of that name.
+        stems: the images for which bare ids may stand.
+        takes_folders: whether a cell may name a folder, and so stand for all its images.
+
+    Raises:
+        ScopeError: if the paths fit no folder, or several equally well.
     """
 
     def __init__(
@@ -80,7 +96,7 @@ class Locator:
         table: Path,
         written: Sequence[str],
         data_dir: Path | None,
-        stems: Stems | None = None,
+        stems: ImagesByName | None = None,
         takes_folders: bool = False,
     ) -> None:
         self._names: dict[Path, dict[str, list[str]]] = {}
@@ -112,17 +128,20 @@ class Locator:
             )
 
     def find(self, written: str) -> Path | None:
-        if found := self._find(self.base, written):
-            return found
+        """Return the one file that a cell names, or None."""
+        if path := self._find(self.base, written):
+            return path
         named = self._stems.files(written) if self._stems else []
         return Path(os.path.normpath(named[0])) if len(named) == 1 else None
 
     def find_all(self, written: str) -> list[Path]:
-        if found := self.find(written):
-            return [found]
+        """Return the file that a cell names, or the images of the folder that it names."""
+        if path := self.find(written):
+            return [path]
         return self._stems.in_folder(written) if self._stems and self._takes_folders else []
 
     def why_missing(self, written: str) -> str:
+        """Explain in a sentence why a cell leads to no file."""
         if len(named := self._stems.files(written) if self._stems else []) > 1:
             return (
                 f"{written} could be any of {some(map(str, named), 3)}. Write its folder and "
@@ -138,8 +157,8 @@ class Locator:
         # An absolute path from another machine: keep at least <domain>/<class>/<image>.
         is_absolute = re.match(r"/|[A-Za-z]:/", text)
         for start in range(max(1, len(parts) - 2) if is_absolute else 1):
-            if found := self._respelled(base, parts[start:]):
-                return Path(os.path.normpath(found))
+            if path := self._respelled(base, parts[start:]):
+                return Path(os.path.normpath(path))
         return None
 
     def _respelled(self, path: Path, parts: list[str]) -> Path | None:
@@ -179,11 +198,11 @@ def _candidates(beside: Path, data_dir: Path | None) -> Iterator[list[Path]]:
 
 
 def _subfolders(folders: list[Path]) -> list[Path]:
-    found = []
+    children = []
     for folder in folders:
         _, names, _ = next(os.walk(folder), ("", [], []))
-        found += [folder / name for name in sorted(names) if not is_junk(name)]
-    return found
+        children += [folder / name for name in sorted(names) if not is_junk(name)]
+    return children
 
 
 def _is_file(path: Path) -> bool:

@@ -12,35 +12,42 @@ from scope_flwr.data.catalog import Entry, Problem
 from scope_flwr.data.layouts.inferred import place_images
 from scope_flwr.data.names import domain_of_table, fold, split_of_table
 from scope_flwr.data.options import Form
-from scope_flwr.data.tables.columns import Columns, Unclear
+from scope_flwr.data.tables.columns import Columns, UnclearTable
 from scope_flwr.data.tables.labels import check_joined
-from scope_flwr.data.tables.locator import Locator, Stems
-from scope_flwr.data.tables.table import Table
+from scope_flwr.data.tables.locator import ImagesByName, Locator
+from scope_flwr.data.tables.table import TextTable
 from scope_flwr.errors import ScopeError
 
 _FIELD = re.compile(r"\{([^{}]+)\}")
 
 
 class Manifest:
-    """`stems` are the images that bare ids may stand for."""
+    """Reads a table whose rows name image files. `stems` are the images that ids may stand for."""
 
-    def __init__(self, table: Table, form: Form, stems: Stems) -> None:
-        self.table, self._form, self._stems = table, form, stems
-        self.columns = Columns(table, form)
+    def __init__(self, table: TextTable, options: Form, stems: ImagesByName) -> None:
+        self.table, self._options, self._stems = table, options, stems
+        self.columns = Columns(table, options)
 
     def read(
         self, problems: list[Problem], classes: Collection[str], labelled: bool, is_given: bool
     ) -> list[Entry]:
-        """Raise Unclear, and leave `problems` as they are, unless its columns are understood.
+        """List the table's images. Faults in single rows are added to `problems`.
 
-        A table that was only found among the images must have labels to be of use.
+        Args:
+            classes: the folded names of the class folders, which may reveal the column of labels.
+            labelled: whether the table must have labels.
+            is_given: whether the user has named this table. One that only lay among the images must
+                have labels to be of use.
+
+        Raises:
+            UnclearTable: if its columns are not understood. `problems` is then unchanged.
         """
         table, columns, written = self.table, self.columns, self.written_paths()
         columns.choose_rest(classes)
-        if labelled or not (is_given or self._form.levels or self._form.path_column != AUTO):
+        if labelled or not (is_given or self._options.levels or self._options.path_column != AUTO):
             columns.require_label()
         locator = self.locator(written)
-        pattern = "" if "path" in columns.used else f", with paths as {self._form.path_column}"
+        pattern = "" if "path" in columns.used else f", with paths as {self._options.path_column}"
         problems.append(columns.described(f"{table}{pattern}"))
         for number in table.overlong:
             message = f"{table}, row {number} has more cells than the header."
@@ -55,7 +62,7 @@ class Manifest:
         for index, text in enumerate(written):
             try:
                 self._check_quotes(index, locator)
-                said = columns.said(index)
+                cells = columns.row_cells(index)
                 if not text:
                     raise ScopeError(f"{table.where(index)} has no path.")
             except ScopeError as error:
@@ -64,32 +71,38 @@ class Manifest:
             if not (images := locator.find_all(text)):
                 message = f"{table.where(index)}: {locator.why_missing(text)}"
                 problems.append(Problem("error", "missing-file", message))
-            facts = (said.domain or domain, said.label or "", said.split or split, said.group or "")
-            mask = masks and said.mask and (masks.find(said.mask) or masks.base / said.mask)
+            fields = (
+                cells.domain or domain,
+                cells.label or "",
+                cells.split or split,
+                cells.group or "",
+            )
+            mask = masks and cells.mask and (masks.find(cells.mask) or masks.base / cells.mask)
             more: dict[str, Any] = {
-                "findings": said.findings,
+                "findings": cells.findings,
                 "table": str(table),
                 "masks": (str(mask),) if mask else (),
             }
-            entries += [Entry(str(image), str(image), *facts, **more) for image in images]
+            entries += [Entry(str(image), str(image), *fields, **more) for image in images]
         if "label" in columns.used and labelled:
             labels = {entry.label for entry in entries}
             problems += check_joined(
-                labels, table, table.header[columns.used["label"][0]], self._form
+                labels, table, table.header[columns.used["label"][0]], self._options
             )
         return self._with_folders(entries) if entries else []
 
     def written_paths(self) -> list[str]:
-        table, columns, stated = self.table, self.columns, self._form.path_column
+        """Choose the column of paths, and return each row's path or id as it is written."""
+        table, columns, stated = self.table, self.columns, self._options.path_column
         if not table.rows:
-            raise Unclear(f"{table} lists no images.")
+            raise UnclearTable(f"{table} lists no images.")
         if (names := _FIELD.findall(stated)) and stated not in table.header:
             for name in set(names) - set(table.header):
                 raise columns.unclear(f"has no column '{name}' for path_column")
             places = {name: table.header.index(name) for name in names}
             return [_filled(stated, row, places) for row in table.rows]
         index = columns.choose("path")
-        if index is None and stated == AUTO and self._form.rules.guesses_columns:
+        if index is None and stated == AUTO and self._options.rules.guesses_columns:
             fitting = [i for i in columns.free() if self._stems.are_named_by(table.column(i))]
             if len(fitting) == 1:
                 (index,) = columns.used["path"] = fitting
@@ -102,27 +115,32 @@ class Manifest:
         return table.column(index)
 
     def locator(self, written: list[str]) -> Locator:
-        form = self._form
+        """Work out which folder the `written` paths start from, or raise UnclearTable."""
+        options = self._options
         named = list(filter(None, written))
         try:
             return Locator(
-                self.table.path, named, form.data_folder, self._stems, form.path_column != AUTO
+                self.table.path,
+                named,
+                options.data_folder,
+                self._stems,
+                options.path_column != AUTO,
             )
         except ScopeError as error:
-            raise Unclear(f"{error} {self.table.listed_columns()}") from None
+            raise UnclearTable(f"{error} {self.table.listed_columns()}") from None
 
     def _mask_locator(self) -> Locator | None:
-        """Never by a bare name, which the image has too."""
+        """Return a locator for the masks. It never goes by a bare name, which the image has too."""
         written = [
             cell
             for index in self.columns.used.get("mask", [])
             for cell in self.table.column(index)
             if cell
         ]
-        return Locator(self.table.path, written, self._form.data_folder) if written else None
+        return Locator(self.table.path, written, self._options.data_folder) if written else None
 
     def _check_quotes(self, index: int, locator: Locator) -> None:
-        """A quote that is left open swallows the rows after it into one cell."""
+        """Refuse a row whose quote is left open, and so swallows the rows after it."""
         delimiter = self.table.delimiter
         for cell in self.table.rows[index] if delimiter else ():
             for line in cell.split("\n")[1:]:
@@ -135,13 +153,13 @@ class Manifest:
                     )
 
     def _with_folders(self, entries: list[Entry]) -> list[Entry]:
-        """What the table does not say may be in the paths, as <domain>/<split>/<class>/<image>."""
+        """Take the domains and splits that the table does not give from the images' folders."""
         by_path = place_images(Path(entry.path) for entry in entries)
         places = [(entry, by_path[Path(entry.path)]) for entry in entries]
-        has_domains = "domain" not in self.columns.used and self._form.domain_column == AUTO
+        has_domains = "domain" not in self.columns.used and self._options.domain_column == AUTO
         has_domains &= all(fold(e.label) == fold(place.label) for e, place in places if e.label)
-        has_domains &= self._form.task == CLASSIFICATION
-        has_splits = "split" not in self.columns.used and self._form.split_column == AUTO
+        has_domains &= self._options.task == CLASSIFICATION
+        has_splits = "split" not in self.columns.used and self._options.split_column == AUTO
         return [
             replace(
                 entry,

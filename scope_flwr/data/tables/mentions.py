@@ -31,34 +31,37 @@ class Mentions:
             *folders, stem = _parts(entry.path)
             self._by_stem[stem].append((folders[::-1], entry))
 
-    def meant(self, text: str) -> list[Entry]:
-        """The images of this name that share the most of its last folders."""
+    def images_named(self, text: str) -> list[Entry]:
+        """Return the images of this name that share the most of its last folders."""
         *folders, stem = _parts(text)
         fitting = self._by_stem.get(stem, [])
         for place, folder in enumerate(reversed(folders)):
-            if not (closer := [own for own in fitting if own[0][place : place + 1] == [folder]]):
+            if not (
+                closer := [image for image in fitting if image[0][place : place + 1] == [folder]]
+            ):
                 break
             fitting = closer
         return [entry for _, entry in fitting]
 
     def are_in(self, cells: Sequence[str]) -> bool:
-        """Whether a column names the images. One of bare numbers must name many of them."""
+        """Say whether a column names the images. One of bare numbers must name many of them."""
         distinct = sorted(set(cells) - {""})
         probes = distinct[:: len(distinct) // 200 + 1]
-        named = [cell for cell in probes if self.meant(cell)]
+        named = [cell for cell in probes if self.images_named(cell)]
         if all(cell.isdigit() for cell in named):
             is_key = 2 * len(distinct) > len(cells) and 4 * len(distinct) >= len(self.entries)
-            named = [cell for cell in named if is_key and len(self.meant(cell)) == 1]
+            named = [cell for cell in named if is_key and len(self.images_named(cell)) == 1]
         return len(named) > 1 and (2 * len(named) > len(probes) or len(named) >= _ENOUGH_IMAGES)
 
     def in_file(self, path: Path) -> tuple[list[str], set[str]]:
-        """Of a file in any format that names many images: those names, and its other words.
+        """Return the images that a file of any format names, and its other words.
 
-        Checksums, and the names of splits, are no words.
+        Both are empty unless it names many. Checksums and the names of splits do not count as
+        words.
         """
         text = _start_of(path)
         words = {*_QUOTED.findall(text), *_PATH.findall(_QUOTED.sub("", text))}
-        named = sorted(word for word in words if not word.isdigit() and self.meant(word))
+        named = sorted(word for word in words if not word.isdigit() and self.images_named(word))
         if len(named) < max(3, min(len(self._by_stem) / 4, _ENOUGH_IMAGES)):
             return [], set()
         others = {word for word in words.difference(named) if any(map(str.isalnum, word))}
@@ -70,7 +73,7 @@ class Mentions:
 
 
 def _start_of(path: Path) -> str:
-    """Binary files, such as pickles, hold names as plain bytes too."""
+    """Return a file's start as text. Binary files, such as pickles, hold names as plain bytes."""
     with suppress(OSError):
         if path.is_file():  # opening a pipe would wait
             with path.open("rb") as file:

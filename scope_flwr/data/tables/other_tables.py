@@ -1,4 +1,4 @@
-"""A table among the images that was not understood: may the folders be read in its place?"""
+"""Decide whether the folders may be read in the place of a table that was not understood."""
 
 import re
 from collections import Counter
@@ -10,15 +10,15 @@ from scope_flwr.data.layouts.plausible import why_unlikely
 from scope_flwr.data.names import fold
 from scope_flwr.data.options import UNSTATED, as_setting
 from scope_flwr.data.tables.columns import Columns
-from scope_flwr.data.tables.locator import Stems
+from scope_flwr.data.tables.locator import ImagesByName
 from scope_flwr.data.tables.roles import named_roles
-from scope_flwr.data.tables.table import Table
+from scope_flwr.data.tables.table import TextTable
 
 _ROW_AN_IMAGE = (0.8, 1.25)
 
 
-def may_hold_labels(table: Table, by_folder: Sequence[Entry], stems: Stems) -> bool:
-    """Whether it is about these images, and could say something else than their folders do."""
+def may_hold_labels(table: TextTable, by_folder: Sequence[Entry], stems: ImagesByName) -> bool:
+    """Say whether a table is about these images, and could label them unlike their folders."""
     columns, roles = Columns(table, UNSTATED), named_roles(table.header, UNSTATED)
     labels = {Path(entry.path): entry.label for entry in by_folder}
     classes = {fold(label) for label in labels.values()} - {""}
@@ -30,11 +30,13 @@ def may_hold_labels(table: Table, by_folder: Sequence[Entry], stems: Stems) -> b
         if stems.are_named_by(cells := table.column(index)):
             columns.used["path"] = [index]
             files = [stems.files(cell.replace("\\", "/")) for cell in cells]
-            said = [labels.get(own[0], "") if len(own) == 1 else "" for own in files]
+            folder_labels = [labels.get(named[0], "") if len(named) == 1 else "" for named in files]
             likely = [roles["label"]] if "label" in roles else columns.categorical()
             others = list(map(table.column, likely))
-            one_class = len(set(said) - {""}) == 1 < len(classes)
-            return bool(others) and not one_class and not any(_agree(said, o) for o in others)
+            one_class = len(set(folder_labels) - {""}) == 1 < len(classes)
+            return (
+                bool(others) and not one_class and not any(_agree(folder_labels, o) for o in others)
+            )
     if folder_column(table, by_folder) is not None:
         return True
     rows = len(table.rows) / len(labels)
@@ -42,8 +44,8 @@ def may_hold_labels(table: Table, by_folder: Sequence[Entry], stems: Stems) -> b
     return fits and bool(columns.categorical())
 
 
-def folder_column(table: Table, by_folder: Sequence[Entry]) -> int | None:
-    """The column of a table with a row for each patient, whose folders would become classes."""
+def folder_column(table: TextTable, by_folder: Sequence[Entry]) -> int | None:
+    """Return the column that names the would-be class folders, if each row is a patient."""
     names = {fold(entry.label) for entry in by_folder} | {fold(e.domain) for e in by_folder}
     roles = named_roles(table.header, UNSTATED)
     for index in range(len(table.header)):
@@ -56,7 +58,8 @@ def folder_column(table: Table, by_folder: Sequence[Entry]) -> int | None:
     return None
 
 
-def path_advice(table: Table, by_folder: Sequence[Entry]) -> str:
+def path_advice(table: TextTable, by_folder: Sequence[Entry]) -> str:
+    """Return a sentence that suggests a `path_column` for the table, or ""."""
     if (index := folder_column(table, by_folder)) is not None:
         given = as_setting("path_column", table.header[index])
         return f" Its rows seem to name folders: give {given}."
@@ -65,15 +68,15 @@ def path_advice(table: Table, by_folder: Sequence[Entry]) -> str:
     return ""
 
 
-def _name_pattern(table: Table, stems: Sequence[str]) -> str:
-    """Where each varying word of the names has just the values of one column."""
+def _name_pattern(table: TextTable, stems: Sequence[str]) -> str:
+    """Build a pattern for `path_column`, if each varying word of the names is one column's."""
     words = [re.split(r"([_.-])", stem) for stem in stems]
     if len(set(map(len, words))) != 1:
         return ""
     columns = [(Counter(table.column(n)), name) for n, name in enumerate(table.header)]
     parts = []
     for values in map(Counter, zip(*words, strict=True)):
-        fitting = [f"{{{name}}}" for own, name in columns if own == values]
+        fitting = [f"{{{name}}}" for cells, name in columns if cells == values]
         if len(values) > 1 and len(fitting) != 1:
             return ""
         parts.append(fitting[0] if len(values) > 1 else next(iter(values)))

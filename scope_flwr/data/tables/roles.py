@@ -39,25 +39,26 @@ OTHER_NAMES = {
 }
 
 
-def candidates(role: str, header: Sequence[str], form: Form) -> list[int]:
-    """The columns whose names fit the role, the likeliest first."""
-    stated = form.column(role)
-    if stated.lower() == NONE or role == ("label" if form.task == SEGMENTATION else "mask"):
+def candidates(role: str, header: Sequence[str], options: Form) -> list[int]:
+    """Return the columns whose names fit `role`, such as "label", the likeliest first."""
+    stated = options.column(role)
+    if stated.lower() == NONE or role == ("label" if options.task == SEGMENTATION else "mask"):
         return []
     if stated != AUTO and stated in header:
         return [index for index, name in enumerate(header) if name == stated]
     folded = [fold(name) for name in header]
     if stated != AUTO:
         return [index for index, name in enumerate(folded) if name == fold(stated)]
-    taken = {fold(form.column(other)) for other in PLAIN_NAMES}
+    taken = {fold(options.column(other)) for other in PLAIN_NAMES}
     for name in PLAIN_NAMES[role]:
         if name in folded and name not in taken:
-            return [index for index, own in enumerate(folded) if own == name]
-    others = OTHER_NAMES[role] if form.rules.guesses_columns else ()
-    found = [folded.index(name) for name in others if name in folded and name not in taken]
-    return found if role in ("label", "domain") else found[:1]
+            return [index for index, cell in enumerate(folded) if cell == name]
+    others = OTHER_NAMES[role] if options.rules.guesses_columns else ()
+    fitting = [folded.index(name) for name in others if name in folded and name not in taken]
+    return fitting if role in ("label", "domain") else fitting[:1]
 
 
-def named_roles(header: Sequence[str], form: Form) -> dict[str, int]:
-    found = {role: candidates(role, header, form) for role in PLAIN_NAMES}
-    return {role: indices[0] for role, indices in found.items() if indices}
+def named_roles(header: Sequence[str], options: Form) -> dict[str, int]:
+    """Return the likeliest column for each role that some name in `header` fits."""
+    by_role = {role: candidates(role, header, options) for role in PLAIN_NAMES}
+    return {role: indices[0] for role, indices in by_role.items() if indices}

@@ -26,52 +26,65 @@ _UNNAMED_SHEET = re.compile(r"(sheet|tabelle|feuil|hoja|foglio|blad|planilha)\d*
 
 
 @dataclass
-class Table:
+class TextTable:
+    """A table from any kind of file, with every cell as text.
+
+    Attributes:
+        header: the columns' names. Without a header in the file, they are 1, 2 and so on.
+        rows: the cells. Each row is as long as the header.
+        numbers: each row's number, as a spreadsheet shows it.
+        sheet: the sheet's name, if its workbook has several.
+        overlong: the numbers of the rows that were left out for having too many cells.
+    """
+
     path: Path
-    header: list[str]  # without one, the columns are named 1, 2 and so on
-    rows: list[list[str]]  # each as long as the header
-    numbers: Sequence[int]  # of the rows, as a spreadsheet shows them
-    sheet: str = ""  # if the workbook has several
+    header: list[str]
+    rows: list[list[str]]
+    numbers: Sequence[int]
+    sheet: str = ""
     delimiter: str = ""
     has_header: bool = True
-    overlong: list[int] = field(default_factory=list)  # rows that were left out for further cells
+    overlong: list[int] = field(default_factory=list)
 
     def __str__(self) -> str:
         return f"{self.path}, sheet {self.sheet}" if self.sheet else str(self.path)
 
     @property
     def name(self) -> str:
-        """What may tell its split and its domain."""
+        """The sheet's or the file's name, which may tell the split and the domain."""
         telling = self.sheet and not _UNNAMED_SHEET.fullmatch(fold(self.sheet))
         return self.sheet if telling else self.path.stem
 
     def column(self, index: int) -> list[str]:
+        """Return the cells of one column."""
         return [row[index] for row in self.rows]
 
     def where(self, index: int) -> str:
+        """Name a row for a message, as in `labels.csv, row 7`."""
         return f"{self}, row {self.numbers[index]}"
 
     def listed_columns(self) -> str:
+        """Return a sentence that lists the columns, for a message."""
         if self.has_header:
             return f"Its columns are: {some(filter(None, self.header), 40)}."
         first = zip(self.header, self.rows[0], strict=True)
         return f"It has no header. Its columns are: {some((f'{n} ({c})' for n, c in first), 40)}."
 
 
-def read_tables(path: Path, form: Form) -> list[Table]:
-    """One table, or one for each sheet that holds anything."""
+def read_tables(path: Path, options: Form) -> list[TextTable]:
+    """Read a CSV, text or JSON file as one table, or a workbook as one for each filled sheet."""
     suffix = path.suffix.lower()
     if suffix in WORKBOOK_SUFFIXES:
-        return _workbook(path, form)
+        return _workbook(path, options)
     text = read_text(path)
     if suffix in JSON_SUFFIXES:
         return [_records(path, text)]
     starts = {d: list(itertools.islice(_split(text[:200_000], d), 99)) for d in _DELIMITERS}
     if suffix != ".csv" and all(_usual_width(rows) < 2 for rows in starts.values()):
         starts[" "] = list(itertools.islice(_split(text[:200_000], " "), 99))
-    delimiter = max(starts, key=lambda d: (_header(starts[d], form)[0], _usual_width(starts[d])))
+    delimiter = max(starts, key=lambda d: (_header(starts[d], options)[0], _usual_width(starts[d])))
     rows = list(_split(text, delimiter, path))
-    table = _table(path, rows, form)
+    table = _table(path, rows, options)
     table.delimiter = delimiter
     return [table]
 
@@ -104,12 +117,12 @@ def _usual_width(rows: Iterable[Sequence[str]]) -> int:
     return max(widths, key=lambda width: (widths[width], width), default=0)
 
 
-def _header(rows: Sequence[Sequence[str]], form: Form) -> tuple[int, int]:
-    """How many roles the header names, and its place among the rows."""
+def _header(rows: Sequence[Sequence[str]], options: Form) -> tuple[int, int]:
+    """Find the header, and return how many roles it names and its place among the rows."""
     start = rows[:_TITLE_ROWS]
-    roles = [named_roles(row, form) if not _holds_file(row) else {} for row in start]
+    roles = [named_roles(row, options) if not _holds_file(row) else {} for row in start]
     # A title or a value may happen to be one such word, but hardly two.
-    counts = [len(found) if len(found) > 1 or "path" in found else 0 for found in roles]
+    counts = [len(named) if len(named) > 1 or "path" in named else 0 for named in roles]
     if max(counts, default=0):
         return max(counts), counts.index(max(counts))
     filled = [sum(bool(cell.strip()) for cell in row) for row in rows[:99]]
@@ -121,13 +134,13 @@ def _holds_file(row: Sequence[str]) -> bool:
     return any(cell.strip().lower().endswith(IMAGE_SUFFIXES) for cell in row)
 
 
-def _table(path: Path, rows: list[list[str]], form: Form, first_number: int = 1) -> Table:
-    place = _header(rows, form)[1]
+def _table(path: Path, rows: list[list[str]], options: Form, first_number: int = 1) -> TextTable:
+    place = _header(rows, options)[1]
     written = rows[place] if rows else []
     has_header = not _holds_file(written)
     header = [cell.strip() if has_header else str(n) for n, cell in enumerate(written, start=1)]
     numbers: list[int] = []
-    table, width = Table(path, header, [], numbers, has_header=has_header), len(header)
+    table, width = TextTable(path, header, [], numbers, has_header=has_header), len(header)
     for number, cells in itertools.islice(enumerate(rows, first_number), place + has_header, None):
         if (has_header and cells == written) or not "".join(cells).strip():
             continue
@@ -139,7 +152,7 @@ def _table(path: Path, rows: list[list[str]], form: Form, first_number: int = 1)
     return table
 
 
-def _workbook(path: Path, form: Form) -> list[Table]:
+def _workbook(path: Path, options: Form) -> list[TextTable]:
     from python_calamine import CalamineError, CalamineWorkbook
 
     try:
@@ -158,13 +171,13 @@ def _workbook(path: Path, form: Form) -> list[Table]:
         rows = [list(map(cell_text, row)) for row in sheet.to_python()]
         width = len(rows[0])
         rows = [row + [""] * (width - len(row)) for row in rows]
-        tables.append(_table(path, rows, form, (sheet.start or (0, 0))[0] + 1))
+        tables.append(_table(path, rows, options, (sheet.start or (0, 0))[0] + 1))
         tables[-1].sheet = name if len(sheets) > 1 else ""
     return tables
 
 
-def _records(path: Path, text: str) -> Table:
-    """JSON Lines, a list of records, or a mapping from each image to its label."""
+def _records(path: Path, text: str) -> TextTable:
+    """Read JSON Lines, a list of records, or a mapping from each image to its label."""
     by_line = path.suffix.lower() != ".json"
     parts = {n: line for n, line in enumerate(text.split("\n"), 1) if line.strip()}
     records: dict[int, Any] = {}
@@ -184,4 +197,4 @@ def _records(path: Path, text: str) -> Table:
     header = list(dict.fromkeys(key for record in records.values() for key in record))
     check_size(path, 8 * len(header) * len(records))
     rows = [[cell_text(record.get(key)) for key in header] for record in records.values()]
-    return Table(path, header, rows, list(records))
+    return TextTable(path, header, rows, list(records))

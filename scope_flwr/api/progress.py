@@ -13,7 +13,7 @@ from scope_flwr.api.output import console
 from scope_flwr.errors import ScopeError
 from scope_flwr.metrics.scores import NAMES, titled
 from scope_flwr.store.folder import RunFolder
-from scope_flwr.store.metrics import describe, duration
+from scope_flwr.store.metrics import EventReader, describe, duration
 from scope_flwr.tasks import TASKS
 
 
@@ -25,11 +25,10 @@ class Watcher(Progress):
         super().__init__(
             *columns, console=out, transient=True, disable=out.quiet or not out.is_terminal
         )
-        self._folder, self._rounds = folder, rounds
+        self._rounds = rounds
         self._began: float | None = None  # The last event before a round's training.
-        # A resumed run takes its last lines back, so lines are told apart by their time stamps.
-        self._shown = {event["time"] for event in folder.events()}
-        self._stamp = (0, 0)
+        self._reader = EventReader(folder)
+        self._reader.new_events()  # A resumed run's earlier rounds are not shown again.
         self._task = self.add_task("Starting Flower", total=rounds + 1)
         self.last_shown = time.monotonic()
 
@@ -38,16 +37,10 @@ class Watcher(Progress):
         self.last_shown = time.monotonic()
 
     def show_news(self) -> None:
-        if not self._folder.metrics.exists():
-            return
-        status = self._folder.metrics.stat()
-        if self._stamp != (status.st_size, status.st_mtime_ns):
-            self._stamp = (status.st_size, status.st_mtime_ns)
-            for event in self._folder.events():
-                if event["time"] not in self._shown:
-                    self._shown.add(event["time"])
-                    self.show(describe(event) + self._time_left(event))
-                    self.update(self._task, description="Training", completed=event["round"])
+        """Print a line for each event since the last call, and move the bar."""
+        for event in self._reader.new_events():
+            self.show(describe(event) + self._time_left(event))
+            self.update(self._task, description="Training", completed=event["round"])
 
     def _time_left(self, event: dict[str, Any]) -> str:
         """At the pace of the round that has just ended."""

@@ -1,7 +1,7 @@
 """Start a run, or go on with one."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,8 @@ from scope_flwr.simulation.runner import Runner
 from scope_flwr.simulation.simulations import Simulations
 from scope_flwr.store.folder import RunFolder
 from scope_flwr.store.resume import is_complete, last_checkpoint, reopen, resumed_settings
+from scope_flwr.tracking.callbacks import Callback, Callbacks
+from scope_flwr.tracking.tracker import RunTracker
 
 PathLike = str | os.PathLike[str]
 
@@ -37,13 +39,16 @@ class Run:
         return str(self.folder)
 
 
-def run(*files: PathLike, quiet: bool = False, **settings: Any) -> Run:
+def run(
+    *files: PathLike, quiet: bool = False, callbacks: Sequence[Callback | str] = (), **settings: Any
+) -> Run:
     """Simulate one federation on Flower and Ray, and score it.
 
     `settings` are those of docs/settings.md, and win over any YAML `files`. `quiet` hides the
     progress, but no warning. With `choose_by`, it first chooses among the settings that are lists.
+    Each of `callbacks` is called with every event of the run, as docs/tracking.md describes.
     """
-    return start_run(with_files(files, settings), console(quiet=quiet))
+    return start_run(with_files(files, settings), console(quiet=quiet), Callbacks(callbacks))
 
 
 def resume(
@@ -51,16 +56,20 @@ def resume(
     *files: PathLike,
     coordinator: PathLike | None = None,
     quiet: bool = False,
+    callbacks: Sequence[Callback | str] = (),
     **changes: Any,
 ) -> Run:
     """Go on with a run from its last checkpoint. `comm=N` trains a finished run further.
 
-    `coordinator` is a deployment's coordinator folder, if that has moved.
+    `coordinator` is a deployment's coordinator folder, if that has moved. `quiet` and `callbacks`
+    are as for `run`.
     """
-    return resume_run(run_folder, with_files(files, changes), coordinator, console(quiet=quiet))
+    given, out = with_files(files, changes), console(quiet=quiet)
+    return resume_run(run_folder, given, coordinator, out, Callbacks(callbacks))
 
 
-def start_run(given: Mapping[str, Any], out: Console) -> Run:
+def start_run(given: Mapping[str, Any], out: Console, callbacks: Callbacks) -> Run:
+    """Do what `run` and `scope-flwr run` share, for the settings that the user has `given`."""
     if chooses(given):
         from scope_flwr.api.choices import choose_for_a_run
 
@@ -72,13 +81,20 @@ def start_run(given: Mapping[str, Any], out: Console) -> Run:
         raise ScopeError("sites= names a real federation. Start it with `scope-flwr deploy run`.")
     folder = RunFolder.of(settings)
     folder.check_unused()
-    _simulate(settings.replace(output_dir=str(folder.path)), out, resumed=False)
+    settings = settings.replace(output_dir=str(folder.path))
+    with RunTracker(callbacks, settings) as tracker:
+        _simulate(settings, out, tracker.poll, resumed=False)
     return _finished(folder, out)
 
 
 def resume_run(
-    run_folder: PathLike, changes: Mapping[str, Any], coordinator: PathLike | None, out: Console
+    run_folder: PathLike,
+    changes: Mapping[str, Any],
+    coordinator: PathLike | None,
+    out: Console,
+    callbacks: Callbacks,
 ) -> Run:
+    """Do what `resume` and `scope-flwr resume` share."""
     folder = RunFolder(Path(run_folder).expanduser().absolute())
     settings = resumed_settings(folder, changes)
     if is_complete(folder, settings, with_model=False) and not folder.has_whole_model():
@@ -86,15 +102,16 @@ def resume_run(
 
         if rebuild_model(folder, settings):
             out.print("The model was missing or damaged, and has been rebuilt from the checkpoint.")
-    if is_complete(folder, settings):
-        out.print("This run is finished. Raise comm to train on.")
-    elif settings.sites:
-        from scope_flwr.api.deployments import run_deployed
-        from scope_flwr.deploy.bundles import coordinator_of
+    with RunTracker(callbacks, settings) as tracker:
+        if is_complete(folder, settings):
+            out.print("This run is finished. Raise comm to train on.")
+        elif settings.sites:
+            from scope_flwr.api.deployments import run_deployed
+            from scope_flwr.deploy.bundles import coordinator_of
 
-        run_deployed(Path(coordinator or coordinator_of(folder)), settings, out, resumed=True)
-    else:
-        _simulate(settings, out, resumed=True)
+            run_deployed(Path(coordinator or coordinator_of(folder)), settings, out, resumed=True)
+        else:
+            _simulate(settings, out, tracker.poll, resumed=True)
     return _finished(folder, out)
 
 
@@ -105,7 +122,7 @@ def _finished(folder: RunFolder, out: Console) -> Run:
     return Run(folder.path, result)
 
 
-def _simulate(settings: Settings, out: Console, resumed: bool) -> None:
+def _simulate(settings: Settings, out: Console, on_poll: Callable[[], None], resumed: bool) -> None:
     folder = RunFolder.of(settings)
     out.print(f"Checking the data ({settings.dataset}) and the network ({settings.network_name})")
     catalog = catalog_of(settings)
@@ -133,7 +150,12 @@ def _simulate(settings: Settings, out: Console, resumed: bool) -> None:
         else:
             folder.begin(settings)
         with watching(folder, settings.comm, out) as watcher:
+
+            def poll() -> None:
+                watcher.show_news()
+                on_poll()
+
             simulations = Simulations([settings], shares, folder.log)
-            simulations.on_poll = watcher.show_news
+            simulations.on_poll = poll
             simulations.on_restart = watcher.console.print
             simulations.run(runner)

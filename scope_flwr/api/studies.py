@@ -4,11 +4,12 @@ import datetime
 import html
 import statistics
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from rich.console import Console
 
 from scope_flwr.api.choices import run_trials
@@ -26,6 +27,8 @@ from scope_flwr.experiments.study import Study, expand_study, shipped_study
 from scope_flwr.experiments.summary import summarise
 from scope_flwr.experiments.tables import cells, markdown, parts, write_tables
 from scope_flwr.federation.plan import catalog_of
+from scope_flwr.tracking.callbacks import Callback, Callbacks
+from scope_flwr.tracking.tracker import RunTracker
 
 
 class StudyTable(list[dict[str, Any]]):
@@ -56,20 +59,30 @@ class StudyTable(list[dict[str, Any]]):
         return "".join([*map(table, parts(self.summary)), *below])
 
 
-def study(*files: PathLike, shard: str = "1/1", quiet: bool = False, **settings: Any) -> StudyTable:
+def study(
+    *files: PathLike,
+    shard: str = "1/1",
+    quiet: bool = False,
+    callbacks: Sequence[Callback | str] = (),
+    **settings: Any,
+) -> StudyTable:
     """Run every held-out domain, seed and combination of the settings that are given as lists.
 
     `files` are YAML files, or the names of shipped studies. Runs that are done are not repeated.
-    A run that fails gives a warning and an incomplete cell.
+    A run that fails gives a warning and an incomplete cell. Each of `callbacks` is called with
+    every event of the study and of its runs, as docs/tracking.md describes.
     """
     given = with_files([shipped_study(f) if isinstance(f, str) else f for f in files], settings)
-    table = run_study(given, str(shard), console(quiet=quiet))
+    table = run_study(given, str(shard), console(quiet=quiet), Callbacks(callbacks))
     failed = [run for row in table for run in row["runs"] if run["status"] == "failed"]
     warn(f"{run['folder']} failed. {run['error']}" for run in failed)
     return table
 
 
-def run_study(given: Mapping[str, Any], shard: str, out: Console) -> StudyTable:
+def run_study(
+    given: Mapping[str, Any], shard: str, out: Console, callbacks: Callbacks
+) -> StudyTable:
+    """Do what `study` and `scope-flwr benchmark` share: run one shard, and write the tables."""
     plan = expand_study(given)
     warn(plan.warnings)
     turns = turns_of(shard)  # A mistyped shard is refused before any slow check.
@@ -84,28 +97,67 @@ def run_study(given: Mapping[str, Any], shard: str, out: Console) -> StudyTable:
         mine, trials = shard_of(jobs, shard), []
         if not contests:
             hold_shard(plan.folder, [job for job in mine if job.status != "finished"], held)
+        about = {"folder": str(plan.folder)}
+        callbacks.send({"event": "study_start", "settings": _as_text(given)} | about)
+        status = "stopped"
         try:
             if contests:  # A shard takes whole contests, so that it never waits for another.
                 trials = run_trials(plan, contests[turns], catalog, held, out)
                 winners = filter(None, (contest.winner() for contest in contests[turns]))
                 mine = [winner.run for winner in winners]
                 hold_shard(plan.folder, [job for job in mine if job.status != "finished"], held)
-            _train(plan, mine, catalog, out)
+            _train(plan, mine, catalog, out, callbacks)
+            status = "finished" if all(job.status == "finished" for job in mine) else "failed"
+        except Exception:
+            status = "failed"
+            raise
         finally:  # also after Ctrl-C: the table then shows what there is
             summary = summarise(*as_chosen(plan, contests)) if contests else summarise(plan, jobs)
             write_tables(plan.folder, summary)
+            callbacks.send({"event": "study_end", "status": status, "summary": summary} | about)
     print_tables(out, summary)
     out.print(f"Tables and summary.json are in {plan.folder}")
     statuses = list({job.folder: job.status for job in [*trials, *mine]}.values())
     return StudyTable(plan.folder, summary, statuses.count("failed"), len(statuses))
 
 
-def _train(plan: Study, jobs: list[Job], catalog: Catalog, out: Console) -> None:
+def _as_text(given: Mapping[str, Any]) -> dict[str, str]:
+    """A study's settings as a command would have them, with commas between a sweep's values."""
+    sweeps = {k: v for k, v in given.items() if isinstance(v, list | tuple | range | np.ndarray)}
+    joined = {key: ",".join(map(str, values)) for key, values in sweeps.items()}
+    return {key: str(value) for key, value in given.items()} | joined
+
+
+def _train(
+    plan: Study, jobs: list[Job], catalog: Catalog, out: Console, callbacks: Callbacks
+) -> None:
     waiting = [job for job in jobs if job.status != "finished"]
     runs = "1 run" if len(jobs) == 1 else f"{len(jobs)} runs"
     out.print(f"{runs}, {len(jobs) - len(waiting)} of them done, in {plan.folder}")
-    with out.status("Training"):
-        run_jobs(plan.folder, waiting, catalog, _Progress(plan, waiting, out).done)
+
+    def tracker_of(job: Job) -> RunTracker:
+        return RunTracker(callbacks, job.settings, str(plan.folder), plan.rows[job.row].label)
+
+    for job in jobs:
+        if job not in waiting:
+            tracker_of(job).end()
+    progress, trackers = _Progress(plan, waiting, out), {j.folder: tracker_of(j) for j in waiting}
+
+    def poll() -> None:
+        if trackers:  # The runs take turns, so only the first can have news.
+            next(iter(trackers.values())).poll()
+
+    def done(job: Job) -> None:
+        trackers.pop(job.folder).end()
+        progress.done(job)
+
+    try:
+        with out.status("Training"):
+            run_jobs(plan.folder, waiting, catalog, done, poll)
+    except BaseException as error:
+        for tracker in trackers.values():
+            tracker.end(error)
+        raise
 
 
 class _Progress:

@@ -1,9 +1,12 @@
 """What several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+if TYPE_CHECKING:
+    from scope_flwr.tracking.callbacks import Callbacks
 
 SettingArguments = Annotated[
     list[str] | None,
@@ -26,3 +29,19 @@ Sensitivity = Annotated[
     float | None, typer.Option(help="With two classes, answer by a threshold that gives this.")
 ]
 Positive = Annotated[str | None, typer.Option(help="The positive class, if not the second.")]
+CallbackOptions = Annotated[
+    list[str] | None,
+    typer.Option(metavar="FILE.py:NAME", help="Call this with each event. It can be repeated."),
+]
+MlflowOption = Annotated[
+    str | None, typer.Option(metavar="STORE", help="Log to this MLflow URI or SQLite file.")
+]
+
+
+def callbacks_of(names: list[str] | None, mlflow_store: str | None) -> "Callbacks":
+    """The callbacks that `--callback` and `--mlflow` ask for."""
+    from scope_flwr.tracking import MlflowLogger
+    from scope_flwr.tracking.callbacks import Callbacks
+
+    loggers = [] if mlflow_store is None else [MlflowLogger(mlflow_store)]
+    return Callbacks([*(names or []), *loggers])

@@ -41,8 +41,22 @@ def hold_shard(folder: Path, jobs: list[Job], held: ExitStack) -> None:
         own.with_suffix(".txt").write_text("\n".join(names))
 
 
-def run_jobs(folder: Path, jobs: list[Job], catalog: Catalog, done: Done) -> None:
-    """Call `done` as each job ends. A run that was cut short goes on from its checkpoint."""
+def run_jobs(
+    folder: Path,
+    jobs: list[Job],
+    catalog: Catalog,
+    done: Done,
+    on_poll: Callable[[], None] = lambda: None,
+) -> None:
+    """Do `jobs` in their order. A run that was cut short goes on from its checkpoint.
+
+    Args:
+        folder: The study's folder, which gets Flower's log.
+        jobs: The runs that are not finished.
+        catalog: The data set that they share.
+        done: Called with each job as it finishes or fails.
+        on_poll: Called several times a second meanwhile.
+    """
     if not jobs:
         return
     require_ray()
@@ -57,4 +71,5 @@ def run_jobs(folder: Path, jobs: list[Job], catalog: Catalog, done: Done) -> Non
     runs = [job.settings for job in jobs]
     simulations = Simulations(runs, share(runs[0], nodes, find_machines(runs[0].device)), log)
     simulations.on_end = lambda ended: done(by_folder[ended])
+    simulations.on_poll = on_poll
     simulations.run()

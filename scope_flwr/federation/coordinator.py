@@ -13,7 +13,7 @@ from scope_flwr.privacy import lineage
 from scope_flwr.protocol.message import Phase
 from scope_flwr.store.checkpoint import Checkpoint, Checkpoints
 from scope_flwr.store.folder import RunFolder
-from scope_flwr.store.metrics import Metrics, describe
+from scope_flwr.store.metrics import EventWriter, describe
 from scope_flwr.store.model_file import describe_model, save_model
 from scope_flwr.store.resume import last_checkpoint
 from scope_flwr.strategies.base import Record, Task
@@ -36,7 +36,8 @@ class Coordinator:
         self._lost_history = bool(self.checkpoint and self.checkpoint.metrics_bytes) and (
             not folder.metrics.exists()
         )
-        self.metrics = Metrics(folder, self.checkpoint.metrics_bytes if self.checkpoint else 0)
+        kept_bytes = self.checkpoint.metrics_bytes if self.checkpoint else 0
+        self.metrics = EventWriter(folder, settings, kept_bytes)
         # It is given the causes for which sites were left out of an exchange.
         self.on_left_out: Callable[[dict[str, str]], None] = lambda causes: None
 
@@ -86,21 +87,22 @@ class Coordinator:
         events = self.folder.events()
         gaps = [e for e in events if e["event"] == "left_out" or e.get("text") == LOST_HISTORY]
         warnings = warnings + [event["text"] for event in events if event["event"] == "warning"]
-        self.folder.finish(
-            {
-                "method": self.settings.traits.name,
-                "task": self.settings.task,
-                "protocol": self.settings.protocol,
-                "test_domain": None,
-                "test_accuracy": None,
-                **{key: own for key, own in result.items() if key not in ("earlier", "holders")},
-                "run": self.run,
-                "rounds": self.settings.comm,
-                "sites_without_model": self.folder.sites_without_model(),
-                "warnings": warnings + [describe(event) for event in gaps],
-                "seconds": round(self.metrics.elapsed(), 1),
-            }
-        )
+        result = {
+            "method": self.settings.traits.name,
+            "task": self.settings.task,
+            "protocol": self.settings.protocol,
+            "test_domain": None,
+            "test_accuracy": None,
+            **{key: own for key, own in result.items() if key not in ("earlier", "holders")},
+            "run": self.run,
+            "rounds": self.settings.comm,
+            "sites_without_model": self.folder.sites_without_model(),
+            "warnings": warnings + [describe(event) for event in gaps],
+            "seconds": round(self.metrics.elapsed(), 1),
+        }
+        # Once result.json is there, this process may be ended at any moment.
+        self.metrics.record_result(result)
+        self.folder.finish(result)
 
 
 def rebuild_model(folder: RunFolder, settings: Settings) -> bool:

@@ -51,6 +51,7 @@ def test_a_runs_settings_file_repeats_it(finished):
     ("word", "message"),
     [
         ("batchsize=3", "Did you mean 'batch_size'"),
+        ("xyzzy=3", r"nearest of the \d+ names are \w+, \w+, \w+\.$"),
         ("agg_strategy=elmo", "Did you mean 'elma'"),
         ("method=skope", "Did you mean 'scope'"),
         ("recipe=x", "Choose from: paper, tuned"),

@@ -78,7 +78,7 @@ def test_a_study_sweeps_a_components_setting_in_its_rows_alone(tmp_path):
         "augment=mine.py:Dim, dim_share=0.2",
     ]
     rows = expand_study(given | {"augment": write(tmp_path), "method": "scope,fedavg"}).rows
-    assert [row.settings.dim_share for row in rows] == [0.1, 0.2] * 2
+    assert [row.settings.dim_share for row in rows] == [0.1, 0.1, 0.2, 0.2]
     assert len(expand_study({"aggregator": "mean,median"}).rows) == 2
 
 

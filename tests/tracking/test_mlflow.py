@@ -86,7 +86,7 @@ def test_a_resumed_run_goes_on_in_its_mlflow_run(quick, logger, client, logged, 
 
 @pytest.mark.usefixtures("in_process")
 def test_a_study_is_a_parent_and_repeating_it_adds_only_new_runs(quick, logger, client, logged):
-    given = quick | {"method": "frozen", "comm": 0, "callbacks": [logger], "quiet": True}
+    given = quick | {"comm": 0, "callbacks": [logger], "quiet": True}
     scope_flwr.study(**given, head_penalty=[0.1, 7])
     table = scope_flwr.study(**given, head_penalty=[0.1, 7, 0.2])
     runs = {run.data.tags.get("scope_flwr.row"): run for run in logged()}

@@ -72,9 +72,10 @@ def parsed(words):
 
 
 def trainings(page):
-    """The `scope-flwr run` commands that use one of the page's files."""
-    runs = (words for words in commands(page) if words[:2] == ["scope-flwr", "run"])
-    return [words for words in runs if any(name in " ".join(words) for name in files(page))]
+    """The `scope-flwr run` commands that use a method or other code that the page shows."""
+    code = [name for name, text in files(page).items() if ".py" in name or "extends:" in text]
+    words = (words for words in commands(page) if words[:2] == ["scope-flwr", "run"])
+    return [command for command in words if any(name in " ".join(command) for name in code)]
 
 
 @pytest.fixture
@@ -94,6 +95,8 @@ def small(tiny, monkeypatch, in_process):  # noqa: F811
             return given | {"comm": 2}
         kept = ("model", "dataset", "test_domain", "image_size", "adapter_blocks", "local_epochs")
         smaller = {key: tiny[key] for key in kept} | {"comm": 1, "source_domains": "red+blue"}
+        if given.get("method") == "frozen":
+            del smaller["comm"], smaller["adapter_blocks"]
         return given | smaller | ({"seeds": 0} if "seeds" in given else {})
 
     for module in (runs, studies):

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from scope_flwr.algorithms import Arrays, mixtures
-from scope_flwr.clients.base import Site
 from scope_flwr.clients.fedavg import FedAvgClient
+from scope_flwr.clients.site import Site
 from scope_flwr.config import Settings
 from scope_flwr.data.row_file import RowFile
 from scope_flwr.models.network import seeded

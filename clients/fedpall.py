@@ -32,7 +32,7 @@ class FedPallClient(FedAvgClient):
         self.site.state.save(step.round, self.network.arrays() | {"features": features})
         means = class_means(features, self.site.train.labels, len(self.site.classes))
         reply.prototypes = {"means": means}
-        reply.counts = {"classes": self.class_counts()}
+        reply.counts = {"classes": self.learner.count(self.site.train).astype(np.float32)}
 
     def further_losses(self, features: Tensor, labels: Tensor) -> Losses:
         settings, losses = self.settings, {}

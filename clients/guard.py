@@ -5,6 +5,7 @@ backbone, so what one client does to it would reach the others.
 """
 
 import functools
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -12,8 +13,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from scope_flwr import wire
 from scope_flwr.config import VIT, Settings
 from scope_flwr.errors import SharedError
+from scope_flwr.privacy.summands import IN_CLEAR
 from scope_flwr.training.centring import SiteCentring
 from scope_flwr.training.learner import Learner, forget_learner, shared_learner
 from scope_flwr.training.step import Batch, Scored
@@ -124,8 +127,19 @@ class _Guarded(_Client):
             super().__init__(settings, site, backbone)
 
     def fit(self, parameters: Any, config: Any) -> Any:
+        started = time.perf_counter()
         with self._parameter_guard.checking():
-            return super().fit(parameters, config)
+            arrays, images, header = super().fit(parameters, config)
+        if not self.settings.secure_aggregation:
+            return arrays, images, header
+        # What leaves beside the masked sum is readable, so none of it is the user's to write.
+        reply = wire.unpack(arrays, header)
+        for name in IN_CLEAR:
+            reply.fields.pop(name, None)
+        reply.fields["fingerprint"] = self.backbone.fingerprint
+        reply.fields["seconds"] = {"total": round(time.perf_counter() - started, 3)}
+        arrays, header = wire.pack(reply)
+        return arrays, len(self.site.train), header
 
     def objective(self, batch: Batch) -> Scored:
         scored = super().objective(batch)

@@ -1,4 +1,4 @@
-"""The client of every run with dp_epsilon, whatever its method. It has no other way out."""
+"""The client of a run with dp_epsilon. conf/privacy.yaml says which clients it stands in for."""
 
 import functools
 from typing import Any
@@ -20,6 +20,8 @@ from scope_flwr.wire import Packet, Step
 
 
 class PrivateClient(SiteClient):
+    """Sends only noisy sums and what DP-SGD has trained, and charges each to the ledger."""
+
     training = private.TRAIN
 
     def handlers(self) -> dict[Exchange, Handler]:

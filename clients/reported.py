@@ -1,12 +1,12 @@
 """The part of a site's images on which it reports class by class, and the check of its labels."""
 
 import functools
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from scope_flwr.algorithms import Arrays, centring, label_check
 from scope_flwr.clients import floor
+from scope_flwr.clients.site import Site
 from scope_flwr.config.protection import FEWEST_IMAGES
 from scope_flwr.errors import SharedError
 from scope_flwr.privacy import small_classes
@@ -15,9 +15,6 @@ from scope_flwr.protocol.quorum import MISNAMED
 from scope_flwr.training.batches import Images
 from scope_flwr.training.learner import Learner
 from scope_flwr.wire import Packet
-
-if TYPE_CHECKING:
-    from scope_flwr.clients.base import Site
 
 _TALLIES = ("incoming", "local", "as_new")
 
@@ -32,7 +29,7 @@ class Reported:
         is_summed: Whether the reply goes into a secure sum. Only then does the census count.
     """
 
-    def __init__(self, site: "Site", learner: Learner, request: Request, is_summed: bool) -> None:
+    def __init__(self, site: Site, learner: Learner, request: Request, is_summed: bool) -> None:
         self._site, self._learner, self._is_summed = site, learner, is_summed
         self._classes = np.arange(len(site.classes))
         self._pooled = np.isin(self._classes, request.pooled_classes or []) & is_summed
@@ -97,6 +94,11 @@ class Reported:
         if not most:
             return counts
         return np.maximum(floor.counted(train.evenly(most), len(self._classes)), counts > 0)
+
+
+def as_sent(arrays: Arrays) -> Arrays:
+    """Return the arrays as float32, in which all of them travel."""
+    return {name: array.astype(np.float32) for name, array in arrays.items()}
 
 
 def frozen_sums(learner: Learner, images: Images) -> Arrays:

@@ -1,7 +1,6 @@
 """What a method's `aggregate` is given, and the check of what it returns."""
 
 import json
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,62 +15,98 @@ _STATE = "aggregation"
 _ARRAY = "__array__"
 
 
-@dataclass(frozen=True)
-class Round:
-    """One round's replies. Its arrays are read-only: make new ones."""
+class OnlyTheSum(ScopeError):
+    """Code has asked for each site's model in a round that has only their sum."""
 
-    number: int  # from 1
-    sites: list[str]  # sorted by name
-    models: list[Arrays]  # each site's shared arrays; in SCOPE, after ELMA has matched them
-    counts: list[int]  # each site's training images
-    previous: Arrays  # the global model that the round began with
-    state: dict[str, Any]  # yours to change. It lasts through rounds and checkpoints
+
+class Round:
+    """One round's uploads, as `aggregate` and an aggregator get them. Its arrays are read-only.
+
+    Args:
+        number: The round, from 1.
+        sites: The names of the sites that were heard, sorted.
+        models: Each site's shared arrays. In SCOPE, ELMA has matched their experts.
+        counts: Each site's number of training images.
+        previous: The global model that the round began with.
+        state: A dict that the caller may change. It lasts through rounds and checkpoints.
+        images_in_sums: Given if each of `models` is already an average of several sites'. It has
+            the training images behind each, and `models` can then not be read.
+    """
+
+    def __init__(
+        self,
+        number: int,
+        sites: list[str],
+        models: list[Arrays],
+        counts: list[int],
+        previous: Arrays,
+        state: dict[str, Any],
+        images_in_sums: list[int] | None = None,
+    ) -> None:
+        self.number, self.sites, self.counts, self.state = number, sites, counts, state
+        self.previous, *self._models = map(_read_only, [previous, *models])
+        self._images_in_sums = images_in_sums
+        self.reads_of_models = 0
+
+    @property
+    def models(self) -> list[Arrays]:
+        """Each site's shared arrays, in the order of `sites`."""
+        if self._images_in_sums:
+            raise OnlyTheSum(
+                f"The aggregation reads `round.models` in round {self.number}, but the server has "
+                "only sums of the sites' uploads. Use `round.mean()`, or start a run with "
+                "secure_aggregation=false and reply_groups=null."
+            )
+        self.reads_of_models += 1
+        return self._models
 
     def mean(self) -> Arrays:
-        """The models' average, weighted by their counts."""
-        return weighted_mean(self.models, self.counts)
+        """Return the models' average, weighted by their counts."""
+        return weighted_mean(self._models, self._images_in_sums or self.counts)
 
 
-def read_only(model: Arrays) -> Arrays:
+def _read_only(model: Arrays) -> Arrays:
     views = {name: array.view() for name, array in model.items()}
     for view in views.values():
         view.flags.writeable = False
     return views
 
 
-def checked_model(returned: Any, like: Arrays, whose: str) -> Arrays:
+def checked_model(returned: Any, like: Arrays, author: str) -> Arrays:
+    """Return an aggregation's result as float32, or blame `author` if it is not like `like`."""
     try:
         model = {name: np.array(array, np.float32) for name, array in returned.items()}
         check_arrays("array", model, {name: array.shape for name, array in like.items()})
     except (AttributeError, TypeError, ValueError, Refused) as reason:
-        raise ScopeError(f"{whose} must return a site's names and shapes: {reason}.") from None
+        raise ScopeError(f"{author} must return a site's names and shapes: {reason}.") from None
     return model
 
 
 def load_state(memory: Packet) -> dict[str, Any]:
-    """Read anew each round, so that a resumed run sees just what an unbroken one does."""
+    """Read `Round.state` anew, so that a resumed run sees just what an unbroken one does."""
     arrays = memory.sections.get(_STATE, {})
 
-    def revive(found: dict[str, Any]) -> Any:
-        return arrays[found[_ARRAY]].reshape(found["shape"]).copy() if _ARRAY in found else found
+    def revive(item: dict[str, Any]) -> Any:
+        return arrays[item[_ARRAY]].reshape(item["shape"]).copy() if _ARRAY in item else item
 
     return json.loads(memory.fields.get(_STATE, "{}"), object_hook=revive)
 
 
 def store_state(memory: Packet, state: dict[str, Any]) -> None:
+    """Put `Round.state` into the strategy's memory, which is checkpointed."""
     arrays: Arrays = {}
 
-    def set_aside(found: Any) -> Any:
-        if not isinstance(found, np.ndarray | np.generic) or found.dtype.kind not in "fiub":
-            raise TypeError(f"it holds a {type(found).__name__}")
-        arrays[key := str(len(arrays))] = np.array(found)
-        return {_ARRAY: key, "shape": found.shape}
+    def set_aside(item: Any) -> Any:
+        if not isinstance(item, np.ndarray | np.generic) or item.dtype.kind not in "fiub":
+            raise TypeError(f"it holds a {type(item).__name__}")
+        arrays[key := str(len(arrays))] = np.array(item)
+        return {_ARRAY: key, "shape": item.shape}
 
-    def check_keys(found: Any) -> None:
-        if isinstance(found, dict) and not all(isinstance(key, str) for key in found):
+    def check_keys(item: Any) -> None:
+        if isinstance(item, dict) and not all(isinstance(key, str) for key in item):
             raise TypeError("a dict in it has a key that is not text")  # JSON would change it
-        if isinstance(found, dict | list | tuple):
-            for inner in found.values() if isinstance(found, dict) else found:
+        if isinstance(item, dict | list | tuple):
+            for inner in item.values() if isinstance(item, dict) else item:
                 check_keys(inner)
 
     try:

@@ -10,8 +10,8 @@ from scope_flwr.config.groups.run import MULTILABEL
 from scope_flwr.errors import ScopeError
 from scope_flwr.privacy import small_classes
 from scope_flwr.protocol import common
-from scope_flwr.strategies.base import Reply
-from scope_flwr.strategies.stages import Stage
+from scope_flwr.strategies.base import Stage
+from scope_flwr.strategies.replies import Reply
 from scope_flwr.tasks import TASKS
 from scope_flwr.wire import Packet, Step
 
@@ -22,7 +22,7 @@ class TakingCensus(Stage):
     A class that fewer than three sites hold is not asked about: its count would be theirs.
     """
 
-    exchange, is_a_sum = common.CENSUS, True
+    exchange = common.CENSUS
 
     def ask(self, step: Step, site: str) -> Packet:
         return common.CensusRequest(shared_classes=np.flatnonzero(self._are_shared).tolist())
@@ -43,7 +43,7 @@ class TakingCensus(Stage):
 
 
 class CountingClasses(Stage):
-    exchange, is_a_sum = common.COUNT, True
+    exchange = common.COUNT
 
     def uploads(self, step: Step, site: str) -> dict[str, Shapes]:
         task = self.server.task
@@ -72,7 +72,7 @@ class CountingClasses(Stage):
 
     def _say_what_is_withheld(self, counts: np.ndarray) -> None:
         task, fewest = self.server.task, protection.FEWEST_IMAGES
-        if not self.server.sender(self.server.members[0]).withholds:
+        if not task.sites_withhold:
             return
         if task.settings.task == MULTILABEL and counts[1].any():
             counts = counts[1]  # A finding that no image has cannot be learnt either.

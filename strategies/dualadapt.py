@@ -13,7 +13,8 @@ from scope_flwr.algorithms import Arrays, mixtures
 from scope_flwr.algorithms.layout import Shapes
 from scope_flwr.protocol import dualadapt
 from scope_flwr.seeding import derive_seed
-from scope_flwr.strategies.base import Record, Reply, Task
+from scope_flwr.strategies.context import Record, Task
+from scope_flwr.strategies.replies import Reply
 from scope_flwr.strategies.source_only import SourceOnlyStrategy
 from scope_flwr.training.batches import to_pixels
 from scope_flwr.training.learner import Learner

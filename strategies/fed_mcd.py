@@ -4,15 +4,17 @@ Maximum classifier discrepancy (Saito et al., 2018), federated as in DualAdapt's
 """
 
 from scope_flwr.algorithms.layout import Shapes
-from scope_flwr.protocol.common import TrainRequest
-from scope_flwr.strategies.base import Reply
+from scope_flwr.protocol import common
 from scope_flwr.strategies.fedavg import models_of
+from scope_flwr.strategies.replies import Reply
 from scope_flwr.strategies.source_only import SourceOnlyStrategy
 from scope_flwr.wire import Packet, Step
 
 
 class FedMcdStrategy(SourceOnlyStrategy):
     """A snapshot holds the model as the source left it, and the sites' mean extractor."""
+
+    training = common.TRAIN
 
     def helpers(self, number: int) -> list[str]:
         return self.round_sites(number)
@@ -22,7 +24,7 @@ class FedMcdStrategy(SourceOnlyStrategy):
         self._model, self._losses = self.train_on_source(number, aligned)
 
     def ask(self, step: Step, site: str) -> Packet:
-        return TrainRequest(model=self._model)
+        return common.TrainRequest(model=self._model)
 
     def uploads(self, step: Step, site: str) -> dict[str, Shapes]:
         return {"model": self.network.shapes(self.network.part("extractor"))}

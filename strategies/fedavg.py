@@ -3,8 +3,10 @@
 from scope_flwr.algorithms import Arrays
 from scope_flwr.algorithms.layout import Shapes
 from scope_flwr.config import method_of
+from scope_flwr.protocol import common
 from scope_flwr.store.model_file import TrainedModel
-from scope_flwr.strategies.base import Record, Reply, Task
+from scope_flwr.strategies.context import Record, Task
+from scope_flwr.strategies.replies import Reply
 from scope_flwr.strategies.rounds import RoundStrategy
 from scope_flwr.strategies.selection import Snapshot
 from scope_flwr.training.learner import Learner
@@ -12,7 +14,9 @@ from scope_flwr.wire import Packet, Step
 
 
 class FedAvgStrategy(RoundStrategy):
-    averages = True
+    """Sends the shared arrays of any network, and aggregates those that come back."""
+
+    training = common.TRAIN
 
     def __init__(self, task: Task, record: Record) -> None:
         super().__init__(task, record)

@@ -5,8 +5,8 @@ import numpy as np
 from scope_flwr.algorithms.adjustment import adjusted
 from scope_flwr.algorithms.averaging import weighted_mean
 from scope_flwr.protocol import fedga
-from scope_flwr.strategies.base import Reply
 from scope_flwr.strategies.fedavg import FedAvgStrategy, models_of
+from scope_flwr.strategies.replies import Reply
 from scope_flwr.wire import Step
 
 

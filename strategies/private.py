@@ -8,8 +8,9 @@ from scope_flwr.config import Settings
 from scope_flwr.privacy import head, noisy_head
 from scope_flwr.protocol import private
 from scope_flwr.store import recounting
-from scope_flwr.strategies.base import Reply
-from scope_flwr.strategies.stages import Finishing, SolvingHead, Training
+from scope_flwr.strategies.base import Training
+from scope_flwr.strategies.replies import Reply
+from scope_flwr.strategies.stages import Finishing, SolvingHead
 from scope_flwr.wire import Packet, Step
 
 
@@ -55,13 +56,11 @@ class FinishingPrivately(Finishing):
     exchange = private.FINISH
 
 
-def spending_of(reply: Packet) -> dict[str, Any]:
-    """What a site's reply says of the privacy that it has spent in this run."""
-    return {key: reply.fields.get(key) for key in ("epsilon", "delta", "unit")}
-
-
 def privacy_of(settings: Settings, spent: dict[str, dict[str, Any]]) -> dict[str, Any] | None:
-    """For the result and the model. `spent` has the `spending_of` each site's last reply."""
+    """Describe a run's protection, for its result and its model, or return None if it has none.
+
+    `spent` has the "epsilon", "delta" and "unit" of each site's last reply.
+    """
     if not settings.is_protected:
         return None
     privacy: dict[str, Any] = {"secure_aggregation": settings.secure_aggregation, "epsilon": None}

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from scope_flwr.metrics.scores import scores
-from scope_flwr.strategies.base import Reply
+from scope_flwr.strategies.replies import Reply
 from scope_flwr.tasks.classification import Classification
 
 _KEPT = ("losses", "expert_use", "epsilon")

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from scope_flwr.algorithms import Arrays, aggregation, drift, elma
+from scope_flwr.algorithms.averaging import weighted_mean
 from scope_flwr.algorithms.layout import Layout, Shapes, expert_layers
 from scope_flwr.algorithms.start import starting_values
 from scope_flwr.metrics.scores import scores
 from scope_flwr.protocol import scope
 from scope_flwr.store.model_file import Source, TrainedModel
-from scope_flwr.strategies.aggregation import Round
-from scope_flwr.strategies.base import Record, Reply, Task
-from scope_flwr.strategies.custom_rule import apply_rule
+from scope_flwr.strategies.context import Record, Task
+from scope_flwr.strategies.replies import Reply
 from scope_flwr.strategies.rounds import Outcome, RoundStrategy
 from scope_flwr.strategies.selection import Snapshot
 from scope_flwr.strategies.trunk_release import ReleasingTrunks
@@ -25,7 +25,9 @@ from scope_flwr.wire import Packet, Step
 
 
 class ScopeStrategy(RoundStrategy):
-    training, averages = scope.TRAIN, True
+    """Matches and aggregates the shared adapters. The numbers in it are a round's four steps."""
+
+    training = scope.TRAIN
 
     def __init__(self, task: Task, record: Record) -> None:
         super().__init__(task, record)
@@ -49,27 +51,30 @@ class ScopeStrategy(RoundStrategy):
     def learn(self, step: Step, replies: list[Reply[scope.ScopeUpdate]]) -> None:
         """4. Match the experts and average them, form new targets, and keep the library."""
         settings, uploads = self.settings, list(map(_upload, replies))
-        are_matched = settings.matches_at_sites or self.groups(step)
-        matches = settings.agg_strategy == "elma" and not are_matched
+        are_matched = settings.matches_at_sites or replies[0].summed
+        layers = expert_layers(self.layout.shared_slots)
         merged = aggregation.aggregate(
             uploads,
-            expert_layers(self.layout.shared_slots) if matches else None,
+            layers if layers and settings.agg_strategy == "elma" and not are_matched else None,
             # Sites that start apart have no common numbering of the experts before round 1.
             self.global_model() if self.latest.round or settings.common_start else None,
             temperature=settings.elma_temp,
             seed=settings.seed,
             round=step.round,
         )
-        sections = {"model": self.aggregated(step.round, replies, merged.aligned)}
+        model = self.aggregated(step.round, replies, merged.aligned)
+        sections, counts = {"model": model}, [upload.count for upload in uploads]
+        tame = list if replies[0].summed else self.aggregator.tamed  # A sum is no site.
         if settings.do_drift:
-            sections["targets"] = merged.targets
-        if settings.ttablend_target != "none":
+            moments = [upload.moments for upload in uploads]
+            sections["targets"] = drift.targets(tame(moments) or moments, counts)
+        if settings.blends:
             adapters = self.layout.adapter_shapes(self.layout.shared_slots)
-            # L-TTA blends the library, so a method's own step has to reach that too.
-            moved = merged.model if settings.has_own_rule else sections["model"]
-            library = _shifted(merged.aligned, merged.model, moved)
-            for index, (model, upload) in enumerate(zip(library, uploads, strict=True)):
-                sections[f"library/{index}"] = {name: model[name] for name in adapters}
+            # L-TTA blends the library, so an outlier must not stay in it, and a step must reach it.
+            tamed = tame(merged.aligned)
+            library = _shifted(tamed, counts, model) if tamed else [model] * len(uploads)
+            for index, (entry, upload) in enumerate(zip(library, uploads, strict=True)):
+                sections[f"library/{index}"] = {name: entry[name] for name in adapters}
                 sections[f"moments/{index}"] = upload.moments
         self.advance(step.round, sections, *_figures(replies, uploads, merged))
 
@@ -80,11 +85,6 @@ class ScopeStrategy(RoundStrategy):
         model, layers = sections["model"], expert_layers(self.layout.shared_slots)
         orders = elma.match(self.global_model(), model, layers)
         return sections | {"model": elma.permute(model, layers, orders)}
-
-    def aggregate(self, round: Round) -> Arrays:
-        if self.settings.has_own_rule:
-            return apply_rule(self.settings.agg_strategy, round.models, round.counts)
-        return round.mean()
 
     def global_model(self) -> Arrays:
         return {name: self._start[name] for name in self.layout.shared_shapes()} | self.latest.model
@@ -110,8 +110,9 @@ class ScopeStrategy(RoundStrategy):
         return starting_values(self.layout, self.settings.seed)
 
 
-def _shifted(models: list[Arrays], mean: Arrays, wanted: Arrays) -> list[Arrays]:
-    """Move all the models alike, so that their mean is `wanted`."""
+def _shifted(models: list[Arrays], counts: list[int], wanted: Arrays) -> list[Arrays]:
+    """Move all the models alike, so that their weighted mean is `wanted`."""
+    mean = weighted_mean(models, counts)
     steps = {k: wanted[k] - mean[k] for k in mean if not np.array_equal(wanted[k], mean[k])}
     return [model | {name: model[name] + step for name, step in steps.items()} for model in models]
 

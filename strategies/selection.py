@@ -10,7 +10,7 @@ from scope_flwr.algorithms import Arrays
 from scope_flwr.config.groups import RunSettings
 from scope_flwr.config.groups.run import CLASSIFICATION
 from scope_flwr.metrics.scores import gap_error, scores
-from scope_flwr.strategies.base import Record
+from scope_flwr.strategies.context import Record
 from scope_flwr.tasks import TASKS
 
 
@@ -37,6 +37,15 @@ class Snapshot:
     def has_model(self) -> bool:
         """Round 0 has one only with a closed-form head."""
         return bool(self.round or self.sections)
+
+    def add_tallies(self, by_site: Mapping[str, list[list[int]]]) -> None:
+        """Keep sites' validation tallies, padded where only some have a column of small classes."""
+        tallies = self.tallies | dict(by_site)
+        width = max((len(tally[0]) for tally in tallies.values()), default=0)
+        self.tallies = {
+            site: [row + [0] * (width - len(row)) for row in tally]
+            for site, tally in tallies.items()
+        }
 
     def validation(self, sites: Mapping[str, Any] | None = None) -> dict[str, float]:
         tallies = [tally for site, tally in self.tallies.items() if sites is None or site in sites]

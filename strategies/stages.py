@@ -1,20 +1,15 @@
-"""The server's side of each exchange that all methods have."""
-
-from typing import TYPE_CHECKING
+"""The server's side of the closed-form head, the last score and the close."""
 
 import numpy as np
 
 from scope_flwr.algorithms import Arrays, centring, text_prior
 from scope_flwr.algorithms.layout import HEAD_BIAS, HEAD_WEIGHT, Shapes
 from scope_flwr.protocol import common
-from scope_flwr.protocol.message import Exchange
 from scope_flwr.strategies import text_head
-from scope_flwr.strategies.base import Reply
+from scope_flwr.strategies.base import Stage
+from scope_flwr.strategies.replies import Reply
 from scope_flwr.tasks import TASKS
 from scope_flwr.wire import Packet, Step
-
-if TYPE_CHECKING:
-    from scope_flwr.strategies.rounds import RoundStrategy
 
 FEWEST_SITES, MOST_SITES = 3, 32  # for the estimate at a new site
 
@@ -24,42 +19,10 @@ def without(site: str) -> str:
     return f"without {site}"
 
 
-class Stage:
-    """One kind of exchange. By default every member is sent nothing, and uploads no array."""
-
-    exchange: Exchange
-    is_a_sum = False  # whether only the sum of the uploads matters
-
-    def __init__(self, server: "RoundStrategy") -> None:
-        self.server = server
-
-    def prepare(self, step: Step) -> None:
-        pass
-
-    def participants(self, step: Step) -> list[str]:
-        return self.server.members
-
-    def needed(self, step: Step) -> int:
-        return self.server.quorum(len(self.server.participants(step)))
-
-    def validates(self) -> bool:
-        """Whether the sites are to score the latest model first, if it has no score yet."""
-        return False
-
-    def ask(self, step: Step, site: str) -> Packet:
-        return self.exchange.request()
-
-    def uploads(self, step: Step, site: str) -> dict[str, Shapes]:
-        return {}
-
-    def learn(self, step: Step, replies: list[Reply]) -> None:
-        pass
-
-
 class SolvingHead(Stage):
     """The closed-form head, which is round 0's model."""
 
-    exchange, is_a_sum = common.HEAD, True
+    exchange = common.HEAD
     _text: np.ndarray | None = None
 
     def prepare(self, step: Step) -> None:
@@ -107,32 +70,7 @@ class SolvingHead(Stage):
         )
 
 
-class MethodStage(Stage):
-    """An exchange that the strategy's own `ask`, `uploads` and `learn` describe."""
-
-    def __init__(self, server: "RoundStrategy", exchange: Exchange) -> None:
-        super().__init__(server)
-        self.exchange = exchange
-
-    def ask(self, step: Step, site: str) -> Packet:
-        return self.server.ask(step, site)
-
-    def uploads(self, step: Step, site: str) -> dict[str, Shapes]:
-        return self.server.uploads(step, site)
-
-    def learn(self, step: Step, replies: list[Reply]) -> None:
-        self.server.learn(step, replies)
-
-
-class Training(MethodStage):
-    def participants(self, step: Step) -> list[str]:
-        return self.server.round_sites(step.round)
-
-    def validates(self) -> bool:
-        return self.server.latest.round % self.server.settings.validate_every == 0
-
-
-class Scoring(Stage):
+class ScoringLastRound(Stage):
     """No round follows the last, so it is scored in an exchange of its own."""
 
     exchange = common.SCORE

@@ -9,7 +9,7 @@ from scope_flwr.algorithms.layout import HEAD_BIAS, HEAD_WEIGHT
 from scope_flwr.config.descriptions import sentences
 from scope_flwr.config.text_use import used_tower
 from scope_flwr.errors import ScopeError
-from scope_flwr.strategies.base import Task
+from scope_flwr.strategies.context import Task
 
 
 def class_weights(task: Task) -> np.ndarray | None:

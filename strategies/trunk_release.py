@@ -5,8 +5,9 @@ import dataclasses
 from scope_flwr.algorithms import Arrays, elma
 from scope_flwr.algorithms.layout import Layout, Shapes, expert_layers
 from scope_flwr.protocol import scope
-from scope_flwr.strategies.base import Reply
-from scope_flwr.strategies.rounds import Outcome, RoundStrategy
+from scope_flwr.strategies.base import SiteStrategy
+from scope_flwr.strategies.replies import Reply
+from scope_flwr.strategies.rounds import Outcome
 from scope_flwr.strategies.stages import Finishing
 from scope_flwr.wire import Packet, Step
 
@@ -14,7 +15,7 @@ from scope_flwr.wire import Packet, Step
 class ReleasingTrunks(Finishing):
     exchange = scope.FINISH
 
-    def __init__(self, server: RoundStrategy, layout: Layout) -> None:
+    def __init__(self, server: SiteStrategy, layout: Layout) -> None:
         super().__init__(server)
         self._layout = layout
         self._wanted = server.settings.ttablend_target == "both" and server.settings.comm > 0

@@ -4,6 +4,8 @@ on_vit: null
 strategy: scope_flwr.strategies.arith:ArithStrategy
 protocols: [unseen]
 recipe_of: arith
+fixed:
+  aggregator: mean
 settings:
   outer_optimizer:
     default: sgd

@@ -3,3 +3,5 @@
 extends: fedavg
 protocols: [unseen]
 pooled: true
+fixed:
+  aggregator: mean

@@ -7,6 +7,8 @@ protocols: [unlabelled]
 recipe_of: dualadapt
 head: paired
 reads: [pretrain_epochs, server_epochs]
+fixed:
+  aggregator: mean
 settings:
   client_lr: {default: 0.01, above: 0, help: The rate of the sites' heads. The server trains at `lr`}
   self_training_weight:

@@ -7,6 +7,8 @@ client: scope_flwr.clients.fedga:FedGaClient
 protocols: [unseen]
 recipe_of: arith
 graphs: true
+fixed:
+  aggregator: mean
 settings:
   ga_step: {default: 0.2, at_least: 0, help: How far the sites' weights move in a round}
   ga_centre: {default: false, help: Subtract the mean gap from each site's gap}

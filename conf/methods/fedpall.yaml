@@ -8,6 +8,7 @@ recipe_of: fedpall
 private: all
 head: mlp
 fixed:
+  aggregator: mean
   head_init: random
 graphs: true
 reads: [server_training]

@@ -6,3 +6,5 @@ strategy: scope_flwr.strategies.arith:FishStrategy
 protocols: [unseen]
 recipe_of: arith
 reads: [outer_lr, outer_optimizer]
+fixed:
+  aggregator: mean

@@ -7,4 +7,5 @@ recipe_of: fedpall
 private: all
 reads: [own_head]
 fixed:
+  aggregator: mean
   head_init: random

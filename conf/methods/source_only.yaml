@@ -7,6 +7,8 @@ protocols: [unlabelled]
 recipe_of: dualadapt
 graphs: true
 reads: [server_epochs]
+fixed:
+  aggregator: mean
 settings:
   pretrain_epochs:
     default: 2

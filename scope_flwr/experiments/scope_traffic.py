@@ -6,17 +6,18 @@ A test holds these figures to those that `traffic` counts on a real client.
 import math
 from dataclasses import dataclass
 
-from scope_flwr import wire
 from scope_flwr.algorithms.layout import SLICES, Layout, Slot
 from scope_flwr.config import VIT, Settings, method_of
 from scope_flwr.config.registry import is_ours
 from scope_flwr.experiments.uploads import Uploads
-from scope_flwr.strategies.base import Task
+from scope_flwr.strategies.context import Task
 from scope_flwr.strategies.scope import ScopeStrategy
 
 
 @dataclass(frozen=True)
-class Sizes:
+class BackboneSizes:
+    """Stands in for a ViT of which only the sizes are needed."""
+
     width: int
     patch: int
     depth: int = 12
@@ -28,15 +29,15 @@ class Sizes:
 
 
 KNOWN = {
-    "facebook/dinov2-small": Sizes(384, 14),
-    "facebook/dinov2-base": Sizes(768, 14),
-    "google/vit-base-patch16-224": Sizes(768, 16),
-    "clip_moe_style": Sizes(768, 16),
+    "facebook/dinov2-small": BackboneSizes(384, 14),
+    "facebook/dinov2-base": BackboneSizes(768, 14),
+    "google/vit-base-patch16-224": BackboneSizes(768, 16),
+    "clip_moe_style": BackboneSizes(768, 16),
 }
 
 
 def worked_out(settings: Settings, classes: int) -> Uploads | None:
-    """None for any other method, task or backbone."""
+    """Return SCOPE's uploads on a well-known backbone, or None if they must be counted."""
     sizes, method = KNOWN.get(settings.model), method_of(settings)
     is_scope = is_ours(method.files[0]) and settings.traits.name == "scope"
     is_plain = settings.network == VIT and settings.adapter == "experts" and not settings.is_dense
@@ -48,9 +49,8 @@ def worked_out(settings: Settings, classes: int) -> Uploads | None:
     task = Task(settings.replace(comm=min(settings.comm, 1)), {"site": 1}, [""] * classes, sizes)
     strategy, uploads = ScopeStrategy(task, lambda event: None), Uploads()
     for step in strategy.steps:
-        shapes = wire.flatten(strategy.expected(step, "site"))
-        values = {name: math.prod(shape) for name, shape in shapes.items()}
-        uploads.add(strategy.exchange(step), values, images=1, is_lora=False)
+        stage = strategy.stage(step)
+        uploads.add(stage.exchange, stage.uploads(step, "site"), 1, settings)
     if settings.comm:
         forward, backward = _products(strategy.layout, sizes, settings.image_size)
         passes = 2 if settings.shares_moments and settings.moments == "exact" else 1
@@ -58,7 +58,7 @@ def worked_out(settings: Settings, classes: int) -> Uploads | None:
     return uploads
 
 
-def _products(layout: Layout, sizes: Sizes, image_size: int) -> tuple[int, int]:
+def _products(layout: Layout, sizes: BackboneSizes, image_size: int) -> tuple[int, int]:
     """One image's multiplications: forward through all blocks, and back to the first adapter."""
     patches, d = (image_size // sizes.patch) ** 2, sizes.width
     tokens, first = patches + 1, min(layout.blocks, default=sizes.depth + 1)

@@ -3,15 +3,16 @@
 import tempfile
 from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+from flwr.common import Parameters
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from scope_flwr import wire
 from scope_flwr.algorithms.mixtures import IMAGES_A_COMPONENT
-from scope_flwr.clients.base import Site
+from scope_flwr.clients.site import Site
 from scope_flwr.config import VIT, Settings
 from scope_flwr.config.groups.run import MULTILABEL
 from scope_flwr.experiments.uploads import Uploads
@@ -21,11 +22,12 @@ from scope_flwr.models.backbones.facts import Facts
 from scope_flwr.models.encoders import open_backbone
 from scope_flwr.protocol.message import Phase
 from scope_flwr.store.site_state import SiteState
-from scope_flwr.strategies.base import Reply, Task
+from scope_flwr.strategies.context import Task
 from scope_flwr.training.batches import Images
 
 
 def count_uploads(settings: Settings, classes: int) -> Uploads:
+    """Return what one client uploads and computes with these settings and that many classes."""
     uploads = _run_once(settings, classes, full_size=False)
     if settings.comm:  # a mixture's work is not torch's, and is small
         one_batch = {
@@ -44,6 +46,7 @@ def _run_once(settings: Settings, classes: int, full_size: bool) -> Uploads:
     quick: dict[str, Any] = {"local_epochs": 1, "local_steps": 1, "pretrain_epochs": 1}
     quick |= {"device": "cpu", "compile": "never", "precision": "float32", "late_sites": None}
     quick |= {"select_by": "last", "class_descriptions": None, "init_from": None}
+    quick |= {"secure_aggregation": False}  # One site makes no secure sum.
     if settings.head_init == "text":  # which uploads no more than a random start
         quick["head_init"] = "random"
     settings = settings.replace(comm=min(settings.comm, 1), **quick)
@@ -69,6 +72,7 @@ def _run_once(settings: Settings, classes: int, full_size: bool) -> Uploads:
     names = [str(number) for number in range(classes)]
     task = Task(settings, {"site": count}, names, backbone, (images,) * 3)
     strategy = strategy_class(settings)(task, lambda event: None)
+    strategy.needed = lambda step: 1  # type: ignore[method-assign]  # There is only one site.
     uploads = Uploads()
     with tempfile.TemporaryDirectory() as scratch:
         site = Site(
@@ -79,23 +83,21 @@ def _run_once(settings: Settings, classes: int, full_size: bool) -> Uploads:
             SiteState(Path(scratch), "", "site"),
             count,
         )
-        for step in strategy.steps:
-            strategy.prepare(step)
-            if not strategy.participants(step) or (
-                full_size and strategy.exchange(step).phase is Phase.CLOSING
-            ):
-                continue
-            client = client_class(settings)(settings, site, backbone)
+        sites: Any = SimpleNamespace(all=lambda: {"site": SimpleNamespace(cid="site")})
+        for number, step in enumerate(strategy.steps, 1):
             exchange = strategy.exchange(step)
-            # Attention's fused kernel would go uncounted.
-            with (
-                sdpa_kernel(SDPBackend.MATH),
-                FlopCounterMode(display=False) if full_size else nullcontext() as counter,
-            ):
-                packet = exchange.reply.of(client.answer(step, strategy.request(step, "site")))
-            if counter and exchange.phase is Phase.ROUND:
-                uploads.flops += counter.get_total_flops() / count
-            strategy.absorb(step, [Reply("site", count, packet)])
-            values = {name: array.size for name, array in wire.flatten(packet.sections).items()}
-            uploads.add(exchange, values, count, settings.adapter == "lora")
+            if full_size and exchange.phase is Phase.CLOSING:
+                break
+            for proxy, request in strategy.configure_fit(number, Parameters([], ""), sites):
+                client = client_class(settings)(settings, site, backbone).to_client()
+                # Attention's fused kernel would go uncounted.
+                with (
+                    sdpa_kernel(SDPBackend.MATH),
+                    FlopCounterMode(display=False) if full_size else nullcontext() as counter,
+                ):
+                    result = client.fit(request)
+                if counter and exchange.phase is Phase.ROUND:
+                    uploads.flops += counter.get_total_flops() / count
+                uploads.add(exchange, strategy.stage(step).uploads(step, "site"), count, settings)
+                strategy.aggregate_fit(number, [(proxy, result)], [])
     return uploads

@@ -3,14 +3,14 @@
 import logging
 from typing import Any, Protocol
 
-from flwr.common import FitIns, FitRes, Parameters
+from flwr.common import Code, FitIns, FitRes, Parameters, Status
 from flwr.server import Server, SimpleClientManager
 from flwr.server.client_proxy import ClientProxy
 
-from scope_flwr.federation.grouped_exchange import grouped_replies
-from scope_flwr.federation.secure_exchange import summed_reply
+from scope_flwr.federation.grouped_exchange import grouped_sums
+from scope_flwr.federation.secure_exchange import secure_sum
 from scope_flwr.protocol.quorum import BelowQuorum
-from scope_flwr.strategies.base import SiteStrategy
+from scope_flwr.strategies.rounds import RoundStrategy
 
 
 class Link(Protocol):
@@ -43,7 +43,15 @@ class _SiteProxy(ClientProxy):
 
 
 class Exchanges:
-    def __init__(self, strategy: SiteStrategy, link: Link, run: str) -> None:
+    """Does a strategy's exchanges one by one. Each ends in the strategy's `aggregate_fit`.
+
+    Args:
+        strategy: Says what the sites are asked, and learns from their replies.
+        link: Reaches the sites.
+        run: The run's id, which the sites sign in a secure sum.
+    """
+
+    def __init__(self, strategy: RoundStrategy, link: Link, run: str) -> None:
         self._strategy, self._link, self._run = strategy, link, run
         manager = SimpleClientManager()
         for site in strategy.task.sites:
@@ -52,6 +60,7 @@ class Exchanges:
         self._server.set_max_workers(link.at_once)
 
     def do(self, index: int) -> None:
+        """Do the exchange `strategy.steps[index]`, with one retry if the sites may recover."""
         try:
             self._attempt(index)
         except BelowQuorum as error:
@@ -62,24 +71,38 @@ class Exchanges:
             self._attempt(index)
 
     def _attempt(self, index: int) -> None:
-        strategy, flower_log = self._strategy, logging.getLogger("flwr")
-        step, level = strategy.steps[index], flower_log.level
+        strategy, step = self._strategy, self._strategy.steps[index]
         self._link.gather(strategy.participants(step), strategy.needed(step))
-        if strategy.is_summed(step) or strategy.groups(step):
-            # Flower's round is one request and its reply, and it holds all the replies.
-            nothing = self._server.parameters = Parameters([], "")
-            asked = strategy.configure_fit(index + 1, nothing, self._server.client_manager())
-            requests = {proxy.cid: ins for proxy, ins in asked}
-            if groups := strategy.groups(step):
-                replies = grouped_replies(strategy, self._link, step, requests, groups)
-            else:
-                replies = [summed_reply(strategy, self._link, self._run, step, requests)]
-            strategy.absorb(step, replies)
-            return
-        flower_log.setLevel(logging.WARNING)  # its lines count exchanges, and ours count rounds
-        try:
-            parameters, *_ = self._server.fit_round(index + 1, None) or [None]
-        finally:
-            flower_log.setLevel(level)
+        is_summed = strategy.is_secure_sum(step) or strategy.groups(step)
+        parameters = self._summed_round(index + 1) if is_summed else self._plain_round(index + 1)
         # With no site to ask, Flower skips the aggregation, and the strategy goes on from its own.
         self._server.parameters = parameters or Parameters([], "")
+
+    def _plain_round(self, number: int) -> Parameters | None:
+        flower_log = logging.getLogger("flwr")
+        level = flower_log.level
+        flower_log.setLevel(logging.WARNING)  # Its lines count exchanges, and ours count rounds.
+        try:
+            parameters, *_ = self._server.fit_round(number, None) or [None]
+        finally:
+            flower_log.setLevel(level)
+        return parameters
+
+    def _summed_round(self, number: int) -> Parameters:
+        """Flower's own round cannot do this: it asks each site once, and holds every reply."""
+        strategy, link, server = self._strategy, self._link, self._server
+        asked = strategy.configure_fit(number, server.parameters, server.client_manager())
+        step, requests = strategy.steps[number - 1], {proxy.cid: ins for proxy, ins in asked}
+        if strategy.groups(step):
+            sums, causes = grouped_sums(strategy, link.send, link.at_once, step, requests)
+        else:
+            sums, causes = secure_sum(strategy, link.send, link.at_once, self._run, step, requests)
+        return strategy.aggregate_fit(
+            number,
+            [(_SiteProxy(name, link), result) for name, result in sums.items()],
+            [(_SiteProxy(site, link), _failure(cause)) for site, cause in causes.items()],
+        )[0]
+
+
+def _failure(cause: str) -> FitRes:
+    return FitRes(Status(Code.FIT_NOT_IMPLEMENTED, cause), Parameters([], ""), 0, {})

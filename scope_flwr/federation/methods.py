@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from scope_flwr.config import Settings, extensions, method_of
 from scope_flwr.config.components import load_component
+from scope_flwr.config.protection import check_secure_sums, client_of
 from scope_flwr.config.registry import is_ours
 from scope_flwr.data.names import fold
 from scope_flwr.errors import ScopeError
@@ -21,36 +22,39 @@ log = logging.getLogger(__name__)
 
 
 def strategy_class(settings: Settings) -> "type[RoundStrategy]":
+    """Import the class of the method's server."""
     from scope_flwr.strategies.rounds import RoundStrategy
 
-    return _subclass(settings, "strategy", RoundStrategy, "ScopeStrategy or FedAvgStrategy")
+    strategy = method_of(settings).strategy
+    return _subclass(
+        settings, "strategy", strategy, RoundStrategy, "ScopeStrategy or FedAvgStrategy"
+    )
 
 
 def client_class(settings: Settings) -> "type[SiteClient]":
+    """Import the class that answers for the sites. A user's gets the checks of `guarded`."""
     from scope_flwr.clients.base import SiteClient
     from scope_flwr.clients.guard import guarded
 
-    if settings.dp_epsilon:
-        from scope_flwr.clients.private import PrivateClient
-
-        return PrivateClient
-    return guarded(_subclass(settings, "client", SiteClient, "ScopeClient or FedAvgClient"))
+    client = client_of(settings)
+    return guarded(_subclass(settings, "client", client, SiteClient, "ScopeClient or FedAvgClient"))
 
 
 def check_method(settings: Settings) -> None:
     """Import a user's code now, so that a mistake in it is named before Flower starts."""
-    if settings.has_own_rule:
-        from scope_flwr.strategies.custom_rule import load_rule
-
-        load_rule(settings.agg_strategy)
     for seam in extensions.SEAMS:
         seam.built(settings)
     if extensions.AUGMENTATIONS.is_outside(settings.augment):
         from scope_flwr.training.own_augment import OwnAugmentation
 
         OwnAugmentation.of(settings)
-    if is_ours(method_of(settings).files[0]) or settings.is_protected:  # then its classes are ours
+    if extensions.AGGREGATORS.is_outside(settings.aggregator):
+        from scope_flwr.strategies.aggregators import aggregator_of
+
+        aggregator_of(settings)
+    if is_ours(method_of(settings).files[0]) or settings.dp_epsilon:  # Its classes are ours.
         return
+    check_secure_sums(settings)
     strategy, client = strategy_class(settings), client_class(settings)
     for kind in (strategy, client):
         _warn_of_misspelt_hooks(kind)
@@ -86,9 +90,8 @@ def _warn_of_misspelt_hooks(kind: type) -> None:
             log.warning("Warning: %s.%s is no hook. Did you mean %s?", kind.__name__, name, hook)
 
 
-def _subclass(settings: Settings, role: str, base: type, usual: str) -> Any:
-    method = method_of(settings)
-    found = load_component(method, component := getattr(method, role))
-    if not (isinstance(found, type) and issubclass(found, base)):
+def _subclass(settings: Settings, role: str, component: Any, base: type, usual: str) -> Any:
+    loaded = load_component(method_of(settings), component)
+    if not (isinstance(loaded, type) and issubclass(loaded, base)):
         raise ScopeError(f"The {role} {component.name} must be a subclass of {usual}.")
-    return found
+    return loaded

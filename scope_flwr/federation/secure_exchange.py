@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import pydantic
-from flwr.common import Code, FitIns, FitRes, Parameters
+from flwr.common import Code, FitIns, FitRes, Parameters, parameters_to_ndarrays
 
 from scope_flwr import wire
 from scope_flwr.algorithms import Arrays
@@ -25,37 +25,44 @@ from scope_flwr.protocol.common import Answer, Request
 from scope_flwr.protocol.private import Spent
 from scope_flwr.protocol.quorum import BelowQuorum, SitesAtFault
 from scope_flwr.protocol.secure import Order
-from scope_flwr.strategies.base import Reply, SiteStrategy, signed_packet
+from scope_flwr.strategies.base import SiteStrategy
+from scope_flwr.strategies.replies import SummedRes, signed_packet
 from scope_flwr.wire import Packet, Step
 
-if TYPE_CHECKING:
-    from scope_flwr.federation.exchanges import Link
-
-Said = TypeVar("Said", bound=pydantic.BaseModel)
-_FREE_SECTIONS = ("losses/", "scores/")  # what the strategy does not list among the arrays
+Answered = TypeVar("Answered", bound=pydantic.BaseModel)
+_FREE_SECTIONS = ("losses/", "scores/")  # The strategy does not list these among the arrays.
 
 
-def summed_reply(
-    strategy: SiteStrategy, link: "Link", run: str, step: Step, requests: Mapping[str, FitIns]
-) -> Reply:
-    """Do one of a strategy's exchanges as a secure sum, which stands in for all its sites."""
+def secure_sum(
+    strategy: SiteStrategy,
+    send: Callable[[str, FitIns], FitRes],
+    at_once: int,
+    run: str,
+    step: Step,
+    requests: Mapping[str, FitIns],
+) -> tuple[dict[str, SummedRes], dict[str, str]]:
+    """Do one of a strategy's exchanges as a `SecureExchange`, and check the size of the sum.
+
+    Return the one sum under its sites' names joined with +, and why any site is not in it.
+    """
+    stage = strategy.stage(step)
 
     def check(site: str, shapes: Shapes, packet: Packet) -> None:
         arrays = {k: shape for k, shape in shapes.items() if not k.startswith(_FREE_SECTIONS)}
-        expected = wire.flatten(strategy.expected(step, site))
+        expected = wire.flatten(stage.uploads(step, site))
         if arrays != expected or shapes.get("scores/sums", (3,)) != (3,):
             raise Refused("its vector does not have the parts that were asked for")
-        strategy.check_fingerprint(packet)
+        strategy.task.check_fingerprint(packet)
         kind = Spent if strategy.settings.dp_epsilon else Answer
-        kind.of(packet).check(strategy.sender(site))
+        kind.of(packet).check(strategy.task.sender(site))
 
-    topics = secure.topics(step, Request.of(strategy.request(step, min(requests))))
-    exchange = SecureExchange(link.send, link.at_once, run, step, topics, check)
-    found = exchange.do(requests, strategy.needed(step))
-    strategy.record_left_out(step, found.left_out)
-    sites = sorted(found.in_clear)
+    first = requests[min(requests)]
+    request = Request.of(wire.unpack(parameters_to_ndarrays(first.parameters), first.config))
+    exchange = SecureExchange(send, at_once, run, step, secure.topics(step, request), check)
+    total = exchange.do(requests, strategy.needed(step))
+    sites = sorted(total.in_clear)
     images = sum(strategy.task.sites[site] for site in sites)
-    packet = strategy.exchange(step).reply.of(summands.pooled(found.arrays, images))
+    packet = summands.pooled(total.arrays, images, stage.exchange.reply)
     try:
         strategy.check_sizes(step, packet, sites)
     except Refused as reason:
@@ -66,7 +73,7 @@ def summed_reply(
             "each in turn, with sites=, to find it.",
             dict.fromkeys(sites, cause),
         ) from None
-    return Reply("+".join(sites), images, packet, found.in_clear)
+    return {"+".join(sites): SummedRes.of(packet, images, total.in_clear)}, total.left_out
 
 
 @dataclass(frozen=True)
@@ -112,15 +119,15 @@ class SecureExchange:
         keys = self._advertised()
         order = Order(stage="share", attempt=self._attempt, keys=keys)
 
-        def check_shared(site: str, said: secure.Shared) -> None:
-            if said.sealed.keys() != keys.keys():
+        def check_shared(site: str, answered: secure.Shared) -> None:
+            if answered.sealed.keys() != keys.keys():
                 raise Refused("it has not sealed shares for each site")
 
         shared = self._ask(dict.fromkeys(keys, order), secure.Shared, check_shared)
         total, shapes, clear = self._masked(shared, requests)
 
-        def check_opening(site: str, said: secure.Opening) -> None:
-            if said.shares.keys() != shared.keys():
+        def check_opening(site: str, answered: secure.Opening) -> None:
+            if answered.shares.keys() != shared.keys():
                 raise Refused("it does not hold a share for each site")
 
         summed, left_out = sorted(clear), dict(self._causes)
@@ -135,29 +142,29 @@ class SecureExchange:
             stage="keys", attempt=self._attempt, invited=self._invited, topics=self._topics
         )
 
-        def check(site: str, said: secure.Advertised) -> None:
-            keys = (said.keys.post, said.keys.pair, said.keys.own)
+        def check(site: str, answered: secure.Advertised) -> None:
+            keys = (answered.keys.post, answered.keys.pair, answered.keys.own)
             content = secure.signed_content(self._run, self._step, first, site, *keys)
-            if not is_signed(content, said.keys.model_dump()["signed"]):
+            if not is_signed(content, answered.keys.model_dump()["signed"]):
                 raise Refused("its keys are not signed")
 
-        said = self._ask(dict.fromkeys(self._invited, first), secure.Advertised, check)
-        for topic, sites in (pair for own in said.values() for pair in own.opened.items()):
+        answered = self._ask(dict.fromkeys(self._invited, first), secure.Advertised, check)
+        for topic, sites in (pair for own in answered.values() for pair in own.opened.items()):
             # A sum over just these sites may have been seen. No other sum of it must ever be.
             self._needed, self._required = max(self._needed, len(sites)), sites
             because = f"The sum of {topic} has been opened over {', '.join(sites)}"
-            self._causes |= dict.fromkeys(said.keys() - sites, f"{because}, without it.")
+            self._causes |= dict.fromkeys(answered.keys() - sites, f"{because}, without it.")
             for site in self._causes.keys() & sites:
                 if because not in self._causes[site]:
                     self._causes[site] += f" {because}, and cannot be repeated without it."
-        keys = {site: own.keys for site, own in said.items() if site not in self._causes}
+        keys = {site: own.keys for site, own in answered.items() if site not in self._causes}
         self._check_quorum(len(keys))
         return keys
 
     def _masked(
         self, shared: Mapping[str, secure.Shared], requests: Mapping[str, FitIns]
     ) -> tuple[np.ndarray, Shapes, dict[str, Packet]]:
-        """Return the sum of the masked vectors, its parts, and what each site said in the clear."""
+        """Return the sum of the masked vectors, its parts, and what each site sent in the clear."""
         orders = {
             site: Order(
                 stage="mask",
@@ -166,33 +173,35 @@ class SecureExchange:
             )
             for site in shared
         }
-        said = self._ask(orders, secure.Masked, self._check_masked, requests)
+        answered = self._ask(orders, secure.Masked, self._check_masked, requests)
         # Only vectors with the same parts can be added.
-        usual = Counter(own.model_dump_json() for own in said.values()).most_common(1)[0][0]
-        summed = [site for site, own in said.items() if own.model_dump_json() == usual]
-        self._causes |= dict.fromkeys(said.keys() - summed, "Its upload has other parts than most.")
+        usual = Counter(own.model_dump_json() for own in answered.values()).most_common(1)[0][0]
+        summed = [site for site, own in answered.items() if own.model_dump_json() == usual]
+        self._causes |= dict.fromkeys(
+            answered.keys() - summed, "Its upload has other parts than most."
+        )
         self._check_quorum(len(summed))
         packets = {site: self._packets[site] for site in summed}
         total = sum(packet.sections["masked"]["vector"] for packet in packets.values())
         clear = {
             site: Packet(fields=summands.in_clear(own.fields)) for site, own in packets.items()
         }
-        shapes = {name: tuple(shape) for name, shape in said[summed[0]].shapes.items()}
+        shapes = {name: tuple(shape) for name, shape in answered[summed[0]].shapes.items()}
         return np.asarray(total), shapes, clear
 
-    def _check_masked(self, site: str, said: secure.Masked) -> None:
-        packet, length = self._packets[site], sum(map(math.prod, said.shapes.values()))
+    def _check_masked(self, site: str, answered: secure.Masked) -> None:
+        packet, length = self._packets[site], sum(map(math.prod, answered.shapes.values()))
         like = np.broadcast_to(np.uint64(0), length)
         check_arrays("array", wire.flatten(packet.sections), {"masked/vector": like})
-        self._check(site, {name: tuple(shape) for name, shape in said.shapes.items()}, packet)
+        self._check(site, {name: tuple(shape) for name, shape in answered.shapes.items()}, packet)
 
     def _ask(
         self,
         orders: Mapping[str, Order],
-        kind: type[Said],
-        check: Callable[[str, Said], None],
+        kind: type[Answered],
+        check: Callable[[str, Answered], None],
         requests: Mapping[str, FitIns] | None = None,
-    ) -> dict[str, Said]:
+    ) -> dict[str, Answered]:
         empty = FitIns(Parameters([], ""), wire.pack(Packet(fields={"step": self._step}))[1])
 
         def send(site: str) -> FitRes:
@@ -209,8 +218,8 @@ class SecureExchange:
                 continue
             try:
                 packet = self._packets[site] = signed_packet(self._step, site, result)
-                check(site, said := kind.model_validate(packet.fields.get(secure.KEY)))
-                answers[site] = said
+                check(site, answered := kind.model_validate(packet.fields.get(secure.KEY)))
+                answers[site] = answered
             except pydantic.ValidationError:
                 self._causes[site] = "Its reply was refused: its part of the sum is malformed."
             except Refused as reason:

@@ -10,13 +10,9 @@ from scope_flwr.algorithms import Arrays
 from scope_flwr.algorithms.layout import Shapes
 from scope_flwr.errors import SharedError
 from scope_flwr.metrics.scores import scores
+from scope_flwr.protocol.message import Message, Need
 from scope_flwr.wire import Packet
 
-SUMMED = (
-    *("census", "counts", "features", "directions", "head", "centred", "calibration", "familiar"),
-    *("by_image", "by_group", "unadapted", "images"),  # of `deploy evaluate`
-)
-AVERAGED = ("model", "moments")  # by the sites' training images, as the losses are
 # These say nothing of the images, and stay readable.
 IN_CLEAR = ("site", "step", "fingerprint", "seconds", "epsilon", "delta", "unit")
 SCORES = ("accuracy", "balanced_accuracy")
@@ -25,11 +21,17 @@ FRACTION_BITS = 26
 
 
 def summands(reply: Packet, images: int) -> Arrays:
+    """Return what a site with that many training images adds to a sum, by "section/name".
+
+    The reply's type says which sections can be summed, and which of those are averaged.
+    """
+    parts = reply.parts() if isinstance(reply, Message) else {}
+    summable = {name for name, part in parts.items() if part.is_section and part.need is Need.SUM}
     sections: dict[str, Arrays] = {}
     for section, arrays in reply.sections.items():
-        if section not in (*SUMMED, *AVERAGED):
+        if section not in summable:
             raise SharedError(f"Its upload '{section}' cannot be summed, so it is not sent.")
-        weight = images if section in AVERAGED else 1
+        weight = images if parts[section].averaged else 1
         sections[section] = {k: weight * v.astype(np.float64) for k, v in arrays.items()}
     if losses := reply.fields.get("losses"):
         sections["losses"] = {k: np.array([images * v]) for k, v in sorted(losses.items())}
@@ -40,7 +42,7 @@ def summands(reply: Packet, images: int) -> Arrays:
     return wire.flatten(sections)
 
 
-def pooled(sums: Arrays, images: int) -> Packet:
+def pooled(sums: Arrays, images: int, kind: type[Message]) -> Packet:
     """What the sites' `summands` add up to, as the reply of one site with all their images."""
     sections, fields = wire.unflatten(sums), {}
     if losses := sections.pop("losses", None):
@@ -51,7 +53,7 @@ def pooled(sums: Arrays, images: int) -> Packet:
         fields["scores"] = dict(
             zip(SCORES, (round(totals[0]) / scored, totals[1] / scored), strict=True)
         )
-    for section in sections.keys() & AVERAGED:
+    for section in sections.keys() & {n for n, part in kind.parts().items() if part.averaged}:
         sections[section] = {
             k: (v / images).astype(np.float32) for k, v in sections[section].items()
         }

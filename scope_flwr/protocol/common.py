@@ -135,7 +135,7 @@ class TrainRequest(Request):
 
 
 class Update(Answer):
-    model: Arrays = section(Need.SUM)
+    model: Arrays = section(Need.SUM, averaged=True)
     losses: Numbers = value(Need.SUM, required=True)
     local: Tally | None = value(Need.EACH)  # of the model that the site trained
     expert_use: dict[str, list[FiniteFloat]] | None = value(Need.EACH)
@@ -160,8 +160,3 @@ TRAIN = Exchange(wire.TRAIN, TrainRequest, Update)
 SCORE = Exchange(wire.SCORE, Request, Answer, Phase.CLOSING)
 ASSESS = Exchange(wire.ASSESS, AssessRequest, Assessment, Phase.CLOSING)
 FINISH = Exchange(wire.FINISH, Request, Answer, Phase.CLOSING)
-
-
-def undeclared(kind: str) -> Exchange:
-    """An exchange that a method adds to its rounds with plain packets."""
-    return Exchange(kind, TrainRequest, Answer)

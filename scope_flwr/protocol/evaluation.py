@@ -41,6 +41,7 @@ class SiteCounts(Message):
     by_group: Arrays = section(Need.SUM)
     unadapted: Arrays = section(Need.SUM)
     images: Arrays = section(Need.SUM)  # "totals", in the order of TOTALS
+    census: Arrays = section(Need.SUM)  # This alone is sent in the step CENSUS.
 
 
 def count_shapes(counts_type: Any, classes: int) -> dict[str, Shapes]:

@@ -13,21 +13,34 @@ from scope_flwr.wire import Packet
 
 
 class Need(enum.Enum):
-    """What the server needs of an upload."""
+    """What the server needs of one part of a reply.
+
+    This is the only place that says whether an upload can be summed. Secure sums, the grouping of
+    many sites and `scope-flwr cost` all follow it.
+    """
 
     SUM = "the sites' sum"
     EACH = "each site's"
 
 
 @dataclass
-class Part:
-    """One attribute of a message: a section of arrays, or a JSON field."""
+class MessagePart:
+    """One attribute of a message: a section of arrays, or a JSON field.
+
+    Attributes:
+        need: In a reply, what the server needs of it. A secure sum withholds a field that is
+            `Need.EACH`, and cannot take such a section.
+        required: Whether a reply without this field is refused.
+        averaged: Whether the sum is weighted by the sites' training images, and divided by them.
+        per_image: Whether its arrays have a row for each training image.
+    """
 
     is_section: bool
-    need: Need | None = None  # of an upload
+    need: Need | None = None
     default: Any = None
     required: bool = False
-    per_image: bool = False  # it has a row for each training image
+    averaged: bool = False
+    per_image: bool = False
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
@@ -47,14 +60,14 @@ class Part:
             parts[self.name] = value
 
 
-def section(need: Need | None = None, *, per_image: bool = False) -> Any:
+def section(need: Need | None = None, *, averaged: bool = False, per_image: bool = False) -> Any:
     """Declare named arrays. They read as {} where they were not sent."""
-    return Part(True, need, per_image=per_image)
+    return MessagePart(True, need, averaged=averaged, per_image=per_image)
 
 
 def value(need: Need | None = None, *, default: Any = None, required: bool = False) -> Any:
     """Declare a JSON field. In a reply it is checked against its annotation."""
-    return Part(False, need, default, required)
+    return MessagePart(False, need, default, required)
 
 
 @dataclass(frozen=True)
@@ -78,8 +91,10 @@ class _Typed(Packet):
             setattr(self, name, content)
 
     @classmethod
-    def parts(cls) -> dict[str, Part]:
-        return {name: part for name in dir(cls) if isinstance(part := getattr(cls, name), Part)}
+    def parts(cls) -> dict[str, MessagePart]:
+        return {
+            name: part for name in dir(cls) if isinstance(part := getattr(cls, name), MessagePart)
+        }
 
 
 class Message(_Typed):
@@ -127,3 +142,8 @@ class Exchange:
     request: type[Message]
     reply: type[Message]
     phase: Phase = Phase.ROUND
+
+    @property
+    def is_summable(self) -> bool:
+        """Whether the reply has arrays, and the server needs only the sites' sum of each."""
+        return {part.need for part in self.reply.parts().values() if part.is_section} == {Need.SUM}

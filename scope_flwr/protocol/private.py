@@ -31,7 +31,7 @@ class NoisySums(Spent):
 
 
 class NoisyUpdate(Spent):
-    model: Arrays = section(Need.SUM)
+    model: Arrays = section(Need.SUM, averaged=True)
 
 
 HEAD = Exchange(wire.PRIVATE_HEAD, Request, NoisySums, Phase.SETUP)

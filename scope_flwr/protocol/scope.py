@@ -2,13 +2,7 @@
 
 from scope_flwr import wire
 from scope_flwr.algorithms import Arrays
-from scope_flwr.protocol.common import (
-    Answer,
-    Request,
-    Tally,
-    TrainRequest,
-    UnsummedUpdate,
-)
+from scope_flwr.protocol.common import Answer, Request, Tally, TrainRequest, Update
 from scope_flwr.protocol.message import Exchange, Need, Phase, section, value
 
 
@@ -16,8 +10,8 @@ class ScopeRequest(TrainRequest):
     targets: Arrays = section()  # DRIFT's "mean" and "var", from round 2
 
 
-class ScopeUpdate(UnsummedUpdate):
-    moments: Arrays = section(Need.EACH)  # "mean" and "var": shared blocks × width
+class ScopeUpdate(Update):
+    moments: Arrays = section(Need.SUM, averaged=True)  # "mean" and "var": blocks × width
     local: Tally = value(Need.EACH, required=True)  # ELMA draws its anchor by it
 
 

@@ -71,17 +71,14 @@ def test_a_site_that_fails_is_left_out_of_its_group_or_ends_the_run(tiny, tmp_pa
 
 
 def test_replies_are_taken_in_order_and_few_are_held():
-    class Link:
-        at_once = 4
-
-        def send(self, site, ins):
-            asked.append(site)
-            time.sleep(delay.uniform(0, 0.005))
-            return ins
+    def send(site, ins):
+        asked.append(site)
+        time.sleep(delay.uniform(0, 0.005))
+        return ins
 
     sites, asked, delay = [f"{n:02}" for n in range(30)], [], random.Random(0)
     taken = []
-    for site, result in grouped_exchange._in_order(Link(), sites, {s: int(s) for s in sites}):
+    for site, result in grouped_exchange._in_order(send, 4, sites, {s: int(s) for s in sites}):
         taken.append((site, result))
-        assert len(asked) <= len(taken) + Link.at_once
+        assert len(asked) <= len(taken) + 4
     assert taken == list(zip(sites, np.arange(30), strict=True))

@@ -1,7 +1,8 @@
 import json
+import textwrap
 from pathlib import Path
 
-from flwr.common import parameters_to_ndarrays
+from flwr.common import Code, parameters_to_ndarrays
 
 from scope_flwr import wire
 from scope_flwr.config import find_method, resolve
@@ -29,12 +30,22 @@ def train(tiny, folder, method, **changes):
     return simulate(resolve(small(tiny, method, **changes) | {"output_dir": folder}))
 
 
+def write(folder, yaml, code="", name="idea"):
+    """Write a user's method, and return what `method=` takes for it."""
+    folder.mkdir(exist_ok=True)
+    (folder / "idea.py").write_text(textwrap.dedent(code))
+    (folder / f"{name}.yaml").write_text(yaml)
+    return str(folder / f"{name}.yaml")
+
+
 def listen(monkeypatch):
     """Collect (site, request, reply) for every exchange of the runs that follow."""
     heard, answer = [], node.answer
 
     def record(ins):
         result = answer(ins)
+        if result.status.code != Code.OK:
+            return result
         request = wire.unpack(parameters_to_ndarrays(ins.parameters), ins.config)
         reply = wire.unpack(parameters_to_ndarrays(result.parameters), result.metrics)
         heard.append((json.loads(ins.config["address"])["site"], request, reply))

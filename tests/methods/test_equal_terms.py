@@ -15,8 +15,7 @@ from scope_flwr.strategies.selection import Selection, Snapshot
 from scope_flwr.training.centring import SiteCentring
 from scope_flwr.training.runtime import backbone_of
 from tests.helpers import arguments, command, same, tensors
-from tests.methods.helpers import small, train
-from tests.methods.test_outside import write
+from tests.methods.helpers import small, train, write
 
 ONE_ROUND = {"comm": 1, "select_by": "last", "network": "vit_adapters"}
 NORM = "self.network.vit.vit.blocks[1].norm1.weight"

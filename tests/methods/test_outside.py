@@ -3,7 +3,6 @@
 import importlib
 import re
 import shutil
-import textwrap
 
 import numpy as np
 import pytest
@@ -20,7 +19,7 @@ from tests.deploy.conftest import sites  # noqa: F401
 from tests.deploy.helpers import rewritten
 from tests.experiments.test_study import planned
 from tests.helpers import ROOT, resume, same, tensors
-from tests.methods.helpers import train
+from tests.methods.helpers import train, write
 
 SHRINK = """
 from scope_flwr.clients import {base}
@@ -30,13 +29,6 @@ class Client({base}):
         return {{"shrink": self.settings.pull * features[:, 0].square().mean()}}
 """
 WITH_PULL = "client: idea:Client\nsettings:\n  pull: {default: 1.0, at_least: 0}\n"
-
-
-def write(folder, yaml, code="", name="idea"):
-    folder.mkdir(exist_ok=True)
-    (folder / "idea.py").write_text(textwrap.dedent(code))
-    (folder / f"{name}.yaml").write_text(yaml)
-    return str(folder / f"{name}.yaml")
 
 
 @pytest.fixture
@@ -292,9 +284,11 @@ def installed(tmp_path, monkeypatch, example):
 
 
 @pytest.mark.usefixtures("installed")
-def test_a_deployed_site_runs_an_installed_method(sites):  # noqa: F811
-    folder = sites.train(method="compact", compact_weight=0.5)
+def test_a_deployed_site_runs_an_installed_method_with_secure_sums(sites):  # noqa: F811
+    assert resolve({"method": "compact", "sites": "a+b+c"}).secure_aggregation
+    folder = sites.train(method="compact", compact_weight=0.5, secure_aggregation=True)
     assert all(event["compact"] > 0 for event in folder.events() if event["event"] == "train")
+    assert folder.result()["privacy"]["secure_aggregation"]
     assert scope_flwr.load(sites.root / "state/a/latest").classes == ["across", "down", "plain"]
 
 

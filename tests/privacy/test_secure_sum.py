@@ -12,12 +12,13 @@ from scope_flwr.config import find_method, resolve
 from scope_flwr.errors import ScopeError, SharedError
 from scope_flwr.federation.coordinator import Checkpoints
 from scope_flwr.privacy import primitives, summands
+from scope_flwr.protocol.scope import Trunk
 from scope_flwr.report import write_report
 from scope_flwr.simulation.run import simulate
 from scope_flwr.store.folder import RunFolder
-from scope_flwr.wire import Packet
 from tests.deploy.helpers import packet_of, rewritten, step_of
 from tests.helpers import tensors
+from tests.methods.helpers import train
 
 IN_CLEAR = {"elma_at": "sites", "ttablend_target": "none"}
 SECURE = {"secure_aggregation": True}
@@ -109,7 +110,7 @@ def test_fixed_point_keeps_large_and_small_values_and_never_wraps():
         with pytest.raises(SharedError, match=cause):
             summands.encode({"x": np.array([1, bad])}, 3)
     with pytest.raises(SharedError, match="cannot be summed"):
-        summands.summands(Packet({"private": {"x": np.ones(1)}}), 1)
+        summands.summands(Trunk(private={"x": np.ones(1)}), 1)
 
 
 @pytest.mark.parametrize(
@@ -135,6 +136,14 @@ def test_the_model_is_that_of_the_same_matching_in_the_clear(tiny, tmp_path, giv
     assert secure.result()["validation"]["accuracy"] == clear.result()["validation"]["accuracy"]
     losses = [[e["loss"] for e in one.events() if e["event"] == "train"] for one in (clear, secure)]
     np.testing.assert_allclose(*losses, atol=1e-4)
+
+
+def test_fed_mcd_declares_that_it_only_averages_and_so_has_secure_sums(tiny, tmp_path):
+    clear, secure = (
+        train(tiny, tmp_path / str(mode), "fed_mcd", secure_aggregation=mode)
+        for mode in (False, True)
+    )
+    assert_close(tensors(secure), tensors(clear))
 
 
 def test_a_secure_run_repeats_bit_for_bit_and_has_a_report(run):
@@ -307,7 +316,6 @@ def test_a_request_without_an_order_gets_nothing_in_the_clear(sites):
         ({"sites": "a+b+c+d", "client_fraction": 0.5}, "at least 3 sites"),
         ({"sites": "+".join(f"s{n}" for n in range(65))}, "at most 64"),
         ({"ttablend_target": "layer_wise"}, "needs ttablend_target=none, because a blend"),
-        ({"agg_strategy": "rules:median"}, "agg_strategy=rules:median cannot"),
         *(
             ({"method": name}, "only their sum")
             for name in ("fedpall", "dualadapt", "arith", "transfed")

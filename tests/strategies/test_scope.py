@@ -17,7 +17,7 @@ from scope_flwr.clients import drift_targets, reply_fields
 from scope_flwr.config import resolve
 from scope_flwr.errors import ScopeError
 from scope_flwr.flower.messages import failure
-from scope_flwr.strategies.base import Task
+from scope_flwr.strategies.context import Task
 from scope_flwr.strategies.scope import ScopeStrategy
 from scope_flwr.wire import Packet, Step
 from tests.helpers import random_values, same
@@ -59,8 +59,14 @@ def reply(server, site, seed, incoming=((1, 1), (2, 2)), damage=None, number=1):
     return SimpleNamespace(cid=site), result
 
 
+def second_request(server, site="a"):
+    manager = SimpleNamespace(all=lambda: {name: name for name in COUNTS})
+    ins = dict(server.configure_fit(2, ndarrays_to_parameters([]), manager))[site]
+    return wire.unpack(parameters_to_ndarrays(ins.parameters), ins.config)
+
+
 def sent(server):
-    return wire.flatten(server.request(Step(wire.TRAIN, 2), "a").sections)
+    return wire.flatten(second_request(server).sections)
 
 
 @pytest.mark.parametrize("rule", ["elma", "fedavg"])
@@ -125,7 +131,7 @@ def test_a_bad_reply_is_named_and_never_averaged(damage, message):
     without.aggregate_fit(1, replies(without)[::2], [])
     assert re.search(message, lenient.events[0]["causes"]["b"])
     assert same(sent(lenient), sent(without)) and sent(lenient)
-    assert [lenient.request(Step(wire.TRAIN, 2), s).fields["trained"] for s in "ab"] == [1, 0]
+    assert [second_request(lenient, s).fields["trained"] for s in "ab"] == [1, 0]
 
 
 def test_a_site_cannot_claim_more_validation_images_than_it_joined_with():

@@ -19,7 +19,8 @@ class PrivacySettings(Group):
     )
     dp_epsilon: float | None = setting(
         None,
-        "Differential privacy: the ε that the whole run spends, for replacing one image or group",
+        "Differential privacy: the ε that the whole run spends, for replacing one image or group. "
+        "The sites then train by DP-SGD, with `PrivateClient` in place of the method's client",
         at_least=0.05,
         at_most=100,
     )

@@ -54,10 +54,8 @@ class ScopeSettings(Group):
     )
     agg_strategy: str = setting(
         "elma",
-        "`fedavg` averages without matching, and so does "
-        "[a rule of your own](studies.md#your-own-aggregation-rule)",
+        "`fedavg` leaves the experts unmatched before the `aggregator` combines them",
         choices=("elma", "fedavg"),
-        pattern=(r"[^:\s/]+:[^:\s/]+", "module:function"),
     )
     elma_at: str = setting(
         "server",

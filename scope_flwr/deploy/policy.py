@@ -4,7 +4,7 @@ from scope_flwr import wire
 from scope_flwr.config import VIT, Settings
 from scope_flwr.config.groups import SHARED
 from scope_flwr.config.groups.run import CLASSIFICATION, FROM_TIMM
-from scope_flwr.config.protection import FEWEST_IMAGES, FEWEST_SITES, is_plain_method
+from scope_flwr.config.protection import FEWEST_IMAGES, FEWEST_SITES, why_each_upload
 from scope_flwr.deploy.node_config import NodeConfig
 from scope_flwr.errors import SharedError
 from scope_flwr.federation.methods import client_class
@@ -124,8 +124,8 @@ def _check_clear(config: NodeConfig, settings: Settings) -> None:
 
 
 def _why_in_clear(settings: Settings) -> str:
-    if not is_plain_method(settings) or settings.has_own_rule:
-        return f"the server of method={settings.method} needs each site's upload"
+    if reason := why_each_upload(settings):
+        return reason
     if len(settings.site_names) < FEWEST_SITES:
         return f"a secure sum needs {FEWEST_SITES} sites"
     return "this run has secure_aggregation=false"

@@ -11,7 +11,8 @@ from scope_flwr.flower.messages import failure
 from scope_flwr.models.encoders import Start
 from scope_flwr.simulation import node
 from scope_flwr.strategies.arith import ArithStrategy, FishStrategy
-from scope_flwr.strategies.base import Reply, Task
+from scope_flwr.strategies.context import Task
+from scope_flwr.strategies.replies import Reply
 from scope_flwr.wire import Packet
 from tests.helpers import same, tensors
 from tests.methods.helpers import listen, of_kind, train
@@ -45,7 +46,7 @@ def test_three_parabolas_by_hand(kind, rate, expected):
         (site,) = server.participants(step)
         sent = server.request(step, site).sections["model"]
         ended = {name: own - 0.5 * (own - centre) for name, own in sent.items()}
-        server.absorb(step, [Reply(site, 8, Packet({"model": ended}, {"losses": {"loss": 0}}))])
+        server.learn(step, [Reply(site, 8, Packet({"model": ended}, {"losses": {"loss": 0}}))])
     np.testing.assert_allclose(server.latest.model["head.0.weight"], expected, rtol=1e-6)
     np.testing.assert_allclose(server.latest.model["encoder.body.1.running_var"], 31 / 24, 1e-6)
 

@@ -7,7 +7,8 @@ from scope_flwr.config import resolve
 from scope_flwr.models.encoders import Start
 from scope_flwr.models.focalnet import FocalModulation
 from scope_flwr.store.folder import RunFolder
-from scope_flwr.strategies.base import Reply, Task
+from scope_flwr.strategies.context import Task
+from scope_flwr.strategies.replies import Reply
 from scope_flwr.strategies.transfed import TransFedStrategy, projection_loss
 from scope_flwr.training.server_optimizer import ServerOptimizer
 from scope_flwr.wire import Packet, Step
@@ -31,7 +32,7 @@ def one_round(server, noise):
         sent = server.ask(step, site).sections["model"]
         own = {k: v + noise * rng.standard_normal(v.shape, np.float32) for k, v in sent.items()}
         replies.append(Reply(site, COUNTS[site], Packet({"model": own}, {"losses": {"loss": 0}})))
-    server.absorb(step, replies)
+    server.learn(step, replies)
     return [reply.packet.sections["model"] for reply in replies]
 
 

@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import numpy as np
 from filelock import FileLock, Timeout
 
 from scope_flwr.errors import ScopeError
@@ -40,6 +41,17 @@ def file_stamp(path: str | Path) -> list[int]:
     except OSError:
         return []
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+def write_rows(path: Path, shape: tuple[int, ...], rows: Iterable[np.ndarray]) -> None:
+    """Write a uint8 array of `shape` as a .npy file, with only one row in memory at a time."""
+    # These are plain writes, because a full disk kills a process that writes through a memory map.
+    with path.open("wb") as file:
+        header = {"descr": "|u1", "fortran_order": False, "shape": shape}
+        np.lib.format.write_array_header_1_0(file, header)
+        file.writelines(row.tobytes() for row in rows)
+        file.flush()
+        os.fsync(file.fileno())
 
 
 class Hold:

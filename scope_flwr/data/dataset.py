@@ -2,8 +2,7 @@
 
 import hashlib
 import json
-import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -13,7 +12,7 @@ import numpy as np
 import PIL
 
 from scope_flwr.config.groups.reading import AUTO
-from scope_flwr.data.cache import Cache, Hold, entry_key, file_stamp
+from scope_flwr.data.cache import Cache, Hold, entry_key, file_stamp, write_rows
 from scope_flwr.data.catalog import Catalog, Problem, Sample, raise_errors
 from scope_flwr.data.checks import check_duplicates
 from scope_flwr.data.images.contrast import check_contrast
@@ -206,21 +205,15 @@ def _read_digests(entry: Path, count: int) -> list[str]:
 
 
 def _write(samples: Sequence[Sample], size: int, intensity: Intensity, folder: Path) -> None:
-    shape = (len(samples), size, size, 3)
     digests = []
-    # Plain writes, because a full disk kills a process that writes through a memory map.
-    with (folder / _IMAGES).open("wb") as file:
-        header = {"descr": "|u1", "fortran_order": False, "shape": shape}
-        np.lib.format.write_array_header_1_0(file, header)
+
+    def rows() -> Iterator[np.ndarray]:
+        blank = np.zeros((size, size, 3), np.uint8)
         for pixels in read_images(samples, size, intensity):
-            if isinstance(pixels, ScopeError):
-                file.write(bytes(size * size * 3))
-                digests.append("")
-            else:
-                file.write(pixels.tobytes())
-                digests.append(pixel_digest(pixels))
-        file.flush()
-        os.fsync(file.fileno())
+            digests.append("" if isinstance(pixels, ScopeError) else pixel_digest(pixels))
+            yield blank if isinstance(pixels, ScopeError) else pixels
+
+    write_rows(folder / _IMAGES, (len(samples), size, size, 3), rows())
     write_json(folder / _DIGESTS, digests)
 
 

@@ -55,18 +55,23 @@ def check_folders(root: Path, entries: Sequence[Entry]) -> list[Problem]:
         else:
             message += f"If these are the classes, give {as_advice(levels)}."
         return [Problem("error", "unlikely-classes", message)]
-    if look_like_patients(Counter(entry.domain for entry in entries)):
-        grouped = ["group" if level == "domain" else level for level in levels]
-        message = (
-            f"The folders give {len(held)} domains: {some(held, 3)}. If these are patients, give "
-            f"{as_advice(grouped)}."
-        )
-        message += f" If they are sites, give {as_advice(levels)}."
-        return [Problem("error", "unlikely-domains", message)]
-    return []
+    return check_domains(root, entries, levels)
 
 
-def look_like_patients(images: Mapping[str, int]) -> bool:
+def check_domains(root: Path, entries: Sequence[Entry], levels: list[str]) -> list[Problem]:
+    """Refuse domains that look like patients. `levels` is the layout by which they were read."""
+    images = Counter(entry.domain for entry in entries)
+    if not _look_like_patients(images):
+        return []
+    grouped = ["group" if level == "domain" else level for level in levels]
+    message = (
+        f"The folders of {root} would give {len(images)} domains: {some(images, 3)}. If these are "
+        f"patients, give {as_advice(grouped)}. If they are sites, give {as_advice(levels)}."
+    )
+    return [Problem("error", "unlikely-domains", message)]
+
+
+def _look_like_patients(images: Mapping[str, int]) -> bool:
     """Say whether folders that would become domains are more likely patients.
 
     `images` has the number of images under each folder's name.

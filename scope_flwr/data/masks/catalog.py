@@ -1,8 +1,8 @@
 """Segmentation data: each image with its mask, checked once and then cached."""
 
-import os
+import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from scope_flwr.config.groups.reading import AUTO
-from scope_flwr.data.cache import Cache, Hold, entry_key
+from scope_flwr.data.cache import Cache, Hold, entry_key, write_rows
 from scope_flwr.data.catalog import Catalog, Entry, Masks, Problem, Sample, build_catalog, note
 from scope_flwr.data.images.decode import ImageLike, map_sources, pixel_digest
 from scope_flwr.data.masks.checks import check_instances, check_meanings
@@ -153,17 +153,15 @@ def cached_masks(
         mask = Image.fromarray(masks.read(sample))
         return np.asarray(mask.resize((size, size), Image.Resampling.NEAREST))
 
-    def write(folder: Path) -> None:
-        with (folder / MASKS_FILE).open("wb") as file:
-            header = {"descr": "|u1", "fortran_order": False, "shape": (len(samples), size, size)}
-            np.lib.format.write_array_header_1_0(file, header)
-            for mask in map_sources(samples, small):
-                if isinstance(mask, ScopeError):
-                    raise mask
-                file.write(mask.tobytes())
-            file.flush()
-            os.fsync(file.fileno())
+    def rows() -> Iterator[np.ndarray]:
+        for mask in map_sources(samples, small):
+            if isinstance(mask, ScopeError):
+                raise mask
+            yield mask
 
+    shape = (len(samples), size, size)
     key = entry_key("masks", [size, *masks.key(samples)])
-    hold = cache.get(key, write, lambda: len(samples) * size * size)
+    hold = cache.get(
+        key, lambda entry: write_rows(entry / MASKS_FILE, shape, rows()), lambda: math.prod(shape)
+    )
     return hold, list(map(pixel_digest, np.load(hold.path / MASKS_FILE, mmap_mode="r")))

@@ -10,7 +10,7 @@ from scope_flwr.data.layouts.plausible import check_folders
 from scope_flwr.data.layouts.stated import apply_layout
 from scope_flwr.data.names import absolute, fold
 from scope_flwr.data.readers.base import DataSource, Reader, bare_entries
-from scope_flwr.data.tables.folder_tables import FolderTables, table_files
+from scope_flwr.data.tables.folder_tables import FolderTables
 from scope_flwr.errors import ScopeError
 
 
@@ -28,7 +28,7 @@ class ImageFolders(Reader):
 
     def read(self, source: DataSource) -> list[Entry]:
         folder, options, problems = source.path, source.options, source.problems
-        listing = replace(source.listing, tables=table_files(source.listing))
+        listing = source.listing
         tables = FolderTables(folder, listing, options, source.labelled)
         columns = {options.column(role) for role in ("path", "label", "group")}
         if "class" in options.levels and columns <= {AUTO, NONE}:

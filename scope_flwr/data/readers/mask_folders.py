@@ -1,15 +1,13 @@
 """Images and masks as files, paired by a table's mask column or else by their names."""
 
 import itertools
-from collections import Counter
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from scope_flwr.data.catalog import Entry, Problem, note
 from scope_flwr.data.layouts.mask_pairs import IMAGE_FOLDERS, MaskPairs
-from scope_flwr.data.layouts.plausible import look_like_patients
-from scope_flwr.data.layouts.stated import as_advice, levels_of
+from scope_flwr.data.layouts.plausible import check_domains
+from scope_flwr.data.layouts.stated import levels_of
 from scope_flwr.data.masks.sets import chosen_masks
 from scope_flwr.data.names import absolute, domain_from, fold, some, split_of
 from scope_flwr.data.readers.base import DataSource, Reader
@@ -39,7 +37,7 @@ class MaskFolders(Reader):
         paired = chosen_masks(listing.images, options, of_names)
         needs_table = not (paired.masks_of or of_names)
         by_name = _entries(folder, paired, of_names)
-        listing.images = paired.images
+        listing.images, listing.claimed = paired.images, []
         tables = FolderTables(folder, listing, options, labelled=needs_table)
         if (by_table := tables.read(source.problems, by_name)) or tables.has_failed:
             masks = {absolute(mask) for entry in by_table for mask in entry.masks}
@@ -50,7 +48,9 @@ class MaskFolders(Reader):
         listing.images = []  # Every image has an entry, so none is to be reported as unlisted.
         if options.levels:  # The layout alone then says what the domains are.
             return source.complete([replace(entry, domain="") for entry in by_name])
-        source.problems += _check_domains(folder, by_name)
+        if by_name:
+            levels = levels_of(folder, by_name[0], several_domains=True)
+            source.problems += check_domains(folder, by_name, levels)
         return source.complete(by_name)
 
 
@@ -81,17 +81,3 @@ def _entries(root: Path, paired: MaskPairs, problems: list[Problem]) -> list[Ent
         message = f"{len(spare)} masks have no image: {some(map(str, spare), 3)}."
         problems.append(Problem("warning", "spare-mask", message))
     return entries
-
-
-def _check_domains(root: Path, entries: Sequence[Entry]) -> list[Problem]:
-    """Refuse domains that look like patients, each of whom would become a site."""
-    images = Counter(entry.domain for entry in entries)
-    if not look_like_patients(images):
-        return []
-    levels = levels_of(root, entries[0], several_domains=True)
-    grouped = ["group" if level == "domain" else level for level in levels]
-    message = (
-        f"The folders of {root} would give {len(images)} domains: {some(images, 3)}. If these are "
-        f"patients, give {as_advice(grouped)}. If they are sites, give {as_advice(levels)}."
-    )
-    return [Problem("error", "unlikely-domains", message)]

@@ -3,7 +3,7 @@
 import re
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +14,7 @@ from scope_flwr.data.names import absolute, domain_from, some, split_of, split_o
 from scope_flwr.data.options import Form
 from scope_flwr.data.readers.base import DataSource, Reader
 from scope_flwr.data.tables.columns import Columns
-from scope_flwr.data.tables.folder_tables import FolderTables, table_files
+from scope_flwr.data.tables.folder_tables import FolderTables
 from scope_flwr.data.tables.labels import check_joined
 from scope_flwr.data.tables.table import TextTable
 from scope_flwr.errors import ScopeError
@@ -90,8 +90,7 @@ class PackedReader(Reader):
             for columns, _ in by_header.values():
                 columns.require_label()
         entries = source.complete(entries)
-        beside = replace(source.listing, tables=table_files(source.listing))
-        tables = FolderTables(source.folder, beside, options, source.labelled)
+        tables = FolderTables(source.folder, source.listing, options, source.labelled)
         problems += tables.unused("the images' own files")
         return entries
 

@@ -18,8 +18,13 @@ from scope_flwr.data.tables.lists import is_list, read_lists
 from scope_flwr.data.tables.locator import ImagesByName
 from scope_flwr.data.tables.manifest import Manifest
 from scope_flwr.data.tables.mentions import Mentions
-from scope_flwr.data.tables.other_tables import may_hold_labels, path_advice
-from scope_flwr.data.tables.rival_labels import naming_column, rival_columns, rival_files
+from scope_flwr.data.tables.rival_labels import (
+    may_hold_labels,
+    naming_column,
+    path_advice,
+    rival_columns,
+    rival_files,
+)
 from scope_flwr.data.tables.roles import PLAIN_NAMES, named_roles
 from scope_flwr.data.tables.table import TextTable, read_tables
 from scope_flwr.data.text import peek
@@ -52,8 +57,9 @@ class FolderTables:
         self._stems = ImagesByName(
             self._images_near if options.data_dir else lambda: listing.images
         )
-        beside_images = {path.with_suffix("") for path in listing.images} if listing.tables else ()
-        self._paths = [path for path in listing.tables if path.with_suffix("") not in beside_images]
+        tables = table_files(listing)
+        beside_images = {path.with_suffix("") for path in listing.images} if tables else ()
+        self._paths = [path for path in tables if path.with_suffix("") not in beside_images]
         self._others = listing.others
         self._outputs: set[Path] = set()  # saved predictions, which are no labels
         self.has_failed = False

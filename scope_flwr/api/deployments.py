@@ -74,7 +74,7 @@ def run_deployed(
                 watcher.show(link.sites())
             return over
 
-        config = {"resume": str(folder.path), "launched_in": str(Path.cwd())}
+        config = {"resume": str(folder.path)}
         with _stopping(cli, port):
             cli.run(App("scope_flwr.server_app:app", config), folder.log, is_over, link.is_alive)
 

@@ -187,7 +187,7 @@ def ping(
     node: Annotated[bool, typer.Option("--node", help="Check this site's node too.")] = False,
 ) -> None:
     """Check that the SuperLink answers, with the right certificate."""
-    from scope_flwr.deploy.gate import MOST_AHEAD, MOST_BEHIND
+    from scope_flwr.flower.private.node_auth import MOST_AHEAD, MOST_BEHIND
 
     is_site = node or (folder / NODE_CONFIG).exists()
     bundle = Bundle.open(folder, "site" if is_site else "coordinator")

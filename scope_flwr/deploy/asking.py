@@ -5,21 +5,14 @@ from collections.abc import Callable
 
 from flwr.app import Message
 from flwr.common import FitIns, FitRes
-from flwr.common.constant import ErrorCode
 
 from scope_flwr.config import Settings
 from scope_flwr.flower.messages import Mailbox, failure, result_of
+from scope_flwr.flower.private.error_codes import LOST_CODES
 
 LOST = "The connection to it was lost, or its process died."
 RETURN_SECONDS = 30  # for which an exchange waits for a lost node, even if it has its quorum
 MOST_LOSSES = 3  # of one request, which may itself be what kills the node
-
-_LOST_CODES = (
-    ErrorCode.MESSAGE_UNAVAILABLE,
-    ErrorCode.REPLY_MESSAGE_UNAVAILABLE,
-    ErrorCode.NODE_UNAVAILABLE,
-    ErrorCode.CLIENT_APP_CRASHED,
-)
 
 
 def ask(
@@ -48,7 +41,7 @@ def ask(
 
 
 def _is_lost(reply: Message | None) -> bool:
-    return reply is not None and reply.has_error() and reply.error.code in _LOST_CODES
+    return reply is not None and reply.has_error() and reply.error.code in LOST_CODES
 
 
 def _is_back(mailbox: Mailbox, node: int, until: float) -> bool:

@@ -7,16 +7,11 @@ sees at once.
 """
 
 import time
-from contextlib import suppress
 from dataclasses import dataclass, field
-
-from flwr.proto import fleet_pb2 as fleet
-from flwr.proto.message_pb2 import ObjectTree
-from flwr.server.superlink.linkstate import LinkState
-from flwr.supercore.inflatable.inflatable_object import iterate_object_tree
-from google.protobuf.message import DecodeError
+from typing import Any
 
 from scope_flwr.flower.fleet import HEARTBEAT_SECONDS, PROMISED_SECONDS
+from scope_flwr.flower.private.link_state import LinkState, announced_reply, pulled_requests
 
 # A process that has been silent for so long gives way to another with the same key.
 REPLACEABLE_SECONDS = 2 * HEARTBEAT_SECONDS
@@ -28,7 +23,7 @@ class _Connection:
     process: str
     heard: float = field(default_factory=time.monotonic)
     request: str | None = None  # the id of the message in hand
-    reply: ObjectTree | None = None  # once the node has announced it
+    reply: Any = None  # the list of its parts, once the node has announced them
 
 
 class Connections:
@@ -45,8 +40,7 @@ class Connections:
             if is_alive and before.process != process:
                 return False
             self.withdraw_if_unanswered(key)
-        if node := self._flower.get_node_id_by_public_key(key):
-            self._flower.deactivate_node(node)  # or Flower would refuse it for up to 30 s
+        self._flower.disconnect(key)
         self._by_key[key] = _Connection(process)
         return True
 
@@ -64,27 +58,19 @@ class Connections:
     def note_request(self, key: bytes, pulled: bytes) -> None:
         """`pulled` is Flower's answer to the node's call for a message."""
         if own := self._by_key.get(key):
-            for message in fleet.PullMessagesResponse.FromString(pulled).messages_list:
-                own.request, own.reply = message.metadata.message_id, None
+            for request in pulled_requests(pulled):
+                own.request, own.reply = request, None
 
     def note_reply(self, key: bytes, pushed: bytes) -> None:
         """`pushed` is the call with which the node announces the objects of its reply."""
-        with suppress(DecodeError, LookupError):  # Flower refuses such a call too
-            trees = fleet.PushMessagesRequest.FromString(pushed).message_object_trees
-            self._by_key[key].reply = trees[0]
+        if (own := self._by_key.get(key)) and (reply := announced_reply(pushed)) is not None:
+            own.reply = reply
 
     def withdraw_if_unanswered(self, key: bytes) -> None:
-        own, store = self._by_key.get(key), self._flower.object_store
-        if own is None or own.request is None:
-            return
-        request, reply, own.request, own.reply = own.request, own.reply, None, None
-        if reply and all(store.get(part.object_id) for part in iterate_object_tree(reply)):
-            return
-        # Where the server has taken the reply already, there is nothing left to delete.
-        self._flower.delete_messages({request})
-        store.delete(request)
-        if reply:
-            store.delete(reply.object_id)
+        own = self._by_key.get(key)
+        if own and own.request is not None:
+            request, reply, own.request, own.reply = own.request, own.reply, None, None
+            self._flower.withdraw(request, reply)
 
     def withdraw_from_the_silent(self) -> None:
         """Once an upload has begun, Flower no longer looks whether its node is still there."""

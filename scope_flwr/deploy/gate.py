@@ -1,7 +1,5 @@
 """The coordinator's public port. It lets only the sites' own fleet calls through to Flower."""
 
-import base64
-import datetime
 import json
 import re
 import time
@@ -10,18 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import pydantic
-from flwr.common.constant import SYSTEM_TIME_TOLERANCE, TIMESTAMP_HEADER, TIMESTAMP_TOLERANCE
-from flwr.supercore.constant import (
-    FLEET_HTTP_PUBLIC_KEY_HEADER,
-    FLEET_HTTP_SIGNATURE_HEADER,
-    FLWR_PACKAGE_NAME_METADATA_KEY,
-)
-from flwr.supercore.error import ApiErrorCode, FlowerError
-from flwr.supercore.primitives.asymmetric import (
-    bytes_to_public_key,
-    public_key_to_bytes,
-    verify_signature,
-)
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -31,6 +17,8 @@ from scope_flwr.deploy.connections import GONE_SECONDS, Connections
 from scope_flwr.deploy.status import Activity, SiteStatus
 from scope_flwr.errors import ScopeError
 from scope_flwr.flower.fleet import ACTIVITY_HEADER, PROCESS_HEADER
+from scope_flwr.flower.private import node_auth
+from scope_flwr.flower.private.node_auth import MOST_AHEAD, MOST_BEHIND
 from scope_flwr.flower.processes import OPERATOR_HEADER, RELEASE_HEADER
 from scope_flwr.privacy.identity import read_public_key
 
@@ -43,8 +31,6 @@ NODE_PATHS = frozenset(
     )
 )
 
-# In seconds, of a node's clock, as Flower has it.
-MOST_AHEAD, MOST_BEHIND = SYSTEM_TIME_TOLERANCE, TIMESTAMP_TOLERANCE + SYSTEM_TIME_TOLERANCE
 _VERSION = r"[0-9][0-9A-Za-z.+]{0,30}"  # a site's words are shown in a terminal
 
 
@@ -70,7 +56,7 @@ class Members:
         names = {}
         for path, _ in stamps:
             try:
-                self._register(key := public_key_to_bytes(read_public_key(path)))
+                self._register(key := node_auth.key_bytes(read_public_key(path)))
                 names[key] = path.stem
             except ScopeError as error:
                 self._log(f"Warning: {error}")
@@ -79,15 +65,9 @@ class Members:
 
     def admit(self, headers: Mapping[str, str]) -> str:
         """Flower checks the same again, but only after it has read the whole request."""
-        try:
-            key = base64.b64decode(headers[FLEET_HTTP_PUBLIC_KEY_HEADER], validate=True)
-            signature = base64.b64decode(headers[FLEET_HTTP_SIGNATURE_HEADER], validate=True)
-            site, stamp = self._names[key], headers[TIMESTAMP_HEADER]
-            if not verify_signature(bytes_to_public_key(key), stamp.encode(), signature):
-                raise ValueError
-            ahead = datetime.datetime.fromisoformat(stamp).timestamp() - time.time()
-        except (KeyError, ValueError):
-            raise Refusal("Its key is not one of the sites'. `deploy add-site` adds it.") from None
+        if (signed := node_auth.signer(headers, self._names)) is None:
+            raise Refusal("Its key is not one of the sites'. `deploy add-site` adds it.")
+        site, ahead = self._names[signed[0]], signed[1]
         if not -MOST_BEHIND < ahead < MOST_AHEAD:
             how = "ahead of" if ahead > 0 else "behind"
             cause = (
@@ -145,7 +125,7 @@ class Gate:
     async def _pass_on(self, site: str, scope: Scope, receive: Receive, send: Send) -> None:
         """Let Flower answer, and keep track of what goes by."""
         headers, connections = Headers(scope=scope), self._connections
-        key = base64.b64decode(headers[FLEET_HTTP_PUBLIC_KEY_HEADER])
+        key = node_auth.claimed_key(headers)
         call, process = scope["path"].rpartition("/")[2], headers.get(PROCESS_HEADER, "")
         enter = connections.join if call == "activate-node" else connections.hear
         if not enter(key, process):
@@ -198,11 +178,9 @@ def _other_release(headers: Mapping[str, str]) -> str:
 
 
 def _refusal(cause: str, headers: Mapping[str, str]) -> Response:
-    if ACTIVITY_HEADER in headers or FLWR_PACKAGE_NAME_METADATA_KEY not in headers:
+    if ACTIVITY_HEADER in headers or not node_auth.uses_flowers_client(headers):
         return PlainTextResponse(cause, 401)
-    # Flower's own node shows the text only of an error in Flower's form.
-    error = FlowerError(ApiErrorCode.RUNTIME_VERSION_INCOMPATIBLE, cause, cause)
-    return JSONResponse(error.to_json("The coordinator refuses this node."), 412)
+    return JSONResponse(node_auth.as_flower_error(cause), 412)
 
 
 def _activity(headers: Mapping[str, Any]) -> Activity:

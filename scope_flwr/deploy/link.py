@@ -10,7 +10,6 @@ import sys
 from pathlib import Path
 
 import uvicorn
-from flwr.common.constant import NOOP_ACCOUNT_NAME, NOOP_FLWR_AID
 
 from scope_flwr.deploy import status
 from scope_flwr.deploy.bundles import SERVER_CERTIFICATE, SERVER_KEY, Bundle, address
@@ -18,6 +17,8 @@ from scope_flwr.deploy.connections import Connections
 from scope_flwr.deploy.gate import Gate, Members
 from scope_flwr.deploy.logs import log_line
 from scope_flwr.flower import hosting
+from scope_flwr.flower.private.link_state import LinkState
+from scope_flwr.flower.private.superlink import superlink_app
 from scope_flwr.flower.processes import free_port
 
 LOG_NAME = "link.log"
@@ -29,18 +30,14 @@ async def serve(bundle: Bundle, state: Path, bind: str) -> None:
         log_line(state / LOG_NAME, text)
         print(text, flush=True)
 
-    app = hosting.superlink_app(port := free_port())
+    app = superlink_app(port := free_port())
     os.environ[status.PORT_VARIABLE] = str(port)  # the server of each run inherits it
-    flower = app.state.linkstate_factory.state()
-
-    def register(key: bytes) -> None:
-        if flower.get_node_id_by_public_key(key) is None:
-            flower.create_node(NOOP_FLWR_AID, NOOP_ACCOUNT_NAME, key, 0)
+    flower = LinkState(app)
 
     async def sites() -> dict[str, status.SiteStatus]:
         return members.statuses()
 
-    members = Members(bundle.path / "nodes", register, log)
+    members = Members(bundle.path / "nodes", flower.register, log)
     members.refresh()
     app.get(status.PATH)(sites)
     files = {

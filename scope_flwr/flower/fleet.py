@@ -4,7 +4,6 @@ That one downloads each run's code, opens a local port and starts a process for 
 This one only takes messages and hands them to a function.
 """
 
-import functools
 import json
 import secrets
 import threading
@@ -12,34 +11,14 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import httpx
 from cryptography.hazmat.primitives.asymmetric import ec
 from flwr.app import Message
-from flwr.app.message import remove_content_from_message
-from flwr.common.serde import message_to_proto
-from flwr.proto import fleet_pb2 as fleet
-from flwr.proto.heartbeat_pb2 import SendNodeHeartbeatRequest
-from flwr.proto.message_pb2 import PushObjectResponse
-from flwr.proto.node_pb2 import Node
-from flwr.supercore.constant import OBJECT_PUSH_SESSION_TTL_SECONDS
-from flwr.supercore.inflatable import inflatable_protobuf_utils as calls
-from flwr.supercore.inflatable import inflatable_utils as objects
-from flwr.supercore.inflatable.inflatable_object import (
-    get_all_nested_objects,
-    get_object_tree,
-    no_object_id_recompute,
-)
-from flwr.supercore.interceptors.http.runtime_version import RuntimeVersionHttpInterceptor
-from flwr.supercore.primitives.asymmetric import public_key_to_bytes
-from flwr.supercore.protobuf.constants import PROTOBUF_MEDIA_TYPE
-from flwr.supernode.fleet_http_client import FleetHttpClient
-from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
-from google.protobuf.message import DecodeError
 
 import scope_flwr
 from scope_flwr import activity
+from scope_flwr.flower.private.fleet_client import CALL_FAILURES, FleetClient, UnreadableAnswer
 from scope_flwr.flower.processes import RELEASE_HEADER
 
 ACTIVITY_HEADER = "scope-activity"
@@ -55,62 +34,32 @@ _PROXY_CODES = (
 )
 
 
-class _Unreadable(Exception):
-    """What came back is not what a SuperLink sends."""
-
-
-_FAILURES = (httpx.HTTPError, objects.ObjectPullError, objects.ObjectPushError, _Unreadable)
-
-
-class _Client(FleetHttpClient):
-    """Flower's client, but it talks to the one address, and says who is calling."""
-
-    def __init__(self, base_url: str, **options: Any) -> None:
-        super().__init__(base_url, **options)
-        self._client.follow_redirects = False  # one could lead anywhere, and out of TLS
-        self._process = secrets.token_hex(8)
-        self.release_there: str | None = None
-
-    def _send(self, context: Any, *, stream: bool = False) -> httpx.Response:
-        request = context.request
-        request.headers[ACTIVITY_HEADER] = json.dumps(activity.now())
-        request.headers[PROCESS_HEADER] = self._process
-        request.headers[RELEASE_HEADER] = scope_flwr.__version__
-        if context.rpc_method.endswith("/PushObject"):
-            # The wait for the answer begins while the chunk still lies in this machine's buffers.
-            request.extensions["timeout"]["read"] = OBJECT_PUSH_SESSION_TTL_SECONDS
-        response = super()._send(context, stream=stream)
-        if response.is_success:
-            if response.headers.get("content-type") != PROTOBUF_MEDIA_TYPE:
-                raise _Unreadable
-            self.release_there = response.headers.get(RELEASE_HEADER)
-        return response
-
-    def _unary_unary(self, **call: Any) -> Any:
-        try:
-            return super()._unary_unary(**call)
-        except ValueError as error:  # Flower's word for bytes that are not protobuf
-            raise _Unreadable from error
-
-
 class FleetNode:
+    """A node that stays connected to a SuperLink, and answers its requests one at a time.
+
+    Args:
+        address: The SuperLink's host and port.
+        authority: The file with the certificate of the authority that signed the SuperLink's.
+        key: The node's private key.
+        log: Gets a sentence whenever the state of the connection changes.
+    """
+
     def __init__(
         self,
         address: str,
         authority: Path,
         key: ec.EllipticCurvePrivateKey,
-        say: Callable[[str], None],
+        log: Callable[[str], None],
     ) -> None:
-        interceptors: list[Any] = [
-            RuntimeVersionHttpInterceptor(component_name="SuperNode"),
-            NodeAuthHttpInterceptor(key, key.public_key()),
-        ]
-        self._client = _Client.from_server_address(
-            address, False, authority.read_bytes(), interceptors
-        )
-        self._address, self._key, self._say = address, public_key_to_bytes(key.public_key()), say
-        self._node: Node | None = None
-        self._said = ""
+        fixed = {PROCESS_HEADER: secrets.token_hex(8), RELEASE_HEADER: scope_flwr.__version__}
+
+        def headers() -> dict[str, str]:
+            return fixed | {ACTIVITY_HEADER: json.dumps(activity.now())}
+
+        self._client = FleetClient(address, authority.read_bytes(), key, headers, self._wait_out)
+        self._address, self._log = address, log
+        self._node: int | None = None  # its id, while it is connected
+        self._last_logged = ""
 
     def serve(self, answer: Callable[[Message], Message], can_go_on: Callable[[], bool]) -> None:
         """Serve until `can_go_on`, which is asked after each reply has left, says no.
@@ -128,133 +77,75 @@ class FleetNode:
                             return
                     # The stages of an exchange follow each other closely.
                     time.sleep(min(0.02 + (time.monotonic() - busy) / 10, 1))
-                except _FAILURES as error:
-                    self._after(error)
+                except CALL_FAILURES as error:
+                    self._report_and_pause(error)
         finally:
-            if node := self._node:  # so that it can come back at once
-                self._node = None
-                with suppress(*_FAILURES):
-                    self._client.DeactivateNode(fleet.DeactivateNodeRequest(node_id=node.node_id))
+            node, self._node = self._node, None
+            if node is not None:
+                with suppress(*CALL_FAILURES):
+                    self._client.leave(node)
 
     def _serve_one(self, answer: Callable[[Message], Message]) -> bool:
         if self._node is None:
-            hello = fleet.ActivateNodeRequest(
-                public_key=self._key, heartbeat_interval=PROMISED_SECONDS
-            )
-            self._node = Node(node_id=self._client.ActivateNode(hello).node_id)
-        waiting = self._client.PullMessages(fleet.PullMessagesRequest(node=self._node))
-        self._tell(f"Connected to {self._address}.{_mismatch(self._client.release_there)}")
-        for envelope, tree in zip(
-            waiting.messages_list, waiting.message_object_trees, strict=False
-        ):
+            self._node = self._client.join(PROMISED_SECONDS)
+        waiting = self._client.waiting(node := self._node)
+        release = self._client.last_headers.get(RELEASE_HEADER)
+        self._tell(f"Connected to {self._address}.{_mismatch(release)}")
+        for handle in waiting:
             with activity.doing("receiving"):
-                request = self._received(self._node, envelope.metadata.run_id, tree)
-            request.metadata.__dict__["_message_id"] = envelope.metadata.message_id
+                request = self._client.download(node, handle)
             reply = answer(request)
             with activity.doing("sending"):
-                self._send(self._node, reply)
-        return bool(waiting.messages_list)
-
-    def _received(self, node: Node, run: int, tree: Any) -> Message:
-        pull, confirm = map(
-            self._patient, (self._client.PullObject, self._client.ConfirmMessageReceived)
-        )
-        try:
-            return objects.pull_and_inflate_object_from_tree(
-                tree,
-                calls.make_pull_object_fn_protobuf(pull, node, run),
-                calls.make_confirm_message_received_fn_protobuf(confirm, node, run),
-                return_type=Message,
-                initial_backoff=0.05,
-            )
-        except (ValueError, TypeError, LookupError, DecodeError, RecursionError) as error:
-            raise _Unreadable from error
-
-    def _send(self, node: Node, reply: Message) -> None:
-        with no_object_id_recompute():
-            reply.metadata.__dict__["_message_id"] = reply.object_id
-            envelope = fleet.PushMessagesRequest(
-                node=node,
-                messages_list=[message_to_proto(remove_content_from_message(reply))],
-                message_object_trees=[get_object_tree(reply)],
-            )
-            wanted = self._patient(self._client.PushMessages)(envelope)
-            push = calls.make_push_object_fn_protobuf(
-                self._push_object, node, reply.metadata.run_id, wanted.session_id
-            )
-            ids = set(wanted.objects_to_push)
-            objects.push_objects(get_all_nested_objects(reply), push, object_ids_to_push=ids)
-
-    def _push_object(self, request: Any) -> Any:
-        try:
-            return self._client.PushObject(request)
-        except httpx.HTTPError as error:
-            self._wait_out(error)
-        # The SuperLink may have the object already, if only its answer was lost, and it then says
-        # "not stored". If the object does prove to be missing, the request is sent again.
-        self._patient(self._client.PushObject)(request)
-        return PushObjectResponse(stored=True)
-
-    def _patient(self, call: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        """A round's work must not be lost to a short cut in the line."""
-
-        @functools.wraps(call)
-        def patiently(request: Any) -> Any:
-            while True:
-                try:
-                    return call(request)
-                except httpx.HTTPError as error:
-                    self._wait_out(error)
-
-        return patiently
+                self._client.upload(node, reply)
+        return bool(waiting)
 
     def _wait_out(self, error: httpx.HTTPError) -> None:
         """Pause after a failure of the line, and raise any other."""
-        if not _is_of_the_line(error):
+        if not _is_outage(error):
             raise error
-        self._after(error)
+        self._report_and_pause(error)
 
     def _beat(self) -> None:
         while True:
             time.sleep(HEARTBEAT_SECONDS)
-            if node := self._node:
-                beat = SendNodeHeartbeatRequest(node=node, heartbeat_interval=PROMISED_SECONDS)
-                with suppress(*_FAILURES):  # the main thread will meet the same, and say it
-                    self._client.SendNodeHeartbeat(beat)
+            if (node := self._node) is not None:
+                with suppress(*CALL_FAILURES):  # The main thread will meet the same, and log it.
+                    self._client.beat(node, PROMISED_SECONDS)
 
-    def _after(self, error: Exception) -> None:
+    def _report_and_pause(self, error: Exception) -> None:
         response = error.response if isinstance(error, httpx.HTTPStatusError) else None
         code = response.status_code if response is not None else 0
-        if _is_of_the_line(error):
+        has_joined = self._node is not None
+        if _is_outage(error):
             cause = f"status {code}" if code else str(error) or type(error).__name__
             self._tell(f"Cannot reach {self._address}: {cause}. Trying on.")
-        elif isinstance(error, _Unreadable) or httpx.codes.is_redirect(code):
+        elif isinstance(error, UnreadableAnswer) or httpx.codes.is_redirect(code):
             what = "a redirect, which a node never follows" if code else "what a node cannot read"
             self._tell(f"{self._address} answers with {what}. Is a proxy in the way? Trying on.")
         elif response is not None and _is_refusal(response):
             self._node = None
             self._tell(f"The coordinator refuses this node. {_printable(response.text)}")
-        elif code in (httpx.codes.UNAUTHORIZED, httpx.codes.CONFLICT) and self._node:
+        elif code in (httpx.codes.UNAUTHORIZED, httpx.codes.CONFLICT) and has_joined:
             self._node = None  # a SuperLink that was started again knows it by another number
             self._tell("Joining again.")
-        elif code in (httpx.codes.CONFLICT, httpx.codes.PRECONDITION_FAILED) and not self._node:
+        elif code in (httpx.codes.CONFLICT, httpx.codes.PRECONDITION_FAILED) and not has_joined:
             self._tell(
                 "The coordinator counts this site as connected already. After a crash that lasts "
                 "a few seconds. If it goes on, another node has this key."
             )
-        elif not code or (code == httpx.codes.FORBIDDEN and self._node):
+        elif not code or (code == httpx.codes.FORBIDDEN and has_joined):
             self._tell("A message was dropped: its run has ended, or no longer waits for it.")
         else:
             self._tell(f"{self._address} answers with status {code}. Trying on.")
         time.sleep(RETRY_SECONDS)
 
     def _tell(self, text: str) -> None:
-        if text != self._said:
-            self._say(text)
-        self._said = text
+        if text != self._last_logged:
+            self._log(text)
+        self._last_logged = text
 
 
-def _is_of_the_line(error: Exception) -> bool:
+def _is_outage(error: Exception) -> bool:
     if isinstance(error, httpx.HTTPStatusError):
         return error.response.status_code in _PROXY_CODES
     return isinstance(error, httpx.TransportError)

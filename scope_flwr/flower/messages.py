@@ -11,13 +11,13 @@ from typing import Any
 
 from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, MessageType, RecordDict
 from flwr.common import Code, FitIns, FitRes, Parameters, Status
-from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
 import scope_flwr
 from scope_flwr.config import Settings
 from scope_flwr.errors import UNREADABLE_REPLY
 from scope_flwr.flower import wording
+from scope_flwr.flower.private.error_codes import APP_FAILED
 
 REMIND_SECONDS = 300
 
@@ -89,7 +89,7 @@ def replied(request: Message, answer: Callable[[FitIns], FitRes]) -> Message:
     if request.has_content() and "fitins.parameters" in request.content:
         # A server of release 0.1.0 cannot read our replies, but it shows an error's text.
         cause = f"It runs scope-flwr {scope_flwr.__version__}. {result.status.message}"
-        return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, cause), reply_to=request)
+        return Message(Error(APP_FAILED, cause), reply_to=request)
     return Message(reply_content(result), reply_to=request)
 
 

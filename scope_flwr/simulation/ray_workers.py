@@ -11,14 +11,13 @@ import ray
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.common import FitIns, FitRes, Parameters
-from flwr.server.superlink.fleet.vce.backend.raybackend import RayBackend
-from flwr.supercore.task_identity import TaskIdentity
 
 from scope_flwr.config import Settings
 from scope_flwr.errors import WORKER_DIED, ScopeError
 from scope_flwr.flower import wording
 from scope_flwr.flower.environment import cluster_address
 from scope_flwr.flower.messages import addressed, failure, request, result_of, within
+from scope_flwr.flower.private.ray_pool import start_pool
 from scope_flwr.simulation.resources import Shares
 
 WARM_UP_SECONDS = 3600
@@ -26,7 +25,6 @@ WARM_UP_SECONDS = 3600
 
 class RayWorkers:
     def __init__(self, shares: Shares) -> None:
-        TaskIdentity.run_id = TaskIdentity.node_id = TaskIdentity.task_id = 1
         if not cluster_address():
             # Flower fills Ray's resources with workers. Ray would count GPUs by other means.
             ray.init(
@@ -36,9 +34,7 @@ class RayWorkers:
                 include_dashboard=False,
                 logging_level=logging.WARNING,
             )
-        each = {"num_cpus": shares.cpus, "num_gpus": shares.gpus}
-        self._backend = RayBackend({"client_resources": {**each}})
-        self._backend.build(_client_app)
+        self._backend = start_pool(_client_app, shares.cpus, shares.gpus)
         self._idle = threading.Semaphore(self._backend.num_workers)
 
     def warm_up(self, settings: Settings) -> None:
@@ -59,8 +55,7 @@ class RayWorkers:
         return result_of(reply, timeout)
 
     def _process(self, number: int, message: Message) -> Message:
-        node = {"partition-id": number, "num-partitions": 0}
-        context = Context(1, number, {**node}, RecordDict(), {})
+        context = Context(1, number, {"partition-id": number}, RecordDict(), {})
         with self._idle:
             return self._backend.process_message(message, context)[0]
 

@@ -7,9 +7,8 @@ import numpy as np
 from scope_flwr.config import VIT, Settings
 from scope_flwr.config.groups.run import CLASSIFICATION
 from scope_flwr.data.catalog import Catalog
-from scope_flwr.errors import ScopeError
 from scope_flwr.federation.coordinator import Coordinator, coordinate
-from scope_flwr.federation.plan import Plan, catalog_of, count_clients, make_plan, site_domains
+from scope_flwr.federation.plan import Plan, catalog_of, make_plan
 from scope_flwr.simulation.forecast import forecast
 from scope_flwr.simulation.held_out import HeldOutDomain
 from scope_flwr.simulation.site_scores import score_sites
@@ -22,23 +21,6 @@ from scope_flwr.tasks import TASKS
 from scope_flwr.training.runtime import backbone_of
 
 LONG_TEST = 1000  # images, whose scoring can keep a CPU silent for minutes
-
-
-def fit_to_nodes(settings: Settings, catalog: Catalog, nodes: int) -> Settings:
-    """Refuse a wrong number of nodes. The demo instead trains on as many domains as fit."""
-    domains = site_domains(settings, catalog)
-    clients = count_clients(settings, catalog)
-    if nodes == clients or not domains:
-        return settings
-    fitting, spare = divmod(nodes, settings.clients_per_domain)
-    by_domain = settings.partition == "domain" and not settings.source_domains
-    if settings.dataset == "demo" and by_domain and nodes < clients and not spare:
-        print(f"With {nodes} nodes the demo trains on {' and '.join(domains[:fitting])} only.")
-        return settings.replace(source_domains="+".join(domains[:fitting]))
-    raise ScopeError(
-        f"This run has {clients} clients, but the federation has {nodes} nodes. "
-        f"Add --federation-config 'num-supernodes={clients}' to `flwr run`."
-    )
 
 
 def simulate(

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Self
 
 from scope_flwr.config import Settings
+from scope_flwr.config.extensions import code_named_by
 from scope_flwr.errors import ScopeError
 from scope_flwr.files import write_json
 from scope_flwr.flower.environment import private_environment
@@ -27,9 +28,9 @@ class Runner:
         self.scratch = new_scratch()
         # The launcher fetches the weights and the data, so the runs need no hub.
         environment = private_environment(self.scratch) | {"HF_HUB_OFFLINE": "1"}
-        if any(settings.has_own_rule for settings in runs):
-            paths = [environment.get("PYTHONPATH"), str(Path.cwd())]
-            environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+        if any(code_named_by(settings.as_dict()) for settings in runs):
+            # A module that the launcher could import must be found from another folder too.
+            environment["PYTHONPATH"] = os.pathsep.join(str(Path(p).absolute()) for p in sys.path)
         start = {"settings": runs[0].as_dict(), "shares": dataclasses.asdict(shares)}
         write_json(self.scratch / START, start)
         command = [sys.executable, "-m", "scope_flwr.simulation.run_queue"]

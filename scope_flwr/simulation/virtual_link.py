@@ -44,7 +44,7 @@ class VirtualNodes:
         return cls(mailbox, nodes)
 
     def send(self, number: int, ins: FitIns, timeout: float) -> FitRes:
-        reply = self.mailbox.send(self.ids[number], ins, timeout)
+        reply = self.mailbox.send(self.ids[number % len(self.ids)], ins, timeout)
         # Flower never replaces a dead worker, so whatever the quorum this federation is spent.
         if reply and reply.has_error() and wording.worker_died(reply.error.reason):
             raise ScopeError(WORKER_DIED)

@@ -19,9 +19,10 @@ from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 from scope_flwr.deploy import daemons, node
 from scope_flwr.deploy.bundles import Bundle
 from scope_flwr.deploy.status import ask_statuses
-from scope_flwr.flower import hosting, own_user
+from scope_flwr.flower import own_user
 from scope_flwr.flower.environment import private_environment
 from scope_flwr.flower.flower_run import FlowerCli
+from scope_flwr.flower.private.superlink import superlink_app
 from scope_flwr.privacy.identity import new_key, read_private_key
 from scope_flwr.store.folder import RunFolder
 from tests.deploy.helpers import Federation, audit_of, deployed, write_sites
@@ -106,7 +107,7 @@ def test_a_connection_is_known_as_this_users_only_while_it_is_open(ask):
 @with_real_processes
 def test_the_public_port_refuses_every_call_but_the_nodes(federation, harmless, tmp_path):
     address, authority = f"127.0.0.1:{federation.port}", federation.bundle.authority
-    paths = set(hosting.superlink_app(1).openapi()["paths"]) - {"/health"}
+    paths = set(superlink_app(1).openapi()["paths"]) - {"/health"}
     closed = {path for path in paths if not re.match("/v1/fleet/(?!(un)?register|get-)", path)}
     assert all(
         any(word in path for path in closed)

@@ -15,7 +15,6 @@ from flwr.app.message import make_message
 from flwr.common import FitIns, Parameters
 from flwr.common.constant import ErrorCode
 from flwr.proto import fleet_pb2
-from flwr.proto.node_pb2 import Node
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
 import scope_flwr
@@ -117,9 +116,9 @@ def test_a_node_that_cannot_go_on_sends_its_reply_and_then_signs_off(bundles, mo
     calls = []
     key = read_private_key(bundles / "sites/a/node.key")
     node = fleet.FleetNode("127.0.0.1:8000", bundles / "sites/a/ca.crt", key, print)
-    node._node = Node(node_id=7)
+    node._node = 7
     monkeypatch.setattr(node, "_serve_one", lambda answer: not calls.append("replied"))
-    monkeypatch.setattr(node._client, "DeactivateNode", lambda request: calls.append("left"))
+    monkeypatch.setattr(node._client, "leave", lambda node: calls.append("left"))
     node.serve(None, lambda: len(calls) < 2)
     assert calls == ["replied", "replied", "left"]
 
@@ -168,9 +167,7 @@ def test_a_run_says_why_the_gate_refused_a_site(sites, monkeypatch, silent_secon
 
 
 def test_a_key_passes_to_another_process_only_once_the_first_is_silent(monkeypatch):
-    known = connections.Connections(
-        SimpleNamespace(get_node_id_by_public_key=lambda key: None, object_store=None)
-    )
+    known = connections.Connections(SimpleNamespace(disconnect=lambda key: None))
     monkeypatch.setattr(connections, "REPLACEABLE_SECONDS", 3600)
     assert known.join(b"key", "first") and known.join(b"key", "first")
     assert not known.join(b"key", "second") and not known.hear(b"key", "second")

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import tomli_w
 import torch
 
 from scope_flwr.flower.processes import free_port
@@ -18,6 +19,12 @@ from tests.helpers import COMMAND, ROOT, arguments, command, running, same, tens
 from tests.processes import family_once_training, kept, start
 
 pytestmark = pytest.mark.flower
+
+
+@pytest.fixture(scope="module")
+def plain_loop(run):
+    """The tensors that `scope-flwr run` and `flwr run .` must both give, byte for byte."""
+    return tensors(run(comm=3))
 
 
 def test_the_demo_with_pretrained_weights_then_predict(tmp_path):
@@ -35,7 +42,7 @@ def test_the_demo_with_pretrained_weights_then_predict(tmp_path):
     )
 
 
-def test_two_at_once_and_three_clients_on_one_actor_match_a_plain_loop(tiny, run, tmp_path):
+def test_two_at_once_and_three_clients_on_one_actor_match_a_plain_loop(tiny, plain_loop, tmp_path):
     """The plain loop's private trunks are checked in test_simulation.py."""
     settings = tiny | {"comm": 3, "parallel_clients": 1}
     launchers = [
@@ -49,7 +56,7 @@ def test_two_at_once_and_three_clients_on_one_actor_match_a_plain_loop(tiny, run
     assert "Lower lr" in bad and "Traceback" not in bad
     assert not running(family)
 
-    assert same(tensors(RunFolder(tmp_path / "good")), tensors(run(comm=3)))
+    assert same(tensors(RunFolder(tmp_path / "good")), plain_loop)
 
 
 @pytest.mark.parametrize(
@@ -72,17 +79,16 @@ def test_a_signal_leaves_no_process_or_scratch_folder(tiny, tmp_path, number):
 
 
 @pytest.mark.slow
-def test_plain_flwr_run_with_the_default_two_nodes(tiny, tmp_path):
-    demo = f"model='{tiny['model']}' comm=1 output_dir='{tmp_path}/demo'"
-    other = f"dataset='{tiny['dataset']}' test_domain='grey'"
-    script = "; ".join(f'flwr run "{ROOT}" --stream -c "{config}"' for config in (demo, other))
+def test_plain_flwr_run_gives_the_tensors_of_our_command(tiny, plain_loop, tmp_path):
+    """Flower's default of two nodes serves the three clients."""
+    given = tiny | {"comm": 3, "output_dir": str(tmp_path / "out")}
+    (tmp_path / "config.toml").write_text(tomli_w.dumps(given))
     ports = {
         f"FLWR_LOCAL_{name}_API_PORT": str(free_port()) for name in ("SUPERLINK_HTTP", "CONTROL")
     }
-    with kept(script, **ports) as output:
+    with kept(f'flwr run "{ROOT}" --stream -c {tmp_path}/config.toml', **ports) as output:
         assert "held-out accuracy" in output, output
-        assert "--federation-config 'num-supernodes=3'" in output
-    assert len(RunFolder(tmp_path / "demo").result()["clients"]) == 2
+    assert same(tensors(RunFolder(tmp_path / "out")), plain_loop)
 
 
 @pytest.mark.slow

@@ -27,7 +27,7 @@ def overhead(given: Mapping[str, Any]) -> dict[str, Any]:
         folder = simulate(resolve({**given, "output_dir": scratch}))
         plain, events = _round_seconds(folder), _training_events(folder)
     seconds = [site["seconds"] for event in events for site in event["sites"].values()]
-    training, total = (sum(own[key] for own in seconds) for key in ("training", "total"))
+    training, total = (sum(of_site[key] for of_site in seconds) for key in ("training", "total"))
     return flower | {
         "settings": dict(given),
         "plain_round_seconds": plain,
@@ -77,14 +77,14 @@ def _launch(settings: Mapping[str, Any], watch_memory: bool) -> dict[str, Any]:
             if launcher.wait():
                 raise subprocess.CalledProcessError(launcher.returncode, words)
         result = folder.result() or {}
-        found = {
+        measured = {
             "clients": len(result["clients"]),
             "training_images": sum(client["train"] for client in result["clients"].values()),
             "round_seconds": _round_seconds(folder),
             "total_seconds": round(time.monotonic() - started, 1),
             "test_accuracy": result["test_accuracy"],
         }
-    return found | ({"peak_megabytes": memory} if watch_memory else {})
+    return measured | ({"peak_megabytes": memory} if watch_memory else {})
 
 
 def _training_events(folder: RunFolder) -> list[dict[str, Any]]:

@@ -30,7 +30,7 @@ def secure(given: Mapping[str, Any]) -> dict[str, Any]:
 
     Only without them are the bytes counted, both ways and with their headers.
     """
-    given, found = dict(given), {}
+    given, measured = dict(given), {}
     on_flower = given.pop("flower", "true") == "true"
     for name, mode in [("warm-up", {"comm": 0}), *MODES.items()]:  # the first fills the caches
         with tempfile.TemporaryDirectory() as scratch:
@@ -38,11 +38,13 @@ def secure(given: Mapping[str, Any]) -> dict[str, Any]:
             if name == "warm-up":
                 simulate(resolve(values))
             elif on_flower:
-                found[name] = {"seconds": scope_flwr.run(quiet=True, **values).result["seconds"]}
+                measured[name] = {"seconds": scope_flwr.run(quiet=True, **values).result["seconds"]}
             else:
-                found[name] = _counted(values)
-    ratios = {key: round(found["secure"][key] / own, 2) for key, own in found["clear"].items()}
-    return {"settings": given, **found, "secure_over_clear": ratios}
+                measured[name] = _counted(values)
+    ratios = {
+        key: round(measured["secure"][key] / clear, 2) for key, clear in measured["clear"].items()
+    }
+    return {"settings": given, **measured, "secure_over_clear": ratios}
 
 
 def _counted(values: dict[str, Any]) -> dict[str, float]:
@@ -60,8 +62,8 @@ def _counted(values: dict[str, Any]) -> dict[str, float]:
     with mock.patch.object(node, "answer", counting):
         started = time.monotonic()
         simulate(resolve(values))
-    found = {"seconds": time.monotonic() - started, "megabytes": sum(sizes.values()), **sizes}
-    return {key: round(value, 1) for key, value in found.items()}
+    measured = {"seconds": time.monotonic() - started, "megabytes": sum(sizes.values()), **sizes}
+    return {key: round(value, 1) for key, value in measured.items()}
 
 
 def exchange(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -70,12 +72,10 @@ def exchange(given: Mapping[str, Any]) -> dict[str, Any]:
     The images are tiny and few, and the model has its real size.
     """
     with tempfile.TemporaryDirectory() as scratch:
-        root, found = Path(scratch), {}
+        root, measured = Path(scratch), {}
         values = {"dataset": write_domains(root / "data"), "image_size": 28, "comm": 6, **given}
         with Federation(root, values, "abc") as federation:
-            federation.start_link()
-            for site in "abc":
-                federation.start_node(site)
+            federation.start_all()
             for name, mode in MODES.items():
                 words = arguments(deployed(values, **mode, output_dir=root / name))
                 command("deploy", "run", federation.coordinator, *words).check_returncode()
@@ -84,11 +84,11 @@ def exchange(given: Mapping[str, Any]) -> dict[str, Any]:
                     now["elapsed"] - before["elapsed"] - max(_work(now))
                     for before, now in itertools.pairwise(rounds)
                 ]
-                found[name] = {
+                measured[name] = {
                     "mean": round(statistics.fmean(beyond), 2),
                     "most": round(max(beyond), 2),
                 }
-    return {"settings": dict(given), "seconds_beyond_work": found}
+    return {"settings": dict(given), "seconds_beyond_work": measured}
 
 
 def _work(event: dict[str, Any]) -> list[float]:

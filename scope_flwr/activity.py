@@ -9,6 +9,16 @@ from typing import Any
 
 @dataclass
 class Pass:
+    """One stretch of work, such as a pass over the images, and how far it has got.
+
+    Attributes:
+        what: Its name, as the coordinator shows it.
+        total: The number of its steps, or 0 if they are not counted.
+        done: The steps that are finished. Whoever does the work raises this.
+        is_private: Whether only its name may be told.
+        started: When it began, by `time.monotonic`.
+    """
+
     what: str
     total: int
     done: int = 0
@@ -21,10 +31,10 @@ _passes: list[Pass] = []
 
 @contextmanager
 def doing(what: str, total: int = 0, *, private: bool = False) -> Iterator[Pass]:
-    """Raise the pass's `done` as the work goes on.
+    """Mark a block as a pass of `total` steps. Raise the pass's `done` as the work goes on.
 
-    Of a `private` pass only the name is told, and nothing of the passes inside it. Their pace
-    would show how many images each step of DP-SGD drew.
+    Of a `private` pass only the name is told, and nothing of the passes inside it. Their pace would
+    show how many images each step of DP-SGD drew.
     """
     _passes.append(current := Pass(what, total, is_private=private))
     try:
@@ -34,15 +44,15 @@ def doing(what: str, total: int = 0, *, private: bool = False) -> Iterator[Pass]
 
 
 def now() -> dict[str, Any]:
-    """The stage, and of its innermost counted pass the share done and the seconds left."""
+    """Return the present "stage", and for a counted pass its "share" done and "seconds_left"."""
     passes = list(_passes)  # another thread is at work
-    for depth, one in enumerate(passes, start=1):
-        if one.is_private:
+    for depth, current in enumerate(passes, start=1):
+        if current.is_private:
             return {"stage": ": ".join(outer.what for outer in passes[:depth])}
-    found: dict[str, Any] = {"stage": ": ".join(one.what for one in passes)}
-    for one in passes:
-        if one.total and one.done:
-            share = min(one.done / one.total, 1)
-            left = (time.monotonic() - one.started) * (1 - share) / share
-            found |= {"share": round(share, 2), "seconds_left": round(left)}
-    return found
+    report: dict[str, Any] = {"stage": ": ".join(current.what for current in passes)}
+    for current in passes:
+        if current.total and current.done:
+            share = min(current.done / current.total, 1)
+            left = (time.monotonic() - current.started) * (1 - share) / share
+            report |= {"share": round(share, 2), "seconds_left": round(left)}
+    return report

@@ -1,4 +1,4 @@
-"""Flower's ClientApp."""
+"""The ClientApp that `flwr run` loads, on a simulated node or on a real one."""
 
 import sys
 
@@ -14,15 +14,17 @@ app = ClientApp()
 
 @app.train()
 def train(message: Message, context: Context) -> Message:
+    """Answer one of the server's messages. Every exchange is sent as a `train` message."""
     if _is_virtual(context):
         return replied(message, virtual_node.answer)
     return replied(message, lambda ins: real_node.answer(ins, context.node_config))
 
 
 def _is_virtual(context: Context) -> bool:
-    """A virtual node reads and writes where its server says, which a real one must never do.
+    """Whether this is a simulated node, which uses the files and the code that its server names.
 
-    Flower's guides give real nodes a num-partitions too, so that key alone proves nothing.
+    A real node must never do that. Flower's guides give real nodes a num-partitions too, so that
+    key alone proves nothing.
     """
     in_ray = "ray" in sys.modules and sys.modules["ray"].is_initialized()
     return in_ray and "num-partitions" in context.node_config

@@ -1,11 +1,14 @@
-"""Import torch and timm in a process of our own, a quarter sooner."""
+"""Import torch and timm more quickly, in a process that we started ourselves."""
 
 import gc
 import sys
 
 
 def load_torch() -> None:
-    """Their objects last, so the collector need not search them, now or at the exit."""
+    """Import them with the garbage collector paused, and keep their objects out of its sight.
+
+    Those objects live as long as the process, so searching them would only cost time.
+    """
     if "timm" in sys.modules or not gc.isenabled():
         return
     gc.disable()

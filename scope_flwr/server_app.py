@@ -1,4 +1,4 @@
-"""Flower's ServerApp."""
+"""The ServerApps that Flower loads: one trains, and one evaluates at a deployment's sites."""
 
 import json
 from pathlib import Path
@@ -11,6 +11,7 @@ app = ServerApp()
 
 @app.main()
 def main(grid: Grid, context: Context) -> None:
+    """Do the run that the run config describes, or resume the one in its `resume` folder."""
     # Imported here, so that Ray starts while torch loads.
     from scope_flwr.config import resolve
     from scope_flwr.deploy.server import deploy
@@ -49,7 +50,7 @@ def evaluate(grid: Grid, context: Context) -> None:
 
     folder, outcome, *options = json.loads(str(context.run_config["order"]))
     try:
-        found = SiteEvaluation(RunFolder(Path(folder)), *options).do(Mailbox(grid, 0.5)).as_json()
+        content = SiteEvaluation(RunFolder(Path(folder)), *options).do(Mailbox(grid, 0.5)).as_json()
     except ScopeError as error:
-        found = {"error": str(error)}
-    write_json(Path(outcome), found, flat_lists=True)
+        content = {"error": str(error)}
+    write_json(Path(outcome), content, flat_lists=True)

@@ -86,7 +86,11 @@ def evaluate_deployed(
     sensitivity: float | None,
     positive: str | None,
 ) -> Evaluation:
-    """Score a run's model at `sites`, or else at all. The run folder keeps the newest outcome."""
+    """Score a finished run's model at `sites`, or at all sites if that is empty.
+
+    `sensitivity` and `positive` set a threshold for two classes. The outcome is also written to the
+    run's evaluation.json, and an earlier one moves to earlier/.
+    """
     from scope_flwr.deploy.evaluation import SiteEvaluation
 
     bundle = Bundle.open(coordinator, "coordinator")
@@ -138,4 +142,4 @@ class _LinkWatch:
             statuses = ask_statuses(self._port)
         except ScopeError:
             return "the SuperLink does not answer"
-        return in_a_line({site: own for site, own in statuses.items() if site in self._sites})
+        return in_a_line({site: status for site, status in statuses.items() if site in self._sites})

@@ -133,8 +133,8 @@ def status(folder: Coordinator) -> None:
     bundle = Bundle.open(folder, "coordinator")
     warn(expiry_warnings(bundle))
     table = Table("Site", "Connection", "Stage", "Progress", "Time")
-    for site, own in ask_statuses(daemons.operator_port(bundle)).items():
-        table.add_row(site, *own.cells())
+    for site, site_status in ask_statuses(daemons.operator_port(bundle)).items():
+        table.add_row(site, *site_status.cells())
     console().print(table)
 
 
@@ -158,8 +158,8 @@ def audit(folder: Site, state: State = None) -> None:
     table = Table("Began", "Run", "Method", "Replies", "Refusals", "MB in clear", "MB masked", "ε")
     for name, entries in runs.items():
         arrays = [pair for entry in entries for pair in entry.get("arrays", {}).items()]
-        masked = sum(own["bytes"] for key, own in arrays if key.startswith("masked/"))
-        sizes = (sum(own["bytes"] for _, own in arrays) - masked, masked)
+        masked = sum(record["bytes"] for key, record in arrays if key.startswith("masked/"))
+        sizes = (sum(record["bytes"] for _, record in arrays) - masked, masked)
         refusals, spent = sum("refusal" in entry for entry in entries), ledger.spent(name)
         table.add_row(
             *(entries[0]["time"][:16].replace("T", " "), name[:8], entries[0].get("method", "")),
@@ -170,8 +170,12 @@ def audit(folder: Site, state: State = None) -> None:
     plain = 0
     for name, entries in runs.items():
         out.print("\n  ".join([f"Run {name[:8] or 'unknown'}:", *what_left(entries)]))
-        scored = any(own.get("arrays") and own["exchange"] == wire.EVALUATE for own in entries)
-        plain += scored or (any(own.get("arrays") for own in entries) and not ledger.spent(name))
+        scored = any(
+            record.get("arrays") and record["exchange"] == wire.EVALUATE for record in entries
+        )
+        plain += scored or (
+            any(record.get("arrays") for record in entries) and not ledger.spent(name)
+        )
     if spent := ledger.spent():
         out.print(f"Its private runs together spent ε = {spent:.2f} at δ = {ledger.delta:g}.")
     if plain:

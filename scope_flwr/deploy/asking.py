@@ -1,4 +1,4 @@
-"""Get one node's reply to one request, though the node or a message be lost on the way."""
+"""Get one node's reply to one request, even if the node or a message is lost on the way."""
 
 import time
 from collections.abc import Callable
@@ -23,7 +23,11 @@ def ask(
     settings: Settings,
     note: Callable[[str], None],
 ) -> FitRes:
-    """A node keeps its last reply, so a request that comes again repeats no finished work."""
+    """Send `ins` to the node of the site `name`, and send it again if it or its reply is lost.
+
+    A node keeps its last reply, so a request that comes again repeats no finished work. `note` gets
+    sentences for the operator. If no reply comes, the result is a failure with the cause.
+    """
 
     def remind(seconds: float) -> None:
         note(f"still waiting for {name} after {seconds / 60:.0f} minutes")

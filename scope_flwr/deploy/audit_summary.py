@@ -10,7 +10,7 @@ _MASKED = "masked"
 
 
 def what_left(entries: Sequence[dict[str, Any]]) -> list[str]:
-    """A sentence for each way in which something left, from the log's lines of one run."""
+    """Return a sentence on what left in the clear, and one on what left masked, in one run."""
     sent = [entry for entry in entries if "refusal" not in entry]
     arrays = [name.partition("/")[0] for entry in sent for name in entry["arrays"]]
     fields = [name for entry in sent for name in entry["fields"]]
@@ -20,7 +20,7 @@ def what_left(entries: Sequence[dict[str, Any]]) -> list[str]:
         "In the clear": [disclosure.PUBLIC] * ("classes" in fields)
         + list(dict.fromkeys(in_clear + disclosure.described(fields))),
         "Masked, and readable only in a sum over three sites or more": disclosure.described(
-            (name.partition("/")[0] for own in shapes for name in own), others=True
+            (name.partition("/")[0] for masked in shapes for name in masked), others=True
         ),
     }
     lines = [f"{way}: {disclosure.listed(words)}." for way, words in ways.items() if words]

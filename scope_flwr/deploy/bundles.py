@@ -1,4 +1,4 @@
-"""The folders that `deploy init` writes: the authority's, the coordinator's and one a site."""
+"""The folders that `deploy init` writes: the authority's, the coordinator's and each site's."""
 
 import ipaddress
 import json
@@ -72,22 +72,28 @@ state/latest:
 
 @dataclass(frozen=True)
 class Bundle:
-    """The coordinator's folder or a site's."""
+    """The coordinator's folder or a site's, with its keys and certificates.
+
+    Attributes:
+        path: The folder.
+        federation: Its federation.json, which has its role and the coordinator's address.
+    """
 
     path: Path
     federation: dict[str, Any]
 
     @classmethod
     def open(cls, path: Path, role: str) -> "Bundle":
+        """Open `path`, which must be a bundle of this `role`: "coordinator" or "site"."""
         wanted = {"coordinator": "the coordinator's folder", "site": "a site's folder"}[role]
         try:
             federation = json.loads((path / _FEDERATION).read_bytes())
-            version, found = federation["format_version"], federation["role"]
+            version, stored_role = federation["format_version"], federation["role"]
         except PermissionError as error:
             raise ScopeError(f"Cannot read {path}: {error.strerror}.") from None
         except (OSError, ValueError, LookupError, TypeError):
-            version, found = 0, None
-        if found != role:
+            version, stored_role = 0, None
+        if stored_role != role:
             raise ScopeError(f"{path} is not {wanted}, as `scope-flwr deploy init` writes it.")
         if version > FORMAT_VERSION:
             raise ScopeError(f"{path} was written by a later release. Upgrade scope-flwr.")
@@ -95,46 +101,59 @@ class Bundle:
 
     @property
     def host(self) -> str:
+        """The name or IP address at which the sites reach the coordinator."""
         return str(self.federation["host"])
 
     @property
     def port(self) -> int:
+        """The coordinator's public port."""
         return int(self.federation["port"])
 
     @property
     def authority(self) -> Path:
+        """The file with the certificate of the federation's authority."""
         return self.path / AUTHORITY
 
     def node_keys(self) -> list[Path]:
-        """The sites' public keys, as the coordinator or this site knows them."""
+        """Return the files of the sites' public keys, as this bundle has them."""
         folder = "peers" if self.federation["role"] == "site" else "nodes"
         return sorted(self.path.glob(f"{folder}/*.pub"))
 
     def identity(self, strict: bool) -> Identity:
+        """Return this site's keys for secure sums. If `strict`, it refuses sites not in peers/."""
         return Identity(read_private_key(self.path / NODE_KEY), self.path / "peers", strict)
 
     def check_own_key(self, name: str) -> None:
+        """Raise a ScopeError unless this site has a private key that fits peers/NAME.pub."""
         if not (self.path / NODE_KEY).is_file():
             raise ScopeError(
                 f"{self.path} has no {NODE_KEY}. Copy this bundle into the folder that "
                 "`scope-flwr deploy key` wrote."
             )
-        own, listed = read_private_key(self.path / NODE_KEY), self.path / "peers" / f"{name}.pub"
-        if listed.is_file() and read_public_key(listed) != own.public_key():
+        private, listed = (
+            read_private_key(self.path / NODE_KEY),
+            self.path / "peers" / f"{name}.pub",
+        )
+        if listed.is_file() and read_public_key(listed) != private.public_key():
             raise ScopeError(f"{NODE_KEY} is not the key that the coordinator has for {name}.")
 
     def sites(self) -> list[str]:
+        """Return the names of the sites whose public keys this bundle holds."""
         return [key.stem for key in self.node_keys()]
 
 
 def address(host: str, port: int) -> str:
+    """Write a host and a port as in a URL, with brackets around an IPv6 address."""
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def write_bundles(
     target: Path, sites: list[str], host: str, port: int, keys: Path | None = None
 ) -> str:
-    """Return the commands, as they stand in README.txt. `keys` holds the sites' public keys."""
+    """Write a new federation's folders into `target`, and return the commands that start it.
+
+    `keys` is a folder with each site's NAME.pub. Without it, the sites' keys are made here.
+    """
     check_names(sites)
     _check_host(host)
     pairs = {name: key_pair(keys and keys / f"{name}.pub") for name in sites}
@@ -154,15 +173,15 @@ def write_bundles(
         f"coordinator/{_FEDERATION}": _federation("coordinator", host, port),
     }
     for name, (private, public) in pairs.items():
-        own = site_files(name, private, peers, ca, host, port)
-        files |= {f"sites/{name}/{path}": content for path, content in own.items()}
+        of_site = site_files(name, private, peers, ca, host, port)
+        files |= {f"sites/{name}/{path}": content for path, content in of_site.items()}
         files[f"coordinator/nodes/{name}.pub"] = public
     write_folder(target, files)
     return commands
 
 
 def key_pair(public: Path | None) -> tuple[bytes | None, bytes]:
-    """A new pair, or just the public half that a site has sent."""
+    """Return a new private and public key, or None and the public key that a site has sent."""
     if public is None:
         return certificates.node_key_pair()
     return None, f"{as_text(read_public_key(public))}\n".encode()
@@ -171,6 +190,7 @@ def key_pair(public: Path | None) -> tuple[bytes | None, bytes]:
 def site_files(
     name: str, private: bytes | None, peers: dict[str, bytes], ca: bytes, host: str, port: int
 ) -> dict[str, bytes]:
+    """Return the content of each file of a site's bundle. `peers` are all the public keys."""
     return ({NODE_KEY: private} if private else {}) | {
         AUTHORITY: ca,
         NODE_CONFIG: _NODE_TEMPLATE.format(name=name).encode(),
@@ -181,7 +201,7 @@ def site_files(
 
 
 def write_folder(target: Path, files: dict[str, bytes]) -> None:
-    """Everything or nothing."""
+    """Write all of `files` into a new or empty folder, or none of them if anything fails."""
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise ScopeError(f"{target} already exists, and keys are never overwritten.")
     target = target.absolute()
@@ -196,17 +216,20 @@ def write_folder(target: Path, files: dict[str, bytes]) -> None:
 
 
 def remember_coordinator(folder: RunFolder, bundle: Bundle) -> None:
+    """Note in a run's folder where its coordinator's bundle is, so that `resume` finds it."""
     pointer = {"format_version": FORMAT_VERSION, "coordinator": str(bundle.path)}
     write_json(folder.path / _POINTER, pointer)
 
 
 def coordinator_of(folder: RunFolder) -> Path:
+    """Return the path that `remember_coordinator` noted."""
     if not (folder.path / _POINTER).is_file():
         raise ScopeError("This run is a deployment's. Name its folder with --coordinator FOLDER.")
     return Path(json.loads((folder.path / _POINTER).read_bytes())["coordinator"])
 
 
 def check_names(sites: list[str]) -> None:
+    """Raise a ScopeError unless these can name sites, and differ in more than their case."""
     if not all(map(SITE_NAME.fullmatch, sites)) or len({n.lower() for n in sites}) < len(sites):
         raise ScopeError(
             "Sites need distinct names of letters, digits, - and _, as in --sites a,b,c."
@@ -214,6 +237,7 @@ def check_names(sites: list[str]) -> None:
 
 
 def check_distinct(keys: dict[str, bytes]) -> None:
+    """Raise a ScopeError if two sites have the same public key."""
     owners: dict[bytes, str] = {}
     for name, key in keys.items():
         if (other := owners.setdefault(key.strip(), name)) != name:

@@ -21,6 +21,7 @@ _USES = (
 
 
 def authority_certificate(key: ec.EllipticCurvePrivateKey) -> x509.Certificate:
+    """Return the self-signed certificate that the sites trust."""
     builder = _builder(
         "scope-flwr authority", key, key, ("key_cert_sign", "crl_sign"), AUTHORITY_DAYS
     )
@@ -31,8 +32,11 @@ def authority_certificate(key: ec.EllipticCurvePrivateKey) -> x509.Certificate:
 def server_certificate(
     key: ec.EllipticCurvePrivateKey, authority: ec.EllipticCurvePrivateKey, host: str
 ) -> x509.Certificate:
-    """It also names loopback, where the coordinator's own commands look for it."""
-    names = [_name(own) for own in dict.fromkeys([host, "localhost", "127.0.0.1", "::1"])]
+    """Return the SuperLink's certificate for `host`, signed by `authority`.
+
+    It also names loopback, where the coordinator's own commands look for it.
+    """
+    names = [_name(name) for name in dict.fromkeys([host, "localhost", "127.0.0.1", "::1"])]
     builder = _builder("scope-flwr SuperLink", key, authority, ("digital_signature",), SERVER_DAYS)
     builder = builder.add_extension(x509.BasicConstraints(ca=False, path_length=None), True)
     builder = builder.add_extension(x509.SubjectAlternativeName(names), critical=False)
@@ -41,17 +45,19 @@ def server_certificate(
 
 
 def certificate_pem(certificate: x509.Certificate) -> bytes:
+    """Return a certificate as the content of a PEM file."""
     return certificate.public_bytes(formats.Encoding.PEM)
 
 
 def key_pem(key: ec.EllipticCurvePrivateKey) -> bytes:
+    """Return a private key as the content of a PEM file, without a password."""
     return key.private_bytes(
         formats.Encoding.PEM, formats.PrivateFormat.PKCS8, formats.NoEncryption()
     )
 
 
 def node_key_pair() -> tuple[bytes, bytes]:
-    """The private and the public key, in the OpenSSH formats that Flower reads."""
+    """Return a new private and public key, in the OpenSSH formats that Flower reads."""
     key = new_key()
     private = key.private_bytes(
         formats.Encoding.PEM, formats.PrivateFormat.OpenSSH, formats.NoEncryption()

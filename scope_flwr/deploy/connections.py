@@ -27,14 +27,14 @@ class _Connection:
 
 
 class Connections:
-    """By the sites' public keys."""
+    """The connected nodes, by their public keys. `process` is a node's token for one process."""
 
     def __init__(self, flower: LinkState) -> None:
         self._flower = flower
         self._by_key: dict[bytes, _Connection] = {}
 
     def join(self, key: bytes, process: str) -> bool:
-        """False if another process with this key is alive."""
+        """Let a process speak for this key. Return False if another with the key is still alive."""
         if before := self._by_key.get(key):
             is_alive = time.monotonic() - before.heard < REPLACEABLE_SECONDS
             if is_alive and before.process != process:
@@ -45,35 +45,45 @@ class Connections:
         return True
 
     def leave(self, key: bytes) -> None:
+        """Forget a node that has signed off, and withdraw the request that it had in hand."""
         self.withdraw_if_unanswered(key)
         self._by_key.pop(key, None)
 
     def hear(self, key: bytes, process: str) -> bool:
-        """False if this process has not joined, or has been replaced."""
-        if (own := self._by_key.get(key)) is None or own.process != process:
+        """Note a sign of life. Return False if this process never joined, or was replaced."""
+        if (connection := self._by_key.get(key)) is None or connection.process != process:
             return False
-        own.heard = time.monotonic()
+        connection.heard = time.monotonic()
         return True
 
     def note_request(self, key: bytes, pulled: bytes) -> None:
-        """`pulled` is Flower's answer to the node's call for a message."""
-        if own := self._by_key.get(key):
+        """Remember which request a node was handed. `pulled` is Flower's answer to its call."""
+        if connection := self._by_key.get(key):
             for request in pulled_requests(pulled):
-                own.request, own.reply = request, None
+                connection.request, connection.reply = request, None
 
     def note_reply(self, key: bytes, pushed: bytes) -> None:
-        """`pushed` is the call with which the node announces the objects of its reply."""
-        if (own := self._by_key.get(key)) and (reply := announced_reply(pushed)) is not None:
-            own.reply = reply
+        """Remember the parts of the reply that a node announces in the call `pushed`."""
+        if (connection := self._by_key.get(key)) and (reply := announced_reply(pushed)) is not None:
+            connection.reply = reply
 
     def withdraw_if_unanswered(self, key: bytes) -> None:
-        own = self._by_key.get(key)
-        if own and own.request is not None:
-            request, reply, own.request, own.reply = own.request, own.reply, None, None
+        """Withdraw the request that this node has in hand, unless its whole reply has arrived."""
+        connection = self._by_key.get(key)
+        if connection and connection.request is not None:
+            request, reply, connection.request, connection.reply = (
+                connection.request,
+                connection.reply,
+                None,
+                None,
+            )
             self._flower.withdraw(request, reply)
 
     def withdraw_from_the_silent(self) -> None:
-        """Once an upload has begun, Flower no longer looks whether its node is still there."""
-        for key, own in self._by_key.items():
-            if time.monotonic() - own.heard > GONE_SECONDS:
+        """Withdraw the requests of nodes that have gone silent.
+
+        Once an upload has begun, Flower no longer looks whether its node is still there.
+        """
+        for key, connection in self._by_key.items():
+            if time.monotonic() - connection.heard > GONE_SECONDS:
                 self.withdraw_if_unanswered(key)

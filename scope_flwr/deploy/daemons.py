@@ -34,6 +34,7 @@ SMALL_CHUNKS = {"FLWR_PRIVATE_MAX_ARRAY_CHUNK_SIZE": str(2**19)}
 
 @contextmanager
 def connected(operator_port: int) -> Iterator[FlowerCli]:
+    """Yield Flower's command line, connected to the running SuperLink's port for its operator."""
     scratch = new_scratch()
     try:
         connection = {"address": f"127.0.0.1:{operator_port}", "insecure": True}
@@ -43,16 +44,16 @@ def connected(operator_port: int) -> Iterator[FlowerCli]:
 
 
 def link_health(bundle: Bundle) -> dict[str, str] | None:
-    """The headers with which the coordinator's own SuperLink answers, if it does."""
-    found = (
+    """Return the headers with which the coordinator's own SuperLink answers, or None."""
+    answers = (
         health(host, bundle.port, bundle.authority)
         for host in dict.fromkeys(["127.0.0.1", bundle.host])
     )
-    return next((headers for headers in found if headers is not None), None)
+    return next((headers for headers in answers if headers is not None), None)
 
 
 def operator_port(bundle: Bundle) -> int:
-    """Where the running SuperLink takes this user's commands."""
+    """Return the port on loopback at which the running SuperLink takes this user's commands."""
     if (headers := link_health(bundle)) is None:
         raise ScopeError(
             f"No SuperLink of this federation answers at port {bundle.port}. "
@@ -68,6 +69,10 @@ def operator_port(bundle: Bundle) -> int:
 
 
 def serve_link(bundle: Bundle, state: Path, bind: str | None) -> None:
+    """Run the SuperLink until it is stopped. Its log goes into `state`.
+
+    Without an address to `bind`, it listens at all of them, unless its host is loopback.
+    """
     bind = bind or _default_bind(bundle.host)
     _check_free(bind, bundle.port)
     state.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -77,7 +82,7 @@ def serve_link(bundle: Bundle, state: Path, bind: str | None) -> None:
 
 
 def serve_node(bundle: Bundle, config: NodeConfig) -> None:
-    """Start the node again whenever it ends, as for lack of memory, unless it keeps ending."""
+    """Run a site's node. Start it again whenever it ends, unless it keeps ending at once."""
     quick_ends = 0
     with (bundle.path / NODE_KEY).open() as key:
         if not _locks(key.fileno()):
@@ -98,7 +103,7 @@ def serve_node(bundle: Bundle, config: NodeConfig) -> None:
 
 
 def node_is_running(bundle: Bundle) -> bool:
-    """A node has no port to ask at. It holds a lock on its key, which no other user can open."""
+    """Whether a node runs with this bundle. It has no port to ask at, but it locks its key."""
     with (bundle.path / NODE_KEY).open() as key:
         return not _locks(key.fileno())
 
@@ -122,10 +127,10 @@ def _start(
 
 def _default_bind(host: str) -> str:
     try:
-        own = ipaddress.ip_address(host)
+        ip = ipaddress.ip_address(host)
     except ValueError:
         return "127.0.0.1" if host == "localhost" else "0.0.0.0"
-    return host if own.is_loopback else "::" if own.version == 6 else "0.0.0.0"
+    return host if ip.is_loopback else "::" if ip.version == 6 else "0.0.0.0"
 
 
 def _check_free(host: str, port: int) -> None:

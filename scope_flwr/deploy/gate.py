@@ -35,11 +35,17 @@ _VERSION = r"[0-9][0-9A-Za-z.+]{0,30}"  # a site's words are shown in a terminal
 
 
 class Refusal(Exception):
-    """Its text goes to the node."""
+    """The gate turns a node away. The node is told this error's text."""
 
 
 class Members:
-    """The sites whose keys lie in `folder` just now, and what was last heard of each."""
+    """The sites whose keys lie in a folder just now, and what was last heard of each.
+
+    Args:
+        folder: Holds each site's NAME.pub.
+        register: Tells Flower of a site's public key.
+        log: Gets a sentence whenever a site comes, goes or is refused.
+    """
 
     def __init__(
         self, folder: Path, register: Callable[[bytes], None], log: Callable[[str], None]
@@ -50,6 +56,7 @@ class Members:
         self._heard: dict[str, tuple[float, SiteStatus]] = {}
 
     def refresh(self) -> None:
+        """Read the keys again if their files have changed."""
         stamps = [(path, path.stat().st_mtime_ns) for path in sorted(self._folder.glob("*.pub"))]
         if stamps == self._stamps:
             return
@@ -64,7 +71,10 @@ class Members:
         self._log(f"The sites are: {', '.join(names.values())}.")
 
     def admit(self, headers: Mapping[str, str]) -> str:
-        """Flower checks the same again, but only after it has read the whole request."""
+        """Return the site that signed a call with these headers, or raise a Refusal.
+
+        Flower checks the same again, but only after it has read the whole request.
+        """
         if (signed := node_auth.signer(headers, self._names)) is None:
             raise Refusal("Its key is not one of the sites'. `deploy add-site` adds it.")
         site, ahead = self._names[signed[0]], signed[1]
@@ -82,6 +92,7 @@ class Members:
         return site
 
     def hear(self, site: str, status: SiteStatus) -> None:
+        """Keep a site's newest status, and log it if the site has come, gone or been refused."""
         before = self._heard.get(site, (0, SiteStatus(connected=False)))[1]
         if (status.connected, bool(status.refused)) != (before.connected, bool(before.refused)):
             state = "has connected." if status.connected else "has left."
@@ -91,25 +102,32 @@ class Members:
         self._heard[site] = (time.monotonic(), status)
 
     def statuses(self) -> dict[str, SiteStatus]:
-        found = dict.fromkeys(self._names.values(), SiteStatus(connected=False))
-        for site in found.keys() & self._heard.keys():
+        """Return each site's status. One that has long been silent counts as not connected."""
+        statuses = dict.fromkeys(self._names.values(), SiteStatus(connected=False))
+        for site in statuses.keys() & self._heard.keys():
             when, status = self._heard[site]
             silent = time.monotonic() - when
             # A node that was refused may have ended, and its cause is still the one to show.
-            status = status if silent < GONE_SECONDS or status.refused else found[site]
-            found[site] = status.model_copy(update={"silent_seconds": round(silent)})
-        return found
+            status = status if silent < GONE_SECONDS or status.refused else statuses[site]
+            statuses[site] = status.model_copy(update={"silent_seconds": round(silent)})
+        return statuses
 
 
 class Gate:
+    """The ASGI app at the public port: it checks each call, and passes the good ones to `flower`.
+
+    Its /health page names the release, and the `operator_port` that commands must use.
+    """
+
     def __init__(
         self, flower: ASGIApp, members: Members, connections: Connections, operator_port: int
     ) -> None:
         self._flower, self._members, self._connections = flower, members, connections
-        facts = {OPERATOR_HEADER: str(operator_port), RELEASE_HEADER: scope_flwr.__version__}
-        self._health = PlainTextResponse("", headers=facts)
+        headers = {OPERATOR_HEADER: str(operator_port), RELEASE_HEADER: scope_flwr.__version__}
+        self._health = PlainTextResponse("", headers=headers)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Answer one HTTP call."""
         asked, headers = (scope["method"], scope["path"]), Headers(scope=scope)
         if asked == ("GET", "/health"):
             return await self._health(scope, receive, send)
@@ -162,7 +180,7 @@ class Gate:
 
 
 def _other_release(headers: Mapping[str, str]) -> str:
-    """Why a node cannot take part, if it is not of this release."""
+    """Return why a node cannot take part if it runs another release, and otherwise ""."""
     if (release := headers.get(RELEASE_HEADER)) == scope_flwr.__version__:
         return ""
     if release is not None:

@@ -26,6 +26,8 @@ WATCH_SECONDS = 0.5
 
 
 async def serve(bundle: Bundle, state: Path, bind: str) -> None:
+    """Serve both ports, and keep up with changes to the sites' keys and to the certificate."""
+
     def log(text: str) -> None:
         log_line(state / LOG_NAME, text)
         print(text, flush=True)
@@ -46,15 +48,17 @@ async def serve(bundle: Bundle, state: Path, bind: str) -> None:
     }
     gate = Gate(app, members, connections := Connections(flower), port)
     public = hosting.server(gate, bind, bundle.port, lifespan="off", **files)
-    own = hosting.operators_server(app, port)
-    servers = [asyncio.create_task(own.serve())]
-    await _until_started(own, servers[0])  # the public port names this one, so it comes second
+    operators = hosting.operators_server(app, port)
+    servers = [asyncio.create_task(operators.serve())]
+    await _until_started(
+        operators, servers[0]
+    )  # the public port names this one, so it comes second
     servers.append(asyncio.create_task(public.serve()))
     await _until_started(public, servers[1])
     log(f"Ready at {address(bundle.host, bundle.port)} for {', '.join(bundle.sites())}.")
 
     certificate = files["ssl_certfile"].read_bytes()
-    while not any(one.done() for one in servers):
+    while not any(task.done() for task in servers):
         await asyncio.sleep(WATCH_SECONDS)
         connections.withdraw_from_the_silent()
         try:

@@ -20,12 +20,16 @@ AUDIT_NAME = "audit.jsonl"
 
 
 def log_line(path: Path, text: str) -> None:
+    """Append `text` to a log for people, with the local time."""
     with path.open("a", encoding="utf-8", errors="replace") as log:
         log.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text.rstrip()}\n")
 
 
 def audit(state: Path, about: dict[str, Any], result: "FitRes") -> None:
-    """Put the reply on record, and on the disk, before it leaves."""
+    """Append a reply to the audit log, and see that it is on the disk before the reply leaves.
+
+    `about` names its run and exchange. Arrays are recorded by their shapes and digests.
+    """
     from flwr.common import Code, parameters_to_ndarrays
 
     entry = {
@@ -56,7 +60,7 @@ def audit(state: Path, about: dict[str, Any], result: "FitRes") -> None:
 
 
 def read_audit(state: Path) -> Iterator[dict[str, Any] | None]:
-    """None stands for a line that cannot be read."""
+    """Yield the audit log's entries, with None for each line that cannot be read."""
     if not (path := state / AUDIT_NAME).is_file():
         raise ScopeError(
             f"There is no {path}: nothing has left this site, or its state is elsewhere."

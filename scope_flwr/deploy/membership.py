@@ -1,4 +1,4 @@
-"""Change a living federation: its sites, and its coordinator's certificate."""
+"""Change a running federation: its sites, and its coordinator's certificate."""
 
 import datetime
 from pathlib import Path
@@ -17,7 +17,7 @@ WARN_DAYS = 45
 
 
 def make_key(folder: Path, name: str) -> Path:
-    """At a site. Return the public half's file, which is all that it sends."""
+    """Write a site's new key pair into `folder`, and return the public half's file."""
     bundles.check_names([name])
     private, public = certificates.node_key_pair()
     bundles.write_folder(folder, {NODE_KEY: private, f"{name}.pub": public})
@@ -25,7 +25,11 @@ def make_key(folder: Path, name: str) -> Path:
 
 
 def add_site(coordinator: Bundle, name: str, key: Path | None, target: Path) -> Path:
-    """Write the site's bundle, and return its key's file. A running SuperLink notices that."""
+    """Write a new site's bundle to `target`, and return the coordinator's file of its public key.
+
+    Without the site's own public `key`, a pair is made here. A running SuperLink lets the site in
+    at once.
+    """
     known = {path.stem: path.read_bytes() for path in coordinator.node_keys()}
     if name.lower() in map(str.lower, known):
         raise ScopeError(f"{name} is a site already. To change its key, remove it first.")
@@ -41,13 +45,14 @@ def add_site(coordinator: Bundle, name: str, key: Path | None, target: Path) -> 
 
 
 def remove_site(coordinator: Bundle, name: str) -> None:
+    """Delete a site's public key. A running SuperLink then refuses it at once."""
     if name not in coordinator.sites():
         raise ScopeError(f"There is no site '{name}'. {suggest(name, coordinator.sites())}")
     (coordinator.path / "nodes" / f"{name}.pub").unlink()
 
 
 def renew(coordinator: Bundle, authority: Path) -> bool:
-    """Sign the server's key again. Return whether the sites need a new ca.crt as well."""
+    """Renew the SuperLink's certificate, and return whether the sites need a new ca.crt too."""
     key, server = _read_key(authority / "ca.key"), _read_key(coordinator.path / SERVER_KEY)
     ca = _read_certificate(coordinator.authority)
     if ca.public_key() != key.public_key():
@@ -62,6 +67,7 @@ def renew(coordinator: Bundle, authority: Path) -> bool:
 
 
 def expiry_warnings(bundle: Bundle) -> list[str]:
+    """Return a warning for each of the bundle's certificates that has ended or soon will."""
     now, warnings = datetime.datetime.now(datetime.UTC), []
     for path in filter(Path.exists, (bundle.path / SERVER_CERTIFICATE, bundle.authority)):
         if ((end := _read_certificate(path).not_valid_after_utc) - now).days < WARN_DAYS:
@@ -73,6 +79,7 @@ def expiry_warnings(bundle: Bundle) -> list[str]:
 
 
 def fingerprints(keys: list[Path]) -> list[str]:
+    """Return a line for each public key's file, with its site's name and its fingerprint."""
     return [f"{path.stem}: {identity.fingerprint(identity.read_public_key(path))}" for path in keys]
 
 

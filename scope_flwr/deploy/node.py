@@ -58,7 +58,7 @@ NOT_OURS = "It runs only the scope-flwr that it has installed, and this is no re
 
 
 def answer(ins: FitIns, node_config: Mapping[str, Any]) -> FitRes:
-    """For a node that was started with Flower's own `flower-supernode`."""
+    """Answer a request on a node that has no bundle, given its node config as a mapping."""
     try:
         config = NodeConfig.of(node_config, Path.cwd())
     except ScopeError as error:
@@ -67,6 +67,10 @@ def answer(ins: FitIns, node_config: Mapping[str, Any]) -> FitRes:
 
 
 def answer_as(ins: FitIns, config: NodeConfig, bundle: Bundle | None) -> FitRes:
+    """Answer a request as the site that `config` describes, and record that in its audit log.
+
+    Any error becomes a refusal that names no file. The `bundle` has the keys for secure sums.
+    """
     about: dict[str, Any] = {}  # for the audit log
     try:
         with reported_as("It failed"):
@@ -86,6 +90,11 @@ def answer_as(ins: FitIns, config: NodeConfig, bundle: Bundle | None) -> FitRes:
 
 
 class _Request:
+    """One request. Building it checks the settings and the site's policy, and reads no image.
+
+    It fills `about` with what the audit log is to say of the request.
+    """
+
     def __init__(
         self, ins: FitIns, config: NodeConfig, bundle: Bundle | None, about: dict[str, Any]
     ) -> None:
@@ -133,8 +142,8 @@ class _Request:
         # Flower's own node has no bundle. It runs any app, so a list of peers would guard nothing.
         strict = self._config.require_secure_aggregation
         identity = self._bundle.identity(strict) if self._bundle else Identity()
-        own = SiteSum(self._run.folder, self._run.run, self._config.name, identity)
-        return secure_node.answer(self._ins, self._settings, own, work)
+        site_sum = SiteSum(self._run.folder, self._run.run, self._config.name, identity)
+        return secure_node.answer(self._ins, self._settings, site_sum, work)
 
     def _join(self) -> FitRes:
         config, settings = self._config, self._settings
@@ -178,18 +187,18 @@ class _Request:
         def work() -> FitRes:
             request = wire.unpack(parameters_to_ndarrays(ins.parameters), ins.config)
             about = (config, self._settings, self._run, self._classes)
-            here = SiteEvaluator(EvaluationRequest.of(request), *about)
+            evaluator = SiteEvaluator(EvaluationRequest.of(request), *about)
             if step == CENSUS and is_summed:
-                reply = here.census()
+                reply = evaluator.census()
             else:
-                reply = here.score(is_summed)
-                log(config, f"evaluated. For its own scores: scope-flwr report {here.folder}")
+                reply = evaluator.score(is_summed)
+                log(config, f"evaluated. For its own scores: scope-flwr report {evaluator.folder}")
             return _result(Packet(reply.sections, {"site": config.name, "step": step}))
 
         return self._masked(work) if is_summed else work()
 
     def _reply(self) -> FitRes:
-        """In the clear. A request that comes again gets the stored reply, with the same noise."""
+        """Return the unmasked reply. A repeated request gets the stored one, with its noise."""
         step, run, config = self._step, self._run, self._config
         if result := run.earlier_reply(self._ins, self._settings):
             log(config, f"round {step.round}: {step.kind} was asked again, and is not repeated")
@@ -215,7 +224,9 @@ class _Request:
         config, run, classes = self._config, self._run, self._classes
         data, fingerprint = self._loaded(afresh=False)
         run.check_same(config.name, self._settings, data.dataset.fingerprint, fingerprint)
-        train, val = (data.images(own, classes) for own in (data.split.train, data.split.val))
+        train, val = (
+            data.images(indices, classes) for indices in (data.split.train, data.split.val)
+        )
         state = SiteState(run.folder, run.run, config.name)
         rules = (data.groups, self._ledger, config.min_class_images, self._withholds)
         site = Site(config.name, classes, train, val, state, len(train), *rules)
@@ -227,12 +238,12 @@ class _Request:
 
     @property
     def _withholds(self) -> bool:
-        """Under differential privacy the noise hides a small class."""
+        """Whether it keeps small classes' statistics back. With noise there is no need to."""
         is_labelled = self._settings.protocol != "unlabelled"
         return is_labelled and not (self._config.report_small_classes or self._settings.dp_epsilon)
 
     def _loaded(self, afresh: bool) -> "tuple[SiteData, str]":
-        """The images, and the backbone's fingerprint."""
+        """Return the site's images, and the backbone's fingerprint."""
         from scope_flwr.deploy.site_data import kept_site_data
         from scope_flwr.training.runtime import backbone_of
 
@@ -248,6 +259,7 @@ def _result(packet: Packet, **more: Any) -> FitRes:
 
 
 def log(config: NodeConfig, text: str, echo: bool = True) -> None:
+    """Write to the site's log, and with `echo` to its terminal too."""
     logs.log_line(Path(config.state, LOG_NAME), text)
     if echo:
         print(f"{config.name}: {text}", flush=True)

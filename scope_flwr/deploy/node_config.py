@@ -29,7 +29,10 @@ class NodeConfig(
     allow_inf_nan=False,
     defer_build=True,
 ):
-    """A description says what its key must be."""
+    """The keys of node.toml, which docs/deployment.md and docs/security.md explain.
+
+    Each field's description is what an error message says that the key must be.
+    """
 
     name: str = Field(pattern=f"^{SITE_NAME.pattern}$", description="letters, digits, - and _")
     data: str = Field(description=_TEXT)
@@ -68,7 +71,10 @@ class NodeConfig(
 
     @classmethod
     def of(cls, given: Mapping[str, Any], base: Path) -> "NodeConfig":
-        """Relative paths start from `base`. An error names keys, never values."""
+        """Check `given`, whose relative paths start from `base`.
+
+        An error names keys and never values, because it may reach the coordinator.
+        """
         values = {k.replace("-", "_"): v for k, v in given.items() if k not in _FLOWERS_KEYS}
         for key in values.keys() - cls.model_fields.keys():
             raise ScopeError(f"A node config has no key '{key}'. {suggest(key, cls.model_fields)}")
@@ -93,6 +99,7 @@ class NodeConfig(
 
     @classmethod
     def read(cls, file: Path, overrides: Mapping[str, Any]) -> "NodeConfig":
+        """Read a node.toml, with `overrides` from the command line laid over it."""
         try:
             given = tomllib.loads(file.read_text(encoding="utf-8-sig"))
         except (OSError, ValueError) as error:
@@ -101,24 +108,24 @@ class NodeConfig(
 
     @property
     def evaluates(self) -> bool:
-        """Scores have no noise, so a site with a privacy budget must allow them itself."""
-        said = self.allow_evaluation
-        return self.privacy_budget is None if said is None else said
+        """Whether it answers `deploy evaluate`. With a budget it must opt in: scores lack noise."""
+        stated = self.allow_evaluation
+        return self.privacy_budget is None if stated is None else stated
 
     @property
     def shares_scores(self) -> bool:
         """Whether its own counts from an evaluation may leave outside a secure sum."""
-        said = self.share_scores
-        return not self.require_secure_aggregation if said is None else said
+        stated = self.share_scores
+        return not self.require_secure_aggregation if stated is None else stated
 
     @property
     def form(self) -> Form:
-        """How its images are to be read."""
-        said = {key: getattr(self, key) for key in FORM_KEYS if key in type(self).model_fields}
-        return Form.given({key: value for key, value in said.items() if value != ""})
+        """The options with which its images are read."""
+        stated = {key: getattr(self, key) for key in FORM_KEYS if key in type(self).model_fields}
+        return Form.given({key: value for key, value in stated.items() if value != ""})
 
     def check_names(self) -> None:
-        """What would otherwise show only when a run asks."""
+        """Raise a ScopeError now for mistakes that would otherwise show only when a run begins."""
         try:
             _ = self.form
         except ScopeError as error:

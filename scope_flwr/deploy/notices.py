@@ -24,6 +24,6 @@ def tell(link: Link, causes: dict[str, str]) -> None:
 
 
 def as_shown(text: object) -> str:
-    """The coordinator's words go into a terminal and a log, and so are kept to one plain line."""
+    """Return a notice as one plain line, which is safe for a site's terminal and log."""
     plain = "".join(letter if letter.isprintable() else " " for letter in str(text)[:_LONGEST])
     return f"the coordinator says of this site: {plain}"

@@ -13,7 +13,7 @@ from scope_flwr.wire import Step
 
 
 def check_model(config: NodeConfig, settings: Settings, model: str) -> None:
-    """`model` is the backbone as the run names it."""
+    """Refuse a method or a backbone that the site does not allow. `model` is as the run sent it."""
     backbone = settings.backbone or (
         model.removeprefix("hf-hub:") if settings.network in (VIT, *FROM_TIMM) else settings.network
     )
@@ -26,12 +26,14 @@ def check_model(config: NodeConfig, settings: Settings, model: str) -> None:
 
 
 def check_evaluation(config: NodeConfig, settings: Settings) -> None:
+    """Refuse `deploy evaluate` unless the site takes part in it with these settings."""
     if not config.evaluates:
         _refuse("takes no part in an evaluation without allow_evaluation = true")
     _check_pattern(config, settings)
 
 
 def check_training(config: NodeConfig, settings: Settings) -> None:
+    """Refuse a run that would give the site less protection than its policy asks for."""
     _check_clear(config, settings)
     if config.privacy_budget is not None and not settings.dp_epsilon:
         _refuse("has a privacy_budget, and so requires dp_epsilon")
@@ -68,7 +70,7 @@ def check_new_private_run(config: NodeConfig, settings: Settings) -> None:
 
 
 def check_step(settings: Settings, step: Step) -> None:
-    """A site that allows a method has allowed only the exchanges which that has."""
+    """Refuse an exchange that a run with these settings does not have."""
     belongs = {
         wire.HELLO: True,
         wire.NOTICE: True,
@@ -85,7 +87,7 @@ def check_step(settings: Settings, step: Step) -> None:
 
 
 def in_words(config: NodeConfig) -> list[str]:
-    """For the site's operator, as the node starts."""
+    """Return the policy as lines for the site's operator to read as the node starts."""
     budget = f"ε = {config.privacy_budget or 0:g} at δ = {config.privacy_delta:g}, over all runs"
     methods = "any installed" if config.allow_methods is None else _listed(config.allow_methods)
     scores = "allowed, and its own counts leave" if config.shares_scores else "only as a secure sum"

@@ -22,7 +22,7 @@ from scope_flwr.training.runtime import gpu_failure
 
 
 def serve(bundle: Bundle, config: NodeConfig) -> None:
-    """It returns only for `deploy node` to start it again."""
+    """Answer the coordinator's requests. Return only if the GPU fails, to be started again."""
 
     def answer(message: Message) -> Message:
         return replied(message, lambda ins: node.answer_as(ins, config, bundle))

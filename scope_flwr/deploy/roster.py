@@ -27,18 +27,35 @@ RECENT_SECONDS = 15  # within which a node that was refused has tried again, if 
 
 @dataclass(frozen=True)
 class Member:
-    """What a node said when it joined."""
+    """What a site said of itself when it joined.
+
+    Attributes:
+        site: Its name.
+        classes: The names of the classes that it reports on.
+        train: The number of its training images.
+        val: The number of its validation images.
+        fewest: Its policy's min_class_images.
+        intensity: The ranges that its high-bit images need, if the run's window lacks them.
+    """
 
     site: str
     classes: list[str]
     train: int
     val: int
-    fewest: int  # its policy's min_class_images
-    intensity: Intensity  # with the ranges that its high-bit images need, if the run lacks them
+    fewest: int
+    intensity: Intensity
 
 
 class Roster:
-    """The `Link` of a deployment."""
+    """The `Link` of a deployment. It greets each new node, and then reaches it by its site's name.
+
+    Args:
+        mailbox: The way to the nodes.
+        settings: The run's settings, which name the sites.
+        run: The run's id.
+        fingerprint: That of the server's backbone, which each site's must equal.
+        note: Gets sentences for the operator, such as which sites are awaited.
+    """
 
     def __init__(
         self,
@@ -65,10 +82,14 @@ class Roster:
 
     @property
     def members(self) -> dict[str, Member]:
+        """The sites that have joined and are connected, by name."""
         return {site: self._members[node] for site, node in sorted(self._node_of.items())}
 
     def gather(self, sites: list[str], needed: int) -> None:
-        """Give up early once too many sites have said why they cannot take part."""
+        """Wait up to join_timeout until `needed` of `sites` have joined.
+
+        Give up early once too many of them have said why they cannot take part.
+        """
         deadline = time.monotonic() + self._settings.join_timeout
         patience = max(self._settings.join_timeout, 60)
         self._in_use = dict(self._node_of)
@@ -97,21 +118,23 @@ class Roster:
                 self._admit(node, result)
 
     def use_window(self, window: str) -> None:
-        """The sites' splits follow their pixels, so those that have joined must join again."""
+        """Set the run's window. The sites' splits follow their pixels, so they must join again."""
         if window != self._settings.window:
             self._settings = self._settings.replace(window=window)
             self._members.clear()
 
     def cause(self, site: str) -> str:
+        """Return why a site is not among the members."""
         return self.causes.get(site, ABSENT)
 
     def send(self, site: str, ins: FitIns) -> FitRes:
+        """Send a request to a site, and return its reply or a failure with the cause."""
         if site not in self._node_of:
             return failure(self.cause(site))
         return self._send(self._node_of[site], site, ins)
 
     def may_recover(self, causes: dict[str, str]) -> bool:
-        """A node that was lost in the middle of an exchange gets join_timeout to come back."""
+        """Whether a site was lost during the exchange. It then gets join_timeout to come back."""
         return LOST in causes.values()
 
     def _send(self, node: int, site: str, ins: FitIns) -> FitRes:
@@ -134,7 +157,7 @@ class Roster:
         # A node keeps its id through a restart, and may come back with another config.
         self._refused.intersection_update(online)
         self._strangers.intersection_update(online)
-        self._members = {node: own for node, own in self._members.items() if node in online}
+        self._members = {node: member for node, member in self._members.items() if node in online}
         for node in set(online) - {
             *self._members,
             *self._greeted,
@@ -171,13 +194,15 @@ class Roster:
         site, cause = str(result.metrics.get("site", "")), result.status.message
         if result.status.code == Code.OK:
             try:
-                said = wire.unpack([], result.metrics).fields
-                site = str(said["site"])
-                classes = [str(name) for name in said["classes"]]
-                sizes = (result.num_examples, int(said["val"]), int(said["fewest"]))
-                SHARED["window"].check(window := str(said.get("window", "auto")))
+                greeting = wire.unpack([], result.metrics).fields
+                site = str(greeting["site"])
+                classes = [str(name) for name in greeting["classes"]]
+                sizes = (result.num_examples, int(greeting["val"]), int(greeting["fewest"]))
+                SHARED["window"].check(window := str(greeting.get("window", "auto")))
                 member = Member(site, classes, *sizes, Intensity.of(window))
-                cause = self._objection(member, said["fingerprint"], said["consent"] is True)
+                cause = self._objection(
+                    member, greeting["fingerprint"], greeting["consent"] is True
+                )
             except (ValueError, TypeError, KeyError, ScopeError):
                 cause = "Its greeting cannot be read."
             if not cause:

@@ -25,12 +25,15 @@ from scope_flwr.training.runtime import backbone_of
 
 
 def deploy(settings: Settings, grid: Grid, *, begun: bool = False) -> RunFolder:
-    """A `begun` run goes on from its checkpoint."""
+    """Train on the sites that `settings` name, and return the finished run's folder.
+
+    A run that has `begun` goes on from its checkpoint.
+    """
     with ExitStack() as held, coordinate(settings, begun) as coordinator:
         settings, backbone = coordinator.settings, backbone_of(settings.on_server())
         check_method(settings)
         plan = held.enter_context(server_plan(settings))
-        marks = {
+        fingerprints = {
             "backbone_fingerprint": backbone.fingerprint,
             "data_fingerprint": plan.dataset.fingerprint if plan else None,
         }
@@ -41,14 +44,14 @@ def deploy(settings: Settings, grid: Grid, *, begun: bool = False) -> RunFolder:
         roster = Roster(Mailbox(grid, 0.5), settings, coordinator.run, backbone.fingerprint, note)
         roster.classes = plan.split.classes if plan else []
         if coordinator.checkpoint:
-            coordinator.checkpoint.check(*marks.values())
+            coordinator.checkpoint.check(*fingerprints.values())
             federation = coordinator.checkpoint.federation
             roster.classes = federation["classes"]
             roster.use_window(federation.get("window", settings.window))
             newcomers = _join(
                 roster, [s for s in settings.site_names if s not in federation["clients"]]
             )
-            if high := [site for site, own in newcomers.items() if own.intensity.ranges]:
+            if high := [site for site, entry in newcomers.items() if entry.intensity.ranges]:
                 raise ScopeError(
                     f"{', '.join(high)} cannot join: its images have values of more than 8 bits, "
                     "for which this run has no range. Convert them to 8 bits, or start a new run."
@@ -59,7 +62,7 @@ def deploy(settings: Settings, grid: Grid, *, begun: bool = False) -> RunFolder:
         else:
             roster.use_window(window := plan.dataset.window if plan else settings.window)
             members = _join(roster, settings.site_names)
-            if ranges := joined(own.intensity.ranges for own in members.values()):
+            if ranges := joined(entry.intensity.ranges for entry in members.values()):
                 roster.use_window(window := str(Intensity(ranges)))
                 note(f"High-bit values are shown through window={window}.")
                 members = _join(roster, settings.site_names)
@@ -68,10 +71,10 @@ def deploy(settings: Settings, grid: Grid, *, begun: bool = False) -> RunFolder:
                 if plan
                 else _agree(members, settings, roster)
             )
-            federation = agreed | marks | {"clients": _sizes(members), "window": window}
+            federation = agreed | fingerprints | {"clients": _sizes(members), "window": window}
             roster.classes = federation["classes"]
         coordinator.settings = settings.replace(window=federation.get("window", settings.window))
-        sites = {name: own["train"] for name, own in federation["clients"].items()}
+        sites = {name: entry["train"] for name, entry in federation["clients"].items()}
         strategy = coordinator.strategy(federation, backbone, plan.source() if plan else ())
         note(
             f"{len(sites)} sites with {sum(sites.values()):,} images of {len(roster.classes)} "
@@ -97,7 +100,7 @@ def _what_is_read(settings: Settings) -> str:
 
 
 def server_plan(settings: Settings) -> AbstractContextManager[Plan | None]:
-    """The server's own labelled images, for the methods whose sites have no labels."""
+    """Open the server's own labelled images. Only protocol=unlabelled has any: others get None."""
     if settings.protocol != "unlabelled":
         return nullcontext()
     if settings.dataset == NO_DATASET:
@@ -120,37 +123,39 @@ def _join(roster: Roster, names: list[str]) -> dict[str, Member]:
 
 
 def _sizes(members: dict[str, Member]) -> dict[str, dict[str, int]]:
-    return {site: {"train": own.train, "val": own.val} for site, own in members.items()}
+    return {site: {"train": member.train, "val": member.val} for site, member in members.items()}
 
 
 def _agree(members: dict[str, Member], settings: Settings, roster: Roster) -> dict[str, Any]:
-    said = [member.classes for member in members.values()]
+    named = [member.classes for member in members.values()]
     if settings.is_dense:
         _check_numbers(members)
-    names = Names((name for own in said for name in own), beside=said)
-    held = {site: list(map(names.of, own.classes)) for site, own in members.items()}
+    names = Names((name for entry in named for name in entry), beside=named)
+    held = {site: list(map(names.of, entry.classes)) for site, entry in members.items()}
     classes = names.names
     if message := unrelated_domains(held):
         notices.tell(roster, dict.fromkeys(members, f"{REFUSED}. {message}"))
         raise ScopeError(message)
     check_classes(settings, classes)
-    lacking = {site: [name for name in classes if name not in own] for site, own in held.items()}
+    lacking = {
+        site: [name for name in classes if name not in entry] for site, entry in held.items()
+    }
     gap = "says nothing of" if settings.task == MULTILABEL else "has no images of"
-    warnings = [f"{s} {gap}: {some(own, 20)}." for s, own in lacking.items() if own]
+    warnings = [f"{s} {gap}: {some(entry, 20)}." for s, entry in lacking.items() if entry]
     warnings += [
-        f"The policy of {site} leaves out any class of which it has fewer than {own.fewest} "
+        f"The policy of {site} leaves out any class of which it has fewer than {entry.fewest} "
         "training images, and validates none with fewer."
-        for site, own in members.items()
-        if own.fewest > 1
+        for site, entry in members.items()
+        if entry.fewest > 1
     ]
-    holders = [sum(name in own for own in held.values()) for name in classes]
+    holders = [sum(name in entry for entry in held.values()) for name in classes]
     return {"classes": classes, "holders": holders, "warnings": warnings}
 
 
 def _check_numbers(members: dict[str, Member]) -> None:
     """A mask's class is its number, so all sites must have one name for each."""
     first: dict[str, tuple[str, str]] = {}
-    for site, name in ((site, name) for site, own in members.items() for name in own.classes):
+    for site, name in ((site, name) for site, member in members.items() for name in member.classes):
         if not (number := name.partition(" ")[0]).isdecimal():
             raise ScopeError(f"{site} names a mask's class '{name}', without its number.")
         if fold((other := first.setdefault(number, (site, name)))[1]) != fold(name):

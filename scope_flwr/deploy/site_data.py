@@ -37,31 +37,41 @@ _EXPECTED = {
 
 @dataclasses.dataclass(frozen=True)
 class SiteData:
+    """A site's decoded images for one run.
+
+    Attributes:
+        dataset: All of its images.
+        split: Which of them train, and which validate.
+        warnings: Problems in the data, for the site's own log.
+        leaves_out: Whether its policy keeps back the names of classes that it does not train on.
+    """
+
     dataset: Dataset
     split: ClientSplit
     warnings: list[str]
-    leaves_out: bool  # by its policy, the classes that it does not train on
+    leaves_out: bool
 
     @functools.cached_property
     def classes(self) -> list[str]:
-        """Those that it reports on."""
+        """The names of the classes that it reports on."""
         labels = self.dataset.labels[self.split.train] if self.leaves_out else None
         names = self.dataset.catalog.classes
         return names if labels is None else [names[n] for n in np.unique(labels)]
 
     @functools.cached_property
     def groups(self) -> np.ndarray | None:
+        """Each training image's group, as `Dataset.group_numbers` gives it."""
         return self.dataset.group_numbers(self.split.train)
 
     def images(self, indices: np.ndarray, agreed: list[str]) -> Images:
-        """With labels that follow the classes that the sites have agreed on."""
-        own = dataclasses.replace(self.dataset.catalog, classes=self.classes)
-        if (Renumbering.of(own, agreed).places < 0).any():
+        """Return these images, labelled by their places among the `agreed` classes."""
+        reported = dataclasses.replace(self.dataset.catalog, classes=self.classes)
+        if (Renumbering.of(reported, agreed).places < 0).any():
             raise SharedError("It has a class that this run does not.")
         return images_of(self.dataset, indices, agreed)
 
     def small_classes_note(self) -> str:
-        """For the site's operator: the classes that have too few training images to report on."""
+        """Return a note for the site's operator on the classes too small to report on, or ""."""
         counts = floor.counted(self.images(self.split.train, self.classes), len(self.classes))
         if not (small := [self.classes[n] for n in np.flatnonzero(are_small(counts))]):
             return ""
@@ -73,6 +83,7 @@ class SiteData:
 
 
 def site_catalog(config: NodeConfig, cache: Cache, form: Form, labelled: bool = True) -> Catalog:
+    """List the site's images as one domain that has the site's name, without decoding them."""
     if not Path(config.data).exists():  # a bare name would otherwise be looked up on the hub
         raise ScopeError(f"There is no {config.data}. Name the site's images with `data`.")
     if not labelled:
@@ -81,7 +92,7 @@ def site_catalog(config: NodeConfig, cache: Cache, form: Form, labelled: bool = 
         )
     else:
         catalog = open_catalog(config.data, cache, form)
-        raise_errors(own for own in catalog.problems if own.kind != BAD_MASK)
+        raise_errors(problem for problem in catalog.problems if problem.kind != BAD_MASK)
         if form.task == CLASSIFICATION:
             _check_layout(catalog, Path(config.data), form.levels)
     samples = [dataclasses.replace(sample, domain=config.name) for sample in catalog.samples]
@@ -89,7 +100,10 @@ def site_catalog(config: NodeConfig, cache: Cache, form: Form, labelled: bool = 
 
 
 def catalog_for_some_task(config: NodeConfig, cache: Cache) -> Catalog:
-    """Before any run has said its task. If none fits, the error is classification's."""
+    """List the images for the first task that they fit, before any run has named its task.
+
+    If none fits, the error is the one for classification.
+    """
     for task in (SEGMENTATION, CLASSIFICATION, MULTILABEL):
         with suppress(ScopeError):
             return site_catalog(config, cache, dataclasses.replace(config.form, task=task))
@@ -121,6 +135,7 @@ def _check_layout(catalog: Catalog, root: Path, levels: list[str]) -> None:
 
 
 def form_at(config: NodeConfig, settings: Settings) -> Form:
+    """Return the node config's reading options, with the few that a run sets."""
     keys = ("task", "group_pattern", "data_reading", "label_checks", "pixel_rule")
     of_the_run = {key: getattr(settings, key) for key in keys}
     return dataclasses.replace(config.form, **of_the_run)
@@ -128,7 +143,10 @@ def form_at(config: NodeConfig, settings: Settings) -> Form:
 
 @contextmanager
 def open_site_data(config: NodeConfig, settings: Settings, classes: int) -> Iterator[SiteData]:
-    """`classes` is the server's count, which sets an unlabelled site's max_per_class."""
+    """Decode and split the site's images, which stay in its cache until the block ends.
+
+    `classes` is the server's number of classes, which max_per_class needs at an unlabelled site.
+    """
     cache = Cache(Path(settings.cache_dir), settings.cache_gb)
     labelled = settings.protocol != "unlabelled"
     with ExitStack() as held:
@@ -161,10 +179,10 @@ def open_site_data(config: NodeConfig, settings: Settings, classes: int) -> Iter
                     most_test=None,
                     seed=settings.seed,
                 )
-        own = clients[0].without_validation() if settings.dp_epsilon else clients[0]
+        client = clients[0].without_validation() if settings.dp_epsilon else clients[0]
         if (fewest := config.min_class_images) > 1:
-            own = _without_small_classes(own, dataset.labels, fewest)
-        yield SiteData(dataset, own, warnings, fewest > 1)
+            client = _without_small_classes(client, dataset.labels, fewest)
+        yield SiteData(dataset, client, warnings, fewest > 1)
 
 
 def _without_small_classes(split: ClientSplit, labels: np.ndarray, fewest: int) -> ClientSplit:
@@ -185,7 +203,10 @@ _kept: dict[str, tuple[object, SiteData, ExitStack]] = {}  # by state folder
 
 
 def kept_site_data(config: NodeConfig, settings: Settings, classes: int, afresh: bool) -> SiteData:
-    """A resident node lists and checks its files when it joins a run, and not in every round."""
+    """Return `open_site_data`'s result, which is kept between requests.
+
+    The files are read again only if `afresh`, as when the site joins a run, or for other settings.
+    """
     wanted = (config, settings, classes if settings.protocol == "unlabelled" else 0)
     if afresh or config.state not in _kept or _kept[config.state][0] != wanted:
         if earlier := _kept.pop(config.state, None):

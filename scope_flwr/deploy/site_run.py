@@ -32,6 +32,8 @@ REPLY_VERSION = 2
 
 @dataclass(frozen=True)
 class SiteRun:
+    """What a site keeps of the run with the id `run`, under its `state` folder."""
+
     state: Path
     run: str
 
@@ -41,11 +43,15 @@ class SiteRun:
 
     @property
     def folder(self) -> Path:
+        """The run's folder at this site."""
         return self.state / "runs" / self.run
 
     @contextmanager
     def locked(self, seconds: float) -> Iterator[None]:
-        """The process of a request that the server gave up on may still be at work."""
+        """Hold the run's lock, waiting up to `seconds` for it.
+
+        The process of a request that the server gave up on may still be at work.
+        """
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         try:
             with FileLock(self.folder / ".lock", timeout=seconds):
@@ -55,6 +61,7 @@ class SiteRun:
 
     @property
     def has_joined(self) -> bool:
+        """Whether the site has been bound to this run by `check_same`."""
         return (self.folder / "run.json").is_file()
 
     def joined_with(self, key: str) -> Any:
@@ -63,10 +70,14 @@ class SiteRun:
         return as_stored(first["settings"])[key] if first else None
 
     def began_with(self, data: str) -> bool:
+        """Whether the site joined this run with the images that have the fingerprint `data`."""
         return read_mapping(self.folder / "run.json").get("data") == data
 
     def check_settings(self, settings: Settings, but: Collection[str] = ()) -> None:
-        """Other settings could, for one, ask for a masked upload again in the clear."""
+        """Refuse settings that differ from those with which the site joined, except those in `but`.
+
+        Other settings could, for example, ask for a masked upload again in the clear.
+        """
         first, fixed = read_mapping(self.folder / "run.json"), _fixed(settings)
         if first.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
             raise SharedError("Its state was written by a later release of scope-flwr.")
@@ -75,7 +86,10 @@ class SiteRun:
             raise SharedError("The settings are not those with which it joined this run.")
 
     def check_same(self, site: str, settings: Settings, data: str, backbone: str) -> None:
-        """The first call binds the run to these."""
+        """Refuse a name or fingerprints that differ from those with which the site joined.
+
+        The first call stores them, with the settings.
+        """
         now, path = {"site": site, "data": data, "backbone": backbone}, self.folder / "run.json"
         if not path.exists():
             write_json(
@@ -87,7 +101,7 @@ class SiteRun:
                 raise SharedError(f"Its {what} changed after it joined this run.")
 
     def earlier_reply(self, ins: FitIns, settings: Settings) -> FitRes | None:
-        """The reply to this very request, if it was answered before."""
+        """Return the stored reply if this very request was the last one answered, or else None."""
         try:
             arrays, header = tensor_file.read(self._reply, "reply", REPLY_VERSION)
         except ScopeError:  # without it the round is trained again, from the same start
@@ -98,12 +112,16 @@ class SiteRun:
         return FitRes(Status(Code.OK, ""), ordered, header["count"], header["metrics"])
 
     def keep_reply(self, ins: FitIns, settings: Settings, result: FitRes) -> None:
-        arrays = {str(n): own for n, own in enumerate(parameters_to_ndarrays(result.parameters))}
+        """Store a reply in the place of the last one, in case its request comes again."""
+        arrays = {
+            str(n): array for n, array in enumerate(parameters_to_ndarrays(result.parameters))
+        }
         header = {"count": result.num_examples, "metrics": result.metrics}
         header["request"] = _digest(ins, settings)
         tensor_file.write(self._reply, "reply", REPLY_VERSION, arrays, header)
 
     def close(self) -> None:
+        """Delete the stored reply, and point state/latest at this run's folder."""
         self._reply.unlink(missing_ok=True)
         link = self.state / ".latest"
         link.unlink(missing_ok=True)

@@ -13,7 +13,7 @@ PORT_VARIABLE = "SCOPE_FLWR_OPERATOR_PORT"
 
 
 class Activity(pydantic.BaseModel, defer_build=True):
-    """As a site tells it. Its text is shown in a terminal, and so is kept plain."""
+    """What a site says that it is doing. Its text is shown in a terminal, and so is kept plain."""
 
     stage: str = pydantic.Field(default="", pattern=r"^[A-Za-z0-9 :,_-]{0,100}$")
     share: float | None = pydantic.Field(default=None, ge=0, le=1)
@@ -21,13 +21,15 @@ class Activity(pydantic.BaseModel, defer_build=True):
 
 
 class SiteStatus(pydantic.BaseModel, defer_build=True):
+    """Whether a site is connected, why it was refused if it was, and what it is doing."""
+
     connected: bool
     refused: str = ""
     silent_seconds: int | None = None  # since it was last heard, if ever
     activity: Activity = pydantic.Field(default_factory=Activity)
 
     def cells(self) -> list[str]:
-        """Its connection, stage, progress and time left."""
+        """Return its connection, stage, progress and time left, as the cells of a table's row."""
         if not self.connected:
             since = f"for {_duration(self.silent_seconds)}" if self.silent_seconds else ""
             return [
@@ -43,33 +45,36 @@ class SiteStatus(pydantic.BaseModel, defer_build=True):
 
 
 def ask_statuses(operator_port: int) -> dict[str, SiteStatus]:
+    """Ask the running SuperLink for each site's status, by name."""
     try:
         with httpx.Client(trust_env=False) as client:
-            found = client.get(f"http://127.0.0.1:{operator_port}{PATH}").raise_for_status().json()
+            statuses = (
+                client.get(f"http://127.0.0.1:{operator_port}{PATH}").raise_for_status().json()
+            )
     except httpx.HTTPError as error:
         raise ScopeError(f"The SuperLink gives no status: {error}") from None
-    return {site: SiteStatus.model_validate(own) for site, own in found.items()}
+    return {site: SiteStatus.model_validate(status) for site, status in statuses.items()}
 
 
 def refused_sites() -> dict[str, SiteStatus]:
-    """For a run's server, which Flower tells only of the nodes that got in."""
+    """Return the sites that the gate refused. Flower tells a run only of the nodes that got in."""
     if PORT_VARIABLE not in os.environ:  # `deploy link` did not start this process
         return {}
     try:
-        found = ask_statuses(int(os.environ[PORT_VARIABLE]))
+        statuses = ask_statuses(int(os.environ[PORT_VARIABLE]))
     except ScopeError:  # a busy SuperLink is no reason to end a run, and it is asked again
         return {}
-    return {site: own for site, own in found.items() if own.refused}
+    return {site: status for site, status in statuses.items() if status.refused}
 
 
 def in_a_line(statuses: dict[str, SiteStatus], most: int = 8) -> str:
-    """Sites that only wait are named last, and counted if there are many."""
+    """Describe up to `most` sites in one line. Those that only wait come last."""
     order = sorted(statuses, key=lambda site: statuses[site].cells()[1] == "waiting")
-    said = [
+    phrases = [
         f"{site}: {', '.join(filter(None, statuses[site].cells()[statuses[site].connected :]))}"
         for site in order[:most]
     ]
-    return "; ".join(said) + (f"; and {len(order) - most} more" if len(order) > most else "")
+    return "; ".join(phrases) + (f"; and {len(order) - most} more" if len(order) > most else "")
 
 
 def _duration(seconds: int) -> str:

@@ -1,1 +1,1 @@
-"""All that knows Flower's processes, messages and wording, and leaves nothing running."""
+"""All that knows Flower's processes, messages and wording. It knows nothing of training."""

@@ -17,19 +17,24 @@ _LOOPBACK = ("127.", "localhost", "[::1]")
 
 
 def cluster_address() -> str | None:
+    """Return the address of the Ray cluster that the user named in RAY_ADDRESS, or None."""
     address = os.environ.get("RAY_ADDRESS")
     return address if address and address != "local" else None
 
 
 def switches() -> dict[str, str]:
-    """Unless pinned to loopback, Ray finds its own address by routing to a public resolver."""
+    """Return the variables that stop Flower's and Ray's outbound calls.
+
+    Unless it is pinned to loopback, Ray finds its own address by routing to a public resolver. It
+    is pinned, except when it must join a cluster on other machines.
+    """
     address = cluster_address()
     local = address is None or address.startswith(_LOOPBACK)
     return QUIET | ({"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"} if local else {})
 
 
 def private_environment(scratch: Path) -> dict[str, str]:
-    """This process's environment, with Flower's and Ray's own files moved into `scratch`."""
+    """Return this process's environment, with Flower's and Ray's own files moved into `scratch`."""
     # Ray probes cloud metadata addresses unless its home folder holds this file. No variable
     # stops that, and the user's home is not ours to write in.
     home = scratch / "home"

@@ -1,6 +1,6 @@
 """A node on Flower's fleet API, in the place of `flower-supernode`.
 
-That one downloads each run's code, opens a local port and starts a process for every message.
+Flower's node downloads each run's code, opens a local port and starts a process for every message.
 This one only takes messages and hands them to a function.
 """
 
@@ -62,9 +62,10 @@ class FleetNode:
         self._last_logged = ""
 
     def serve(self, answer: Callable[[Message], Message], can_go_on: Callable[[], bool]) -> None:
-        """Serve until `can_go_on`, which is asked after each reply has left, says no.
+        """Pass each request to `answer`, and send its reply, until `can_go_on()` returns False.
 
-        Whatever goes wrong with the connection is said once, and tried again.
+        `can_go_on` is asked after each reply has left. Whatever goes wrong with the connection is
+        logged once, and tried again.
         """
         threading.Thread(target=self._beat, daemon=True).start()
         busy = time.monotonic()
@@ -100,7 +101,7 @@ class FleetNode:
         return bool(waiting)
 
     def _wait_out(self, error: httpx.HTTPError) -> None:
-        """Pause after a failure of the line, and raise any other."""
+        """Pause if the SuperLink cannot be reached, and raise any other error."""
         if not _is_outage(error):
             raise error
         self._report_and_pause(error)
@@ -126,7 +127,7 @@ class FleetNode:
             self._node = None
             self._tell(f"The coordinator refuses this node. {_printable(response.text)}")
         elif code in (httpx.codes.UNAUTHORIZED, httpx.codes.CONFLICT) and has_joined:
-            self._node = None  # a SuperLink that was started again knows it by another number
+            self._node = None  # A restarted SuperLink knows it by another id.
             self._tell("Joining again.")
         elif code in (httpx.codes.CONFLICT, httpx.codes.PRECONDITION_FAILED) and not has_joined:
             self._tell(
@@ -158,7 +159,7 @@ def _is_refusal(response: httpx.Response) -> bool:
 
 
 def _mismatch(release: str | None) -> str:
-    """Only a coordinator from before the gate checked releases lets such a node in."""
+    """Return a warning if the coordinator runs another release, which only an old one allows."""
     if release == scope_flwr.__version__:
         return ""
     theirs = f"scope-flwr {_printable(release)}" if release else "scope-flwr 0.2.0 or earlier"
@@ -169,5 +170,5 @@ def _mismatch(release: str | None) -> str:
 
 
 def _printable(text: str) -> str:
-    """For another machine's words, which go to a terminal."""
+    """Make another machine's words safe to show in a terminal."""
     return "".join(filter(str.isprintable, text[:500]))

@@ -17,12 +17,18 @@ from scope_flwr.flower import wording
 
 @dataclass(frozen=True)
 class App:
-    """A Flower app that is only a pyproject.toml: its code is the installed package."""
+    """A Flower app that is only a pyproject.toml, because its code is the installed package.
+
+    Attributes:
+        server: Its ServerApp, as `module:name`.
+        config: Its run config.
+    """
 
     server: str
     config: Mapping[str, Any]
 
     def write(self, folder: Path) -> None:
+        """Create `folder`, so that `flwr run` can be pointed at it."""
         folder.mkdir()
         components = {"serverapp": self.server, "clientapp": "scope_flwr.client_app:app"}
         app = {"publisher": "scope-flwr", "components": components, "config": dict(self.config)}
@@ -32,7 +38,13 @@ class App:
 
 
 class FlowerCli:
-    """Flower's own command line, with one connection in a home of its own."""
+    """Flower's own command line, set up to talk to one SuperLink.
+
+    Args:
+        scratch: An empty folder in which the commands run.
+        environment: Their environment, as `private_environment` gives it.
+        connection: The SuperLink's entry for Flower's config.toml, such as its "address".
+    """
 
     def __init__(
         self, scratch: Path, environment: Mapping[str, str], connection: Mapping[str, Any]
@@ -45,7 +57,7 @@ class FlowerCli:
         (home / "config.toml").write_text(tomli_w.dumps(connections), encoding="utf-8")
 
     def call(self, *words: str) -> dict[str, Any]:
-        """One command's JSON, which has "success" and perhaps "error-message"."""
+        """Run `flwr WORDS`, and return its JSON, with "success" and perhaps "error-message"."""
         try:
             done = subprocess.run(
                 ["flwr", *words, "--format", "json"],
@@ -65,7 +77,12 @@ class FlowerCli:
         finished: Callable[[], bool],
         alive: Callable[[], bool],
     ) -> None:
-        """Run `app` until `finished()`. Raise if Flower ends first, or is no longer `alive()`."""
+        """Submit `app`, append its output to `log`, and return once `finished()` is true.
+
+        Raises:
+            ScopeError: If the run ends before that, or if `alive()` says that the SuperLink is
+                gone.
+        """
         app.write(self._scratch / "app")
         with log.open("ab") as output:
             start = output.tell()
@@ -85,11 +102,11 @@ class FlowerCli:
         finally:
             stream.kill()
             stream.wait()
-            said = log.read_bytes()[start:].decode(errors="replace")
-            self._run_id = wording.started_run(said)
+            printed = log.read_bytes()[start:].decode(errors="replace")
+            self._run_id = wording.started_run(printed)
         if not finished():
             cause = self._cause() if alive() else "the SuperLink has stopped."
-            tail = "\n".join(said.strip().splitlines()[-8:])
+            tail = "\n".join(printed.strip().splitlines()[-8:])
             raise ScopeError(f"Flower ended early: {cause or tail}\nIts log is {log}.")
 
     def stop(self) -> None:
@@ -98,6 +115,7 @@ class FlowerCli:
             self.call("stop", self._run_id)
 
     def stop_all(self) -> int:
+        """Stop every unfinished run on the SuperLink, and return how many were stopped."""
         runs = self.call("ls").get("runs", [])
         going = [str(run["run-id"]) for run in runs if not wording.is_finished(run["status"])]
         return sum(bool(self.call("stop", run_id).get("success")) for run_id in going)

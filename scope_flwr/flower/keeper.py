@@ -18,6 +18,10 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def main(scratch: str, grace: float, command: list[str]) -> None:
+    """Run `command` until it ends or stdin closes, and then kill all that it started.
+
+    With `grace`, the command is first asked to stop, and has that many seconds to do so.
+    """
     if sys.platform == "linux":  # orphans, such as Ray's, then stay our descendants
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))

@@ -23,18 +23,24 @@ REMIND_SECONDS = 300
 
 
 class Mailbox:
-    """Lets many threads each wait for their own reply. None waits for another's."""
+    """Sends requests through Flower's grid. Many threads can each wait for a reply at once.
+
+    Args:
+        grid: The ServerApp's connection to the SuperLink.
+        longest_pause: The most seconds between two looks for a reply.
+    """
 
     def __init__(self, grid: Grid, longest_pause: float) -> None:
         self._grid, self._longest_pause = grid, longest_pause
 
     def nodes(self) -> list[int]:
+        """Return the ids of the nodes that are connected just now."""
         return sorted(self._grid.get_node_ids())
 
     def send(
         self, node: int, ins: FitIns, timeout: float, remind: Callable[[float], None] | None = None
     ) -> Message | None:
-        """Return None if no reply comes in time.
+        """Send a request to a node, and return its reply, or None after `timeout` seconds.
 
         Only this request's replies are ever asked for, so a late one never reaches a later round.
         Flower can lose a message without a word. With `remind`, which is told the seconds waited,
@@ -62,11 +68,12 @@ class Mailbox:
 
 
 def request(ins: FitIns, node: int, seconds: float) -> Message:
+    """Wrap a request as a message for `node`, which expires soon after `seconds`."""
     return Message(_content(ins.parameters, ins.config), node, MessageType.TRAIN, ttl=seconds + 10)
 
 
 def within(seconds: float, wait: Callable[[], Message | None]) -> Message | None:
-    """What `wait` gives, or None if it takes longer. It is then left to itself."""
+    """Return what `wait()` gives, or None if it takes longer. Its thread is then left running."""
     outcome: Future[Message | None] = Future()
 
     def call() -> None:
@@ -80,7 +87,10 @@ def within(seconds: float, wait: Callable[[], Message | None]) -> Message | None
 
 
 def replied(request: Message, answer: Callable[[FitIns], FitRes]) -> Message:
-    """A node's reply. `answer` gets an empty request for a message that is none of ours."""
+    """Unwrap a request, pass it to `answer`, and wrap the result as the reply.
+
+    For a message that is none of ours, `answer` gets an empty request, which it refuses.
+    """
     try:
         ins = FitIns(*_opened(request.content))
     except (KeyError, TypeError, ValueError):
@@ -94,6 +104,7 @@ def replied(request: Message, answer: Callable[[FitIns], FitRes]) -> Message:
 
 
 def reply_content(result: FitRes) -> RecordDict:
+    """Pack a result as a message's content. `result_of` unpacks it."""
     content = _content(result.parameters, result.metrics)
     ending = {"code": result.status.code.value, "cause": result.status.message}
     content["ending"] = ConfigRecord({**ending, "images": result.num_examples})
@@ -101,7 +112,7 @@ def reply_content(result: FitRes) -> RecordDict:
 
 
 def _content(parameters: Parameters, header: Mapping[str, Any]) -> RecordDict:
-    """All the arrays as one, since Flower makes two requests for each."""
+    """Join all the arrays into one, since Flower makes two HTTP calls for each."""
     lengths = {"lengths": [len(tensor) for tensor in parameters.tensors]}
     content = RecordDict({"header": ConfigRecord({**header, **lengths})})
     if data := b"".join(parameters.tensors):
@@ -118,6 +129,7 @@ def _opened(content: RecordDict) -> tuple[Parameters, dict[str, Any]]:
 
 
 def result_of(reply: Message | None, timeout: float) -> FitRes:
+    """Unpack a node's reply. No reply, an error or unreadable content gives a `failure`."""
     if reply is None:
         return failure(f"No reply within round_timeout={timeout:g} s.")
     if reply.has_error():
@@ -132,11 +144,15 @@ def result_of(reply: Message | None, timeout: float) -> FitRes:
 
 
 def addressed(ins: FitIns, settings: Settings, run: str, site: str, **more: object) -> FitIns:
-    """Say whom a request is for. The settings go along, so that a study's runs can share nodes."""
+    """Add the run's id and settings, the site's name and any `more` fields to a request.
+
+    The settings go with every request, so that one node can serve many runs.
+    """
     address = {"settings": settings.as_dict(), "run": run, "site": site, **more}
     return FitIns(ins.parameters, ins.config | {"address": json.dumps(address)})
 
 
 def failure(cause: str, site: str = "") -> FitRes:
+    """Return a result which says that a site did not answer, and why."""
     # Flower has no general failure code: any but OK puts a reply among the failures.
     return FitRes(Status(Code.FIT_NOT_IMPLEMENTED, cause), Parameters([], ""), 0, {"site": site})

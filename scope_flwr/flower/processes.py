@@ -16,14 +16,20 @@ _LONGEST_TEMP_PATH = 24  # Ray's sockets lie below it, and a socket's path has 1
 
 
 def new_scratch() -> Path:
+    """Create a temporary folder whose path is short enough for Ray's sockets."""
     short = len(tempfile.gettempdir()) <= _LONGEST_TEMP_PATH
     return Path(tempfile.mkdtemp(prefix="scope", dir=None if short else "/tmp"))
 
 
 class Supervised:
-    """A command that ends, with all it started and with `scratch`, when this process does.
+    """A command that is ended, with all that it started, when this process ends in any way.
 
-    With `grace` it is first asked to stop, and has that many seconds to do so.
+    Args:
+        command: The program and its arguments.
+        scratch: The folder in which it runs, which is removed at its end.
+        environment: Its whole environment.
+        log: Where its output goes. Without one, it goes where ours does.
+        grace: The seconds that it gets to stop by itself before it is killed.
     """
 
     def __init__(
@@ -46,25 +52,32 @@ class Supervised:
         )
 
     def is_running(self) -> bool:
+        """Whether the command, or the tidying up after it, is still going on."""
         return self._keeper.poll() is None
 
     def wait(self) -> None:
+        """Wait until the command has ended by itself."""
         self._keeper.wait()
 
     def close(self) -> None:
+        """Stop the command, and wait until nothing of it is left."""
         assert self._keeper.stdin
         self._keeper.stdin.close()
         self._keeper.wait()
 
 
 def free_port() -> int:
+    """Return a port of loopback at which nothing listens just now."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return int(probe.getsockname()[1])
 
 
 def health(host: str, port: int, authority: Path | None = None) -> dict[str, str] | None:
-    """A SuperLink's headers, if one answers there. With an `authority` it must do so over TLS."""
+    """Return the headers with which a SuperLink answers there, or None if none does.
+
+    With an `authority`, it must answer over TLS, with a certificate that this authority signed.
+    """
     if authority:
         context = ssl.create_default_context(cafile=authority)
         connection: http.client.HTTPConnection = http.client.HTTPSConnection(

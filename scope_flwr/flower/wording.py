@@ -6,24 +6,26 @@ _DEAD_WORKER = ("ActorDiedError", "ActorUnavailable", "OutOfMemoryError")
 
 
 def started_run(output: str) -> str | None:
-    """The run's id, in what `flwr run` prints."""
-    found = re.search(r"started run (\d+)", output)
-    return found[1] if found else None
+    """Find the run's id in what `flwr run` has printed."""
+    match = re.search(r"started run (\d+)", output)
+    return match[1] if match else None
 
 
 def is_finished(status: str) -> bool:
-    """Of a run in `flwr ls`, however it ended."""
+    """Whether a run with this status in `flwr ls` has ended, well or badly."""
     return status.startswith("finished")
 
 
 def client_error(reason: str | None) -> str:
-    """The text of a ClientApp's exception, without Flower's wrapping."""
+    """Return the text of a ClientApp's exception, without Flower's wrapping."""
     return (reason or "unknown error").rpartition("Message: ")[2].removesuffix("'>").strip()
 
 
 def ray_started_too_slowly(log: str) -> bool:
+    """Whether this output says that Ray gave up on its own start."""
     return "node timed out during startup" in log
 
 
 def worker_died(reason: str | None) -> bool:
+    """Whether this error's text says that a Ray worker died."""
     return any(name in (reason or "") for name in _DEAD_WORKER)

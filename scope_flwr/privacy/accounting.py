@@ -32,7 +32,7 @@ class Release(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """All that one site releases in one run."""
+    """All that one site releases in one run: the `head`'s sums once, and `round` in each round."""
 
     head: Release | None
     round: Release | None
@@ -40,11 +40,12 @@ class Plan(NamedTuple):
 
     @property
     def releases(self) -> list[Release]:
+        """The releases in the order in which they are made."""
         return [one for one in (self.head, *[self.round] * self.rounds) if one]
 
 
 def epsilon(releases: Iterable[Release], delta: float) -> float:
-    """Of them all together, for replacing one image or group."""
+    """Return the ε of all the `releases` together at `delta`, for replacing one image or group."""
     steps: Counter[tuple[float, float]] = Counter()
     for release in releases:
         steps[release.noise, release.rate] += release.steps
@@ -64,6 +65,7 @@ def _epsilon(steps: tuple[tuple[tuple[float, float], int], ...], delta: float) -
 
 
 def head_release(settings: Settings) -> Release | None:
+    """Return the release for the closed-form head, or None if the run has no private head."""
     if not (settings.dp_epsilon and settings.solves_head):
         return None
     whole = _calibrated(None, 1.0, 1, settings.dp_epsilon, settings.dp_delta)
@@ -71,7 +73,7 @@ def head_release(settings: Settings) -> Release | None:
 
 
 def plan(settings: Settings, units: int) -> Plan:
-    """For a site with that many images or groups. It spends all of `dp_epsilon`."""
+    """Return the releases with which a site of `units` images or groups spends dp_epsilon."""
     assert settings.dp_epsilon
     head = head_release(settings)
     if not settings.comm:

@@ -64,5 +64,5 @@ def uploads_of(settings: Settings) -> list[str]:
 
 
 def listed(words: list[str]) -> str:
-    """Several of these phrases hold an "and" themselves, so semicolons part them."""
+    """Join phrases into a list. Several hold an "and" themselves, so semicolons part them."""
     return "; ".join([*words[:-1], f"and {words[-1]}"]) if len(words) > 1 else "".join(words)

@@ -25,18 +25,31 @@ RADIUS = 0.85  # of the usual distance from the mean: cutting a little short cos
 
 
 class Chunk(NamedTuple):
+    """A batch of images, as the sums need them.
+
+    Attributes:
+        features: Images × width.
+        labels: Each image's class.
+        weights: Each image's weight. Those of one group add up to 1.
+    """
+
     features: np.ndarray
     labels: np.ndarray
-    weights: np.ndarray  # a group's add up to 1
+    weights: np.ndarray
 
 
 class Frame(NamedTuple):
+    """The ball to which the features' directions are cut, with a centre of the features' width."""
+
     centre: np.ndarray
     radius: float
 
 
 def shapes(classes: int, width: int) -> Shapes:
-    """`noise` is the variance in each value of the other three. All four add up across sites."""
+    """Return the shapes of a `release`. All four arrays add up across sites.
+
+    "noise" holds the variance in each value of the other three.
+    """
     sums: Shapes = {"second": (width * (width + 1) // 2,), "sums": (classes, width)}
     return sums | {"counts": (classes,), "noise": (3,)}
 
@@ -44,9 +57,16 @@ def shapes(classes: int, width: int) -> Shapes:
 def release(
     chunks: Callable[[], Iterable[Chunk]], units: int, classes: int, noise: float
 ) -> Arrays:
-    """Of the features' directions u: Σ u uᵀ as `packed`, and each class's Σ u and count.
+    """Return noisy sums of the features' directions u: Σ u uᵀ, and each class's Σ u and count.
 
-    `noise` is that of an `accounting.Release`, and `chunks` is called twice.
+    Args:
+        chunks: Gives all the site's training images. It is called twice.
+        units: The number of its images or groups.
+        classes: The number of classes.
+        noise: That of an `accounting.Release`.
+
+    Returns:
+        Arrays with the `shapes` above, in which Σ u uᵀ is `packed`.
     """
     of_mean = noise * MEAN_SENSITIVITY / 2 / math.sqrt(MEAN_SHARE)
     of_sums = _noise_of_sums(noise)
@@ -77,6 +97,7 @@ def is_possible(total: Arrays, units: int, noise: float) -> bool:
 
 
 def direction_sum(chunk: Chunk) -> np.ndarray:
+    """Return the weighted sum of the features, each scaled to the length 1."""
     return chunk.weights @ _directions(chunk.features)
 
 
@@ -97,16 +118,18 @@ def bounded_sums(chunk: Chunk, classes: int, frame: Frame) -> Arrays:
 
 
 def with_noise(values: np.ndarray, noise: float) -> np.ndarray:
+    """Add Gaussian noise of this standard deviation, and round to float32's precision."""
     return (values + noise * gaussian(values.shape)).astype(np.float32).astype(np.float64)
 
 
 def packed(symmetric: np.ndarray) -> np.ndarray:
-    """Its upper triangle, as a vector of the matrix's own length."""
+    """Return a symmetric matrix's upper triangle, as a vector with the matrix's Frobenius norm."""
     rows, columns = np.triu_indices(len(symmetric))
     return symmetric[rows, columns] * np.where(rows == columns, 1, math.sqrt(2))
 
 
 def unpacked(vector: np.ndarray, width: int) -> np.ndarray:
+    """Return the symmetric matrix, width × width, that `packed` turned into `vector`."""
     half, (rows, columns) = np.zeros((width, width)), np.triu_indices(width)
     half[rows, columns] = vector / np.where(rows == columns, 2, math.sqrt(2))
     return half + half.T

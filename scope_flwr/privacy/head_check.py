@@ -9,7 +9,10 @@ from scope_flwr.privacy import accounting, head
 
 
 def noisy_head_check(settings: Settings, images: list[int]) -> Callable[[Arrays], bool] | None:
-    """For the sum over sites with these numbers of images. None if the run has no such sums."""
+    """Return a test of whether a sum over sites with these numbers of `images` is possible.
+
+    Return None if the run has no private head.
+    """
     if (release := accounting.head_release(settings)) is None:
         return None
     noise = release.noise * len(images) ** 0.5

@@ -23,13 +23,22 @@ Charge = dict[str, Any]  # its run, step, release, unit and time, and whether it
 
 @dataclass(frozen=True)
 class Ledger:
+    """A site's record of every private release that it has made.
+
+    Attributes:
+        folder: The folder that holds the ledger's file.
+        budget: The site's own limit on ε over all runs, if it has one.
+        delta: The δ at which that limit and `spent` hold.
+        form: How the site's images are read, which says what defines its groups.
+    """
+
     folder: Path
-    budget: float | None = None  # the site's own limit on ε over all runs,
-    delta: float = 1e-5  # at this δ
-    form: Form = UNSTATED  # how the site's images are read, which says what defines its groups
+    budget: float | None = None
+    delta: float = 1e-5
+    form: Form = UNSTATED
 
     def charges(self, run: str | None = None) -> list[Charge]:
-        """Those of one run, or of all, in their order."""
+        """Return the charges of one run, or of all runs, in their order."""
         try:
             stored = read_mapping(path := self.folder / FILE_NAME)
             check_version(path, stored, FORMAT_VERSION)
@@ -41,6 +50,7 @@ class Ledger:
             raise SharedError(f"Its ledger, {FILE_NAME}, cannot be read. Restore it.") from error
 
     def releases(self, run: str | None = None) -> list[Release]:
+        """Return the releases that those charges were for."""
         return _releases(self.charges(run))
 
     def spent(self, run: str | None = None) -> float:
@@ -48,7 +58,7 @@ class Ledger:
         return epsilon(self.releases(run), self.delta)
 
     def unit(self, run: str | None = None) -> Kind:
-        """A total holds for a group only if all its charges were for the same groups."""
+        """Return what `spent` protects: a "group" only if all charges were for the same groups."""
         units = {charge["unit"] and Unit(**charge["unit"]) for charge in self.charges(run)}
         only = units.pop() if len(units) == 1 else None
         return only.kind if only else "image"
@@ -92,8 +102,10 @@ class Ledger:
         if _ends_with(charges, unsent | {"recounted": True}):
             charges.pop()
         # Recounted charges alone may pass the run's ε. It still goes on, and states its true total.
-        own = [one for one in charges if one["run"] == run and not one.get("recounted")]
-        if epsilon([*_releases(own), release], delta) > most:
+        of_run = [
+            charge for charge in charges if charge["run"] == run and not charge.get("recounted")
+        ]
+        if epsilon([*_releases(of_run), release], delta) > most:
             raise SharedError(f"This request would take the run past its dp_epsilon={most:g}.")
         self.check_unit(groups)
         self._check_budget(_releases(charges), [release])

@@ -43,10 +43,16 @@ def of_run(
         "rounds": settings.comm,
         "deployed": bool(settings.sites),
         "sites": {
-            site: {"train": own["train"], "val": own["val"], "missed": sorted(missed.get(site, ()))}
-            for site, own in federation["clients"].items()
+            site: {
+                "train": record["train"],
+                "val": record["val"],
+                "missed": sorted(missed.get(site, ())),
+            }
+            for site, record in federation["clients"].items()
         },
-        "domains": [name for name, own in federation.get("splits", {}).items() if "train" in own],
+        "domains": [
+            name for name, record in federation.get("splits", {}).items() if "train" in record
+        ],
         "server_images": settings.protocol == "unlabelled",
         "sent": disclosure.uploads_of(settings),
         "summed": settings.secure_aggregation,
@@ -61,7 +67,7 @@ def before(settings: Settings) -> Lineage:
 
 
 def of_folder(path: Path, _seen: frozenset[Path] = frozenset()) -> Lineage:
-    """Of the model of a run, an export or a site.
+    """Return the lineage of the model in a run's, an export's or a site's folder.
 
     A model from before release 0.3.0 holds none, and gets what the files beside it can tell.
     """
@@ -86,12 +92,15 @@ def adapted(places: Sequence[Path], images: int) -> dict[str, Any]:
 
 
 def without_names(lineage: Lineage) -> Lineage:
-    """For `export --no-library`. A site has one number through all the runs."""
+    """Replace the sites' names by numbers, the same in every run, for `export --no-library`."""
     sites = dict.fromkeys(site for entry in lineage for site in entry.get("sites", ()))
     numbers = {site: f"site {number}" for number, site in enumerate(sites, start=1)}
     return [
         entry
-        | {"sites": {numbers[site]: own for site, own in entry["sites"].items()}, "domains": []}
+        | {
+            "sites": {numbers[site]: record for site, record in entry["sites"].items()},
+            "domains": [],
+        }
         if "sites" in entry
         else entry
         for entry in lineage

@@ -11,16 +11,22 @@ _USUAL_TILT = 0.03  # of the mean direction towards one class's name
 
 
 def class_counts(total: Arrays) -> np.ndarray:
-    """A count below its noise means nothing."""
+    """Return each class's noisy count, but at least the noise, below which it means nothing."""
     return np.maximum(total["counts"], np.sqrt(total["noise"][2]))
 
 
 def solve(
     total: Arrays, text: np.ndarray | None, penalty: float | None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Ridge regression with every class weighted alike, for features of the length √width.
+    """Solve a ridge regression in which every class weighs alike, for features of length √width.
 
-    With a `text` head, classes × width, it shrinks towards that.
+    Args:
+        total: The sum of the sites' `head.release`.
+        text: A head from the class names, classes × width, to shrink towards.
+        penalty: The ridge penalty, or None for the usual one.
+
+    Returns:
+        The head's weight, classes × width, and its bias.
     """
     counts, (classes, width) = class_counts(total), total["sums"].shape
     means = total["sums"] / counts[:, None]
@@ -54,7 +60,9 @@ def solve(
         seeming - np.trace(centring * errors @ centring @ of_noise), _LEAST_SIGNAL * seeming
     )
     # Along these few directions the noisy scatter is itself a fair measure.
-    variance = max(np.sum(weight * (own @ weight)) for own in (within, scatter / counts.sum()))
+    variance = max(
+        np.sum(weight * (matrix @ weight)) for matrix in (within, scatter / counts.sum())
+    )
     as_ridge = ridge.LOGIT_SCALE * margin / (variance + margin**2 * classes / (classes - 1))
     scale = min(as_ridge, classes * margin / variance)  # the second suits Gaussian classes
     weight = np.ascontiguousarray(scale * weight.T / np.sqrt(width), np.float32)

@@ -16,7 +16,15 @@ def opened(
     openings: Mapping[str, Opening],
     threshold: int,
 ) -> np.ndarray:
-    """`total` is the sum of the masked vectors, and `keys` those that the sites were shown."""
+    """Return the sum of the sites' vectors without any mask.
+
+    Args:
+        total: The sum of the masked vectors.
+        summed: The sites whose vectors are in it.
+        keys: The keys that the sites were shown, also of those that then dropped out.
+        openings: The shares of secrets that each remaining site has given.
+        threshold: The number of shares that give a secret.
+    """
     total, places = total.copy(), {site: place for place, site in enumerate(sorted(keys))}
     helpers = sorted(openings)[:threshold]
     for site in openings[helpers[0]].shares:
@@ -33,6 +41,6 @@ def opened(
     return total
 
 
-def _check(site: str, found: bytes, advertised: str) -> None:
-    if found.hex() != advertised:
+def _check(site: str, derived: bytes, advertised: str) -> None:
+    if derived.hex() != advertised:
         raise ScopeError(f"The shares of {site}'s mask do not fit, so the sum cannot be opened.")

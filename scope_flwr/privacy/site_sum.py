@@ -23,7 +23,18 @@ FILE_NAME = "secure.json"
 
 @dataclass(frozen=True)
 class SiteSum:
-    """Each stage gives the same answer when it is asked again, and never a second one."""
+    """The four stages of a secure sum at one site: advertise, share, mask and open.
+
+    Each stage gives the same answer when it is asked again, and never a different one. Each takes
+    the exchange's `step` and the coordinator's `order`, and raises a SharedError for an order that
+    could show this site's upload.
+
+    Attributes:
+        folder: Where the site keeps this run's secrets.
+        run: The run's id.
+        site: The site's name.
+        identity: Its node key, and the other sites' public keys.
+    """
 
     folder: Path
     run: str
@@ -31,6 +42,7 @@ class SiteSum:
     identity: Identity
 
     def advertise(self, step: Step, order: Order, fewest_invited: int) -> secure.Advertised:
+        """Make new keys and sign them, if the sum has at least `fewest_invited` sites."""
         if self.site not in order.invited or len(set(order.invited)) < fewest_invited:
             raise SharedError("The sum's sites are not those of this run's rounds.")
         stored = self._read()
@@ -50,6 +62,7 @@ class SiteSum:
         return secure.Advertised(keys=secure.Keys(**stored["now"]["advertised"]), opened=opened)
 
     def share(self, step: Step, order: Order) -> secure.Shared:
+        """Check the other sites' keys, and return shares of this site's secrets, sealed."""
         stored, now, first = self._under_way(step, order, "advertised")
         keys = {site: own.model_dump() for site, own in sorted(order.keys.items())}
         if keys.get(self.site) != now["advertised"]:
@@ -74,6 +87,10 @@ class SiteSum:
     def mask(
         self, step: Step, order: Order, topics: list[str], reply: Packet, images: int
     ) -> tuple[np.ndarray, secure.Masked]:
+        """Return the `reply` of a site with that many `images` as a masked vector, and its layout.
+
+        `topics` say what the sum is of. They must be among those that the keys were made for.
+        """
         stored, now, first = self._under_way(step, order, "sealed")
         if not set(topics) <= set(first.topics):
             raise SharedError("The request is not the one that its keys were made for.")
@@ -85,7 +102,7 @@ class SiteSum:
         # The same masks on another vector would show the difference between the two.
         if self._is_new(now, "masked", [hashlib.sha256(vector.data).hexdigest(), order.sealed]):
             now["shares"] = {
-                site: self._unseal(now, site, own) for site, own in order.sealed.items()
+                site: self._unseal(now, site, sealed) for site, sealed in order.sealed.items()
             }
             self._write(stored)
         vector += primitives.mask(_secret(now, "own"), len(vector))
@@ -97,7 +114,10 @@ class SiteSum:
         return vector, secure.Masked(shapes={k: list(v.shape) for k, v in arrays.items()})
 
     def open(self, step: Step, order: Order) -> secure.Opening:
-        """For each site one of its two shares, never both: that would lay its vector bare."""
+        """Return the shares that remove the masks.
+
+        For each site that is one of its two shares and never both, which would lay its vector bare.
+        """
         stored, now, first = self._under_way(step, order, "shares")
         summed = sorted(set(order.summed))
         self._check_enough(summed, now["shares"], first)
@@ -113,7 +133,8 @@ class SiteSum:
         shares = {site: bytes.fromhex(both) for site, both in now["shares"].items()}
         size = primitives.SECRET_BYTES
         wanted = {
-            site: own[:size] if site in summed else own[size:] for site, own in shares.items()
+            site: both_halves[:size] if site in summed else both_halves[size:]
+            for site, both_halves in shares.items()
         }
         return secure.Opening(shares={site: share.hex() for site, share in wanted.items()})
 

@@ -15,6 +15,8 @@ Kind = Literal["image", "group"]
 
 
 class Unit(NamedTuple):
+    """What one site's ε protects, and what defined its groups if it has any."""
+
     kind: Kind  # "group" only if every image has one
     groups_from: str | None  # what defined the groups, if there are any
 

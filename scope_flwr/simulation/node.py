@@ -30,6 +30,11 @@ def train(message: Message, context: Context) -> Message:
 
 
 def answer(ins: FitIns) -> FitRes:
+    """Answer a request as the virtual site that it names. An error becomes a failure's cause.
+
+    The request's settings are trusted, since its server is the user's own simulation. One that
+    names no site only has the backbone loaded.
+    """
     load_torch()  # only here: the server's process loads the client app too, before Ray starts
     from scope_flwr.federation.own_check import checked
     from scope_flwr.simulation.virtual_sites import open_site
@@ -45,9 +50,9 @@ def answer(ins: FitIns) -> FitRes:
         site = open_site(folder, address["run"], address["site"], processes)
         if not settings.secure_aggregation:
             return fit(settings, site, ins)
-        own = SiteSum(site.state.folder, site.state.run, site.name, Identity())
+        site_sum = SiteSum(site.state.folder, site.state.run, site.name, Identity())
         return secure_node.answer(
-            ins, settings, own, lambda: checked(settings, site, ins, fit(settings, site, ins))
+            ins, settings, site_sum, lambda: checked(settings, site, ins, fit(settings, site, ins))
         )
     except (ScopeError, OSError) as error:
         return failure(str(error))

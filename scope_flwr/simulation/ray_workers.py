@@ -24,6 +24,8 @@ WARM_UP_SECONDS = 3600
 
 
 class RayWorkers:
+    """Starts Ray, or joins the cluster at RAY_ADDRESS, with the workers that `shares` describes."""
+
     def __init__(self, shares: Shares) -> None:
         if not cluster_address():
             # Flower fills Ray's resources with workers. Ray would count GPUs by other means.
@@ -45,6 +47,11 @@ class RayWorkers:
             threading.Thread(target=self._process, args=arguments, daemon=True).start()
 
     def send(self, number: int, ins: FitIns, timeout: float) -> FitRes:
+        """Have the next idle worker answer for the client with this number.
+
+        Raises:
+            ScopeError: If a worker has died.
+        """
         try:
             reply = within(timeout, lambda: self._process(number, request(ins, number, timeout)))
         except ray.exceptions.RayError as error:

@@ -22,6 +22,8 @@ THREAD_SCALING = 0.9  # t threads train about t ** 0.9 times as fast as one
 
 @dataclass(frozen=True)
 class Machine:
+    """The CPUs, the GPUs and the bytes of memory that a simulation may use on one machine."""
+
     cpus: int
     gpus: int
     memory: int
@@ -29,7 +31,7 @@ class Machine:
 
 @dataclass(frozen=True)
 class Shares:
-    """The Ray workers on which the clients take turns, and what each gets."""
+    """The number of Ray workers on which the clients take turns, and each one's CPUs and GPUs."""
 
     workers: int
     cpus: int
@@ -41,6 +43,7 @@ class Shares:
         return math.ceil(self.workers / math.floor(1 / self.gpus)) if self.gpus else 0
 
     def describe(self) -> str:
+        """Return the shares in words, for the line that starts a run."""
         each = f"{self.cpus} CPU" + (f" and {self.gpus:g} GPU" if self.gpus else "")
         return f"{self.workers} at a time, with {each} each"
 
@@ -53,6 +56,7 @@ def usable_cpus() -> int:
 
 
 def require_ray() -> None:
+    """Switch Ray's outbound calls off in this process, and raise a ScopeError if it is missing."""
     os.environ.update(switches())
     if not find_spec("ray"):
         raise ScopeError(
@@ -62,7 +66,7 @@ def require_ray() -> None:
 
 
 def find_machines(device: str = "auto") -> list[Machine]:
-    """This machine, or the nodes of the Ray cluster at RAY_ADDRESS."""
+    """Describe this machine, or else each node of the Ray cluster at RAY_ADDRESS."""
     if address := cluster_address():
         return _cluster_machines(address)
     gpus = 0
@@ -74,6 +78,11 @@ def find_machines(device: str = "auto") -> list[Machine]:
 
 
 def share(settings: MachineSettings, clients: int, machines: list[Machine]) -> Shares:
+    """Choose how many of the `clients` work at once on these machines, and with what.
+
+    Unless parallel_clients says otherwise, each GPU gets one worker, and CPUs are split in the way
+    that ends a round soonest.
+    """
     with_gpus = [machine for machine in machines if machine.gpus]
     if settings.device == "cuda" and not with_gpus:
         raise ScopeError("device=cuda, but no CUDA GPU is visible. Use device=cpu or auto.")

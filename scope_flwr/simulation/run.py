@@ -30,7 +30,14 @@ def simulate(
     *,
     begun: bool = False,
 ) -> RunFolder:
-    """Without `nodes` the clients take turns in this process. A `begun` run goes on."""
+    """Train on virtual clients, score the model, and return the finished run's folder.
+
+    Args:
+        settings: The run's settings.
+        nodes: The workers that answer for the clients. Without any, this process does so.
+        catalog: The listed data, if the caller has it already.
+        begun: Whether the run has begun before, and goes on from its checkpoint.
+    """
     with make_plan(settings, catalog or catalog_of(settings)) as plan:
         backbone = backbone_of(settings.on_server())
         with coordinate(settings, begun) as coordinator:
@@ -47,7 +54,9 @@ def _holders(plan: Plan) -> list[int]:
     clients, classes = plan.split.clients, len(plan.split.classes)
     if plan.dataset.catalog.task != CLASSIFICATION:
         return [len(clients)] * classes
-    held = [np.unique(plan.images(np.append(one.train, one.val)).labels) for one in clients]
+    held = [
+        np.unique(plan.images(np.append(client.train, client.val)).labels) for client in clients
+    ]
     return np.bincount(np.concatenate(held), minlength=classes).tolist()
 
 
@@ -85,8 +94,8 @@ def _train_and_score(
         trained = strategy.centred(snapshot) or strategy.trained(snapshot)
         if settings.centres and not trained.centre:
             trained = held_out.centred(trained, strategy.memory.sections["centring"]["means"])
-        found = held_out.score(trained)
-        scores = {key: found[key] for key in ("accuracy", "accuracy_unadapted")}
+        scored = held_out.score(trained)
+        scores = {key: scored[key] for key in ("accuracy", "accuracy_unadapted")}
         coordinator.record({"event": "test_curve", "round": snapshot.round, **scores})
 
     if settings.test_every_round:

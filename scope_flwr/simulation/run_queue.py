@@ -19,6 +19,7 @@ from scope_flwr.simulation.runner import CHECKED, POLL_SECONDS, RUNS, START
 
 
 def main() -> None:
+    """Start Ray, check the first run's backbone, and then do the runs that the launcher lists."""
     start = json.loads(Path(START).read_bytes())
     first = stored_settings(start["settings"], None)
     workers = RayWorkers(Shares(**start["shares"]))
@@ -44,7 +45,10 @@ def main() -> None:
 
 
 def _checked(settings: Settings) -> str | None:
-    """None if there is anything to download or to tell the user, which the launcher then does."""
+    """Return the backbone's fingerprint, or None if the launcher must check it itself.
+
+    It must if there is anything to download or to tell the user.
+    """
     from scope_flwr.federation.methods import check_method
     from scope_flwr.federation.plan import check_backbone
     from scope_flwr.training.runtime import backbone_of

@@ -22,7 +22,10 @@ POLL_SECONDS = 0.1
 
 
 class Runner:
-    """Ray starts at once, and loads the first run's backbone while the launcher reads the data."""
+    """Starts the process that will do `runs`, on Ray workers with these `shares`.
+
+    Ray starts at once, and loads the first run's backbone while the launcher reads the data.
+    """
 
     def __init__(self, runs: Sequence[Settings], shares: Shares) -> None:
         self.scratch = new_scratch()
@@ -39,7 +42,11 @@ class Runner:
             self._process = Supervised(command, self.scratch, environment, log=output)
 
     def fingerprint(self) -> str | None:
-        """The first run's backbone's, if it and the method passed their checks without a word."""
+        """Wait for the fingerprint of the first run's backbone.
+
+        Return None if the checks of it and of the method failed, or have something to tell the
+        user.
+        """
         while self._process.is_running():
             try:
                 return json.loads((self.scratch / CHECKED).read_bytes())["fingerprint"]
@@ -54,20 +61,21 @@ class Runner:
         except (OSError, ScopeError):
             if self._process.is_running():
                 raise
-        said = b""
+        printed = b""
         with log.open("ab", buffering=0) as copy:
             while True:
                 running, over = self._process.is_running(), finished()
                 copy.write(news := self._output.read())
-                said = (said + news)[-4000:]
+                printed = (printed + news)[-4000:]
                 if over:
                     return
                 if not running:
-                    tail = "\n".join(said.decode(errors="replace").strip().splitlines()[-8:])
+                    tail = "\n".join(printed.decode(errors="replace").strip().splitlines()[-8:])
                     raise ScopeError(f"Flower ended early: {tail}\nIts log is {log}.")
                 time.sleep(POLL_SECONDS)
 
     def close(self) -> None:
+        """Stop the process and its Ray, and remove their files."""
         self._process.close()
         self._output.close()
 

@@ -15,6 +15,19 @@ SLOW_STARTS = 2  # Ray gives its own start 30 s, and no setting changes that
 
 
 class Simulations:
+    """A queue of simulated runs that share one Ray, which is started again after a failure.
+
+    Args:
+        runs: Each run's settings, with its own output_dir.
+        shares: The workers on which all the runs' clients take turns.
+        log: The file to which their output is appended.
+
+    Attributes:
+        on_poll: Called several times a second.
+        on_end: Called with each run's folder once that run has finished or failed.
+        on_restart: Called with a sentence for the user before a run is tried again.
+    """
+
     def __init__(self, runs: Sequence[Settings], shares: Shares, log: Path) -> None:
         self._waiting = [run.replace(parallel_clients=shares.workers) for run in runs]
         self._shares, self._log = shares, log
@@ -25,7 +38,7 @@ class Simulations:
         self.on_restart: Callable[[str], None] = lambda message: None
 
     def run(self, started: Runner | None = None) -> None:
-        """`started` is a runner that is already on its way up."""
+        """Do all the runs. `started` is a runner for them that is already on its way up."""
         while self._waiting:
             with started or Runner(self._waiting, self._shares) as runner:
                 self._run_until_one_fails(runner)
@@ -43,8 +56,11 @@ class Simulations:
             runner.run(list(self._waiting), self._log, self._is_over)
         except ScopeError as error:
             runner.close()
-            said = self._log.read_bytes()[logged:] if self._log.exists() else b""
-            if wording.ray_started_too_slowly(said.decode(errors="replace")) and self._slow_starts:
+            printed = self._log.read_bytes()[logged:] if self._log.exists() else b""
+            if (
+                wording.ray_started_too_slowly(printed.decode(errors="replace"))
+                and self._slow_starts
+            ):
                 self._slow_starts -= 1
                 self.on_restart("Ray took too long to start, as on a busy machine. Trying again.")
                 return

@@ -17,20 +17,26 @@ NODE_WAIT_SECONDS = 60
 
 
 class Nodes(Protocol):
+    """Workers that answer for virtual clients."""
+
     def send(self, number: int, ins: FitIns, timeout: float) -> FitRes:
-        """Ask the client with this number."""
+        """Return the reply of the client with this number, or a failure after `timeout` seconds."""
 
 
 @dataclass(frozen=True)
 class VirtualNodes:
-    """Those of `flwr run`."""
+    """The simulated nodes that `flwr run` starts.
+
+    A client's state is on the disk, so any node can answer for it, and there may be fewer nodes
+    than clients.
+    """
 
     mailbox: Mailbox
     ids: list[int]
 
     @classmethod
     def of(cls, grid: Grid) -> "VirtualNodes":
-        """A simulation's nodes register as the server starts."""
+        """Wait until all the nodes have registered, which they do as the server starts."""
         mailbox, deadline = Mailbox(grid, 0.1), time.monotonic() + NODE_WAIT_SECONDS
         nodes: list[int] = []
         while (now := mailbox.nodes()) != nodes or not now:
@@ -44,6 +50,7 @@ class VirtualNodes:
         return cls(mailbox, nodes)
 
     def send(self, number: int, ins: FitIns, timeout: float) -> FitRes:
+        """Have one of the nodes answer for the client with this number."""
         reply = self.mailbox.send(self.ids[number % len(self.ids)], ins, timeout)
         # Flower never replaces a dead worker, so whatever the quorum this federation is spent.
         if reply and reply.has_error() and wording.worker_died(reply.error.reason):
@@ -52,6 +59,8 @@ class VirtualNodes:
 
 
 class VirtualLink:
+    """The `Link` of a simulation. Without `nodes`, the `sites` answer in turn in this process."""
+
     def __init__(self, settings: Settings, run: str, sites: list[str], nodes: Nodes | None) -> None:
         self._settings, self._run, self._nodes = settings, run, nodes
         self._number = {site: number for number, site in enumerate(sites)}
@@ -59,12 +68,14 @@ class VirtualLink:
         self.at_once = 3 * (settings.parallel_clients or 10) if nodes else 1
 
     def gather(self, sites: list[str], needed: int) -> None:
-        """Virtual nodes are always there."""
+        """Return at once, for virtual sites are always there."""
 
     def may_recover(self, causes: dict[str, str]) -> bool:
+        """A virtual site that has failed would only fail again."""
         return False
 
     def send(self, site: str, ins: FitIns) -> FitRes:
+        """Send a request to a site, and return its reply or a failure with the cause."""
         ins, timeout = addressed(ins, self._settings, self._run, site), self._settings.round_timeout
         if self._nodes is None:
             return node.answer(ins)

@@ -27,13 +27,13 @@ def write_sites(folder: RunFolder, plan: Plan, run: str, withhold: bool) -> None
     """
     arrays = {}
     for index, client in enumerate(plan.split.clients):
-        for part, own in {
+        for part, images in {
             "train": plan.images(client.train),
             "val": plan.images(client.val),
         }.items():
-            arrays[f"{index}/{part}"] = own.rows
+            arrays[f"{index}/{part}"] = images.rows
             arrays[f"{index}/{part}/labels"] = (
-                np.full_like(own.labels, -1) if plan.server else own.labels
+                np.full_like(images.labels, -1) if plan.server else images.labels
             )
         if (groups := plan.dataset.group_numbers(client.train)) is not None:
             arrays[f"{index}/groups"] = groups
@@ -51,6 +51,10 @@ def write_sites(folder: RunFolder, plan: Plan, run: str, withhold: bool) -> None
 
 
 def open_site(folder: RunFolder, run: str, name: str, processes: int) -> Site:
+    """Build the site `name` from what `write_sites` stored for the run with the id `run`.
+
+    `processes` is the number of workers that share the sites' training.
+    """
     if not folder.splits.is_file():
         raise ScopeError(f"This node cannot see {folder.splits}. {_ADVICE}")
     # A resumed run writes the file again, perhaps with the images in another place.

@@ -26,12 +26,13 @@ OPEN = {"require_secure_aggregation": False, "report_small_classes": True}
 # All that a site's replies may say outside a secure sum.
 PUBLIC = {"site", "step", "fingerprint", "seconds", "secure", "classes", "val", "consent", "fewest"}
 _GATE = """
-import pathlib, time
+import json, pathlib, time
 from scope_flwr.deploy import node
 root, fit = pathlib.Path({root!r}), node.fit
 def held_up(settings, site, ins):
-    while '["train", {number}' in ins.config["fields"] and not (root / "open").exists():
-        (root / "waiting").touch()
+    kind, number, *_ = json.loads(ins.config["fields"])["step"]
+    while kind == "train" and (root / f"closed-{{number}}").exists():
+        (root / f"waiting-{{number}}").touch()
         time.sleep(0.2)
     return fit(settings, site, ins)
 node.fit = held_up
@@ -136,15 +137,21 @@ class Federation:
         paths = filter(None, [str(folder), os.environ.get("PYTHONPATH")])
         self.variables[name] = {"PYTHONPATH": os.pathsep.join(paths)}
 
-    def gate_round(self, number, name):
-        """Hold that site up in that round, while its heartbeats go on, until `open_gate`."""
-        self.patch(name, _GATE.format(root=str(self.root), number=number))
+    def add_gate(self, name):
+        """Let `close_gate` hold that site up, while its heartbeats go on."""
+        self.patch(name, _GATE.format(root=str(self.root)))
 
-    def is_at_gate(self):
-        return (self.root / "waiting").exists()
+    def close_gate(self, number):
+        """Hold the site up in that round of any run, until `open_gates`."""
+        (self.root / f"waiting-{number}").unlink(missing_ok=True)
+        (self.root / f"closed-{number}").touch()
 
-    def open_gate(self):
-        (self.root / "open").touch()
+    def is_at_gate(self, number):
+        return (self.root / f"waiting-{number}").exists()
+
+    def open_gates(self):
+        for path in self.root.glob("closed-*"):
+            path.unlink()
 
     def start_link(self):
         times = self.said("link").count("Ready at")
@@ -157,12 +164,15 @@ class Federation:
             name, "deploy", "node", self.folder / "sites" / name, "--data", self.images / name
         )
 
-    def train(self, settings, folder):
-        """Start everything, and return the `deploy run` process."""
+    def start_all(self):
         self.start_link()
         for site in self.images.iterdir():
             self.start_node(site.name)
-        words = ["deploy", "run", self.folder / "coordinator", f"output_dir={folder}"]
+
+    def train(self, settings, folder):
+        """Return the `deploy run` process, whose output is `said("run")`."""
+        (self.root / "run.log").unlink(missing_ok=True)
+        words = ["deploy", "run", self.coordinator, f"output_dir={folder}"]
         return self.start("run", *words, *arguments(settings))
 
     def said(self, name):

@@ -1,5 +1,6 @@
 """Who can do what at a real SuperLink and real nodes, all of them this test's own."""
 
+import json
 import os
 import re
 import shutil
@@ -19,13 +20,14 @@ from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 from scope_flwr.deploy import daemons, node
 from scope_flwr.deploy.bundles import Bundle
 from scope_flwr.deploy.status import ask_statuses
-from scope_flwr.flower import own_user
+from scope_flwr.flower import same_user
 from scope_flwr.flower.environment import private_environment
 from scope_flwr.flower.flower_run import FlowerCli
 from scope_flwr.flower.private.superlink import superlink_app
 from scope_flwr.privacy.identity import new_key, read_private_key
+from scope_flwr.store.evaluation_file import NEW, VALIDATION
 from scope_flwr.store.folder import RunFolder
-from tests.deploy.helpers import Federation, audit_of, deployed, write_sites
+from tests.deploy.helpers import PUBLIC, Federation, audit_of, deployed, write_sites
 from tests.helpers import arguments, command, wait_for
 
 NOBODY = 65534
@@ -75,9 +77,7 @@ def with_real_processes(test):
 @pytest.fixture(scope="module")
 def federation(tiny, tmp_path_factory):
     with Federation(tmp_path_factory.mktemp("access"), tiny, "abc", policy={}) as federation:
-        federation.start_link()
-        for name in "abc":
-            federation.start_node(name)
+        federation.start_all()
         federation.bundle = Bundle.open(federation.coordinator, "coordinator")
         federation.operator = daemons.operator_port(federation.bundle)
         wait_for(lambda: all(own.connected for own in ask_statuses(federation.operator).values()))
@@ -93,9 +93,9 @@ def harmless(tmp_path):
     return app
 
 
-@pytest.mark.parametrize("ask", [own_user.kernel_says, own_user.a_process_has])
+@pytest.mark.parametrize("ask", [same_user.in_kernel_table, same_user.in_our_processes])
 def test_a_connection_is_known_as_this_users_only_while_it_is_open(ask):
-    if ask is own_user.kernel_says and sys.platform != "linux":
+    if ask is same_user.in_kernel_table and sys.platform != "linux":
         pytest.skip("needs Linux")
     with socket.create_server(("127.0.0.1", 0)) as server:
         with socket.create_connection(server.getsockname()) as client:
@@ -174,7 +174,9 @@ def test_the_coordinators_own_app_runs_at_no_site(federation, harmless, tmp_path
 
 
 @with_real_processes
-def test_a_living_federation_takes_a_site_a_certificate_and_a_removal(federation, tiny, tmp_path):
+def test_the_deployment_pages_steps_from_the_first_run_to_a_sites_removal(
+    federation, tiny, tmp_path
+):
     def deploy(*words):
         done = command("deploy", *words)
         assert done.returncode == 0, done.stdout + done.stderr
@@ -182,10 +184,11 @@ def test_a_living_federation_takes_a_site_a_certificate_and_a_removal(federation
 
     def train(name, **changes):
         given = deployed(tiny, comm=1, output_dir=tmp_path / name, **changes)
-        return command("deploy", "run", federation.coordinator, *arguments(given))
+        del given["secure_aggregation"]
+        deploy("run", federation.coordinator, *arguments(given))
+        return tmp_path / name
 
-    assert "At a, b, c: Its policy requires secure aggregation" in train("clear").stderr
-    assert train("first", secure_aggregation=True).returncode == 0
+    first = train("study one")
 
     own = federation.folder / "sites/d"
     deploy("key", own, "d")
@@ -197,6 +200,7 @@ def test_a_living_federation_takes_a_site_a_certificate_and_a_removal(federation
         shutil.copy(own / "d.pub", federation.folder / "sites" / name / "peers")
     write_sites(tiny, federation.images, "d")
     federation.configure("d")
+    federation.configure("d", "share_scores = true")
     federation.patch("d", FAST_CLOCK)
     federation.start_node("d")
     wait_for(lambda: "Its clock is about 60 s ahead" in federation.said("d"))
@@ -205,13 +209,22 @@ def test_a_living_federation_takes_a_site_a_certificate_and_a_removal(federation
     federation.variables.clear()
     federation.start_node("d")
 
+    wait_for(lambda: ask_statuses(federation.operator)["d"].connected)
+    (first / "evaluation.json").write_text("{}")
+    assert "AUROC" in deploy("evaluate", federation.coordinator, first)
+    scored = json.loads((first / "evaluation.json").read_text())["sites"]
+    assert {site: scored[site]["scored_on"] for site in scored} == {"a+b+c": VALIDATION, "d": NEW}
+    assert "<h1>study one</h1>" in (first / "report.html").read_text()
+    assert [path.read_text() for path in first.glob("earlier/evaluation-*.json")] == ["{}"]
+    for entry in audit_of(federation.folder / "sites/a/state"):
+        if "refusal" not in entry:
+            assert entry["arrays"].keys() <= {"masked/vector"} and entry["fields"].keys() <= PUBLIC
+
     deploy("renew", federation.coordinator, "--authority", federation.folder / "authority")
     wait_for(lambda: "renewed certificate is in use" in federation.said("link"))
     served = ssl.get_server_certificate(("127.0.0.1", federation.port))
     assert served == (federation.coordinator / "server.pem").read_text()
-    done = train("second", secure_aggregation=True, init_from=tmp_path / "first")
-    assert done.returncode == 0, done.stderr
-    assert list(RunFolder(tmp_path / "second").result()["clients"]) == list("abcd")
+    assert list(RunFolder(train("second", init_from=first)).result()["clients"]) == list("abcd")
 
     assert "Earlier models still hold" in deploy("remove-site", federation.coordinator, "d")
     wait_for(lambda: "Its key is not one of the sites'" in federation.said("d"))

@@ -109,7 +109,8 @@ def test_a_setting_that_needs_each_upload_says_how_to_get_it(silent):
 def test_a_class_of_two_images_trains_and_is_in_no_statistic(silent, opened, tmp_path, secure):
     add_rare(silent, a=2)
     allow(silent, require_secure_aggregation=secure)
-    result = silent.train(secure_aggregation=secure, select_by="last").result()
+    given = {"secure_aggregation": secure, "select_by": "last", "comm": 1}
+    result = silent.train(**given).result()
     rare = result["classes"].index("rare")
     sent = opened
     if not secure:
@@ -131,9 +132,7 @@ def test_a_class_of_two_images_trains_and_is_in_no_statistic(silent, opened, tmp
     for path in (silent.images / "a/rare").iterdir():
         write(path, encode(picture("red", 2, np.random.default_rng(int(path.stem)))))
     silent.folder = RunFolder(tmp_path / "other")
-    assert not same(
-        tensors(first), tensors(silent.train(secure_aggregation=secure, select_by="last"))
-    )
+    assert not same(tensors(first), tensors(silent.train(**given)))
 
 
 def test_a_class_that_is_small_everywhere_counts_in_a_secure_sum(silent, opened):
@@ -146,7 +145,7 @@ def test_a_class_that_is_small_everywhere_counts_in_a_secure_sum(silent, opened)
 
 
 def test_sites_with_no_large_class_still_train_together(silent):
-    assert silent.train(max_per_class=3, select_by="last").result()["selected_round"] == 2
+    assert silent.train(max_per_class=3, select_by="last", comm=1).result()["selected_round"] == 1
     assert len(scope_flwr.load(silent.folder.path, adapt=True).predict(silent.images / "a")) == 26
 
 
@@ -179,7 +178,7 @@ def test_validation_images_get_the_score_that_the_run_gave_them(silent):
     rng = np.random.default_rng(0)
     for path in sorted(silent.images.rglob("*.png"))[::3]:  # so that some answers are wrong
         write(path, encode(rng.integers(0, 200, (16, 16, 3), np.uint8)))
-    result = silent.train(val_fraction=0.35, select_by="last").result()
+    result = silent.train(val_fraction=0.35, select_by="last", comm=1).result()
     found = silent.evaluate().as_json()
     assert found["sites"]["a+b+c"]["scored_on"] == VALIDATION
     assert found["by_image"]["count"] == sum(own["val"] for own in result["clients"].values())

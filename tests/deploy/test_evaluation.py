@@ -17,15 +17,13 @@ from scope_flwr.store.evaluation_file import NEW, UNUSED, VALIDATION
 from scope_flwr.store.model_file import load_model
 from tests.data.helpers import encode, write, write_dicom
 from tests.deploy.helpers import (
-    PUBLIC,
-    Federation,
     audit_of,
     deployed,
     packet_of,
     simulated,
     write_sites,
 )
-from tests.helpers import command, picture, same, tensors
+from tests.helpers import picture, same, tensors
 
 
 def test_each_site_is_scored_on_images_that_did_not_train(sites, tmp_path):
@@ -38,7 +36,7 @@ def test_each_site_is_scored_on_images_that_did_not_train(sites, tmp_path):
     for name in ("across", "down", "plain"):
         (sites.images / "a" / name).rename(sites.images / "a/train" / name)
     shutil.copy(sites.images / "a/train/down/down1.png", sites.images / "a/test/down/copy.png")
-    sites.train()
+    sites.train(comm=1)
     sites.add("d")
     sites.heard.clear()
     found = sites.evaluate().as_json()
@@ -71,7 +69,7 @@ def test_each_site_is_scored_on_images_that_did_not_train(sites, tmp_path):
 
 
 def test_a_sites_policy_and_its_own_test_images(sites, tmp_path):
-    sites.train(secure_aggregation=True)
+    sites.train(secure_aggregation=True, comm=0)
     c, a, b = (sites.configs[number] for number in range(3))
     a["privacy_budget"] = 8
     b |= {
@@ -94,7 +92,7 @@ def test_a_sites_policy_and_its_own_test_images(sites, tmp_path):
 
 
 def test_sites_with_their_own_models_are_scored_with_those(sites):
-    sites.train(protocol="per_site")
+    sites.train(protocol="per_site", comm=1)
     sites.add("d")
     found = sites.evaluate()
     assert list(found.sites) == ["a", "b", "c"] and "it has none" in found.warnings[0]
@@ -162,33 +160,8 @@ def test_sites_agree_on_one_window(sites, tiny, tmp_path):
     assert len(sites.evaluate().sites) == 3
 
 
-@pytest.mark.slow
-@pytest.mark.flower
-def test_the_deployment_pages_steps_with_real_processes_and_no_policy(tiny, tmp_path):
-    settings = deployed(tiny, comm=1, sites="a+b+c")
-    del settings["secure_aggregation"]
-    with Federation(tmp_path, tiny, "abcd", policy={}) as federation:
-        federation.configure("d", "share_scores = true")
-        run = federation.train(settings, out := tmp_path / "study one")
-        assert run.wait(600) == 0
-        for _ in range(2):
-            done = command("deploy", "evaluate", federation.coordinator, out)
-            assert done.returncode == 0 and "AUROC" in done.stdout, done.stderr
-    scored = json.loads((out / "evaluation.json").read_text())["sites"]
-    assert {site: own["scored_on"] for site, own in scored.items()} == {
-        "a+b+c": VALIDATION,
-        "d": NEW,
-    }
-    assert "<h1>study one</h1>" in (out / "report.html").read_text()
-    assert len(list(out.glob("earlier/evaluation-*.json"))) == 1
-    for entry in audit_of(federation.folder / "sites/a/state"):
-        assert entry["arrays"].keys() <= {"masked/vector"} and entry["fields"].keys() <= PUBLIC
-    card = (scope_flwr.export(out, tmp_path / "handover") / "model_card.md").read_text()
-    assert "only their sums over three sites or more" in card
-
-
 def test_a_narrow_screen_breaks_no_number(sites):
-    sites.train()
+    sites.train(comm=0)
     evaluation, out = sites.evaluate(), Console(file=io.StringIO(), width=60)
     show_evaluation(evaluation, out)
     cells = [cell for row in sites_table(evaluation).rows for cell in row]

@@ -46,10 +46,13 @@ def blamed(folder):
     return {site for e in folder.events() if e["event"] == "left_out" for site in e["causes"]}
 
 
-@pytest.mark.parametrize("checks_itself", [True, False])
 @pytest.mark.parametrize(
-    "part",
-    ["features", "head", "head/gram", "head/cross", "moments", "centred/sums", "model/head.w"],
+    ("part", "checks_itself"),
+    # The site and the server apply the same checks, so each part needs only one of them.
+    [
+        *((part, True) for part in ("features", "head/cross", "centred/sums")),
+        *((part, False) for part in ("head", "head/gram", "moments", "model/head.w")),
+    ],
 )
 def test_sums_that_are_too_large_are_left_out(four, monkeypatch, part, checks_itself):
     spoil(monkeypatch, part, checks_itself=checks_itself)
@@ -59,15 +62,15 @@ def test_sums_that_are_too_large_are_left_out(four, monkeypatch, part, checks_it
 
 
 def test_a_site_with_impossible_set_up_sums_is_as_if_it_had_taken_no_part(four, monkeypatch):
-    without = four.train(sites="a+b+c", output_dir=four.root / "without")
+    without = four.train(sites="a+b+c", output_dir=four.root / "without", comm=1)
     spoil(monkeypatch, "features")
-    assert same(tensors(four.train()), tensors(without))
+    assert same(tensors(four.train(comm=1)), tensors(without))
 
 
 @pytest.mark.parametrize("secure", [True, False])
 def test_a_site_whose_weights_explode_is_as_if_it_had_not_trained(four, monkeypatch, secure):
     given = {"secure_aggregation": secure, "head_init": "random", "select_by": "last"}
-    given |= {"calibrate": False, "flag_unfamiliar": False}
+    given |= {"calibrate": False, "flag_unfamiliar": False, "comm": 1}
     without = four.train(sites="a+b+c", output_dir=four.root / "without", **given)
     spoil(monkeypatch, "model")
     assert blamed(folder := four.train(**given)) == {"d"}

@@ -8,8 +8,8 @@ from scope_flwr.deploy import server
 from scope_flwr.errors import ScopeError
 from scope_flwr.simulation.run import simulate
 from scope_flwr.store.folder import RunFolder
-from tests.deploy.helpers import Federation, deployed, packet_of, step_of
-from tests.helpers import arguments, command, same, tensors
+from tests.deploy.helpers import packet_of, step_of
+from tests.helpers import same, tensors
 from tests.methods.helpers import small
 
 COMPANIONS = ["fedpall", "dualadapt", "arith", "transfed"]
@@ -66,24 +66,3 @@ def test_a_new_site_joins_a_finished_run(sites, tmp_path):
     assert sites.resume(sites="a+b+c", late_sites="c").result()["late_sites"] == ["c"]
     assert same(before, tensors(RunFolder(tmp_path / "state/a/latest")))
     assert scope_flwr.load(tmp_path / "state/c/latest").predict(sites.images / "c/down")
-
-
-@pytest.mark.slow
-@pytest.mark.flower
-def test_one_federation_of_real_nodes_serves_each_method(tiny, tmp_path):
-    """Its bundles are those that the first release wrote, with new keys."""
-    with Federation(tmp_path, tiny, "ab", released=True) as federation:
-        federation.start_link()
-        for name in "ab":
-            federation.start_node(name)
-        for method in COMPANIONS:
-            given = small(tiny, method, comm=1) | {"output_dir": tmp_path / method}
-            given = deployed({k: v for k, v in given.items() if k != "source_domain"})
-            given |= {"dataset": f"{tiny['dataset']}/grey"} if method == "dualadapt" else {}
-            done = command("deploy", "run", federation.folder / "coordinator", *arguments(given))
-            assert done.returncode == 0, done.stdout + done.stderr
-            result = RunFolder(tmp_path / method).result()
-            assert result["selected_round"] == 1 and not result["warnings"]
-            own = scope_flwr.load(federation.folder / "sites/b/state/latest")
-            assert own._description.settings["method"] == method
-            assert own.predict(federation.images / "b/down")

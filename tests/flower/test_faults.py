@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from scope_flwr.store.folder import RunFolder
-from tests.helpers import COMMAND, arguments, command, running, same, tensors, wait_for
+from tests.helpers import COMMAND, arguments, command, resume, running, same, tensors, wait_for
 from tests.processes import family_once_training, start
 
 pytestmark = [pytest.mark.slow, pytest.mark.flower]
@@ -80,8 +80,9 @@ def test_an_interrupted_studys_run_goes_on(settings, unbroken, tmp_path):
     words = ["benchmark", *arguments(settings), f"output_dir={tmp_path}"]
     launcher = subprocess.Popen([*COMMAND, *words])
     wait_for(lambda: any(trained(folder) > 1 for folder in tmp_path.glob("runs/*")))
+    family = psutil.Process(launcher.pid).children(recursive=True)
     launcher.send_signal(signal.SIGTERM)
-    assert launcher.wait(60) == 128 + signal.SIGTERM
+    assert launcher.wait(60) == 128 + signal.SIGTERM and not running(family)
     assert command(*words).returncode == 0
     (folder,) = map(RunFolder, tmp_path.glob("runs/*"))
     assert any(event["event"] == "resumed" and event["round"] for event in folder.events())
@@ -99,5 +100,4 @@ def test_a_disk_that_really_fills_up(settings, unbroken, tmp_path):
     script = f"{mount}; {words}; status=$?; cp -r {small}/out {copy}; exit $status"
     done = subprocess.run([*unshare, script], capture_output=True, text=True, timeout=600)
     assert done.returncode == 1 and "No space left" in done.stderr and trained(copy), done.stderr
-    assert command("resume", copy).returncode == 0
-    assert same(tensors(RunFolder(copy)), unbroken)
+    assert same(tensors(resume(RunFolder(copy))), unbroken)

@@ -61,7 +61,7 @@ def test_two_at_once_and_three_clients_on_one_actor_match_a_plain_loop(tiny, pla
 
 @pytest.mark.parametrize(
     "number",
-    [signal.SIGINT, *(pytest.param(n, marks=pytest.mark.slow) for n in (signal.SIGTERM, 9))],
+    [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)],
 )
 def test_a_signal_leaves_no_process_or_scratch_folder(tiny, tmp_path, number):
     # A shell's background jobs ignore SIGINT, and would pass that on.

@@ -11,14 +11,14 @@ _ESTABLISHED = "01"  # a socket that is closing is listed as root's
 _LOOPBACK = f"{int.from_bytes(bytes([127, 0, 0, 1]), sys.byteorder):08X}"
 
 
-def is_own(their_port: int, our_port: int) -> bool:
-    """Both ends are at 127.0.0.1."""
-    ask = kernel_says if sys.platform == "linux" else a_process_has
+def is_same_user(their_port: int, our_port: int) -> bool:
+    """Whether this user holds the other end of the connection between two ports of 127.0.0.1."""
+    ask = in_kernel_table if sys.platform == "linux" else in_our_processes
     return any(ask(their_port, our_port) for _ in range(3))  # a changing table can hide a line
 
 
-def kernel_says(their_port: int, our_port: int) -> bool:
-    """This also holds across containers that share a network."""
+def in_kernel_table(their_port: int, our_port: int) -> bool:
+    """Look the connection up in Linux's table, which covers containers on one network too."""
     wanted = [f"{_LOOPBACK}:{their_port:04X}", f"{_LOOPBACK}:{our_port:04X}", _ESTABLISHED]
     with Path("/proc/net/tcp").open() as table:
         return any(
@@ -26,7 +26,8 @@ def kernel_says(their_port: int, our_port: int) -> bool:
         )
 
 
-def a_process_has(their_port: int, our_port: int) -> bool:
+def in_our_processes(their_port: int, our_port: int) -> bool:
+    """Look for the connection among the sockets of this user's processes, on any system."""
     wanted = (("127.0.0.1", their_port), ("127.0.0.1", our_port))
     for process in psutil.process_iter():
         with suppress(psutil.Error):

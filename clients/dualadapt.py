@@ -22,6 +22,8 @@ NUDGE = 1e-3
 
 
 class DualAdaptClient(FedAvgClient):
+    """Fits a local head and a density to the site's unlabelled features, and uploads both."""
+
     training = dualadapt.TRAIN
 
     def __init__(self, settings: Settings, site: Site, backbone: Any) -> None:
@@ -37,8 +39,8 @@ class DualAdaptClient(FedAvgClient):
                 size, every = self.learner.task.chunk, np.arange(len(features))
                 densities, points = [], []
                 for chunk in (features[every[start : start + size]] for start in every[::size]):
-                    own = mixtures.reduced(chunk, request.reduction)
-                    densities.append(mixtures.log_density(own, request.source_mixture))
+                    rows = mixtures.reduced(chunk, request.reduction)
+                    densities.append(mixtures.log_density(rows, request.source_mixture))
                     points.append(mixtures.reduced(mixtures.some_rows(chunk), request.reduction))
                 density = np.concatenate(densities).reshape(len(features), -1)
                 components = settings.mixture_components or 2 * len(self.site.classes)
@@ -54,19 +56,27 @@ class DualAdaptClient(FedAvgClient):
         reply.losses = {"loss": loss}
 
     def all_features(self) -> RowFile:
-        """On disk, for a map of features is several times the size of its image."""
+        """Return every training image's features on disk, since a map can outgrow its image."""
         features = RowFile()
         for chunk in self.site.train.chunks(self.learner.task.chunk):
             features.extend(self.learner.features(chunk).cpu().numpy())
         return features
 
     def reset_local_head(self, model: Arrays) -> None:
-        """It starts from the global one in every round."""
+        """Load the local head from the server's model, from which it starts in every round."""
         self.network.load({key: model[key] for key in self.network.part(self.private)})
 
     def fit_local_head(
         self, step: Step, features: RowFile, density: np.ndarray | None, self_training: float
     ) -> float:
+        """Train the local head to disagree with the global one, and return the mean loss.
+
+        Args:
+            step: The exchange, from which the batches are drawn.
+            features: Those of `all_features`.
+            density: Each feature's log density under the source's mixture, or None for no weights.
+            self_training: The weight of the loss on the global head's own answers.
+        """
         settings, local_head = self.settings, self.network.local_head
         assert local_head is not None
         with torch.no_grad(), seeded(*self._name(step)):
@@ -78,13 +88,13 @@ class DualAdaptClient(FedAvgClient):
         sizes = (len(features), settings.batch_size, 1, steps)
         losses = []
         for batch in round_batches(*sizes, derive_rng(*self._name(step))):
-            own = torch.from_numpy(features[batch]).to(self.learner.device)
+            inputs = torch.from_numpy(features[batch]).to(self.learner.device)
             with torch.no_grad():
-                global_logits = self.network.head(own)
-            flat = np.zeros(own.shape[:-1].numel())
+                global_logits = self.network.head(inputs)
+            flat = np.zeros(inputs.shape[:-1].numel())
             weights = mixtures.batch_weights(flat if density is None else density[batch].ravel())
             loss = local_head_loss(
-                global_logits, local_head(own), own.new_tensor(weights), self_training
+                global_logits, local_head(inputs), inputs.new_tensor(weights), self_training
             )
             optimizer.zero_grad()
             loss.backward()

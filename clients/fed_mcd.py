@@ -12,6 +12,8 @@ from scope_flwr.wire import Step
 
 
 class FedMcdClient(DualAdaptClient):
+    """Uploads an extractor that was trained to make the global and the local head agree."""
+
     training = common.TRAIN
 
     def work(self, step: Step, request: Any, reply: Any) -> None:

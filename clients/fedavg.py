@@ -22,6 +22,12 @@ from scope_flwr.wire import Step
 
 
 class FedAvgClient(SiteClient):
+    """Trains the model that it is sent, and uploads the part that is not private.
+
+    A method changes the loss through `further_losses` or `losses`, which docs/adding-a-method.md
+    describes.
+    """
+
     seen: loop.Seen  # in the last epoch of `train`
 
     def work(self, step: Step, request: Any, reply: Any) -> None:
@@ -48,6 +54,7 @@ class FedAvgClient(SiteClient):
             reply.expert_use = dict(zip(names, shares.round(decimals=4).tolist(), strict=True))
 
     def objective(self, batch: Batch) -> Scored:
+        """Return the named terms of one batch's loss. The step minimises their sum."""
         encoding = self.learner.encode(batch.pixels)
         encoding = encoding._replace(features=self.centred(encoding.features, batch.labels))
         losses = self.losses(encoding, batch.labels)
@@ -58,19 +65,23 @@ class FedAvgClient(SiteClient):
         return Scored(losses | further | added, encoding)
 
     def centred(self, features: Tensor, labels: Tensor) -> Tensor:
-        """A training batch's features, less this site's shift if the run has site centring."""
+        """Return a batch's features, less this site's shift if the run has site centring."""
         return self.centring.in_batch(features, labels) if self.centring else features
 
     def losses(self, encoding: Encoding, labels: Tensor) -> Losses:
-        """Cross-entropy and, where there are experts, the balance of their load."""
+        """Return the cross-entropy and, where there are experts, the balance of their load."""
         return self.learner.supervised(encoding, labels, self.log_prior)
 
     def further_losses(self, features: Tensor, labels: Tensor) -> Losses:
-        """What a method adds to those."""
+        """Return the named terms that a method adds, each a tensor of one number.
+
+        `features` is batch × width and already centred, and `labels` has the batch's labels.
+        """
         return {}
 
     @functools.cached_property
     def log_prior(self) -> Tensor:
+        """What the balanced loss adds to each class's logit at this site."""
         return self.learner.log_prior(self.site.train, evened=self.settings.plans_steps)
 
     def _course(self, step: Step, request: TrainRequest) -> Course:

@@ -9,6 +9,8 @@ from scope_flwr.wire import Step
 
 
 class FedGaClient(FedAvgClient):
+    """Also reports its validation loss before and after training, from which the gap comes."""
+
     training = fedga.TRAIN
 
     def work(self, step: Step, request: TrainRequest, reply: fedga.GapUpdate) -> None:

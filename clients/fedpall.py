@@ -18,6 +18,8 @@ from scope_flwr.wire import Step
 
 
 class FedPallClient(FedAvgClient):
+    """Trains against the server's amplifier and prototypes, and then uploads mixed features."""
+
     training = fedpall.TRAIN
     uploads_by_image = True
 

@@ -10,6 +10,8 @@ from scope_flwr.wire import Step
 
 
 class FedProxClient(FedAvgClient):
+    """Trains as FedAvg's client does, with a pull towards the model that it received."""
+
     def train(self, step: Step, request: TrainRequest, reply: Update) -> None:
         self._received = [now.detach().clone() for now in self.network.parameters()]
         super().train(step, request, reply)

@@ -16,10 +16,10 @@ _MASKS_AT_ONCE = 32
 
 
 def counted(images: Images, classes: int) -> np.ndarray:
-    """The `images_by_class` of these images."""
+    """Return `images_by_class` for these images, reading their masks a few at a time."""
     none = images_by_class(images.targets(slice(0)), classes)
     chunks = [images] if images.masks is None else images.chunks(_MASKS_AT_ONCE)
-    return sum((images_by_class(own.targets(), classes) for own in chunks), none)
+    return sum((images_by_class(chunk.targets(), classes) for chunk in chunks), none)
 
 
 def without(images: Images, small: np.ndarray) -> Images:

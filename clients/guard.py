@@ -35,7 +35,7 @@ _OWN_PARAMETERS = (
 
 @functools.lru_cache(maxsize=1)
 def guarded(client: type) -> Any:
-    """A subclass of a user's client that has the checks, unless the class is one of ours."""
+    """Return a subclass of a user's client that has the checks. One of ours is left as it is."""
     if client.__module__.startswith("scope_flwr."):
         return client
     return type(client.__name__, (_Guarded, client), {"__module__": client.__module__})
@@ -80,8 +80,8 @@ class ParameterGuard:
     def _all(self) -> dict[str, Tensor]:
         """The network's own `named_parameters` leaves the backbone's out."""
         network = self._learner.network
-        found: dict[str, Tensor] = dict(nn.Module.named_parameters(network))
-        return found | (network.vit.tensors() if self._is_vit else {})
+        parameters: dict[str, Tensor] = dict(nn.Module.named_parameters(network))
+        return parameters | (network.vit.tensors() if self._is_vit else {})
 
     def _backbone_marks(self) -> dict[str, tuple[int, int, int]]:
         """The checksum shows a change that was made through `.data`, which the version misses."""

@@ -74,12 +74,12 @@ class Reported:
             has_own: Whether this site's are in that sum.
         """
         train, names = self._site.train, self._site.classes
-        own = label_check.directions(frozen_sums(self._learner, train))
-        others = {name: total[name] - has_own * own[name] for name in own}
+        here = label_check.directions(frozen_sums(self._learner, train))
+        others = {name: total[name] - has_own * here[name] for name in here}
         some = train.evenly(label_check.MOST_IMAGES)
         with self._learner.as_at_setup():
             features = self._learner.features(some).cpu().numpy()
-        if likelier := label_check.likelier_names(own, others, features, some.labels):
+        if likelier := label_check.likelier_names(here, others, features, some.labels):
             pairs = [f"its '{names[a]}' looks like their '{names[b]}'" for a, b in likelier.items()]
             raise SharedError(
                 f"{MISNAMED}, beside the other sites': {', '.join(pairs[:5])}. Check its folders "
@@ -119,5 +119,5 @@ def with_own_means(learner: Learner, train: Images, means: np.ndarray) -> np.nda
     known = sums | {"counts": sums["counts"] * are_known}
     shift = centring.site_shift(known, means) if known["counts"].any() else 0
     lacking = ~are_known & (sums["counts"] > 0)
-    own = centring.class_means([sums]) - shift
-    return np.where(lacking[:, None], own, means).astype(np.float32)
+    local_means = centring.class_means([sums]) - shift
+    return np.where(lacking[:, None], local_means, means).astype(np.float32)

@@ -19,6 +19,8 @@ from scope_flwr.wire import Step
 
 
 class ScopeClient(FedAvgClient):
+    """Trains with DRIFT's pull, keeps its trunk, and uploads shared arrays and moments."""
+
     training = scope.TRAIN
 
     def work(self, step: Step, request: scope.ScopeRequest, reply: scope.ScopeUpdate) -> None:

@@ -41,10 +41,12 @@ class Packet:
 
     @property
     def values(self) -> int:
+        """The number of values in all its arrays."""
         return sum(array.size for array in flatten(self.sections).values())
 
 
 def flatten(sections: Mapping[str, Mapping[str, Item]]) -> dict[str, Item]:
+    """Return all the sections' items in one dict, under the keys "section/name"."""
     return {
         f"{section}/{name}": array
         for section, arrays in sections.items()
@@ -53,6 +55,7 @@ def flatten(sections: Mapping[str, Mapping[str, Item]]) -> dict[str, Item]:
 
 
 def unflatten(flat: Arrays) -> dict[str, Arrays]:
+    """Undo `flatten`."""
     sections: dict[str, Arrays] = {}
     for key, array in flat.items():
         section, _, name = key.rpartition("/")
@@ -61,6 +64,7 @@ def unflatten(flat: Arrays) -> dict[str, Arrays]:
 
 
 def pack(packet: Packet) -> tuple[list[np.ndarray], dict[str, Any]]:
+    """Return a packet as the list of arrays and the flat dictionary that Flower carries."""
     flat = flatten(packet.sections)
     return list(flat.values()), {
         "names": json.dumps(list(flat)),
@@ -69,5 +73,6 @@ def pack(packet: Packet) -> tuple[list[np.ndarray], dict[str, Any]]:
 
 
 def unpack(arrays: Sequence[np.ndarray], header: Mapping[str, Any]) -> Packet:
+    """Undo `pack`."""
     flat = dict(zip(json.loads(header["names"]), arrays, strict=True))
     return Packet(unflatten(flat), dict(json.loads(header["fields"])))

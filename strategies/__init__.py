@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from scope_flwr.strategies.plugin.experts import ExpertLayer
     from scope_flwr.strategies.plugin.legacy import LegacyElmaDrift
     from scope_flwr.strategies.plugin.message import ElmaDrift
+    from scope_flwr.strategies.replies import SummedRes
     from scope_flwr.strategies.scope import ScopeStrategy
 
 # FedAvgStrategy is public too, but `import *` must not load torch.
@@ -22,6 +23,7 @@ __all__ = [
     "LegacyElmaDrift",
     "Round",
     "ScopeStrategy",
+    "SummedRes",
     "check_expert_layers",
 ]
 
@@ -29,6 +31,7 @@ _HOMES = {
     "FedAvgStrategy": "fedavg",
     "Round": "aggregation",
     "ScopeStrategy": "scope",
+    "SummedRes": "replies",
     "ElmaDrift": "plugin.message",
     "ExpertLayer": "plugin.experts",
     "LegacyElmaDrift": "plugin.legacy",

@@ -39,6 +39,8 @@ class Chain(Training):
 
 
 class ArithStrategy(FedAvgStrategy):
+    """Passes the model along a chain of sites, and then takes one outer step."""
+
     training = Exchange(wire.TRAIN, TrainRequest, UnsummedUpdate)
 
     def __init__(self, task: Task, record: Record) -> None:
@@ -69,6 +71,7 @@ class ArithStrategy(FedAvgStrategy):
     def direction(
         self, start: np.ndarray, mean: np.ndarray, last: np.ndarray, stages: int
     ) -> np.ndarray:
+        """Return one array's outer gradient, from its start, mean end point and last end point."""
         return arithmetic_direction(start, mean, stages)
 
     @property
@@ -100,6 +103,8 @@ class ArithStrategy(FedAvgStrategy):
 
 
 class FishStrategy(ArithStrategy):
+    """Arith with equal weights, whose outer step heads for the chain's last end point."""
+
     def direction(
         self, start: np.ndarray, mean: np.ndarray, last: np.ndarray, stages: int
     ) -> np.ndarray:

@@ -21,6 +21,8 @@ from scope_flwr.wire import Packet, Step
 
 
 class Assessing(Stage):
+    """Gathers the sites' measurements of the chosen round, once for each such round."""
+
     exchange = common.ASSESS
 
     def participants(self, step: Step) -> list[str]:
@@ -35,15 +37,15 @@ class Assessing(Stage):
         )
 
     def uploads(self, step: Step, site: str) -> dict[str, Shapes]:
-        server, found = self.server, {}
+        server, shapes = self.server, {}
         classes, width = len(server.task.classes), server.feature_width
         if self._wants_centre:
-            found["centred"] = common.centred_shapes(classes, width)
+            shapes["centred"] = common.centred_shapes(classes, width)
         if server.settings.calibrate:
-            found["calibration"] = TASKS[server.settings.task].calibration_shapes(classes)
+            shapes["calibration"] = TASKS[server.settings.task].calibration_shapes(classes)
         if server.settings.flag_unfamiliar:
-            found["familiar"] = {"gram": (width + 1, width + 1)}
-        return found
+            shapes["familiar"] = {"gram": (width + 1, width + 1)}
+        return shapes
 
     def learn(self, step: Step, replies: list[Reply[common.Assessment]]) -> None:
         memory, number = self.server.memory, self.server.chosen.round
@@ -59,18 +61,19 @@ class Assessing(Stage):
         memory.fields["assessed"]["values"] = replies[0].packet.values
 
     def attached_to(self, model: TrainedModel) -> TrainedModel:
+        """Return the model with these measurements, if they were made of the chosen round."""
         return model.assessed(self.server.memory.sections) if self._is_done else model
 
     def summary(self) -> dict[str, Any]:
-        """For result.json: what a site uploaded, and its scores with the others' head."""
+        """Return for result.json what a site uploaded, and its scores with the others' head."""
         done = self.server.memory.fields.get("assessed", {})
-        found = {"closing_upload_values": done.get("values", 0)}
+        figures = {"closing_upload_values": done.get("values", 0)}
         if not (tallies := done.get("as_new")):
-            return found
+            return figures
         by_site = {site: scores(np.array(tally)) for site, tally in tallies.items()}
         names = ("accuracy", "balanced_accuracy")
-        means = {name: float(np.mean([own[name] for own in by_site.values()])) for name in names}
-        return found | {"new_site_estimate": means | {"sites": by_site}}
+        means = {name: float(np.mean([site[name] for site in by_site.values()])) for name in names}
+        return figures | {"new_site_estimate": means | {"sites": by_site}}
 
     @property
     def _is_done(self) -> bool:

@@ -43,6 +43,8 @@ class TakingCensus(Stage):
 
 
 class CountingClasses(Stage):
+    """Adds up each class's images and frozen features, for the head and for centring."""
+
     exchange = common.COUNT
 
     def uploads(self, step: Step, site: str) -> dict[str, Shapes]:

@@ -22,7 +22,7 @@ _SAME = (
 
 
 def read_earlier(settings: Settings, fingerprint: str) -> tuple[TrainedModel, Description]:
-    """Raise unless this run can start from it."""
+    """Load the model that `init_from` names. Raise unless this run can start from it."""
     path = Path(str(settings.init_from), model_file.FILE_NAME)
     if not path.is_file():
         raise ScopeError(f"init_from={settings.init_from} is not a finished run's folder.")
@@ -52,7 +52,10 @@ def read_earlier(settings: Settings, fingerprint: str) -> tuple[TrainedModel, De
 def starting_model(
     earlier: tuple[TrainedModel, Description], classes: list[str], like: Arrays, means: Any
 ) -> Arrays:
-    """Its arrays among `like`, for these classes. `means` are site centring's, or None."""
+    """Return the earlier model's arrays that `like` has too, with its head for these classes.
+
+    `means` are the class means of site centring, or None without it.
+    """
     model, description = earlier
     if means is not None and model.centre:  # training moves the features' mean to that of `means`
         model = model.shifted(

@@ -52,8 +52,10 @@ class FedAvgStrategy(RoundStrategy):
         return self.network.width
 
     def shared_part(self, snapshot: Snapshot) -> Arrays:
+        """Return a snapshot's model, with the start for any shared array that it lacks."""
         return {name: self.network.start[name] for name in self.shared} | snapshot.model
 
 
 def models_of(replies: list[Reply]) -> list[Arrays]:
+    """Return the section "model" of each reply."""
     return [reply.packet.sections.get("model", {}) for reply in replies]

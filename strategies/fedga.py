@@ -11,6 +11,8 @@ from scope_flwr.wire import Step
 
 
 class FedGaStrategy(FedAvgStrategy):
+    """Averages with weights that move towards the sites whose loss the last average raised."""
+
     training = fedga.TRAIN
 
     def learn(self, step: Step, replies: list[Reply[fedga.GapUpdate]]) -> None:

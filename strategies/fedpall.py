@@ -50,6 +50,8 @@ class Mixing(Stage):
 
 
 class FedPallStrategy(FedAvgStrategy):
+    """Keeps no global model, but prototypes, a global head and an amplifier."""
+
     training = fedpall.TRAIN
 
     def __init__(self, task: Task, record: Record) -> None:

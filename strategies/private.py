@@ -15,6 +15,8 @@ from scope_flwr.wire import Packet, Step
 
 
 class SolvingPrivateHead(SolvingHead):
+    """Solves the closed-form head from the sites' noisy sums."""
+
     exchange = private.HEAD
 
     def ask(self, step: Step, site: str) -> Packet:
@@ -34,6 +36,8 @@ class SolvingPrivateHead(SolvingHead):
 
 
 class TrainingPrivately(Training):
+    """A round in which the sites train by DP-SGD."""
+
     def prepare(self, step: Step) -> None:
         server = self.server
         if not all(map(recounting.is_recounted, server.memory.fields.get("spent", {}).values())):
@@ -53,6 +57,8 @@ class TrainingPrivately(Training):
 
 
 class FinishingPrivately(Finishing):
+    """The closing exchange, in which each site states the privacy that it has spent."""
+
     exchange = private.FINISH
 
 

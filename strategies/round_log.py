@@ -13,6 +13,8 @@ _KEPT = ("losses", "expert_use", "epsilon")
 
 
 class RoundLog:
+    """Gathers the figures of the round under way, and the size of the largest upload."""
+
     def __init__(self, task: Classification) -> None:
         self._task = task
         self.uploads = {"setup_upload_values": 0, "upload_values": 0}  # the largest site's
@@ -20,19 +22,21 @@ class RoundLog:
         self._pooled_losses: dict[str, float] = {}
 
     def note_setup(self, replies: list[Reply]) -> None:
+        """Count the values of a set-up exchange's largest reply."""
         self.uploads["setup_upload_values"] += max(reply.packet.values for reply in replies)
 
     def note(self, reply: Reply, images: Mapping[str, int]) -> None:
+        """Keep the figures of a round's reply. `images` has each site's training images."""
         if reply.summed:  # nothing is known of one site's losses
             self._pooled_losses = reply.packet.fields.get("losses", {})
-        for name, said in reply.by_site.items():
+        for name, sent in reply.by_site.items():
             site = self.sites.setdefault(name, {"images": images[name], "upload_values": 0})
             site["upload_values"] += reply.packet.values
-            if local := said.fields.get("local"):
-                found = self._task.named(scores(np.array(local)))
-                site[f"local_{self._task.validated_by}"] = found.get(self._task.validated_by)
-            site |= {key: said.fields[key] for key in _KEPT if key in said.fields}
-            for what, taken in (said.fields.get("seconds") or {}).items():  # over all exchanges
+            if local := sent.fields.get("local"):
+                scored = self._task.named(scores(np.array(local)))
+                site[f"local_{self._task.validated_by}"] = scored.get(self._task.validated_by)
+            site |= {key: sent.fields[key] for key in _KEPT if key in sent.fields}
+            for what, taken in (sent.fields.get("seconds") or {}).items():  # over all exchanges
                 seconds = site.setdefault("seconds", {})
                 seconds[what] = round(seconds.get(what, 0) + taken, 3)
 

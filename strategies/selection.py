@@ -31,6 +31,7 @@ class Snapshot:
 
     @property
     def model(self) -> Arrays:
+        """The global model, which is empty before any has been made."""
         return self.sections.get("model", {})
 
     @property
@@ -48,11 +49,14 @@ class Snapshot:
         }
 
     def validation(self, sites: Mapping[str, Any] | None = None) -> dict[str, float]:
+        """Return the scores on the validation images of these sites, or of all that gave one."""
         tallies = [tally for site, tally in self.tallies.items() if sites is None or site in sites]
         return scores(np.sum(tallies, axis=0)) if tallies else self.pooled
 
 
 class Selection:
+    """Holds the `latest` round, and the `chosen` one that has scored best so far."""
+
     def __init__(self, settings: RunSettings, record: Record, images: Mapping[str, int]) -> None:
         """`images` are each site's number of validation images, as far as they are known."""
         self._settings, self._record, self._images = settings, record, images
@@ -62,13 +66,14 @@ class Selection:
         self.watch: Callable[[Snapshot], None] = lambda snapshot: None
 
     def advance(self, snapshot: Snapshot) -> None:
+        """Judge the latest round, and make this snapshot the latest."""
         self.judge()
         self.latest = snapshot
         if self._settings.keeps_last_round:
             self.chosen = snapshot
 
     def judge(self) -> None:
-        """The latest round has all the scores that it will get."""
+        """Record the latest round's scores, which are now complete, and choose it if it is best."""
         latest, chosen = self.latest, self.chosen
         if latest.judged or not latest.has_model:
             return
@@ -93,10 +98,12 @@ class Selection:
         # Only sites that scored both rounds count. A tie goes to the later round.
         best = Snapshot(0, **chosen.best) if chosen.best else chosen
         high = best.validation(latest.tallies).get(measure, 0.0)
-        own = latest.validation(best.tallies).get(measure, 0.0)
-        if own >= high:
+        score = latest.validation(best.tallies).get(measure, 0.0)
+        if score >= high:
             self.chosen = latest
-        elif high - own < self._settings.select_margin * gap_error(high, own, self._worth(measure)):
+        elif high - score < self._settings.select_margin * gap_error(
+            high, score, self._worth(measure)
+        ):
             # It is measured against the best again next time, or a slow decline would pass.
             latest.best, self.chosen = {"tallies": best.tallies, "pooled": best.pooled}, latest
 

@@ -40,6 +40,7 @@ class SourceOnlyStrategy(FedAvgStrategy):
         return []
 
     def train_server(self, number: int) -> None:
+        """Do the server's own training of a round, before any site is asked."""
         model, losses = self.train_on_source(number)
         self.advance(number, {"model": model}, losses)
         self.validate()

@@ -15,12 +15,12 @@ FEWEST_SITES, MOST_SITES = 3, 32  # for the estimate at a new site
 
 
 def without(site: str) -> str:
-    """The section of the server's memory with the head that was solved without the site."""
+    """Return the section of the server's memory with the head solved without this site."""
     return f"without {site}"
 
 
 class SolvingHead(Stage):
-    """The closed-form head, which is round 0's model."""
+    """Solves the closed-form head from the sites' sums. It is round 0's model."""
 
     exchange = common.HEAD
     _text: np.ndarray | None = None

@@ -13,12 +13,16 @@ from scope_flwr.strategies.context import Task
 
 
 def class_weights(task: Task) -> np.ndarray | None:
+    """Return the text tower's vector for each class, or None if the run does not use one."""
     tower = used_tower(task.settings, task.backbone.text)
     return tower and tower.class_weights(sentences(task.settings.class_descriptions, task.classes))
 
 
 def zero_shot_head(task: Task) -> Arrays:
-    """With `head_init=text` a feature has the length √width, so this gives the model's logits."""
+    """Return the head that gives the backbone's own zero-shot logits.
+
+    With `head_init=text` a feature has the length √width, which the weights divide out.
+    """
     weight = class_weights(task)
     assert weight is not None
     first: dict[bytes, str] = {}

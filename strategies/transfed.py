@@ -55,6 +55,8 @@ class Joining(Stage):
 
 
 class TransFedStrategy(FedAvgStrategy):
+    """Averages the shared layers, and fits the generator to the sites' own projections."""
+
     training = Exchange(wire.TRAIN, TrainRequest, UnsummedUpdate)
 
     def __init__(self, task: Task, record: Record) -> None:
@@ -121,12 +123,13 @@ class TransFedStrategy(FedAvgStrategy):
         return Outcome(outcome.model, outcome.summary | {"late_sites": self.late})
 
     def start_late_embeddings(self) -> None:
+        """Start each late site's embedding at the mean of the members'."""
         mean = self._embeddings(self.chosen).mean(axis=0)
         self.memory.sections["joined"] = {"all": np.tile(mean, (len(self.late), 1))}
         self.memory.sections["optimizer/joined"] = {}
 
     def fit_late_embeddings(self, replies: list[Reply]) -> None:
-        """The generator and the shared part stay as they are, so no member's model changes."""
+        """Fit the late sites' embeddings to their replies. No member's model changes."""
         embeddings = torch.tensor(self.memory.sections["joined"]["all"], requires_grad=True)
         rows = [self.late.index(reply.site) for reply in replies]
         generator, targets = self._generator_of(self.chosen), models_of(replies)
@@ -172,7 +175,7 @@ def projection_loss(
 
 
 def late_sites(given: str | None, sites: list[str], seed: int) -> list[str]:
-    """`given` is names joined with +, or a number of sites to draw."""
+    """Return the sites that join late. `given` is names joined with +, or a number to draw."""
     late = given.split("+") if given else []
     if given and given.isdigit() and given not in sites:
         late = derive_rng(seed, "late").permutation(sites)[: int(given)].tolist()

@@ -13,6 +13,8 @@ from scope_flwr.wire import Packet, Step
 
 
 class ReleasingTrunks(Finishing):
+    """Ends the run as `Finishing` does, and collects the trunks that L-TTA is to blend."""
+
     exchange = scope.FINISH
 
     def __init__(self, server: SiteStrategy, layout: Layout) -> None:
@@ -38,7 +40,7 @@ class ReleasingTrunks(Finishing):
             self._trunks = {reply.site: reply.packet.private for reply in replies}
 
     def with_trunks(self, outcome: Outcome) -> Outcome:
-        """Private experts were never matched, and must be before they can be blended."""
+        """Add the released trunks to the library, with their experts matched for blending."""
         if not any(self._trunks.values()):  # round 0 has none
             return outcome
         layers, library = expert_layers(self._layout.private_slots), []

@@ -55,10 +55,10 @@ def collect_moments(batches: Iterable[Features]) -> dict[str, Arrays]:
     widths: dict[str, int] = {}
     for features in batches:
         _check(features)
-        found = {name: batch.shape[1] for name, batch in features.items()}
-        if widths and found != widths:
-            raise ScopeError(f"One batch has the features {widths}, and another {found}.")
-        widths = found
+        batch_widths = {name: batch.shape[1] for name, batch in features.items()}
+        if widths and batch_widths != widths:
+            raise ScopeError(f"One batch has the features {widths}, and another {batch_widths}.")
+        widths = batch_widths
         for name, batch in features.items():
             totals[name].add(batch[None])
     if not totals:
@@ -74,8 +74,8 @@ def _check(features: Features) -> None:
         raise ScopeError("Features must be a dict from a name to a batch × width tensor.")
     for name, batch in features.items():
         if not isinstance(batch, Tensor) or batch.ndim != 2 or not len(batch):
-            found = tuple(batch.shape) if isinstance(batch, Tensor) else type(batch).__name__
+            given = tuple(batch.shape) if isinstance(batch, Tensor) else type(batch).__name__
             raise ScopeError(
-                f"The feature '{name}' must be a batch × width tensor, not {found}. "
+                f"The feature '{name}' must be a batch × width tensor, not {given}. "
                 "Pool over tokens or pixels first."
             )

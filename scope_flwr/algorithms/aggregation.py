@@ -10,6 +10,8 @@ from scope_flwr.seeding import derive_rng
 
 @dataclass(frozen=True)
 class Upload:
+    """What one site sends after a round of SCOPE."""
+
     model: Arrays
     count: int
     accuracy: float  # of the trained model, on the site's validation images
@@ -18,6 +20,8 @@ class Upload:
 
 @dataclass(frozen=True)
 class Aggregate:
+    """The mean of a round's uploads, and how ELMA matched them to get it."""
+
     model: Arrays
     aligned: list[Arrays]  # each site's model, with its experts numbered as in `model`
     anchor: int | None

@@ -22,7 +22,7 @@ def distance(moments: Sequence[Arrays], counts: Sequence[float]) -> float:
     target = targets(moments, counts)
     scale = np.maximum(target["var"].mean(axis=1, keepdims=True), 1e-12)
     gaps = [
-        (own["mean"] - target["mean"]) ** 2 + (np.sqrt(own["var"]) - np.sqrt(target["var"])) ** 2
-        for own in moments
+        (site["mean"] - target["mean"]) ** 2 + (np.sqrt(site["var"]) - np.sqrt(target["var"])) ** 2
+        for site in moments
     ]
     return float(np.average([(gap / scale).mean() for gap in gaps], weights=counts))

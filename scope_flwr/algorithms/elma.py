@@ -28,6 +28,8 @@ Orders = dict[str, np.ndarray]
 
 @dataclass(frozen=True)
 class Merged:
+    """The mean of the matched models, each of those models, and the orders that matched them."""
+
     model: Arrays
     aligned: list[Arrays]
     orders: list[Orders]

@@ -27,22 +27,26 @@ def some_rows(features: np.ndarray) -> np.ndarray:
 
 
 def fit_reduction(features: np.ndarray, size: int) -> Arrays:
+    """Fit a PCA to images × width features. Return its "centre" and at most `size` "axes"."""
     pca = PCA(min(size, *features.shape), svd_solver="full").fit(features)
     return {"centre": pca.mean_.astype(np.float32), "axes": pca.components_.astype(np.float32)}
 
 
 def reduced(features: np.ndarray, reduction: Arrays) -> np.ndarray:
+    """Project features of any leading shape onto the PCA's axes, giving rows × axes."""
     rows = features.reshape(-1, features.shape[-1]).astype(np.float64)
     return (rows - reduction["centre"]) @ reduction["axes"].T
 
 
 def mixture_shapes(images: int, components: int, size: int, covariance: str) -> Shapes:
+    """Return the shapes of a mixture over `size` dimensions. Few images get few components."""
     count = min(components, max(1, images // IMAGES_A_COMPONENT))
     spread = {"var": (count, size)} if covariance == "diag" else {"covariance": (count, size, size)}
     return {"weights": (count,), "means": (count, size), **spread}
 
 
 def fit_mixture(points: np.ndarray, components: int, covariance: str, seed: int) -> Arrays:
+    """Fit a Gaussian mixture to rows × size points. `covariance` is "diag" or "full"."""
     shapes = mixture_shapes(len(points), components, points.shape[1], covariance)
     # Relative too, or float32 would round a large, flat covariance to one that is not definite.
     floor = VARIANCE_FLOOR * max(1.0, float(points.var(axis=0).max()) * (covariance == "full"))
@@ -51,21 +55,23 @@ def fit_mixture(points: np.ndarray, components: int, covariance: str, seed: int)
     )
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         mixture.fit(points if len(points) > 1 else points.repeat(2, axis=0))
-    found = (mixture.weights_, mixture.means_, mixture.covariances_)
-    return {name: array.astype(np.float32) for name, array in zip(shapes, found, strict=True)}
+    fitted = (mixture.weights_, mixture.means_, mixture.covariances_)
+    return {name: array.astype(np.float32) for name, array in zip(shapes, fitted, strict=True)}
 
 
 def is_density(mixture: Arrays) -> bool:
+    """Whether the weights are shares that add up to 1, and every spread is positive."""
     spread = mixture["var"] if "var" in mixture else np.linalg.eigvalsh(mixture["covariance"])
     weights = mixture["weights"]
     return bool((spread > 0).all() and (weights >= 0).all() and abs(weights.sum() - 1) < 1e-3)
 
 
 def log_density(points: np.ndarray, mixture: Arrays) -> np.ndarray:
+    """Return the mixture's log density at each of the rows × size points."""
     parts = []
     for index, mean in enumerate(mixture["means"]):
-        own = np.diag(mixture["var"][index]) if "var" in mixture else mixture["covariance"][index]
-        root = np.linalg.cholesky(own.astype(np.float64))
+        cov = np.diag(mixture["var"][index]) if "var" in mixture else mixture["covariance"][index]
+        root = np.linalg.cholesky(cov.astype(np.float64))
         distances = (solve_triangular(root, (points - mean).T, lower=True) ** 2).sum(axis=0)
         parts.append(
             -(distances + len(mean) * np.log(2 * np.pi)) / 2 - np.log(root.diagonal()).sum()

@@ -25,6 +25,7 @@ class BackboneSizes:
 
     @property
     def feature_width(self) -> int:
+        """The length of what the head reads, which is a token's."""
         return self.width
 
 

@@ -22,7 +22,9 @@ def checked(settings: Settings, site: Site, ins: FitIns, result: FitRes) -> FitR
     """Return the reply to `ins`, or raise a SharedError if its numbers cannot be right."""
     sections = wire.unpack(parameters_to_ndarrays(result.parameters), result.metrics).sections
     # NaN has a message of its own, from the server or from the secure sum.
-    if not sections or not all(np.isfinite(own).all() for own in wire.flatten(sections).values()):
+    if not sections or not all(
+        np.isfinite(array).all() for array in wire.flatten(sections).values()
+    ):
         return result
     request = HeadRequest.of(wire.unpack(parameters_to_ndarrays(ins.parameters), ins.config))
     images, backbone = len(site.train), backbone_of(settings)

@@ -78,7 +78,7 @@ def secure_sum(
 
 @dataclass(frozen=True)
 class Sum:
-    """An opened sum."""
+    """The opened sum of a secure exchange, with the sites that are in it and out of it."""
 
     arrays: Arrays  # by "section/name"
     in_clear: dict[str, Packet]  # for each site in it, the fields that are not masked
@@ -149,7 +149,7 @@ class SecureExchange:
                 raise Refused("its keys are not signed")
 
         answered = self._ask(dict.fromkeys(self._invited, first), secure.Advertised, check)
-        for topic, sites in (pair for own in answered.values() for pair in own.opened.items()):
+        for topic, sites in (pair for reply in answered.values() for pair in reply.opened.items()):
             # A sum over just these sites may have been seen. No other sum of it must ever be.
             self._needed, self._required = max(self._needed, len(sites)), sites
             because = f"The sum of {topic} has been opened over {', '.join(sites)}"
@@ -157,7 +157,7 @@ class SecureExchange:
             for site in self._causes.keys() & sites:
                 if because not in self._causes[site]:
                     self._causes[site] += f" {because}, and cannot be repeated without it."
-        keys = {site: own.keys for site, own in answered.items() if site not in self._causes}
+        keys = {site: reply.keys for site, reply in answered.items() if site not in self._causes}
         self._check_quorum(len(keys))
         return keys
 
@@ -169,14 +169,14 @@ class SecureExchange:
             site: Order(
                 stage="mask",
                 attempt=self._attempt,
-                sealed={sender: own.sealed[site] for sender, own in shared.items()},
+                sealed={sender: reply.sealed[site] for sender, reply in shared.items()},
             )
             for site in shared
         }
         answered = self._ask(orders, secure.Masked, self._check_masked, requests)
         # Only vectors with the same parts can be added.
-        usual = Counter(own.model_dump_json() for own in answered.values()).most_common(1)[0][0]
-        summed = [site for site, own in answered.items() if own.model_dump_json() == usual]
+        usual = Counter(reply.model_dump_json() for reply in answered.values()).most_common(1)[0][0]
+        summed = [site for site, reply in answered.items() if reply.model_dump_json() == usual]
         self._causes |= dict.fromkeys(
             answered.keys() - summed, "Its upload has other parts than most."
         )
@@ -184,7 +184,7 @@ class SecureExchange:
         packets = {site: self._packets[site] for site in summed}
         total = sum(packet.sections["masked"]["vector"] for packet in packets.values())
         clear = {
-            site: Packet(fields=summands.in_clear(own.fields)) for site, own in packets.items()
+            site: Packet(fields=summands.in_clear(reply.fields)) for site, reply in packets.items()
         }
         shapes = {name: tuple(shape) for name, shape in answered[summed[0]].shapes.items()}
         return np.asarray(total), shapes, clear

@@ -37,13 +37,13 @@ def summands(reply: Packet, images: int) -> Arrays:
         sections["losses"] = {k: np.array([images * v]) for k, v in sorted(losses.items())}
     if tally := reply.fields.get("incoming"):
         # Not the tally: its images by class never change, and would show when a site drops out.
-        scored, found = sum(tally[1]), scores(np.array(tally))
-        sections["scores"] = {"sums": scored * np.array([1, *(found.get(k, 0) for k in SCORES)])}
+        scored, by_name = sum(tally[1]), scores(np.array(tally))
+        sections["scores"] = {"sums": scored * np.array([1, *(by_name.get(k, 0) for k in SCORES)])}
     return wire.flatten(sections)
 
 
 def pooled(sums: Arrays, images: int, kind: type[Message]) -> Packet:
-    """What the sites' `summands` add up to, as the reply of one site with all their images."""
+    """Turn the sum of the sites' `summands` into the reply of one site with all their images."""
     sections, fields = wire.unflatten(sums), {}
     if losses := sections.pop("losses", None):
         fields["losses"] = {name: float(total[0] / images) for name, total in losses.items()}
@@ -73,10 +73,12 @@ def encode(arrays: Arrays, sites: int) -> np.ndarray:
 
 
 def decode(vector: np.ndarray, shapes: Shapes) -> Arrays:
+    """Undo `encode`, for a vector or a sum of vectors whose parts have these shapes."""
     flat = np.ldexp(vector.view("<i8").astype(np.float64), -FRACTION_BITS)
     parts = np.split(flat, np.cumsum([math.prod(shape) for shape in shapes.values()])[:-1])
     return {name: part.reshape(shapes[name]) for name, part in zip(shapes, parts, strict=True)}
 
 
 def in_clear(fields: Mapping[str, object]) -> dict[str, object]:
+    """Return the fields of a reply that may leave beside its masked vector."""
     return {key: fields[key] for key in IN_CLEAR if key in fields}

@@ -17,29 +17,35 @@ _VARIANCES = ("/var", ".running_var")
 
 
 class Refused(Exception):
-    """Why one reply is left out."""
+    """Says why one reply is left out."""
 
     def as_cause(self) -> str:
+        """Return the reason as a sentence for the run's log."""
         return f"{REFUSED}: {self}."
 
 
 def decoded(what: str, decode: Callable[[], Result]) -> Result:
+    """Return what `decode` gives, or raise Refused, saying that `what` cannot be read."""
     try:
         return decode()
     except Exception as error:  # damaged bytes fail in many ways, and must not end the run
         raise Refused(f"{what} cannot be read ({error})") from None
 
 
-def check_arrays(kind: str, found: Arrays, expected: Mapping[str, Template]) -> None:
-    problems = [f"{kind} '{name}' is missing" for name in expected if name not in found]
-    problems += [f"{kind} '{name}' is not expected" for name in sorted(found.keys() - expected)]
+def check_arrays(kind: str, arrays: Arrays, expected: Mapping[str, Template]) -> None:
+    """Raise Refused unless the arrays have just the expected names, shapes and types.
+
+    They must be finite too. `kind` is the word for one of them in the reason, such as "array".
+    """
+    problems = [f"{kind} '{name}' is missing" for name in expected if name not in arrays]
+    problems += [f"{kind} '{name}' is not expected" for name in sorted(arrays.keys() - expected)]
     if problems:
         more = f", and {len(problems) - _MOST_NAMED} more" if len(problems) > _MOST_NAMED else ""
         raise Refused(", ".join(problems[:_MOST_NAMED]) + more)
     for name, template in expected.items():
         if not isinstance(template, np.ndarray):
             template = np.broadcast_to(np.float32(0), template)
-        if problem := _problem(name, found[name], template):
+        if problem := _problem(name, arrays[name], template):
             raise Refused(f"{kind} '{name}' {problem}")
 
 

@@ -18,6 +18,7 @@ Numbers = dict[str, FiniteFloat]
 
 
 def check_tally(name: str, tally: Tally | None, sender: Sender) -> None:
+    """Raise Refused unless the field `name` can count the sender's validation images."""
     if tally is None:
         return
     widths = [[sender.classes + further] * 2 for further in range(1 + sender.withholds)]
@@ -30,6 +31,7 @@ def check_tally(name: str, tally: Tally | None, sender: Sender) -> None:
 
 
 def check_class_counts(counts: np.ndarray, sender: Sender) -> None:
+    """Raise Refused unless the counts by class can be those of the sender's training images."""
     images = sender.training_images
     is_whole = not (counts % 1).any() and _adds_up(counts.sum(dtype=np.float64), images, sender)
     if (counts < 0).any() or counts.max() > images or (sender.counts_images and not is_whole):
@@ -41,6 +43,8 @@ def _adds_up(counted: float, images: int, sender: Sender) -> bool:
 
 
 class Request(Message):
+    """What any request may hold: a model, and the state of the run that a site needs."""
+
     model: Arrays = section()
     score: bool = value(default=False)  # whether to score the model before any other work
     scored: Arrays = section()  # the model to score, if that is another
@@ -58,6 +62,8 @@ class Request(Message):
 
 
 class Answer(Message):
+    """What any reply may hold: the score of the incoming model, and the time taken."""
+
     incoming: Tally | None = value(Need.EACH)  # of the model that was scored
     seconds: Numbers | None = value(Need.EACH)
 
@@ -67,14 +73,20 @@ class Answer(Message):
 
 
 class CensusRequest(Request):
+    """Asks for the site's part in the secure count of each class's images."""
+
     shared_classes: list[int] = value()  # those that three sites or more have named
 
 
 class Census(Answer):
+    """A site's part in that count."""
+
     census: Arrays = section(Need.SUM)  # "images", as `small_classes.for_census` gives them
 
 
 class ClassCounts(Answer):
+    """A site's images of each class, and the sums of their frozen features."""
+
     counts: Arrays = section(Need.SUM)  # "classes"
     features: Arrays = section(Need.SUM)  # with site centring: "sums", of each class
     directions: Arrays = section(Need.SUM)  # with check_labels: `label_check.directions`
@@ -85,24 +97,32 @@ class ClassCounts(Answer):
 
 
 class HeadRequest(Request):
+    """Asks for the sums from which the closed-form head is solved."""
+
     class_weights: list[float] = value()
 
 
 class HeadSums(Answer):
+    """A site's terms of the ridge regression that gives the closed-form head."""
+
     head: Arrays = section(Need.SUM)  # "gram" and "cross"
 
 
 class AssessRequest(Request):
+    """Asks a site to measure the chosen model."""
+
     wants_centre: bool = value(default=False)
     others: Arrays = section()  # a head that was solved without this site, and its `Centre`
 
 
 def centred_shapes(classes: int, width: int) -> Shapes:
-    """Of an `Assessment`'s section "centred"."""
+    """Return the shapes of the section "centred" of an `Assessment`."""
     return {"sums": (classes, width), "counts": (classes,), "scatter": (2,), "shift": (width,)}
 
 
 class Assessment(Answer):
+    """A site's measurements of the chosen model."""
+
     centred: Arrays = section(Need.SUM)  # as `centring.centred_sums` gives them
     calibration: Arrays = section(Need.SUM)  # `calibration.sums`
     familiar: Arrays = section(Need.SUM)  # `familiarity.sums`
@@ -130,11 +150,15 @@ class Assessment(Answer):
 
 
 class TrainRequest(Request):
+    """Asks a site to train the model that comes with it."""
+
     steps: int | None = value()  # in place of the settings' own
     progress: list[float] | None = value()  # the stretch of the rate's schedule, likewise
 
 
 class Update(Answer):
+    """A site's trained model and losses, for a server that needs only their average."""
+
     model: Arrays = section(Need.SUM, averaged=True)
     losses: Numbers = value(Need.SUM, required=True)
     local: Tally | None = value(Need.EACH)  # of the model that the site trained
@@ -148,7 +172,7 @@ class Update(Answer):
 
 
 class UnsummedUpdate(Update):
-    """For a server that does more with the sites' models than average them."""
+    """An update for a server that does more with the sites' models than average them."""
 
     model: Arrays = section(Need.EACH)
 

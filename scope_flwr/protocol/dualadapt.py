@@ -8,11 +8,15 @@ from scope_flwr.protocol.message import Exchange, Need, Sender, section
 
 
 class Broadcast(TrainRequest):
+    """The server's model, with the density of its own features."""
+
     reduction: Arrays = section()  # the PCA under which both mixtures are fitted
     source_mixture: Arrays = section()
 
 
 class LocalHead(UnsummedUpdate):
+    """A site's local head, with the density of its features."""
+
     mixture: Arrays = section(Need.EACH)
 
     def check(self, sender: Sender) -> None:

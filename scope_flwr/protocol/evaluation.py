@@ -23,7 +23,7 @@ UNIT = 2.0**10
 
 
 class EvaluationRequest(Message):
-    """Its other sections are the model's, without the library."""
+    """Asks a site to score a model. Its other sections are the model's, without the library."""
 
     fingerprint: str = value()
     took_part: bool = value(default=False)
@@ -35,7 +35,7 @@ class EvaluationRequest(Message):
 
 
 class SiteCounts(Message):
-    """A site without groups, or without adaptation, repeats `by_image` in their place."""
+    """A site's counts. Without groups or adaptation, it repeats `by_image` in their place."""
 
     by_image: Arrays = section(Need.SUM)
     by_group: Arrays = section(Need.SUM)
@@ -45,13 +45,13 @@ class SiteCounts(Message):
 
 
 def count_shapes(counts_type: Any, classes: int) -> dict[str, Shapes]:
-    """Of the sections of `SiteCounts`, for a task's type of counts."""
+    """Return the shapes of the sections of `SiteCounts`, for a task's type of counts."""
     levels = {level: counts_type.shapes(classes) for level in LEVELS}
     return levels | {"images": {"totals": (len(TOTALS),)}}
 
 
 def in_units(sections: Mapping[str, Arrays], unit: float) -> dict[str, Arrays]:
-    """Every array, divided by `unit`."""
+    """Return every array divided by `unit`."""
     return {
         name: {key: np.asarray(array, np.float64) / unit for key, array in arrays.items()}
         for name, arrays in sections.items()

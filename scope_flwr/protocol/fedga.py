@@ -7,6 +7,8 @@ from scope_flwr.protocol.message import Exchange, Need, Sender, value
 
 
 class GapUpdate(UnsummedUpdate):
+    """An update with the validation losses of the "incoming" and the "local" model."""
+
     validation_losses: Numbers = value(Need.EACH, required=True)
 
     def check(self, sender: Sender) -> None:

@@ -10,6 +10,8 @@ from scope_flwr.protocol.message import Exchange, Need, Sender, section, value
 
 
 class FedPallRequest(TrainRequest):
+    """Asks a site to train its own model against the server's head and amplifier."""
+
     head: Arrays = section()  # the global head's linear layers
     amplifier: Arrays = section()
     prototypes: Arrays = section()  # "means": classes × width, from round 2
@@ -17,14 +19,20 @@ class FedPallRequest(TrainRequest):
 
 
 class Prototypes(Update, ClassCounts):
+    """A site's mean feature and number of images for each class."""
+
     prototypes: Arrays = section(Need.EACH)
 
 
 class MixRequest(Request):
+    """Asks a site to mix its features with the new global prototypes."""
+
     prototypes: Arrays = section()
 
 
 class MixedFeatures(Answer):
+    """A mixed feature and a label for each of a site's training images."""
+
     mixed: Arrays = section(Need.EACH, per_image=True)  # "features" and "labels"
 
     def check(self, sender: Sender) -> None:

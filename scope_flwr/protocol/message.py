@@ -102,7 +102,7 @@ class Message(_Typed):
 
     @classmethod
     def of(cls, packet: Packet) -> Self:
-        """A view: it shares the packet's content."""
+        """Return a view of the packet with this type. The two share their content."""
         message = cls()
         message.sections, message.fields = packet.sections, packet.fields
         return message
@@ -129,6 +129,8 @@ def _adapter(message: Any, name: str) -> pydantic.TypeAdapter:
 
 
 class Phase(enum.Enum):
+    """The part of a run that an exchange belongs to."""
+
     SETUP = "setup"
     ROUND = "round"
     CLOSING = "closing"  # these can be repeated at will, so a longer run resumes before them

@@ -12,16 +12,22 @@ from scope_flwr.protocol.message import Exchange, Need, Phase, Sender, section, 
 
 
 class PrivateRequest(Request):
+    """Asks a site for a round of DP-SGD."""
+
     class_counts: list[float] | None = value()  # the noisy ones of all sites, for the balanced loss
 
 
 class Spent(Answer):
+    """What every private reply holds: the privacy that the site has spent in this run."""
+
     epsilon: FiniteFloat = value(Need.EACH, required=True)  # in this run so far
     delta: FiniteFloat | None = value(Need.EACH)  # a reply that release 0.2.0 stored has none
     unit: Literal["image", "group"] = value(Need.EACH, required=True)
 
 
 class NoisySums(Spent):
+    """A site's sums for the closed-form head, with noise added."""
+
     head: Arrays = section(Need.SUM)  # as `privacy.head` gives them
 
     def check(self, sender: Sender) -> None:
@@ -31,6 +37,8 @@ class NoisySums(Spent):
 
 
 class NoisyUpdate(Spent):
+    """The model that a site has trained by DP-SGD."""
+
     model: Arrays = section(Need.SUM, averaged=True)
 
 

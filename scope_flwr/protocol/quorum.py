@@ -9,6 +9,7 @@ from scope_flwr.wire import EVALUATE, Step
 
 
 def quorum_of(sites: int, settings: MachineSettings) -> int:
+    """Return the fewest replies of that many sites: by default all, or most if deployed."""
     if settings.quorum is None:  # a simulated result should not depend on who failed
         return sites // 2 + 1 if settings.sites and sites else sites
     return math.ceil(round(settings.quorum * sites, 6))

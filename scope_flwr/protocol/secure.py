@@ -44,28 +44,37 @@ class Order(_Model):
 
 
 class Advertised(_Model):
+    """A site's reply to the stage "keys"."""
+
     keys: Keys
     opened: dict[str, list[str]]  # for each topic, the sites whose sum it has helped to open
 
 
 class Shared(_Model):
+    """A site's reply to the stage "share": shares of its secrets, sealed for each other site."""
+
     sealed: dict[str, Hex]  # by receiver
 
 
 class Masked(_Model):
+    """What a site sends beside its masked vector at the stage "mask"."""
+
     shapes: dict[str, list[pydantic.NonNegativeInt]]  # of the vector's parts, in order
 
 
 class Opening(_Model):
+    """A site's reply to the stage "open", with which the masks come off the sum."""
+
     shares: dict[str, Bytes32]  # of a summed site's own seed, or else of its pair secret
 
 
 def majority(invited: int) -> int:
-    """The shares that give a secret. Two such groups always have a site in common."""
+    """Return the number of shares that give a secret. Any two such groups overlap."""
     return invited // 2 + 1
 
 
 def fewest_summed(invited: int) -> int:
+    """Return the fewest sites whose sum may be opened, when that many were invited."""
     return max(FEWEST_SITES, majority(invited))
 
 
@@ -87,5 +96,5 @@ def topics(step: Step, request: Request) -> list[str]:
 
 
 def signed_content(run: str, step: Step, order: Order, site: str, *keys: str) -> bytes:
-    """`order` is the one that asked for the keys."""
+    """Return the bytes that a site signs with its keys. `order` is the one that asked."""
     return json.dumps([run, step, order.attempt, order.invited, site, *keys]).encode()

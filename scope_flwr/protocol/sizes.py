@@ -60,7 +60,7 @@ class Bounds:
 
 
 def most_steps(settings: Settings, images: int) -> int:
-    """Of a round, at a site with that many training images."""
+    """Return the most steps that a site with that many training images takes in a round."""
     return settings.round_steps(images, classes=sys.maxsize)
 
 
@@ -82,13 +82,16 @@ def check_sizes(
     if "moments" in wide and _growth(sections.get("model", {}), bounds.start) > MOST_GROWTH:
         tokens = math.inf  # Such weights give any tokens, and it is they that are judged.
     checks: dict[str, tuple[str, Callable[[Arrays], bool]]] = {
-        "counts": ("class counts", lambda own: own["classes"].max() <= _ROUNDING * bounds.images),
-        "features": ("sums of features", lambda own: _class_sums_fit(own, wide["counts"], length)),
-        "head": ("sums for the head", lambda own: _head_fits(own, bounds.head_weight, length)),
+        "counts": ("class counts", lambda sums: sums["classes"].max() <= _ROUNDING * bounds.images),
+        "features": (
+            "sums of features",
+            lambda sums: _class_sums_fit(sums, wide["counts"], length),
+        ),
+        "head": ("sums for the head", lambda sums: _head_fits(sums, bounds.head_weight, length)),
         "directions": ("class directions", _directions_fit),
-        "moments": ("moments", lambda own: _moments_fit(own, tokens)),
-        "centred": ("class means", lambda own: _centre_fits(own, bounds.images, length)),
-        "familiar": ("second moments", lambda own: _familiar_fits(own["gram"], bounds.images)),
+        "moments": ("moments", lambda sums: _moments_fit(sums, tokens)),
+        "centred": ("class means", lambda sums: _centre_fits(sums, bounds.images, length)),
+        "familiar": ("second moments", lambda sums: _familiar_fits(sums["gram"], bounds.images)),
     }
     if bounds.is_noisy_head:
         checks["head"] = ("sums for the head", bounds.is_noisy_head)
@@ -169,7 +172,7 @@ def _trained(model: Arrays, start: Arrays) -> list[str]:
 def _growth(model: Arrays, start: Arrays) -> float:
     """The model's size over its start's, or 1 if that cannot be told."""
     names = _trained(model, start)
-    now, before = (_size([own[name] for name in names]) for own in (model, start))
+    now, before = (_size([arrays[name] for name in names]) for arrays in (model, start))
     return now / before if before else 1
 
 

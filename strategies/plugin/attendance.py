@@ -32,6 +32,8 @@ class Report:
 
 @dataclass(frozen=True)
 class Sampling:
+    """How many of the connected nodes take part in training, or in evaluation."""
+
     stage: str
     fraction: float
     minimum: int
@@ -47,11 +49,12 @@ class Sampling:
             )
 
     def size(self, nodes: int) -> int:
+        """Return the number to sample from that many nodes."""
         return max(int(nodes * self.fraction), self.minimum, 1)
 
 
 class Attendance:
-    """`choose` opens an exchange, and `settle` closes it."""
+    """Keeps track of the sites: `choose` opens an exchange, and `settle` closes it."""
 
     def __init__(
         self, sites: Sequence[str], quorum: int | None, min_available: int, connect_timeout: float

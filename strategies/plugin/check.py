@@ -48,10 +48,10 @@ def check_expert_layers(
         limit = (tolerance or _rounding([expected, *given.values()])) * np.abs(expected).max()
 
         def change(stacked: Arrays) -> float:
-            found = output(stacked)
-            if found.shape != expected.shape or not np.isfinite(found).all():
+            changed = output(stacked)
+            if changed.shape != expected.shape or not np.isfinite(changed).all():
                 return np.inf
-            return float(np.abs(found.astype(np.float64) - expected).max())
+            return float(np.abs(changed.astype(np.float64) - expected).max())
 
         if change(probe) > limit:
             raise ScopeError(

@@ -29,6 +29,7 @@ class ExpertLayer(elma.ExpertLayer):
 
 
 def layer_list(layers: Sequence[elma.ExpertLayer]) -> list[elma.ExpertLayer]:
+    """Return the user's declarations as a list, or raise if they are something else."""
     if isinstance(layers, Sequence) and all(isinstance(one, elma.ExpertLayer) for one in layers):
         return list(layers)
     raise ScopeError("The expert layers must be a list of ExpertLayer.")
@@ -55,6 +56,7 @@ class Experts:
         self.declared = set(uses)
 
     def stack(self, model: Arrays) -> Arrays:
+        """Return the model with the arrays that exist once for each expert stacked into one."""
         stacked = dict(model)
         for name, members in self._members.items():
             stacked[name] = np.stack([stacked.pop(member) for member in members])
@@ -82,10 +84,10 @@ class Experts:
         if layer.signatures not in axes:
             raise ScopeError(f"its signatures, '{layer.signatures}', need an entry in `axes`.")
         size = sizes[layer.signatures]
-        for name, found in sizes.items():
-            if found != size:
+        for name, length in sizes.items():
+            if length != size:
                 raise ScopeError(
-                    f"'{layer.signatures}' has {size} experts, but '{name}' has {found}. "
+                    f"'{layer.signatures}' has {size} experts, but '{name}' has {length}. "
                     "Check the axes."
                 )
         if size < 2:
@@ -111,21 +113,23 @@ def _members(model: Arrays, pattern: str) -> dict[str, list[str]]:
     experts: list[dict[str, str]] = []
     for number in count():
         stem = pattern.removesuffix(".").replace(NUMBER, str(number))
-        own = {
+        arrays = {
             pattern.removesuffix(".") + name.removeprefix(stem): name
             for name in model
             if name == stem or name.startswith(f"{stem}.")
         }
-        if not own:
+        if not arrays:
             break
-        experts.append(own)
+        experts.append(arrays)
     if not experts:
         raise ScopeError(f"the model has no array or module '{stem}'. {suggest(stem, model)}")
-    forms = [{key: (model[n].shape, model[n].dtype) for key, n in own.items()} for own in experts]
-    for number, form in enumerate(forms):
-        if form != forms[0]:
+    layouts = [
+        {key: (model[n].shape, model[n].dtype) for key, n in arrays.items()} for arrays in experts
+    ]
+    for number, layout in enumerate(layouts):
+        if layout != layouts[0]:
             raise ScopeError(
                 f"experts 0 and {number} of '{pattern}' differ in their arrays' names, shapes or "
                 "types, so they cannot change places."
             )
-    return {key: [own[key] for own in experts] for key in experts[0]}
+    return {key: [arrays[key] for arrays in experts] for key in experts[0]}

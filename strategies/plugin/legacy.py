@@ -171,8 +171,8 @@ class LegacyElmaDrift(Strategy):
 
 
 def _reply(proxy: ClientProxy, result: FitRes | EvaluateRes) -> NodeReply:
-    own = {key: value for key, value in result.metrics.items() if key not in REPLY_FIELDS}
-    return NodeReply(proxy.cid, result.metrics, result.num_examples, own)
+    metrics = {key: value for key, value in result.metrics.items() if key not in REPLY_FIELDS}
+    return NodeReply(proxy.cid, result.metrics, result.num_examples, metrics)
 
 
 def _failed(failures: Sequence[tuple[ClientProxy, Any] | BaseException]) -> list[NodeReply]:

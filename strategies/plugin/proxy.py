@@ -8,6 +8,8 @@ DEFAULT_TIMEOUT = 3600.0  # as in the Message API
 
 
 class NodeFailure(Exception):
+    """An error in a call to a client, with the id of its node."""
+
     def __init__(self, node: str, cause: Exception) -> None:
         super().__init__(str(cause))
         self.node = node

@@ -17,6 +17,8 @@ MAX_COUNT = 10**12
 
 @dataclass
 class NodeReply:
+    """One node's reply. `problem` says why it cannot be used, if that is already known."""
+
     node: str  # only an address: it says whom to name if a later reply fails to come
     fields: Mapping[str, Any] = field(default_factory=dict)
     count: Any = None
@@ -27,10 +29,12 @@ class NodeReply:
 
     @property
     def site(self) -> str:
+        """The name that the reply gives, or "" if it gives none."""
         name = self.fields.get(SITE)
         return name if isinstance(name, str) else ""
 
     def require(self, name: str) -> Any:
+        """Return a field, or raise Refused if it is missing."""
         if name not in self.fields:
             raise Refused(
                 f"the field '{name}' is missing (scope_flwr.clients.reply_fields writes it)"
@@ -39,11 +43,12 @@ class NodeReply:
 
 
 def is_number(value: Any) -> bool:
+    """Whether the value is a real number, and not a bool."""
     return isinstance(value, Real) and not isinstance(value, bool)
 
 
 def check_basics(reply: NodeReply) -> None:
-    """What replies to training and to evaluation have in common."""
+    """Raise Refused for a reply that failed, or has no name, a wrong count or a NaN metric."""
     if reply.problem:
         raise Refused(reply.problem)
     name = reply.require(SITE)

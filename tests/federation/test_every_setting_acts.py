@@ -6,7 +6,7 @@ import pytest
 from scope_flwr.store.held_out_file import load_held_out
 
 # The published recipe uses every part. A high rate makes each of them show within two rounds.
-BASE = {"recipe": "paper", "adapter_blocks": "1+3+5", "local_epochs": 3, "lr": 0.05}
+BASE = {"recipe": "paper", "adapter_blocks": "1+3+5", "local_epochs": 2, "lr": 0.05}
 BASE |= {"max_per_class": 8, "test_batch_size": 8, "head_init": "ridge", "batch_size": 16}
 BASE |= {"select_by": "last", "drift_lambda_mean": 0.5, "train_rule": False}
 

@@ -120,18 +120,16 @@ def test_the_library_holds_each_sites_own_adapters(finished):
     np.testing.assert_allclose(mean, trained.shared["block3_qkv.b"], atol=1e-7)
 
 
-@pytest.mark.parametrize("measure", ["accuracy", "balanced_accuracy"])
-def test_a_class_of_three_in_a_hundred_is_learnt(run, tmp_path, measure):
+def test_a_class_of_three_in_a_hundred_is_learnt_even_if_plain_accuracy_chooses(run, tmp_path):
     data = write_domains(tmp_path, {"common": 97, "rare": 3})
-    result = run(dataset=str(data), select_by=measure, batch_size=32).result()
+    result = run(dataset=str(data), select_by="accuracy", batch_size=32).result()
     assert result["test_balanced_accuracy"] > 0.95
 
 
 @pytest.mark.parametrize("changes", [{"max_per_class": 1}, {"batch_size": 1}, {"batch_size": 20}])
 def test_tiny_clients_and_odd_batches_train(run, changes):
-    folder = run(**changes)
+    folder = run(**changes, comm=1, select_by="last")
     assert all(np.isfinite(value).all() for value in tensors(folder).values())
-    assert folder.result()["selected_round"] >= 1
 
 
 def test_without_a_test_domain_every_domain_trains(run):

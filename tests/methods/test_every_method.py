@@ -25,6 +25,9 @@ CASES += [(name, ON_VIT) for name in ("fedpall", "dualadapt", "arith")]
 CASES += [("scope", {"protocol": "per_site"}), ("fedavg", {"recipe_of": "transfed"})]
 CASES += [("transfed", {"late_sites": "1", "join_rounds": 2, "client_fraction": 0.5})]
 CASES += [("arith", {"outer_optimizer": "adam", "outer_lr": 0.01})]
+# These share their exchanges with another case, which is interrupted after every one of them.
+ON_OTHERS_CLASSES = ("centralized", "fedbn", "fedper", "fedprox", "fish", "lora", "vanilla_t")
+ON_OTHERS_CLASSES += ("dualadapt_oracle", "local")
 
 
 class PowerCut(BaseException):
@@ -38,6 +41,8 @@ def every_model(folder):
 
 @pytest.mark.parametrize(("method", "changes"), CASES, ids=str)
 def test_run_resume_predict_export_and_cost(tiny, tmp_path, monkeypatch, method, changes):
+    if resolve({"method": method} | changes).plans_steps:
+        changes = changes | {"local_epochs": 1}  # Planned steps would take three times as long.
     unbroken = train(tiny, tmp_path / "unbroken", method, **changes)
     result = unbroken.result()
 
@@ -45,7 +50,8 @@ def test_run_resume_predict_export_and_cost(tiny, tmp_path, monkeypatch, method,
 
     def once_after_each(self, index):
         do(self, index)
-        if index not in fatal:  # the work is done, and then lost
+        is_cut = method not in ON_OTHERS_CLASSES or self._strategy.steps[index] == ("train", 2, 0)
+        if is_cut and index not in fatal:  # The work is done, and then lost.
             fatal.add(index)
             raise PowerCut
 

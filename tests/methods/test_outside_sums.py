@@ -10,7 +10,7 @@ from tests.methods.helpers import listen, of_kind, write
 from tests.privacy.test_secure_sum import IN_CLEAR, SECURE, assert_close
 
 GROUPED = {"clients_per_domain": 2, "reply_groups": 2}
-QUICK = {"comm": 1, "select_by": "last", "estimate_new_site": False}
+QUICK = {"comm": 1, "select_by": "last", "estimate_new_site": False, "max_per_class": 7}
 
 
 def method(tmp_path, role, body):
@@ -30,7 +30,7 @@ def method(tmp_path, role, body):
     ids=["a loss and a strategy", "an aggregator"],
 )
 def test_the_examples_give_under_a_secure_sum_what_they_give_in_the_clear(run, given):
-    clear, secure = (run(**given, **mode, select_by="last") for mode in (IN_CLEAR, SECURE))
+    clear, secure = (run(**given, **mode, **QUICK | {"comm": 2}) for mode in (IN_CLEAR, SECURE))
     assert_close(tensors(secure), tensors(clear))
 
 

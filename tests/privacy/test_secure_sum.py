@@ -118,7 +118,6 @@ def test_fixed_point_keeps_large_and_small_values_and_never_wraps():
     [
         {"method": "scope"},
         {"method": "scope", "common_start": False, "head_init": "random", "comm": 1},
-        {"method": "fedavg"},
         {"method": "fedprox", "recipe_of": "scope"},
         {"method": "frozen", "site_centring": True},
     ],

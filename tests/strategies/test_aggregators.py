@@ -78,6 +78,7 @@ def test_a_poisoned_site_reaches_neither_the_model_nor_the_library(name, tmp_pat
 
 def test_the_example_has_its_setting_and_resumes_with_its_state(run):
     given = {"aggregator": MOMENTUM, "lr_policy": "constant", "select_by": "last"}
+    given |= {"max_per_class": 4, "head_init": "random"}
     still, moving = run(**given, step_momentum=0), run(**given, step_momentum=0.9)
     assert not same(tensors(still), tensors(moving))
     resumed = resume(run(**given, step_momentum=0.9, comm=1), comm=2)

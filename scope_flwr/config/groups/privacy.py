@@ -48,4 +48,5 @@ class PrivacySettings(Group):
 
     @property
     def is_protected(self) -> bool:
+        """Whether the run has secure aggregation, differential privacy or both."""
         return self.secure_aggregation or self.dp_epsilon is not None

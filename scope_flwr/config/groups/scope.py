@@ -120,4 +120,5 @@ class AdaptationSettings(Group):
 
     @property
     def blends(self) -> bool:
+        """Whether a new site gets a blend of the sites' adapters, which is L-TTA."""
         return _blends(self)

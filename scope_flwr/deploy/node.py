@@ -219,7 +219,7 @@ class _Request:
 
     def _work(self) -> FitRes:
         from scope_flwr.clients.base import Site
-        from scope_flwr.federation.own_check import checked
+        from scope_flwr.federation.upload_check import checked
 
         config, run, classes = self._config, self._run, self._classes
         data, fingerprint = self._loaded(afresh=False)

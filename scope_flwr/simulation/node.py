@@ -36,7 +36,7 @@ def answer(ins: FitIns) -> FitRes:
     names no site only has the backbone loaded.
     """
     load_torch()  # only here: the server's process loads the client app too, before Ray starts
-    from scope_flwr.federation.own_check import checked
+    from scope_flwr.federation.upload_check import checked
     from scope_flwr.simulation.virtual_sites import open_site
 
     address = json.loads(str(ins.config["address"]))

@@ -8,7 +8,7 @@ from scope_flwr import wire
 from scope_flwr.algorithms import centring, label_check
 from scope_flwr.deploy import node, notices
 from scope_flwr.errors import ScopeError
-from scope_flwr.federation import own_check
+from scope_flwr.federation import upload_check as own_check
 from tests.deploy.helpers import packet_of
 from tests.helpers import same, tensors
 

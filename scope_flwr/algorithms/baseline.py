@@ -17,7 +17,8 @@ FEWEST_IMAGES = 40  # of which a baseline is made
 FEWEST_RECENT = 30  # that are compared with it
 # The recent mean's squared distance, where a single new image of the site lies at 1. It may reach
 # this many times what chance gives on average, and this much more for another mix of classes.
-TIMES_CHANCE, FOR_THE_MIX = 2, 0.05
+TIMES_CHANCE, FOR_THE_MIX = 2, 0.03
+CLUSTERS = 10  # they take the place of classes for findings and masks
 MIX_CHANCE = 0.001  # with which an unchanged mix of classes is called changed
 
 
@@ -37,7 +38,7 @@ class Baseline:
 
     mean: np.ndarray  # width: as in `Familiarity`
     whitening: np.ndarray  # width × width: as in `Familiarity`
-    prototypes: np.ndarray  # groups × width: the mean feature of each class that was predicted
+    prototypes: np.ndarray  # groups × width: the mean feature of each predicted class, or cluster
     counts: np.ndarray  # groups: the images that lie nearest to each prototype
 
     @classmethod
@@ -51,8 +52,12 @@ class Baseline:
         usual = Familiarity.of(familiarity.sums(features))
         if usual is None or len(features) < FEWEST_IMAGES:
             return None
-        named = np.zeros(len(features)) if probabilities is None else probabilities.argmax(axis=1)
-        prototypes = np.stack([features[named == one].mean(axis=0) for one in np.unique(named)])
+        if probabilities is None:
+            tree = scipy.cluster.hierarchy.ward(features)
+            groups = scipy.cluster.hierarchy.fcluster(tree, CLUSTERS, "maxclust")
+        else:
+            groups = probabilities.argmax(axis=1)
+        prototypes = np.stack([features[groups == one].mean(axis=0) for one in np.unique(groups)])
         return cls(usual.mean, usual.whitening, prototypes, _nearest_counts(features, prototypes))
 
     @property
@@ -71,14 +76,17 @@ class Baseline:
         if len(features) < FEWEST_RECENT:
             return Comparison(images_changed=False, mix_changed=False, score=0.0, enough=False)
         distance = np.square(self.familiarity.whitened(features).mean(axis=0)).sum()
-        chance = 1 / len(features) + 1 / self.counts.sum()
+        recent = _nearest_counts(features, self.prototypes)
+        # Both means are uncertain, and the baseline's most for a group of which it saw few images.
+        shares = recent / len(features)
+        chance = 1 / len(features) + np.sum(shares**2 / np.maximum(self.counts, 1))
         score = float(distance / (TIMES_CHANCE * chance + FOR_THE_MIX))
         # Changed images get other answers, so their mix cannot be known.
-        mix_changed = score < 1 and probabilities is not None and self._mix_differs(features)
+        mix_changed = score < 1 and probabilities is not None and self._mix_differs(recent)
         return Comparison(score >= 1, mix_changed, score, enough=True)
 
-    def _mix_differs(self, features: np.ndarray) -> bool:
-        table = np.stack([self.counts, _nearest_counts(features, self.prototypes)])
+    def _mix_differs(self, recent: np.ndarray) -> bool:
+        table = np.stack([self.counts, recent]).astype(np.float64)
         return bool(scipy.stats.chi2_contingency(table[:, table.any(axis=0)]).pvalue < MIX_CHANCE)
 
 

@@ -34,7 +34,7 @@ _CHUNK = 256
 
 @dataclass(frozen=True)
 class Correction:
-    """Once fitted, it treats each image on its own."""
+    """What `fit_correction` learnt from a site. It treats each later image on its own."""
 
     offset: np.ndarray  # classes
     centre: np.ndarray  # width
@@ -57,7 +57,7 @@ class Correction:
         return bool(self.offset.any() or self.share.any())
 
     def apply(self, features: np.ndarray, logits: np.ndarray) -> np.ndarray:
-        """Return class probabilities."""
+        """Return the corrected probabilities, images × classes, from the centred `logits`."""
         parts = [slice(start, start + _CHUNK) for start in range(0, len(features), _CHUNK)]
         proposed = np.concatenate([self._proposed(features[part], logits[part]) for part in parts])
         answers = accepted(scipy.special.softmax(logits, axis=1), proposed, self.counts)
@@ -67,10 +67,10 @@ class Correction:
         return _raised(answers, self.power)
 
     def _proposed(self, features: np.ndarray, logits: np.ndarray) -> np.ndarray:
-        similarity = _unit(features - self.centre) @ self.bank.T
+        similarity = unit_rows(features - self.centre) @ self.bank.T
         around = self.answers[_nearest(similarity, neighbour_count(*self.answers.shape))]
-        own = scipy.special.softmax(logits - self.offset, axis=1)
-        mixed = (1 - self.share) * own + self.share * around.mean(axis=1)
+        alone = scipy.special.softmax(logits - self.offset, axis=1)
+        mixed = (1 - self.share) * alone + self.share * around.mean(axis=1)
         # An image of the bank has been mixed with its neighbours already.
         known = similarity.max(axis=1, keepdims=True) > SAME_IMAGE
         spread = np.where(known, self.answers[similarity.argmax(axis=1)], mixed)
@@ -78,6 +78,7 @@ class Correction:
 
 
 def fewest_images(classes: int) -> int:
+    """Return how many images a correction needs."""
     return max(FEWEST_IMAGES, 2 * classes)
 
 
@@ -87,25 +88,29 @@ def fit_correction(
     calibrated: bool = False,
     uncentre: np.ndarray | float = 0,
 ) -> Correction | None:
-    """Return None if the images are too few to learn from.
+    """Learn a correction from a site's unlabelled images, or return None if they are too few.
 
-    A calibrated model keeps its confidence. `uncentre` is what site centring took from `logits`.
+    Args:
+        features: Images × width.
+        logits: Images × classes, after site centring.
+        calibrated: Whether the model is calibrated, in which case it keeps its confidence.
+        uncentre: What site centring took from each class's logit.
     """
     images, classes = logits.shape
     if images < fewest_images(classes):
         return None
     centre = features.mean(axis=0)
-    bank = _unit(features - centre)
+    bank = unit_rows(features - centre)
     graph = _neighbour_graph(bank, neighbour_count(images, classes))
     plain, kappa = scipy.special.softmax(logits, axis=1), agreement(graph, logits)
     # Where a few classes make up the site, an offset cannot be told from the class mix, and a
     # rare class's neighbours are mostly of other classes.
     mix = np.bincount(propagate(graph, plain, NEIGHBOURS_SHARE).argmax(axis=1), minlength=classes)
-    trust = _ramp(evenness(mix), OFFSET_EVENNESS) * images / (images + 2 * classes)
-    # Two estimates that go wrong on different sites.
+    trust = ramp(evenness(mix), OFFSET_EVENNESS) * images / (images + 2 * classes)
+    # The two estimates are averaged, because they go wrong on different sites.
     offset = (trust * (balanced_mean(logits) + prior_offset(logits)) / 2).astype(np.float32)
     share = (
-        NEIGHBOURS_SHARE * _ramp(kappa, AGREEMENT_RANGE) * _ramp(evenness(mix), NEIGHBOURS_EVENNESS)
+        NEIGHBOURS_SHARE * ramp(kappa, AGREEMENT_RANGE) * ramp(evenness(mix), NEIGHBOURS_EVENNESS)
     )
     answers = propagate(graph, scipy.special.softmax(logits - offset, axis=1), share).astype(
         np.float32
@@ -123,13 +128,13 @@ def fit_correction(
     # answers that changed. A confident model's would rise past its accuracy.
     changed = (correction.apply(features, logits).argmax(axis=1) != plain.argmax(axis=1)).mean()
     confidence = plain.max(axis=1).mean()
-    gain = changed / 2 * _ramp(kappa, AGREEMENT_RANGE) * (1 - _ramp(confidence, CONFIDENT))
-    power = _power_for(plain, confidence + gain) if gain else 1
+    gain = changed / 2 * ramp(kappa, AGREEMENT_RANGE) * (1 - ramp(confidence, CONFIDENT))
+    power = power_for(plain, confidence + gain) if gain else 1
     return replace(correction, power=np.full(1, power, np.float32))
 
 
 def accepted(plain: np.ndarray, proposed: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """Where the proposal changes the answer, and may, the two classes swap their probabilities.
+    """Return the `plain` probabilities, changed to name the `proposed` class where that is safe.
 
     With r the site's images of the new class over those of the old, r must be at most
     MOST_COMMONER, and the new class must be proposed r² times as strongly as the old.
@@ -141,12 +146,13 @@ def accepted(plain: np.ndarray, proposed: np.ndarray, counts: np.ndarray) -> np.
 
 
 def odds_to_leave(named: np.ndarray, kappa: float) -> np.ndarray:
-    """For each class, from how often the adapted model names it. 0 leaves a class unguarded.
+    """Return the odds at which an answer may leave each class. With 0 it always may.
 
+    `named` counts how often the adapted model names each class.
     Where neighbours agree little (`kappa`), the answers come out even whatever the mix, so any
     class may be rare that is not plainly common. Of two classes either may always be.
     """
-    shares, doubt = named / named.mean(), 1 - _ramp(kappa, AGREEMENT_RANGE)
+    shares, doubt = named / named.mean(), 1 - ramp(kappa, AGREEMENT_RANGE)
     odds = np.where((shares < COMMON_FROM) & (doubt > 0), ODDS_OF_RARE**doubt, 0)
     odds = np.where(shares < RARE_BELOW, ODDS_OF_RARE, odds)
     return np.maximum(odds, ODDS_OF_TWO if len(named) == 2 else 0).astype(np.float32)
@@ -185,9 +191,7 @@ def balanced_mean(logits: np.ndarray) -> np.ndarray:
 
 
 def prior_offset(logits: np.ndarray) -> np.ndarray:
-    """Solve b = log(C · mean scipy.special.softmax(logits − b)), which evens the answers out part
-    of the way.
-    """
+    """Solve b = log(C · mean softmax(logits − b)), which partly evens the answers out."""
     offset = np.zeros(logits.shape[1])
     for _ in range(30):
         mix = scipy.special.softmax(logits - offset, axis=1).mean(axis=0)
@@ -195,11 +199,11 @@ def prior_offset(logits: np.ndarray) -> np.ndarray:
     return offset
 
 
-def propagate(graph: scipy.sparse.csr_array, own: np.ndarray, share: float) -> np.ndarray:
-    """Label spreading (Zhou et al., 2004): iterate p = (1 − share) own + share graph p."""
-    spread = own
+def propagate(graph: scipy.sparse.csr_array, start: np.ndarray, share: float) -> np.ndarray:
+    """Label spreading (Zhou et al., 2004): iterate p = (1 − share) start + share graph p."""
+    spread = start
     for _ in range(15):
-        spread = (1 - share) * own + share * (graph @ spread)
+        spread = (1 - share) * start + share * (graph @ spread)
     return spread / spread.sum(axis=1, keepdims=True)
 
 
@@ -211,7 +215,8 @@ def _naming(probabilities: np.ndarray, new: np.ndarray) -> np.ndarray:
     return swapped
 
 
-def _ramp(value: float, limits: tuple[float, float]) -> float:
+def ramp(value: float, limits: tuple[float, float]) -> float:
+    """Return 0 up to the first limit and 1 from the second, and rise evenly between them."""
     return float(np.interp(value, limits, (0, 1)))
 
 
@@ -220,8 +225,8 @@ def _raised(probabilities: np.ndarray, power: np.ndarray | float) -> np.ndarray:
     return raised / raised.sum(axis=1, keepdims=True)
 
 
-def _power_for(probabilities: np.ndarray, confidence: float) -> float:
-    """The power that gives this mean confidence, or comes nearest."""
+def power_for(probabilities: np.ndarray, confidence: float) -> float:
+    """Return the power of `probabilities` that gives this mean confidence, or comes nearest."""
 
     def excess(power: float) -> float:
         return float(_raised(probabilities, power).max(axis=1).mean() - confidence)
@@ -248,7 +253,7 @@ def _neighbour_graph(units: np.ndarray, count: int) -> scipy.sparse.csr_array:
 
 
 def neighbour_count(images: int, classes: int) -> int:
-    """Half of an average class at most."""
+    """Return how many neighbours an image has, which is at most half of an average class."""
     return int(np.clip(images // (2 * max(classes, 10)), 1, MOST_NEIGHBOURS))
 
 
@@ -256,5 +261,6 @@ def _nearest(similarity: np.ndarray, count: int) -> np.ndarray:
     return np.argpartition(-similarity, count, axis=1)[:, :count]
 
 
-def _unit(rows: np.ndarray) -> np.ndarray:
+def unit_rows(rows: np.ndarray) -> np.ndarray:
+    """Scale each row to length 1. A row of zeros stays as it is."""
     return rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)

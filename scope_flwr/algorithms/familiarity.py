@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from scope_flwr.algorithms import Arrays
+from scope_flwr.algorithms.correction import unit_rows
 
 FEWEST_IMAGES = 20
 SHRINKAGE = 0.1  # added to every variance, as a share of the mean one
@@ -17,17 +18,21 @@ TOO_FAR = 3.5
 
 
 def sums(features: np.ndarray) -> Arrays:
-    z = np.hstack([_unit(features), np.ones((len(features), 1))])
+    """Return the moments of the features' directions, which add up across sites."""
+    z = np.hstack([unit_rows(features.astype(np.float64)), np.ones((len(features), 1))])
     return {"gram": z.T @ z}
 
 
 @dataclass(frozen=True)
 class Familiarity:
+    """Where the known images' features lie, and how they vary."""
+
     mean: np.ndarray  # width
     whitening: np.ndarray  # width × width, scaled so that a new image of the sites is at distance 1
 
     @classmethod
     def of(cls, total: Arrays) -> "Familiarity | None":
+        """Build it from the total of the `sums`, or return None if the images are too few."""
         gram = total["gram"].astype(np.float64)
         if (images := gram[-1, -1]) < FEWEST_IMAGES - 0.5:
             return None
@@ -44,16 +49,12 @@ class Familiarity:
 
     def whitened(self, features: np.ndarray) -> np.ndarray:
         """Return each image's offset from the mean, in units of the known images' variation."""
-        return (_unit(features) - self.mean) @ self.whitening
+        return (unit_rows(features.astype(np.float64)) - self.mean) @ self.whitening
 
     def distances(self, features: np.ndarray) -> np.ndarray:
         """Return each image's squared distance, which is about 1 for a familiar one."""
         return np.square(self.whitened(features)).sum(axis=1)
 
     def flags(self, features: np.ndarray) -> np.ndarray:
+        """Return for each image whether it is unfamiliar."""
         return self.distances(features) > TOO_FAR
-
-
-def _unit(features: np.ndarray) -> np.ndarray:
-    rows = features.astype(np.float64)
-    return rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)

@@ -23,7 +23,7 @@ CERTAINTY = 0.999  # with which its images must bear that gain out
 
 
 def shapes(classes: int, width: int) -> Shapes:
-    """Of `directions`."""
+    """Return the shapes of the arrays that `directions` gives."""
     return {"sums": (classes, width), "sites": (classes,)}
 
 
@@ -35,26 +35,26 @@ def directions(sums: Arrays) -> Arrays:
         "sites": 1 for each class that has a direction, and 0 for the others.
     """
     held = sums["counts"] >= FEWEST_IMAGES
-    found = np.zeros_like(sums["sums"], np.float64)
+    scaled = np.zeros_like(sums["sums"], np.float64)
     if held.sum() > 1:
         means = sums["sums"][held] / sums["counts"][held, None]
         gaps = means - means.mean(axis=0)
-        found[held] = gaps / max(np.sqrt(np.square(gaps).sum(axis=1).mean()), 1e-12)
-    return {"sums": found, "sites": (held & (held.sum() > 1)).astype(np.float64)}
+        scaled[held] = gaps / max(np.sqrt(np.square(gaps).sum(axis=1).mean()), 1e-12)
+    return {"sums": scaled, "sites": (held & (held.sum() > 1)).astype(np.float64)}
 
 
 def likelier_names(
-    own: Arrays, others: Arrays, features: np.ndarray, labels: np.ndarray
+    site: Arrays, others: Arrays, features: np.ndarray, labels: np.ndarray
 ) -> dict[int, int]:
     """For each class that is clearly another one at the other sites, that other class.
 
     Args:
-        own: This site's `directions`.
+        site: This site's `directions`.
         others: The sum of the other sites' `directions`.
         features: Of this site's images, images × width.
         labels: Those images' classes.
     """
-    common = np.flatnonzero((own["sites"] > 0.5) & (others["sites"] > 0.5))
+    common = np.flatnonzero((site["sites"] > 0.5) & (others["sites"] > 0.5))
     if len(common) < 2:
         return {}
     sums, sites = others["sums"][common], others["sites"][common]
@@ -62,7 +62,7 @@ def likelier_names(
     if sites.max() > 1.5 and np.square(sums).sum() < sites.sum():
         return {}
     theirs = _unit(sums / sites[:, None])
-    cosines = _unit(own["sums"][common]) @ theirs.T
+    cosines = _unit(site["sums"][common]) @ theirs.T
     _, best = scipy.optimize.linear_sum_assignment(cosines, maximize=True)
     moved = np.flatnonzero(best != np.arange(len(common)))
     if not len(moved):

@@ -31,6 +31,7 @@ def sums(features: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> Arra
 
 
 def usual_penalty(images: float, classes: int) -> float:
+    """Return the default penalty, which falls as each class gets more images."""
     return float(np.clip(PRIOR_IMAGES * classes / images, *PENALTIES))
 
 

@@ -10,7 +10,7 @@ from scope_flwr.algorithms import Arrays, ridge
 def solve(
     parts: Sequence[Arrays], text: np.ndarray, penalty: float | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """As `ridge.solve`, which now fits only what the text head, classes × width, leaves over."""
+    """Solve as `ridge.solve` does, for what the head `text` (classes × width) leaves over."""
     prior = fitted(parts, text)
     rest = [part | {"cross": part["cross"] - part["gram"] @ prior} for part in parts]
     weight, bias = ridge.solve(rest, penalty)

@@ -14,30 +14,38 @@ TINY = float(np.finfo(np.float32).tiny)
 
 
 def shapes(classes: int) -> Shapes:
-    found: Shapes = {"losses": (2, len(POWERS)), "images": (1,)}
-    return found | ({"ranks": (2, ranking.BINS)} if classes == 2 else {})
+    """Return the shapes of the arrays that `sums` gives."""
+    always: Shapes = {"losses": (2, len(POWERS)), "images": (1,)}
+    return always | ({"ranks": (2, ranking.BINS)} if classes == 2 else {})
 
 
 def sums(probabilities: np.ndarray, labels: np.ndarray) -> Arrays:
-    """At each power, the summed loss of the true class and the summed mean loss of all classes."""
+    """Sum, at each power, the true class's loss and the mean loss of all classes."""
     logs, losses = _logs(probabilities), np.zeros((2, len(POWERS)))
     for place, power in enumerate(POWERS):
-        own = -scipy.special.log_softmax(power * logs, axis=1)
-        losses[:, place] = own[np.arange(len(labels)), labels].sum(), own.mean(axis=1).sum()
-    found = {"losses": losses, "images": np.array([len(labels)])}
+        by_class = -scipy.special.log_softmax(power * logs, axis=1)
+        losses[:, place] = (
+            by_class[np.arange(len(labels)), labels].sum(),
+            by_class.mean(axis=1).sum(),
+        )
+    summed = {"losses": losses, "images": np.array([len(labels)])}
     if probabilities.shape[1] == 2:
-        found["ranks"] = ranking.binned(probabilities[:, 1], labels == 1)
-    return found
+        summed["ranks"] = ranking.binned(probabilities[:, 1], labels == 1)
+    return summed
 
 
 @dataclass(frozen=True)
 class Calibration:
+    """The power that calibrates a model's confidence, and the ranks that set its thresholds."""
+
     power: np.ndarray  # one number. It changes no answer, only the confidence
     ranks: np.ndarray | None = None  # of the second of two classes, before the power; or by finding
 
     @classmethod
     def of(cls, total: Arrays) -> "Calibration | None":
-        """Labels are doubted by 1 / (n + 2), as in Platt's scaling. Otherwise a few validation
+        """Choose the best power from the total of the `sums`. Return None if it has no images.
+
+        Labels are doubted by 1 / (n + 2), as in Platt's scaling. Otherwise a few validation
         images that are all right would make every answer certain.
         """
         if not (images := float(total["images"][0])):
@@ -49,12 +57,17 @@ class Calibration:
         return cls(np.array([best], np.float32), ranks)
 
     def apply(self, probabilities: np.ndarray) -> np.ndarray:
+        """Return the calibrated probabilities, images × classes."""
         return scipy.special.softmax(self.power[0] * _logs(probabilities), axis=1).astype(
             np.float32
         )
 
     def threshold(self, positive: int, sensitivity: float) -> tuple[float, float] | None:
-        """On the positive class's calibrated probability, and the specificity that it had."""
+        """Return the threshold that gives this sensitivity, and the specificity that it had.
+
+        It applies to the calibrated probability of the class `positive`. The result is None if
+        the validation images had too few positives to tell.
+        """
         assert self.ranks is not None
         ranks = self.ranks if positive else self.ranks[::-1, ::-1]
         if (edge := ranking.threshold_for(ranks, sensitivity)) is None:

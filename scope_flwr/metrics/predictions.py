@@ -18,22 +18,29 @@ DRAWS = 2000
 
 
 class Share(NamedTuple):
+    """So many hits out of a total, such as the right answers among all answers."""
+
     hits: int
     total: int
 
     @property
     def value(self) -> float | None:
+        """The share, or None if the total is 0."""
         return self.hits / self.total if self.total else None
 
     @property
     def interval(self) -> Interval:
+        """Its 95% interval."""
         return share_interval(self.hits, self.total) if self.total else (0.0, 1.0)
 
     def figures(self) -> dict[str, Any]:
+        """Return the share and its interval as evaluation.json holds them."""
         return figure(self.value, self.interval if self.total else None)
 
 
 class Bin(NamedTuple):
+    """The answers within one range of confidence: their mean confidence and their accuracy."""
+
     start: float
     confidence: float
     right: Share
@@ -44,6 +51,8 @@ class Summable:
 
     @classmethod
     def from_arrays(cls, arrays: Any) -> Self:
+        """Rebuild the counts from the result of `arrays` or `lists`."""
+
         def numbers(array: Any) -> np.ndarray:
             array = np.asarray(array)
             return array if (array % 1).any() else array.astype(np.int64)
@@ -54,21 +63,26 @@ class Summable:
 
     @classmethod
     def total(cls, parts: Sequence[Self]) -> Self:
+        """Add up several sites' counts."""
         return (
             parts[0]
             if len(parts) == 1
-            else cls.from_arrays(summed([own.arrays() for own in parts]))
+            else cls.from_arrays(summed([part.arrays() for part in parts]))
         )
 
     def arrays(self) -> Arrays:
-        return {name: np.asarray(own, np.float64) for name, own in vars(self).items()}
+        """Return the counts as arrays, for a message or a sum."""
+        return {name: np.asarray(array, np.float64) for name, array in vars(self).items()}
 
     def lists(self) -> dict[str, Any]:
-        return {name: [row.tolist() for row in own] for name, own in vars(self).items()}
+        """Return the counts as lists, for JSON."""
+        return {name: [row.tolist() for row in array] for name, array in vars(self).items()}
 
 
 @dataclass(frozen=True)
 class Counts(Summable):
+    """All that the scores of a classifier need to know about its answers."""
+
     confusion: np.ndarray  # by true class (rows) and predicted class
     ranks: Sequence[np.ndarray]  # of each class's probability, against the other classes
     calibration: np.ndarray  # by bin of confidence: the images, the right ones, the confidence
@@ -81,7 +95,14 @@ class Counts(Summable):
         predicted: np.ndarray | None = None,
         summable: bool = False,
     ) -> "Counts":
-        """`predicted` is for answers by a threshold. Unless `summable`, the ranks are exact."""
+        """Count the answers for some images.
+
+        Args:
+            labels: Each image's true class.
+            probabilities: Images × classes.
+            predicted: The answers, if a threshold chose them and not the highest probability.
+            summable: Whether the ranks go on bins that all sites share. Otherwise they are exact.
+        """
         classes, rank = probabilities.shape[1], ranking.binned if summable else ranking.exact
         predicted = probabilities.argmax(axis=1) if predicted is None else predicted
         confusion = np.bincount(labels * classes + predicted, minlength=classes * classes)
@@ -92,28 +113,33 @@ class Counts(Summable):
         return cls(
             confusion.reshape(classes, classes),
             [rank(probabilities[:, label], labels == label) for label in range(classes)],
-            np.stack([np.bincount(places, own, BINS) for own in weights]),
+            np.stack([np.bincount(places, weight, BINS) for weight in weights]),
         )
 
     @staticmethod
     def shapes(classes: int) -> Shapes:
-        """Of summable ones."""
+        """Return the shapes of summable counts."""
         ranks = (classes, 2, ranking.BINS)
         return {"confusion": (classes, classes), "ranks": ranks, "calibration": (3, BINS)}
 
     @property
     def size(self) -> int:
+        """The number of images."""
         return int(self.confusion.sum())
 
     @property
     def is_possible(self) -> bool:
+        """Whether the counts agree with each other, as those of real answers do."""
         images, right, _ = self.calibration
         totals = (*np.sum(self.ranks, axis=(1, 2)), images.sum())
         return set(totals) == {self.size} and bool((right <= images).all())
 
 
 class Scores:
-    """With two classes, `positive` is the one that sensitivity is about."""
+    """A classifier's scores and their 95% intervals, worked out from its `Counts`.
+
+    With two classes, `positive` is the one that sensitivity is about.
+    """
 
     def __init__(self, classes: list[str], counts: Counts, positive: int = 1) -> None:
         self.classes, self.counts, self.positive = classes, counts, positive
@@ -121,24 +147,31 @@ class Scores:
 
     @property
     def accuracy(self) -> Share:
+        """The right answers among all answers."""
         return Share(int(self.confusion.trace()), int(self.confusion.sum()))
 
     @cached_property
     def recalls(self) -> list[Share]:
-        """With two classes: the specificity and the sensitivity, the second being positive."""
-        return [Share(int(row[own]), int(row.sum())) for own, row in enumerate(self.confusion)]
+        """For each class, the right answers among its images."""
+        return [Share(int(row[label]), int(row.sum())) for label, row in enumerate(self.confusion)]
 
     @property
     def balanced_accuracy(self) -> float:
-        return float(np.mean([own.hits / own.total for own in self.recalls if own.total]))
+        """The mean recall of the classes that have images."""
+        return float(
+            np.mean([recall.hits / recall.total for recall in self.recalls if recall.total])
+        )
 
     @property
     def balanced_interval(self) -> Interval:
-        return mean_share_interval(*np.transpose([own for own in self.recalls if own.total]))
+        """The interval of the balanced accuracy."""
+        return mean_share_interval(
+            *np.transpose([recall for recall in self.recalls if recall.total])
+        )
 
     @property
     def specificities(self) -> list[Share]:
-        """Of each class against the others."""
+        """For each class, the other classes' images that were not taken for it."""
         others = self.confusion.sum() - self.confusion.sum(axis=1)
         alarms = self.confusion.sum(axis=0) - self.confusion.diagonal()
         return [Share(int(n - wrong), int(n)) for n, wrong in zip(others, alarms, strict=True)]
@@ -146,28 +179,29 @@ class Scores:
     @property
     def commonest_share(self) -> float:
         """The accuracy of always naming the commonest class."""
-        return max(own.total for own in self.recalls) / self.accuracy.total
+        return max(recall.total for recall in self.recalls) / self.accuracy.total
 
     @property
     def auroc(self) -> float | None:
-        """Only with two classes."""
+        """The area under the ROC curve, or None unless there are two classes."""
         return ranking.auroc(self.counts.ranks[self.positive]) if len(self.classes) == 2 else None
 
     @property
     def mean_auroc(self) -> float | None:
-        """Of each class against the others."""
-        areas = [area for own in self.counts.ranks if (area := ranking.auroc(own)) is not None]
+        """The mean AUROC of each class against the others."""
+        areas = [area for ranks in self.counts.ranks if (area := ranking.auroc(ranks)) is not None]
         return float(np.mean(areas)) if areas else None
 
     @property
     def auroc_interval(self) -> Interval | None:
-        """With more than two classes, the mean of their bounds, which is on the wide side."""
+        """The AUROC's interval. For more than two classes it is the mean of theirs, and wide."""
         ranks = [self.counts.ranks[self.positive]] if len(self.classes) == 2 else self.counts.ranks
         bounds = list(filter(None, map(ranking.auroc_interval, ranks)))
         return tuple(np.mean(bounds, axis=0).tolist()) if bounds else None
 
     @property
     def mean_confidence(self) -> float:
+        """The mean probability of the class that was named."""
         return float(self.counts.calibration[2].sum() / self.accuracy.total)
 
     @cached_property
@@ -187,7 +221,7 @@ class Scores:
 
     @property
     def ece_interval(self) -> Interval:
-        """Chance only ever adds to the measured error, so the two bounds are found apart."""
+        """The calibration error's interval. Chance only adds to it, so the bounds differ in kind."""
         return max(0.0, self.ece - self._error_by_chance()), self._highest_error()
 
     def _error_by_chance(self) -> float:
@@ -215,19 +249,19 @@ class Scores:
         return float(np.clip((ece + reach / 2 + np.sqrt(reach * spread)) / (1 + reach), ece, 1))
 
     def figures(self) -> dict[str, Any]:
-        """As evaluation.json has them."""
-        found: dict[str, Any] = {
+        """Return all scores as evaluation.json holds them."""
+        overall: dict[str, Any] = {
             "count": self.accuracy.total,
             "accuracy": self.accuracy.figures(),
             "balanced_accuracy": figure(self.balanced_accuracy, self.balanced_interval),
         }
         if len(self.classes) == 2:
-            found["sensitivity"] = self.recalls[self.positive].figures()
-            found["specificity"] = self.recalls[1 - self.positive].figures()
+            overall["sensitivity"] = self.recalls[self.positive].figures()
+            overall["specificity"] = self.recalls[1 - self.positive].figures()
         by_class = zip(
             self.classes, self.recalls, self.specificities, self.counts.ranks, strict=True
         )
-        return found | {
+        return overall | {
             "auroc": figure(
                 self.mean_auroc if self.auroc is None else self.auroc, self.auroc_interval
             ),
@@ -254,6 +288,7 @@ class Predictions(Scores):
 
 
 def figure(value: float | None, interval: Interval | None) -> dict[str, Any]:
+    """Return a score and its interval as evaluation.json holds them."""
     return {"value": value, "interval": interval and list(interval)}
 
 

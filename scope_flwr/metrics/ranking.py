@@ -15,18 +15,19 @@ _UNSEEN_ON_TOP = 0.3  # less than UNSEEN, since one negative there lowers every 
 
 
 def binned(scores: np.ndarray, positive: np.ndarray) -> np.ndarray:
-    """On bins that all sites share, of probabilities."""
+    """Return the ranks of probabilities, on bins that all sites share."""
     return _counted(np.searchsorted(EDGES, scores, "right"), positive, BINS)
 
 
 def exact(scores: np.ndarray, positive: np.ndarray) -> np.ndarray:
-    """A bin for each positive's score, and one for the negatives between two of those."""
+    """Return ranks with a bin for each positive's score, and one for each gap between those."""
     edges = np.unique(scores[positive])
     places = np.searchsorted(edges, scores, "left") + np.searchsorted(edges, scores, "right")
     return _counted(places, positive, 2 * len(edges) + 1)
 
 
 def auroc(ranks: np.ndarray) -> float | None:
+    """Return the area under the ROC curve, or None without both positives and negatives."""
     negatives, positives = ranks
     if not (negatives.any() and positives.any()):
         return None
@@ -34,7 +35,7 @@ def auroc(ranks: np.ndarray) -> float | None:
 
 
 def auroc_interval(ranks: np.ndarray) -> Interval | None:
-    """From DeLong's variance, with one unseen image on the wrong side of all the others."""
+    """Return a 95% interval from DeLong's variance, with one more image that ranks worst."""
     if auroc(ranks) is None:
         return None
     # Two scores in one shared bin may be in either order. Exact ranks have an odd number of bins.
@@ -44,6 +45,7 @@ def auroc_interval(ranks: np.ndarray) -> Interval | None:
 
 
 def average_precision(ranks: np.ndarray) -> float | None:
+    """Return the mean precision at the positives, or None if there are none."""
     wrong, right = np.cumsum(ranks[:, ::-1], axis=1)
     if not right[-1]:
         return None
@@ -101,7 +103,7 @@ def _lowest_area(ranks: np.ndarray) -> float:
     negatives, positives = np.hstack([[[0], [as_positive]], ranks, [[as_negative], [0]]])
     sides = ((positives, _share_below(negatives)), (negatives, 1 - _share_below(positives)))
     area = positives @ sides[0][1] / positives.sum()
-    variance = sum(n @ (own - area) ** 2 / n.sum() / (n.sum() + 1) for n, own in sides)
+    variance = sum(n @ (wins - area) ** 2 / n.sum() / (n.sum() + 1) for n, wins in sides)
     return lower_bound(area, variance)
 
 
@@ -112,13 +114,13 @@ def _precision_and_variance(ranks: np.ndarray) -> tuple[float, float]:
     named = np.maximum(right + wrong, 1)
     value = positives @ (right / named) / right[-1]
     # An image changes the precision at every positive that does not lie above it.
-    gain, loss = (np.cumsum((positives * own / named**2)[::-1])[::-1] for own in (wrong, right))
+    gain, loss = (np.cumsum((positives * side / named**2)[::-1])[::-1] for side in (wrong, right))
     variance = positives @ (right / named - value + gain) ** 2 + negatives @ loss**2
     return float(value), float(variance / right[-1] ** 2)
 
 
 def _counted(places: np.ndarray, positive: np.ndarray, bins: int) -> np.ndarray:
-    return np.stack([np.bincount(places[own], minlength=bins) for own in (~positive, positive)])
+    return np.stack([np.bincount(places[side], minlength=bins) for side in (~positive, positive)])
 
 
 def _share_below(counts: np.ndarray) -> np.ndarray:

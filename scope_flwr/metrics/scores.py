@@ -17,6 +17,7 @@ NAMES = {
 
 
 def titled(score: str) -> str:
+    """Return a score's name as it begins a sentence or heads a column."""
     return NAMES[score][0].upper() + NAMES[score][1:]
 
 

@@ -111,6 +111,16 @@ def test_a_mix_of_classes_is_not_taken_for_a_style():
         assert centre.trust(draw(mix, 0, 0)[0], head) == 0
 
 
+def test_a_common_class_does_not_pull_the_sites_mean_to_itself():
+    head, corners = 2.5 * np.eye(4, WIDTH), 10 * np.eye(4, WIDTH)
+    features = np.repeat(corners, [700, 100, 100, 100], axis=0)
+    # The mean squared distance is 0.48 of two classes', so those count exp(−1 / 0.24) as alike.
+    alike = np.exp(-1 / 0.24)
+    common, rare = 700 / (700 + 300 * alike), 100 / (100 + 900 * alike)
+    wanted = 10 * np.array([common, rare, rare, rare]) / (common + 3 * rare)
+    np.testing.assert_allclose(centring.even_mean(features + 7, head)[:4], wanted + 7)
+
+
 def test_trust_grows_with_the_images():
     (centre, head), (features, _) = source(4), draw([0.25] * 4, 1, 0)
     trust = [centre.trust(features[:count], head) for count in (1, 4, 10, 20, 40)]

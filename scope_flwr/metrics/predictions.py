@@ -221,7 +221,7 @@ class Scores:
 
     @property
     def ece_interval(self) -> Interval:
-        """The calibration error's interval. Chance only adds to it, so the bounds differ in kind."""
+        """The calibration error's interval. Chance only adds to it, so each bound has its rule."""
         return max(0.0, self.ece - self._error_by_chance()), self._highest_error()
 
     def _error_by_chance(self) -> float:

@@ -1,8 +1,8 @@
 # What changes when a whole network is trained, in place of adapters on a frozen ViT.
 # `reads` lists the settings that only some networks have.
 vit_adapters:
-  reads: [model, adapter_blocks, where, expert_form, num_experts, expert_rank, train_rule,
-    relative_lr, adapter, lora_alpha, aux_loss_weight, backbone_facts]
+  reads: [model, backbone, adapter_blocks, where, expert_form, num_experts, expert_rank,
+    train_rule, relative_lr, adapter, lora_alpha, aux_loss_weight, backbone_facts]
 cnn:
   reads: [network_width, network_depth]
   settings: &whole

@@ -11,19 +11,23 @@ from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
 from scope_flwr.algorithms.elma import ExpertLayer
-from scope_flwr.algorithms.layout import SLICES, Layout, Slot, expert_layers
+from scope_flwr.algorithms.layout import Layout, Slot
 from scope_flwr.algorithms.start import fixed_rule, starting_values
 from scope_flwr.errors import ScopeError
 from scope_flwr.models.adapted_vit import AdaptedViT
-from scope_flwr.models.adapter import AdaptedLinear, AdapterWeights, balance_loss
-from scope_flwr.models.backbone import Backbone
+from scope_flwr.models.adapter import AdapterWeights, balance_loss
+from scope_flwr.models.attached import AttachedPart
+from scope_flwr.models.backbones.kinds import ViTBackbone
+from scope_flwr.parts.experts import SLICES, KroneckerExperts
 
 _LAYERS = {"every_qkv": ("qkv",), "every": ("qkv", "proj")}
 
 
 class Output(NamedTuple):
+    """What `ScopeViT.run` gives. `features` holds batch × width for each shared block."""
+
     logits: Tensor
-    features: dict[str, Tensor]  # batch × width, for each shared block
+    features: dict[str, Tensor]
     balance_loss: Tensor
 
 
@@ -34,10 +38,10 @@ class ScopeViT(AdaptedViT):
         vit.requires_grad_(False).head.requires_grad_(True)
         # The rule is never sent, so it must not depend on a seed that sites could set differently.
         values = starting_values(layout, seed) | fixed_rule(0)
-        super().__init__(Backbone(vit, (0, 0, 0), (1, 1, 1), ""), layout, values)
+        super().__init__(ViTBackbone.of(vit, ((0, 0, 0), (1, 1, 1)), ""), layout, values)
 
     def train(self, mode: bool = True) -> "ScopeViT":
-        """The user's ViT follows too, with whatever dropout it has."""
+        """Switch the user's ViT too, with whatever dropout it has."""
         self.training = mode
         self.vit.train(mode)
         return self
@@ -71,11 +75,12 @@ class ScopeViT(AdaptedViT):
                 paths[layer.signatures],
                 {paths[name]: axis for name, axis in layer.axes.items()},
             )
-            for layer in expert_layers(slots)
+            for layer in self.layout.expert_layers(slots)
         ]
 
     @property
     def drift_features(self) -> dict[str, int]:
+        """The name and width of each feature that `run` gives for DRIFT."""
         layout = self.layout
         shared = range(layout.private_blocks + 1, layout.depth + 1)
         return {f"block{number}": layout.width for number in shared}
@@ -94,7 +99,7 @@ class ScopeViT(AdaptedViT):
         _load("shared", self.shared_state_dict(), arrays)
 
     def load_private(self, arrays: Mapping[str, Any] | Sequence[Any]) -> None:
-        """The same, for `private_state_dict`."""
+        """Load arrays that are named or ordered as in `private_state_dict`."""
         _load("private", self.private_state_dict(), arrays)
 
     def _adapters(self, slots: Sequence[Slot]) -> dict[str, Tensor]:
@@ -137,7 +142,7 @@ def attach_adapters(
         raise ScopeError(f"where must be 'every_qkv' or 'every', not {where!r}.")
     if vit.cls_token is None and not avg_tokens:
         raise ScopeError("This ViT has no class token: pass avg_tokens=True.")
-    if any(isinstance(module, AdaptedLinear) for module in vit.modules()):
+    if any(isinstance(module, AttachedPart) for module in vit.modules()):
         raise ScopeError("This ViT already has adapters.")
     layout = Layout(
         width=width,
@@ -145,10 +150,7 @@ def attach_adapters(
         classes=vit.num_classes,
         blocks=chosen,
         private_blocks=private_blocks_count,
-        layers=_LAYERS[where],
-        experts=num_experts,
-        rank=expert_rank,
-        train_rule=False,
+        part=KroneckerExperts(_LAYERS[where], width, num_experts, expert_rank),
         avg_tokens=avg_tokens,
     )
     for slot in layout.slots:

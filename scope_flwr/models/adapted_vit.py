@@ -12,84 +12,111 @@ from torch.nn import functional as F
 
 from scope_flwr.algorithms import Arrays
 from scope_flwr.algorithms.layout import RULE_U, RULE_V, Layout, Slot
-from scope_flwr.models.adapter import AdaptedLinear, AdapterWeights, LowRankExperts, Rule
-from scope_flwr.models.backbone import Backbone
-from scope_flwr.models.encoding import Encoding, compiled
-from scope_flwr.models.lora import LoraLinear
+from scope_flwr.errors import SharedError, explain
+from scope_flwr.models.adapter import KroneckerLinear, LowRankLinear, Rule
+from scope_flwr.models.attached import AttachedPart
+from scope_flwr.models.backbones.kinds import Backbone, ViTBackbone
+from scope_flwr.models.encoding import Encoding, FrozenEncoder, compiled
+from scope_flwr.parts import LAYERS
+from scope_flwr.parts.experts import KroneckerExperts, LowRankExperts
 
-FEWEST_THINNED = 64  # patches. With fewer, each holds too much of the image
+FEWEST_THINNED = 64  # With fewer patches, each holds too much of the image to be left out.
 
 
 class Pass(NamedTuple):
-    """What a run through some blocks gives."""
+    """What a run through some blocks gives.
+
+    Attributes:
+        tokens: The last block's output, as batch × tokens × width.
+        summaries: For each shared block that ran, batch × width.
+        loads: For each router that ran, 2 × experts.
+        taps: The tokens of each earlier block that the head reads besides the last.
+    """
 
     tokens: Tensor
-    summaries: list[Tensor]  # batch × width, for each shared block that ran
-    loads: list[Tensor]  # 2 × experts, for each adapter that ran
-    taps: list[Tensor]  # the tokens of each earlier block that the head reads besides the last
+    summaries: list[Tensor]
+    loads: list[Tensor]
+    taps: list[Tensor]
 
 
-class AdaptedViT(nn.Module):
-    """Changes `backbone.vit` in place. `values` are its first arrays, by their `Layout` names."""
+class AdaptedViT(FrozenEncoder):
+    """Puts the layout's adapters into `backbone.vit`, in place.
 
-    mean: Tensor
-    std: Tensor
+    `values` are the adapters' first arrays, by their names in the layout.
+    """
 
-    def __init__(self, backbone: Backbone, layout: Layout, values: Arrays) -> None:
-        super().__init__()
-        self.vit, self.family, self.layout = backbone.vit, backbone.family, layout
-        self.width, self.compiles = layout.head_inputs, False
-        self._kept: int | None = None  # patches
-        device = next(self.vit.parameters()).device
-        for name in ("mean", "std"):
-            moment = torch.tensor(getattr(backbone, name), device=device).view(3, 1, 1)
-            self.register_buffer(name, moment, persistent=False)
-        u, v = (torch.tensor(values[name], device=device) for name in (RULE_U, RULE_V))
-        self._rule = Rule(nn.Parameter(u), nn.Parameter(v)) if layout.train_rule else Rule(u, v)
-        experts = LowRankExperts if layout.low_rank else AdaptedLinear
+    def __init__(self, backbone: ViTBackbone, layout: Layout, values: Arrays) -> None:
+        super().__init__(backbone, layout)
+        self._kept: int | None = None  # The number of patches that a thinned pass keeps.
+        self._rule: dict[str, Tensor] = {}
+        for name in (RULE_U, RULE_V) if layout.has_rule else ():
+            matrix = torch.tensor(values[name], device=backbone.device)
+            self._rule[name] = nn.Parameter(matrix) if layout.train_rule else matrix
         for slot in layout.slots:
-            attention = self.vit.blocks[slot.block - 1].attn
-            start = (
-                torch.tensor(values[slot.array(f)], device=device) for f in layout.fields(slot)
-            )
-            frozen = getattr(attention, slot.layer)
-            adapted = (
-                LoraLinear(frozen, next(start), next(start), layout.lora_scale)
-                if layout.lora_scale
-                else experts(frozen, AdapterWeights(*start), self._rule)
-            )
-            setattr(attention, slot.layer, adapted.train(self.vit.training))
+            start = {
+                field: torch.tensor(values[slot.array(field)], device=backbone.device)
+                for field in layout.fields(slot)
+            }
+            block, path = self.vit.blocks[slot.block - 1], LAYERS[slot.layer]
+            adapter = self._attached(block.get_submodule(path), start)
+            block.set_submodule(path, adapter.train(self.vit.training))
         self.training = self.vit.training
 
-    @classmethod
-    def beside(cls, backbone: Backbone, layout: Layout, values: Arrays) -> "AdaptedViT":
-        """Leave the backbone as it is, and share its weights."""
-        weights = itertools.chain(backbone.vit.parameters(), backbone.vit.buffers())
-        return cls(copy.deepcopy(backbone, {id(one): one for one in weights}), layout, values)
+    def _hold(self, backbone: ViTBackbone) -> None:
+        self.vit, self.family = backbone.vit, backbone.family
+
+    def _attached(self, frozen: Any, start: dict[str, Tensor]) -> AttachedPart:
+        part = self.layout.part
+        if isinstance(part, KroneckerExperts):
+            return KroneckerLinear(frozen, part, start, Rule(*self._rule.values()))
+        kind = LowRankLinear if isinstance(part, LowRankExperts) else AttachedPart
+        return kind(frozen, part, start)
 
     @property
     def work(self) -> int:
-        """What one image costs, in the units of `should_compile`."""
         return int(self.vit.patch_embed.num_patches + 1) * self.layout.width * self.layout.depth
 
     @property
     def is_bare(self) -> bool:
-        """Whether no adapter adds anything just now, as before the first round."""
         return all(self.adapter(slot).is_idle for slot in self.layout.slots)
 
-    def adapter(self, slot: Slot) -> AdaptedLinear | LoraLinear:
-        return getattr(self.vit.blocks[slot.block - 1].attn, slot.layer)
+    def adapter(self, slot: Slot) -> AttachedPart:
+        """Return the module that has taken the place of the slot's layer."""
+        return self.vit.blocks[slot.block - 1].get_submodule(LAYERS[slot.layer])
 
     def tensors(self) -> dict[str, Tensor]:
-        """The adapters and the rule, by their `Layout` names."""
         return {
-            slot.array(field): getattr(self.adapter(slot), field)
+            slot.array(field): tensor
             for slot in self.layout.slots
-            for field in self.layout.fields(slot)
-        } | {RULE_U: self._rule.u, RULE_V: self._rule.v}
+            for field, tensor in self.adapter(slot).arrays.items()
+        } | self._rule
+
+    @torch.no_grad()
+    def check_part(self, name: str) -> None:
+        """Try a user's part on made-up tokens, so that its mistakes show before any training."""
+        shape = (2, self.vit.patch_embed.num_patches + self.vit.num_prefix_tokens, -1)
+        x = torch.arange(shape[0] * shape[1] * self.layout.width, device=self.mean.device).sin()
+        x, is_halved = x.view(shape), self.vit.patch_embed.proj.weight.dtype == torch.bfloat16
+        for slot in self.layout.slots[: len(self.layout.part.layers)]:
+            with torch.autocast(x.device.type, torch.bfloat16, enabled=is_halved):
+                plain = self.adapter(slot).frozen(x).float()
+                try:
+                    adapted = self.adapter(slot)(x)
+                except Exception as error:  # A user's part can raise anything.
+                    raise SharedError(f"adapter={name} fails. {explain(error)}") from error
+            if not isinstance(adapted, Tensor) or adapted.shape != plain.shape:
+                raise SharedError(
+                    f"adapter={name} must return a tensor of the shape that its layer "
+                    f"'{slot.layer}' gives, here {tuple(plain.shape)}."
+                )
+            if not (adapted - plain).norm() <= 0.05 * plain.norm():
+                raise SharedError(
+                    f"adapter={name} changes the output of '{slot.layer}' before any training, "
+                    "and the head is made for the frozen backbone. Start its last array at zero."
+                )
 
     def train(self, mode: bool = True) -> "AdaptedViT":
-        """Only the routers' noise is turned on: the frozen blocks drop nothing out."""
+        """Turn on only the routers' noise. The frozen blocks drop nothing out."""
         self.training = mode
         for slot in self.layout.slots:
             self.adapter(slot).training = mode
@@ -97,13 +124,11 @@ class AdaptedViT(nn.Module):
 
     @contextmanager
     def using(self, slots: Iterable[Slot]) -> Iterator[None]:
-        """Skip the adapters of the other slots, so that their layers act as the backbone's own."""
         with _flagged(map(self.adapter, set(self.layout.slots) - set(slots)), "skipped"):
             yield
 
     @contextmanager
     def thinned(self, share: float) -> Iterator[None]:
-        """Have each pass see only a random share of each image's patches."""
         patches = self.vit.patch_embed.num_patches
         if self.family.can_drop_tokens and patches >= FEWEST_THINNED:
             self._kept = max(round(share * patches), 1)
@@ -122,17 +147,19 @@ class AdaptedViT(nn.Module):
             self.take_loads()
 
     def take_loads(self) -> list[Tensor]:
+        """Return the load of each router that has run, and forget them."""
         loads = [self.adapter(slot).take_load() for slot in self.layout.slots]
         return [load for load in loads if load is not None]
 
     def summary(self, tokens: Tensor) -> Tensor:
+        """Reduce a block's tokens to batch × width, for DRIFT and L-TTA."""
         if self.layout.dense:
             return tokens[:, self.vit.num_prefix_tokens :].mean(dim=1)
         return tokens.mean(dim=1) if self.layout.avg_tokens else self.family.summary(tokens)
 
     def embed(self, pixels: Tensor) -> Tensor:
         """Turn batch × 3 × size × size pixels in [0, 1] into tokens."""
-        tokens = self.family.embed(self.vit, (pixels - self.mean) / self.std)
+        tokens = self.family.embed(self.vit, self.normalised(pixels))
         if self._kept is None:
             return tokens
         prefix, patches = tokens.tensor_split([self.vit.num_prefix_tokens], dim=1)
@@ -142,10 +169,7 @@ class AdaptedViT(nn.Module):
     def through(self, tokens: Tensor, first: int = 1, last: int | None = None) -> Pass:
         """Run the tokens through blocks `first` to `last`, counted from 1."""
         layout, summaries, taps = self.layout, [], []
-        # The last block's shortcut would hide most tokens from a mean, or from a router.
-        shortcut = not (layout.avg_tokens or layout.dense) and (
-            layout.low_rank or Slot(layout.depth, "proj") not in layout.slots
-        )
+        shortcut = not layout.needs_all_tokens
         # All blocks share one compiled function, whose variants are few.
         call = compiled(_call) if self.compiles else _call
         with self.watching_loads():
@@ -159,22 +183,41 @@ class AdaptedViT(nn.Module):
             return Pass(tokens, summaries, self.take_loads(), taps)
 
     def pool(self, tokens: Tensor, taps: Sequence[Tensor] = ()) -> Tensor:
-        """The features that the head reads, from the last block's tokens and a pass's `taps`."""
+        """Return what the head reads, from the last block's tokens and a pass's `taps`."""
         if self.layout.dense:
             first = self.vit.num_prefix_tokens
             maps = [self.vit.norm(tokens[:, first:]).float()]
             # The backbone's own norm is fitted to its last block.
-            maps += [F.layer_norm(own[:, first:].float(), own.shape[2:]) for own in taps]
+            maps += [F.layer_norm(tap[:, first:].float(), tap.shape[2:]) for tap in taps]
             return torch.cat(maps, dim=2).unflatten(1, self.vit.patch_embed.grid_size)
         return self.with_length(self.family.pool(self.vit, tokens).float())
 
-    def with_length(self, features: Tensor) -> Tensor:
-        return F.normalize(features) * self.width**0.5 if self.layout.fixed_length else features
+    def unscaled(self, pixels: Tensor) -> Tensor:
+        return self.family.pool(self.vit, self.through(self.embed(pixels)).tokens).float()
 
     def forward(self, pixels: Tensor) -> Any:
         tokens, summaries, loads, taps = self.through(self.embed(pixels))
         stacked = torch.stack(loads) if loads else None
         return Encoding(self.pool(tokens, taps), torch.stack(summaries).float(), stacked)
+
+    def _watched_layers(self) -> list[nn.Module]:
+        return [block.norm1 for block in self.vit.blocks[-max(1, self.layout.depth // 3) :]]
+
+    def _worth_drawing(self, outputs: list[Tensor]) -> list[Tensor]:
+        return outputs
+
+    def _as_map(self, product: Tensor) -> Tensor:
+        patches = product[:, self.vit.num_prefix_tokens :].sum(dim=2)
+        return patches.unflatten(1, self.vit.patch_embed.grid_size)
+
+
+def frozen_encoder(backbone: Backbone, layout: Layout, values: Arrays) -> FrozenEncoder:
+    """Return an encoder that shares the backbone's weights, and leaves the backbone as it is."""
+    weights = itertools.chain(backbone.module.parameters(), backbone.module.buffers())
+    twin = copy.deepcopy(backbone, {id(one): one for one in weights})
+    if isinstance(twin, ViTBackbone):
+        return AdaptedViT(twin, layout, values)
+    return FrozenEncoder(twin, layout)
 
 
 def _call(run: Callable[[Any, Tensor], Tensor], block: Any, tokens: Tensor) -> Tensor:

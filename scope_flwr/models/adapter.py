@@ -1,13 +1,16 @@
 """A mixture of experts with a cosine router: the published Kronecker ones, or low-rank ones."""
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from scope_flwr.models.attached import AttachedPart
 from scope_flwr.models.products import product
+from scope_flwr.parts import TrainablePart
 
 MAX_LOG_TEMPERATURE = math.log(100)
 
@@ -31,17 +34,24 @@ class Rule(NamedTuple):
     v: Tensor
 
 
-class AdaptedLinear(nn.Module):
-    """Takes the place of a frozen linear layer. In training its router is noisy."""
+class ExpertsLinear(AttachedPart):
+    """A frozen linear layer with a mixture of experts."""
 
-    def __init__(self, frozen: nn.Linear, start: AdapterWeights, rule: Rule) -> None:
-        super().__init__()
-        self.frozen = frozen
-        self.skipped = False  # it then is the frozen layer
-        self.watched = False  # it then keeps its load for `take_load`
-        self._load: Tensor | None = None
-        for field, tensor in start._asdict().items():
-            self.register_parameter(field, nn.Parameter(tensor))
+    frozen: nn.Linear
+
+    @property
+    def weights(self) -> AdapterWeights:
+        """The experts' and the router's tensors."""
+        return AdapterWeights(**self.arrays)
+
+
+class KroneckerLinear(ExpertsLinear):
+    """The published experts, as `adapted_linear` computes them. In training the router is noisy."""
+
+    def __init__(
+        self, frozen: nn.Linear, part: TrainablePart, start: Mapping[str, Tensor], rule: Rule
+    ) -> None:
+        super().__init__(frozen, part, start)
         for field, tensor in rule._asdict().items():
             if isinstance(tensor, nn.Parameter):
                 self.register_parameter(field, tensor)
@@ -49,39 +59,19 @@ class AdaptedLinear(nn.Module):
                 self.register_buffer(field, tensor)
 
     @property
-    def weights(self) -> AdapterWeights:
-        return AdapterWeights(*(getattr(self, field) for field in AdapterWeights._fields))
-
-    @property
     def rule(self) -> Rule:
+        """The two matrices that all the model's experts are built from."""
         return Rule(*(getattr(self, field) for field in Rule._fields))
 
-    @property
-    def is_idle(self) -> bool:
-        return self.skipped or not (self.weights.b.any() or self.weights.bias.any())
-
-    def forward(self, x: Tensor) -> Tensor:
-        if self.skipped:
-            return self.frozen(x)
-        out, load = self.adapted(x)
-        if self.watched:
-            self._load = load
-        return out
-
     def adapted(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The layer's output, and the load as `adapted_linear` gives it."""
         weights, noise = self.weights, None
         if self.training:
             experts = len(weights.a)
             noise = torch.randn(x.shape[:-1].numel(), experts, device=x.device) / experts
         return adapted_linear(x, self.frozen, weights, self.rule, noise)
 
-    def take_load(self) -> Tensor | None:
-        load, self._load = self._load, None
-        return load
 
-
-class LowRankExperts(AdaptedLinear):
+class LowRankLinear(ExpertsLinear):
     """frozen(x) + M Σ_e g_e x A_eᵀ B_e + bias, where g are the router's probabilities.
 
     Every expert learns from every token, which a short run needs, and an answer cannot jump

@@ -1,12 +1,12 @@
-"""Load a frozen ViT into timm. Every tensor must load: there is no silent random start."""
+"""Load the frozen backbone that `model=` names. Every tensor must load."""
 
+import contextlib
 import dataclasses
-import hashlib
 import json
 import logging
-from dataclasses import dataclass, field
 from typing import Any
 
+import timm
 import torch
 from torch import nn
 
@@ -14,15 +14,17 @@ from scope_flwr.errors import ScopeError
 from scope_flwr.models.backbones import (
     State,
     building,
+    fingerprint_of,
     open_clip_format,
+    pooled,
     rotary,
     timm_format,
     transformers_format,
 )
 from scope_flwr.models.backbones.checkpoints import Stored, find_vit
 from scope_flwr.models.backbones.facts import Facts, Findings
-from scope_flwr.models.backbones.families import ClassTokenViT, PooledViT, family_of
 from scope_flwr.models.backbones.image_size import size_warning
+from scope_flwr.models.backbones.kinds import Backbone, ViTBackbone
 from scope_flwr.models.backbones.normalisation import NAMED, normalisation
 from scope_flwr.models.backbones.text_tower import TOKEN_TABLE, TextTower
 from scope_flwr.models.weight_files import OPEN_CLIP, WeightFiles, find_weights, timm_config
@@ -39,34 +41,6 @@ _SAME_ARCHITECTURE = {
 NO_FACTS = Facts()
 
 
-@dataclass(frozen=True, eq=False)
-class Backbone:
-    vit: Any  # a timm VisionTransformer or Eva, whose attributes are untyped
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
-    fingerprint: str  # of the stored weights and how they are read, so the same at every size
-    family: PooledViT = field(default_factory=ClassTokenViT)
-    text: TextTower | None = None
-
-    @property
-    def width(self) -> int:
-        """Of the blocks."""
-        return int(self.vit.embed_dim)
-
-    @property
-    def feature_width(self) -> int:
-        """Of what the head reads, which a projection changes."""
-        return int(getattr(self.vit.head, "out_features", self.width))
-
-    @property
-    def depth(self) -> int:
-        return len(self.vit.blocks)
-
-    @property
-    def tokens(self) -> int:
-        return int(self.vit.patch_embed.num_patches + self.vit.num_prefix_tokens)
-
-
 def load_backbone(model: str, image_size: int, facts: Facts = NO_FACTS) -> Backbone:
     """Load `model` on the CPU in float32, for square images of `image_size`.
 
@@ -75,7 +49,7 @@ def load_backbone(model: str, image_size: int, facts: Facts = NO_FACTS) -> Backb
     """
     files, findings = find_weights(model), Findings(facts)
     try:
-        backbone = _load(*_opened(files, findings), image_size, findings)
+        backbone = _vit_or_pooled(files, image_size, findings)
         findings.require_stated()
     except ScopeError as error:
         raise ScopeError(f"model={model} cannot be used. {error}") from None
@@ -84,12 +58,21 @@ def load_backbone(model: str, image_size: int, facts: Facts = NO_FACTS) -> Backb
     return backbone
 
 
-def random_backbone(model: str, image_size: int | None = None, facts: Facts = NO_FACTS) -> Backbone:
-    """The architecture of `model` with random weights, for counting and timing only.
+def random_backbone(
+    model: str, image_size: int | None = None, facts: Facts = NO_FACTS, smallest: bool = False
+) -> Backbone:
+    """Build the architecture of `model` with random weights, for counting and timing only.
 
-    Without `image_size` it takes images of two patches a side.
+    With `smallest`, or without `image_size`, a ViT takes images of two patches a side.
     """
     files = find_weights(_SAME_ARCHITECTURE.get(model, model), weights=False)
+    try:
+        return _random_vit(files, None if smallest else image_size, facts)
+    except building.NotPlainError:
+        return pooled.random_timm(_with_architecture(files, facts).config, image_size or 224)
+
+
+def _random_vit(files: WeightFiles, image_size: int | None, facts: Facts) -> Backbone:
     findings, stored = Findings(facts), None
     if files.weights:
         files, stored = _opened(files, findings)
@@ -109,15 +92,19 @@ def random_backbone(model: str, image_size: int | None = None, facts: Facts = NO
     else:
         for tensor in vit.to_empty(device="cpu").parameters():
             nn.init.normal_(tensor, std=0.02)
-    return Backbone(vit.requires_grad_(False).eval(), *NAMED["half"], "random", family_of(vit))
+    return ViTBackbone.of(vit.requires_grad_(False).eval(), NAMED["half"], "random")
 
 
-def fingerprint_of(state: State) -> str:
-    digest = hashlib.sha256()
-    for name in sorted(state):
-        digest.update(name.encode())
-        digest.update(state[name].contiguous().numpy().data)
-    return digest.hexdigest()
+def _vit_or_pooled(files: WeightFiles, image_size: int, findings: Findings) -> Backbone:
+    """Any of timm's models that is not a plain ViT is used for its pooled features."""
+    named = _with_architecture(files, findings.facts)
+    name = str(named.config.get("architecture", ""))
+    if not timm.is_model(name):
+        return _load(*_opened(files, findings), image_size, findings)
+    if timm_format.may_be_plain(name):
+        with contextlib.suppress(building.NotPlainError):
+            return _load(*_opened(files, findings), image_size, findings)
+    return pooled.load_timm(named, image_size, findings)
 
 
 def _opened(files: WeightFiles, findings: Findings) -> tuple[WeightFiles, Stored]:
@@ -157,7 +144,7 @@ def _load(files: WeightFiles, stored: Stored, image_size: int, findings: Finding
     mean, std = normalisation(files, state, self_supervised, findings)
     fingerprint = _fingerprint(hashed, vit, findings)
     text = TextTower(files) if _meets_text(config, stored, vit) else None
-    return Backbone(vit.requires_grad_(False).eval(), mean, std, fingerprint, family_of(vit), text)
+    return ViTBackbone.of(vit.requires_grad_(False).eval(), (mean, std), fingerprint, text)
 
 
 def _meets_text(config: dict[str, Any], stored: Stored, vit: Any) -> bool:

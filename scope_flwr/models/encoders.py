@@ -1,4 +1,4 @@
-"""The feature extractors that `network=` names. Each turns pixels in [0, 1] into features."""
+"""The networks that are trained whole, as `network=` names them."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,19 +12,19 @@ from torch import Tensor, nn
 from scope_flwr.config import VIT, Settings
 from scope_flwr.config.groups.run import FROM_TIMM
 from scope_flwr.errors import ScopeError
-from scope_flwr.models.backbone import NO_FACTS, fingerprint_of, load_backbone
-from scope_flwr.models.backbones import State
+from scope_flwr.models.backbone import NO_FACTS, load_backbone
+from scope_flwr.models.backbones import State, fingerprint_of
 from scope_flwr.models.backbones.checkpoints import read_weights
 from scope_flwr.models.backbones.facts import Facts
 from scope_flwr.models.deeplab import MobileFeatures
-from scope_flwr.models.encoding import Encoding, compiled
+from scope_flwr.models.encoding import Encoder, Encoding, compiled
 from scope_flwr.models.focalnet import FocalNet
 from scope_flwr.models.weight_files import find_weights
 
 
 @dataclass(frozen=True, eq=False)
 class Start:
-    """In the place of a frozen `Backbone`: where a network that is trained whole starts from."""
+    """What a network that is trained whole starts from. It stands in for a frozen `Backbone`."""
 
     fingerprint: str = "random"
     mean: tuple[float, ...] = (0.5, 0.5, 0.5)
@@ -39,10 +39,11 @@ def open_backbone(
     """A `Backbone` or a `Start`. Both have a fingerprint, a mean and a deviation."""
     if network == VIT:
         return load_backbone(model, image_size, facts)
-    return _timm_start(network, model, pretrained) if network in FROM_TIMM else Start()
+    return timm_start(network, model, pretrained) if network in FROM_TIMM else Start()
 
 
-def _timm_start(network: str, model: str, pretrained: bool) -> Start:
+def timm_start(network: str, model: str, pretrained: bool) -> Start:
+    """Read the ResNet or MobileNet that `model` names, with its weights if `pretrained`."""
     checkpoint = find_weights(model, weights=pretrained)
     name = checkpoint.config.get("architecture", "")
     with torch.device("meta"):
@@ -71,22 +72,16 @@ def _timm_start(network: str, model: str, pretrained: bool) -> Start:
     return Start(fingerprint_of(weights), mean, std, name, weights)
 
 
-class WholeEncoder(nn.Module):
-    mean: Tensor
-    std: Tensor
-    compiles = False
-    work = 0  # we have no estimate of when compiling repays, so only compile=always does it
+class WholeEncoder(Encoder):
+    """A network whose every weight is trained."""
 
     def __init__(self, body: nn.Module, width: int, start: Start) -> None:
-        super().__init__()
-        self.body, self.width = body, width
-        for name in ("mean", "std"):
-            value = torch.tensor(getattr(start, name)).view(3, 1, 1)
-            self.register_buffer(name, value, persistent=False)
+        super().__init__(width, start)
+        self.body = body
 
     def forward(self, pixels: Tensor) -> Encoding:
         call = compiled(_call) if self.compiles else _call
-        return Encoding(call(self.body, (pixels - self.mean) / self.std).float())
+        return Encoding(call(self.body, self.normalised(pixels)).float())
 
 
 def _call(body: nn.Module, pixels: Tensor) -> Tensor:
@@ -94,6 +89,7 @@ def _call(body: nn.Module, pixels: Tensor) -> Tensor:
 
 
 def whole_encoder(settings: Settings, backbone: Start) -> WholeEncoder:
+    """Build the network that the settings name, from torch's seeded generator."""
     width, depth = settings.network_width, settings.network_depth
     if settings.network == "focalnet":
         return WholeEncoder(FocalNet(width, depth), width, backbone)

@@ -10,14 +10,17 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from scope_flwr.algorithms import Arrays
+from scope_flwr.algorithms.elma import ExpertLayer
 from scope_flwr.algorithms.layout import RULE_U, RULE_V, Layout, Shapes, Slot
 from scope_flwr.algorithms.start import starting_values
 from scope_flwr.config import VIT, Settings
+from scope_flwr.config.extensions import PARTS
 from scope_flwr.config.groups.run import MULTILABEL, SEGMENTATION
-from scope_flwr.models.adapted_vit import AdaptedViT
+from scope_flwr.models.adapted_vit import AdaptedViT, frozen_encoder
 from scope_flwr.models.decoder import Decoder, resized
 from scope_flwr.models.deeplab import PyramidHead
-from scope_flwr.models.encoders import WholeEncoder, whole_encoder
+from scope_flwr.models.encoders import whole_encoder
+from scope_flwr.models.encoding import Encoder, FrozenEncoder
 from scope_flwr.models.focalnet import PROJECTIONS
 from scope_flwr.seeding import derive_seed
 
@@ -25,31 +28,35 @@ CNN_HEAD_WIDTH = 64
 
 
 class Named(nn.Module):
-    """Its arrays are its parameters and floating-point buffers. Step counters do not travel."""
+    """A module whose values are read and written as NumPy arrays, by their names."""
 
     def tensors(self) -> dict[str, Tensor]:
+        """Return its parameters and floating-point buffers. Step counters are left out."""
         return {name: one for name, one in self.state_dict().items() if one.is_floating_point()}
 
     def arrays(self, names: Iterable[str] | None = None) -> Arrays:
+        """Return copies of the named arrays, or of all."""
         tensors = self.tensors()
         return {n: tensors[n].cpu().numpy().copy() for n in (tensors if names is None else names)}
 
     def shapes(self, names: Iterable[str] | None = None) -> Shapes:
+        """Return the shapes of the named arrays, or of all."""
         tensors = self.tensors()
         return {n: tuple(tensors[n].shape) for n in (tensors if names is None else names)}
 
     def load(self, arrays: Arrays) -> None:
+        """Overwrite the arrays that are given, and leave the others."""
         tensors = self.tensors()
         for name, array in arrays.items():
             tensors[name].copy_(torch.tensor(array))
 
     def of_layers(self, kind: type[nn.Module]) -> list[str]:
-        """The arrays of every layer of one type."""
+        """Return the names of the arrays of every layer of one type."""
         layers = {name for name, module in self.named_modules() if isinstance(module, kind)}
         return [name for name in self.tensors() if name.rpartition(".")[0] in layers]
 
     def train_on(self, batch_size: int) -> None:
-        """Training mode. One image has no statistics, so it is normalised with the stored ones."""
+        """Enter training mode. A batch of one image is normalised with the stored statistics."""
         self.train()
         for module in self.modules():
             if isinstance(module, _BatchNorm) and batch_size < 2:
@@ -57,7 +64,7 @@ class Named(nn.Module):
 
     @contextmanager
     def keeping_statistics(self) -> Iterator[None]:
-        """Training goes on normalising by the batch, but stores nothing of it."""
+        """Have batch normalisation use each batch's statistics without storing them."""
         layers = [module for module in self.modules() if isinstance(module, _BatchNorm)]
         try:
             for layer in layers:
@@ -100,69 +107,84 @@ class Mlp(Named):
 
 
 class Network(Named):
-    """It starts from the seed, and so from the same values everywhere.
+    """An encoder, a head and, to segment, a decoder. It starts from the seed, alike everywhere.
 
-    On the ViT its arrays and parameters are the adapters and the head, never the frozen weights.
+    On a frozen backbone its arrays and parameters are the adapters and the head, and never the
+    frozen weights.
+
+    Attributes:
+        start: Every array's starting values.
+        constants: The arrays that are stored with the model, but are neither trained nor sent.
+        starts_apart: Whether each site has starting values of its own.
+        trunk: The places of the adapters that stay at their site.
+        shared_slots: The places of the other adapters.
+        local_head: A site's own head beside the global one, for the methods that have one.
     """
 
     def __init__(self, settings: Settings, classes: int, backbone: Any) -> None:
         super().__init__()
-        self._seed, kind = settings.seed, settings.traits.head
-        # SCOPE's model has the layout's names and start, and stores a rule that is not trained.
-        self._is_scopes = settings.traits.model == "adapters"
-        self.starts_apart = self._is_scopes and not settings.common_start
+        self._seed, self._task = settings.seed, settings.task
+        # SCOPE's server knows the model only by its layout. So with `model: adapters` the arrays
+        # have the layout's names and starting values, and a rule that is not trained is stored.
+        self._follows_layout = settings.traits.model == "adapters"
+        self.starts_apart = self._follows_layout and not settings.common_start
         self.trunk: list[Slot] = []
         self.shared_slots: list[Slot] = []
-        self.encoder: AdaptedViT | WholeEncoder
-        self.head: nn.Module
+        self.encoder: Encoder
         values: Arrays = {}
+        decoder_shapes: Shapes = {}
         with seeded(settings.seed, "network"):
             if settings.network == VIT:
-                layout = Layout.of(
-                    settings, backbone.width, backbone.depth, classes, backbone.feature_width
-                )
+                sizes = (backbone.width, backbone.depth, classes, backbone.feature_width)
+                layout = Layout.of(settings, *sizes)
                 self.trunk, self.shared_slots = layout.private_slots, layout.shared_slots
                 values = starting_values(layout, settings.seed)
-                self.encoder = AdaptedViT.beside(backbone, layout, values)
+                decoder_shapes = layout.decoder_shapes
+                self.encoder = frozen_encoder(backbone, layout, values)
+                if layout.slots and PARTS.is_outside(settings.adapter):
+                    self.vit.check_part(settings.adapter)
             else:
                 self.encoder = whole_encoder(settings, backbone)
-            width = self.width = self.encoder.width
-            if kind == "mlp":
-                self.head = Mlp(width, settings.head_width, classes)
-            elif settings.network == "deeplab":
-                self.head = PyramidHead(width, classes)
-            elif settings.network == "cnn":
-                hidden = nn.Linear(width, CNN_HEAD_WIDTH)
-                self.head = nn.Sequential(hidden, nn.ReLU(), nn.Linear(CNN_HEAD_WIDTH, classes))
-            else:
-                self.head = nn.Linear(width, classes)
-            has_decoder = settings.network == VIT and layout.decoder_width
-            self.decoder = Decoder(layout.decoder_shapes) if has_decoder else None
-        self.local_head, self._task = None, settings.task
-        if self._is_scopes:
+            self.width = self.encoder.width
+            self.head = _head(settings, self.width, classes)
+            self.decoder = Decoder(decoder_shapes) if decoder_shapes else None
+        self.local_head = None
+        if self._follows_layout:
             self.load(values)
-        if kind == "paired":
+        if settings.traits.head == "paired":
             self.local_head = copy.deepcopy(self.head)
         self.start = self.arrays()
-        fixed_rule = self._is_scopes and not self.vit.layout.train_rule
-        self.constants = self.arrays((RULE_U, RULE_V) if fixed_rule else ())  # never sent
+        has_fixed_rule = RULE_U in self.start and not self.frozen.layout.train_rule
+        self.constants = self.arrays((RULE_U, RULE_V) if has_fixed_rule else ())
+
+    @property
+    def frozen(self) -> FrozenEncoder:
+        """The encoder, for code that runs only on a frozen backbone."""
+        assert isinstance(self.encoder, FrozenEncoder), "this network is trained whole"
+        return self.encoder
 
     @property
     def vit(self) -> AdaptedViT:
+        """The encoder, for code that runs only on a frozen ViT."""
         assert isinstance(self.encoder, AdaptedViT), "this network is not the ViT"
         return self.encoder
 
+    @property
+    def expert_layers(self) -> list[ExpertLayer]:
+        """What ELMA matches among the shared adapters, which is nothing without experts."""
+        return self.frozen.layout.expert_layers(self.shared_slots) if self.shared_slots else []
+
     def tensors(self) -> dict[str, Tensor]:
-        if isinstance(self.encoder, WholeEncoder):
+        if not isinstance(self.encoder, FrozenEncoder):
             return super().tensors()
-        found = {name: tensor.detach() for name, tensor in self._adapters().items()}
+        tensors = {name: tensor.detach() for name, tensor in self._adapters().items()}
         for name, head in self._heads().items():
             state = head.state_dict(prefix=f"{name}.")
-            found |= {key: tensor for key, tensor in state.items() if tensor.is_floating_point()}
-        return found
+            tensors |= {key: tensor for key, tensor in state.items() if tensor.is_floating_point()}
+        return tensors
 
     def named_parameters(self, *args: Any, **options: Any) -> Iterator[tuple[str, nn.Parameter]]:
-        if isinstance(self.encoder, WholeEncoder):
+        if not isinstance(self.encoder, FrozenEncoder):
             yield from super().named_parameters(*args, **options)
             return
         yield from ((k, v) for k, v in self._adapters().items() if isinstance(v, nn.Parameter))
@@ -170,42 +192,43 @@ class Network(Named):
             yield from head.named_parameters(name)
 
     def stored_name(self, name: str) -> str:
-        """The name among its arrays of one of the layout's."""
-        return name if self._is_scopes else f"encoder.adapters.{name.replace('.', ':')}"
+        """Return the name that an array of the layout has among this network's arrays."""
+        return name if self._follows_layout else f"encoder.adapters.{name.replace('.', ':')}"
 
     def start_at(self, site: str) -> Arrays:
+        """Return the starting values of one site."""
         if self.starts_apart:
-            return self.start | starting_values(self.vit.layout, self._seed, site)
+            return self.start | starting_values(self.frozen.layout, self._seed, site)
         return self.start
 
     def with_trunk(self, wanted: bool) -> AbstractContextManager[None]:
-        """Without its private adapters, it is the model that a site that took no part gets."""
-        return nullcontext() if wanted or not self.trunk else self.vit.using(self.shared_slots)
+        """Unless `wanted`, skip the private adapters, as a site that took no part does."""
+        return nullcontext() if wanted or not self.trunk else self.frozen.using(self.shared_slots)
 
     def logits(
         self, features: Tensor, pixels: Tensor | None, heads: Sequence[nn.Module]
     ) -> list[Tensor]:
-        """Of each of `heads`. A mask's need the `pixels`."""
-        found = [head(features) for head in heads]
+        """Return each head's logits. To segment, `pixels` must be the images of the features."""
+        coarse = [head(features) for head in heads]
         if self._task != SEGMENTATION:
-            return found
+            return coarse
         assert pixels is not None
         detail = self.decoder(features, pixels) if self.decoder else 0
-        return [resized(own.permute(0, 3, 1, 2), pixels) + detail for own in found]
+        return [resized(one.permute(0, 3, 1, 2), pixels) + detail for one in coarse]
 
     def probabilities(self, features: Tensor, pixels: Tensor | None = None) -> Tensor:
-        """With a site's own head beside the global one, the mean of the two."""
+        """Return the answers. With a site's own head too, they are the mean of both heads'."""
         heads = [self.head] if self.local_head is None else [self.head, self.local_head]
         logits = self.logits(features, pixels, heads)
-        each = [own.sigmoid() if self._task == MULTILABEL else own.softmax(dim=1) for own in logits]
+        each = [one.sigmoid() if self._task == MULTILABEL else one.softmax(dim=1) for one in logits]
         return torch.stack(each).mean(dim=0)
 
     def part(self, which: str | None) -> list[str]:
-        """The arrays that a method's `private:` names."""
+        """Return the names of the arrays that `private: which` in a method's file stands for."""
         if which == "normalisation":
             return self.of_layers(_BatchNorm)
         if which == "trunk":
-            shapes = self.vit.layout.adapter_shapes(self.trunk) if self.trunk else {}
+            shapes = self.frozen.layout.adapter_shapes(self.trunk) if self.trunk else {}
             return list(map(self.stored_name, shapes))
         names = [name for name in self.start if name not in self.constants]
         last_layer = [name for name in names if name.startswith("head.")][-2:]
@@ -219,18 +242,29 @@ class Network(Named):
         }[which]
 
     def besides(self, which: str | None) -> list[str]:
-        """The arrays that are shared if that part is private."""
+        """Return the names of the arrays that are shared if `part(which)` is private."""
         left_out = {*self.part(which), *self.constants}
         return [name for name in self.start if name not in left_out]
 
     def _adapters(self) -> dict[str, Tensor]:
-        tensors = self.vit.tensors()
-        kept = (name for name, one in tensors.items() if self._is_scopes or one.requires_grad)
+        tensors = self.frozen.tensors()
+        kept = (name for name, one in tensors.items() if self._follows_layout or one.requires_grad)
         return {self.stored_name(name): tensors[name] for name in kept}
 
     def _heads(self) -> dict[str, nn.Module]:
         heads = {"head": self.head, "local_head": self.local_head, "decoder": self.decoder}
         return {name: head for name, head in heads.items() if head is not None}
+
+
+def _head(settings: Settings, width: int, classes: int) -> nn.Module:
+    if settings.traits.head == "mlp":
+        return Mlp(width, settings.head_width, classes)
+    if settings.network == "deeplab":
+        return PyramidHead(width, classes)
+    if settings.network == "cnn":
+        hidden = nn.Linear(width, CNN_HEAD_WIDTH)
+        return nn.Sequential(hidden, nn.ReLU(), nn.Linear(CNN_HEAD_WIDTH, classes))
+    return nn.Linear(width, classes)
 
 
 @contextmanager

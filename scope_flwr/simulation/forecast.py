@@ -16,22 +16,26 @@ _OVERHEAD = 2
 
 
 def forecast(settings: Settings, images: list[int], classes: int, backbone: Any) -> str:
-    """`images` are each site's training images. Only a ViT on this machine's CPU gets a time."""
+    """Return a line with a round's steps and, for a ViT on this machine's CPU, the run's time.
+
+    `images` holds the number of training images at each site.
+    """
     steps = [settings.round_steps(count, classes) for count in images]
     fewest, most = min(steps), max(steps)
     each = f"{fewest:,}" if fewest == most else f"{fewest:,} to {most:,}"
-    said = f"plan: a site takes {each} steps of {settings.batch_size} images in a round"
+    plan = f"plan: a site takes {each} steps of {settings.batch_size} images in a round"
     if (
         choose_runtime(settings.on_server().device).device.type != "cpu"
         or settings.device == "cuda"
+        or not backbone.depth
     ):
-        return said
+        return plan
     kept = 1 if settings.is_dense or backbone.tokens < FEWEST_THINNED else settings.token_keep
     share = settings.client_fraction * (EARLY_ROUNDS * kept + 1 - EARLY_ROUNDS)
     tokens = share * settings.comm * sum(steps) * settings.batch_size * backbone.tokens
     # A block has 12 width² weights, and each is multiplied forwards and backwards.
     products = tokens * backbone.depth * 24 * backbone.width**2
-    return f"{said}. On this CPU, expect {duration(_OVERHEAD * products / _products_a_second())}"
+    return f"{plan}. On this CPU, expect {duration(_OVERHEAD * products / _products_a_second())}"
 
 
 def _products_a_second(side: int = 768) -> float:

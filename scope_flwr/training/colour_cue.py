@@ -1,5 +1,8 @@
 """How well colour alone tells a site's classes apart. The answer never leaves the site."""
 
+import hashlib
+from pathlib import Path
+
 import numpy as np
 
 from scope_flwr.training.batches import Images
@@ -12,11 +15,24 @@ MOST_IMAGES, MOST_SIDE = 400, 32
 PERCENTILES = (0.5, 3, 15, 50, 85, 97, 99.5)
 
 
-def colour_cue(images: Images) -> float:
-    """The balanced accuracy of a linear classifier on colours, with chance as 0 and perfect as 1.
+_measured: dict[tuple[Path, bytes], float] = {}
 
-    Each image is answered by the classifier of all the others.
+
+def colour_cue(images: Images) -> float:
+    """Return the balanced accuracy of a classifier on colours, with chance as 0 and perfect as 1.
+
+    It is linear, and each image is answered by the classifier of all the others. Images from the
+    cache never change, so a process measures each site's only once.
     """
+    if images.file is None:
+        return _measure(images)
+    key = images.file, hashlib.sha256(images.rows.tobytes() + images.labels.tobytes()).digest()
+    if key not in _measured:
+        _measured[key] = _measure(images)
+    return _measured[key]
+
+
+def _measure(images: Images) -> float:
     some = images.evenly(MOST_IMAGES)
     _, labels, counts = np.unique(some.labels, return_inverse=True, return_counts=True)
     if len(counts) < 2:
@@ -28,8 +44,8 @@ def colour_cue(images: Images) -> float:
     z = np.column_stack([features, np.ones(len(some))]) * root_weights
     targets = (np.eye(len(counts))[labels] - 1 / len(counts)) * root_weights
     hat = z @ np.linalg.solve(z.T @ z + np.eye(z.shape[1]), z.T)
-    own = hat.diagonal()[:, None]
-    right = ((hat @ targets - own * targets) / (1 - own)).argmax(axis=1) == labels
+    leverage = hat.diagonal()[:, None]
+    right = ((hat @ targets - leverage * targets) / (1 - leverage)).argmax(axis=1) == labels
     accuracy, chance = np.mean(np.bincount(labels, right) / counts), 1 / len(counts)
     return float(max(accuracy - chance, 0) / (1 - chance))
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from scope_flwr import activity
 from scope_flwr.algorithms import Arrays, centring
 from scope_flwr.algorithms.layout import HEAD_BIAS, HEAD_WEIGHT
-from scope_flwr.config import VIT, Settings
+from scope_flwr.config import VIT, Settings, extensions
 from scope_flwr.config.groups.run import CLASSIFICATION
 from scope_flwr.models.adapter import balance_loss
 from scope_flwr.models.encoding import Encoding
@@ -72,11 +72,13 @@ class Learner:
     @property
     def is_bare(self) -> bool:
         """Whether its features are just now the frozen backbone's own."""
-        return self.settings.network == VIT and self.network.vit.is_bare
+        return self.settings.network == VIT and self.network.frozen.is_bare
 
     @functools.cached_property
     def _frozen(self) -> FrozenFeatures:
-        return FrozenFeatures(self.settings, self.backbone, self.network.vit.layout, self.runtime)
+        return FrozenFeatures(
+            self.settings, self.backbone, self.network.frozen.layout, self.runtime
+        )
 
     def features(self, images: Images) -> Tensor:
         if len(images) and images.file and self.is_bare and not self.settings.is_dense:
@@ -147,8 +149,8 @@ class Learner:
 
     def as_at_setup(self) -> AbstractContextManager[None]:
         """SCOPE's model, and any that centres, sets its head up without its adapters."""
-        vit, is_bare = self.network.vit, self.settings.traits.model == "adapters"
-        return vit.using([] if is_bare or self.settings.centres else vit.layout.slots)
+        encoder, is_bare = self.network.frozen, self.settings.traits.model == "adapters"
+        return encoder.using([] if is_bare or self.settings.centres else encoder.layout.slots)
 
     def _summed(self, images: Images, sums: Callable[[np.ndarray, np.ndarray], Arrays]) -> Arrays:
         total: Arrays = {}
@@ -165,7 +167,9 @@ def pooled(features: np.ndarray) -> np.ndarray:
 
 def shared_learner(settings: Settings, classes: int, backbone: Any) -> Learner:
     """Clients take turns with this one, so each must load all its values before using it."""
-    return _cached(settings.replace(output_dir=None), classes, backbone)
+    # A user's part may have been edited since the last run in this process.
+    code = extensions.digests({"adapter": settings.adapter}).get("adapter")
+    return _cached(settings.replace(output_dir=None), classes, backbone, code)
 
 
 def forget_learner() -> None:
@@ -174,4 +178,6 @@ def forget_learner() -> None:
     forget_backbone()
 
 
-_cached = functools.lru_cache(maxsize=1)(Learner)
+@functools.lru_cache(maxsize=1)
+def _cached(settings: Settings, classes: int, backbone: Any, code: str | None) -> Learner:
+    return Learner(settings, classes, backbone)

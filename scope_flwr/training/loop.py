@@ -50,7 +50,7 @@ def train(
         with (
             seeded(settings.seed, *course.name),
             explain_out_of_memory("batch_size"),
-            network.vit.thinned(course.token_keep) if course.token_keep < 1 else nullcontext(),
+            network.frozen.thinned(course.token_keep) if course.token_keep < 1 else nullcontext(),
             activity.doing("training", course.steps) as progress,
         ):
             for span in course.spans:

@@ -63,7 +63,7 @@ class Optimizer:
             if name.startswith(("head.", "decoder."))
         }
         if settings.relative_lr and isinstance(network.encoder, AdaptedViT):
-            scales |= {network.stored_name(k): v for k, v in expert_scales(network.vit).items()}
+            scales |= {network.stored_name(k): v for k, v in _relative_rates(network.vit).items()}
         if settings.optimizer == "muon":
             # Its steps never shrink with the gradient, so a long run would wander far.
             length = steps * max(settings.comm / USUAL_ROUNDS, 1)
@@ -92,16 +92,17 @@ def _is_muons(name: str, parameter: Tensor, settings: TrainingSettings) -> bool:
     return settings.optimizer == "muon" and parameter.ndim > 1 and is_hidden
 
 
-def expert_scales(model: AdaptedViT) -> dict[str, float]:
-    """Make the experts' steps proportional to the frozen weights that they add to.
+def _relative_rates(model: AdaptedViT) -> dict[str, float]:
+    """Make the adapters' steps proportional to the frozen weights that they add to.
 
     A backbone with small activations has large weights, and needs larger steps for one effect.
     """
     scales: dict[str, float] = {}
     for slot in model.layout.slots:
-        frozen = model.adapter(slot).frozen.weight
-        size = frozen.float().square().mean().sqrt().item()
-        scales |= dict.fromkeys((slot.array("a"), slot.array("b")), size / USUAL_WEIGHT_SIZE)
+        for field in model.layout.part.relative_arrays:
+            frozen = next(model.adapter(slot).frozen.parameters())
+            size = frozen.float().square().mean().sqrt().item()
+            scales[slot.array(field)] = size / USUAL_WEIGHT_SIZE
     return scales
 
 

@@ -4,7 +4,7 @@ import functools
 import logging
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -17,9 +17,8 @@ from torch import nn
 from scope_flwr.config import Settings
 from scope_flwr.errors import ScopeError, SharedError
 from scope_flwr.models import products
-from scope_flwr.models.backbone import Backbone
-from scope_flwr.models.backbones.facts import Facts
-from scope_flwr.models.encoders import open_backbone
+from scope_flwr.models.backbones.kinds import Backbone, ViTBackbone
+from scope_flwr.models.opening import backbone_key, open_backbone
 from scope_flwr.training.gpus import obstacle, usable_gpus
 
 log = logging.getLogger(__name__)
@@ -28,6 +27,7 @@ log = logging.getLogger(__name__)
 # 200,000 images of ViT-B/16 at 224 px: about a minute's training on a current GPU.
 COMPILE_REPAID_AT = 200_000 * 197 * 768 * 12
 _HALVING: dict[str, products.Halving] = {"auto": "in training", "fast": "always"}
+_opened: dict[Hashable, Any] = {}
 
 
 @dataclass(frozen=True)
@@ -91,18 +91,17 @@ def should_compile(choice: str, runtime: Runtime, work: int) -> bool:
     return True
 
 
-def place(backbone: Backbone, runtime: Runtime) -> Backbone:
-    """Move the backbone to the device. Its products are cast once, rather than at every step."""
-    for module in backbone.vit.modules():
-        if isinstance(module, nn.Linear | nn.Conv2d):
-            module.to(runtime.dtype)
-        elif isinstance(module, AttentionPoolLatent) and runtime.device.type != "cpu":
-            # It has a single query, on which cuDNN's fused backward pass has failed.
-            module.fused_attn = False  # type: ignore[misc]
-    if runtime.device.type == "cpu" and runtime.dtype == torch.float32 and products.has_onednn():
-        products.speed_up(backbone.vit.blocks, runtime.halving)
+def place(backbone: Any, runtime: Runtime) -> Any:
+    """Move what `open_backbone` gave to the device, and return it.
+
+    A ViT's products are cast once here, rather than at every step.
+    """
+    if not isinstance(backbone, Backbone):  # A network that is trained whole moves by itself.
+        return backbone
+    if isinstance(backbone, ViTBackbone):
+        _prepare_products(backbone.vit, runtime)
     try:
-        backbone.vit.to(runtime.device)
+        backbone.module.to(runtime.device)
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise
@@ -113,24 +112,30 @@ def place(backbone: Backbone, runtime: Runtime) -> Backbone:
     return backbone
 
 
+def _prepare_products(vit: Any, runtime: Runtime) -> None:
+    for module in vit.modules():
+        if isinstance(module, nn.Linear | nn.Conv2d):
+            module.to(runtime.dtype)
+        elif isinstance(module, AttentionPoolLatent) and runtime.device.type != "cpu":
+            # It has a single query, on which cuDNN's fused backward pass has failed.
+            module.fused_attn = False  # type: ignore[misc]
+    if runtime.device.type == "cpu" and runtime.dtype == torch.float32 and products.has_onednn():
+        products.speed_up(vit.blocks, runtime.halving)
+
+
 def backbone_of(settings: Settings) -> Any:
-    """Loaded once in each process, and placed on the settings' device."""
+    """Return the run's backbone on its device. A process keeps the one that it opened last."""
     runtime = choose_runtime(settings.device, settings.precision)
-    named = (settings.network, settings.model, settings.image_size, settings.pretrained)
-    return _cached(*named, Facts.of(settings), runtime)
-
-
-@functools.lru_cache(maxsize=1)
-def _cached(
-    network: str, model: str, image_size: int, pretrained: bool, facts: Facts, runtime: Runtime
-) -> Any:
-    backbone = open_backbone(network, model, image_size, pretrained, facts)
-    return place(backbone, runtime) if isinstance(backbone, Backbone) else backbone
+    key = (backbone_key(settings), runtime)
+    if (backbone := _opened.get(key)) is None:
+        _opened.clear()
+        backbone = _opened[key] = place(open_backbone(settings), runtime)
+    return backbone
 
 
 def forget_backbone() -> None:
     """Have the next caller read the backbone again, since a user's code may have changed it."""
-    _cached.cache_clear()
+    _opened.clear()
 
 
 @functools.cache

@@ -3,7 +3,6 @@ import torch
 
 from scope_flwr.algorithms.layout import Slot
 from scope_flwr.config import resolve
-from scope_flwr.errors import ScopeError
 from scope_flwr.models.adapter import add_sorted_experts, balance_loss, masked_experts, route
 from scope_flwr.models.backbone import load_backbone
 from scope_flwr.models.network import Network
@@ -97,5 +96,3 @@ def test_lora_is_the_backbone_with_its_weights_moved(tiny):
     expected = backbone.vit.forward_features(2 * pixels - 1)[:, 0]
     torch.testing.assert_close(model.encoder(pixels).features, expected, atol=1e-4, rtol=0)
     assert len(model.vit.layout.slots) == 12
-    with pytest.raises(ScopeError, match="cannot have adapter=lora"):
-        resolve({"adapter": "lora"})

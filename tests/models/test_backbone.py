@@ -128,7 +128,7 @@ def test_other_mistakes_name_their_cause(tiny, tmp_path, monkeypatch):
     (cnn / "config.json").write_text(json.dumps({"architecture": "resnet18"}))
     for model, size, message in [
         (cut, 16, "not a readable weights file"),
-        (cnn, 16, "resnet18 is not one of timm's plain ViTs"),
+        (cnn, 16, "Its weights do not fit resnet18"),
         (tmp_path, 16, "holds no weights"),
         (tiny["model"], 20, "Try 16 or 24"),
         ("vit_smal_patch16_224", 16, "Did you mean 'vit_small_patch16_224'"),

@@ -8,15 +8,22 @@ from scope_flwr.config.groups.run import CLASSIFICATION, VIT
 
 
 def has_adapters(s: Any) -> bool:
+    """Whether any block of the backbone gets a trainable part."""
     return bool(s.adapter_blocks != "none")
 
 
+def has_matrices(s: Any) -> bool:
+    """Whether the adapters are experts or LoRA, which share some settings."""
+    return has_adapters(s) and s.adapter in ("experts", "lora")
+
+
 def has_experts(s: Any) -> bool:
+    """Whether the adapters are mixtures of experts."""
     return has_adapters(s) and s.adapter == "experts"
 
 
 def solves_head(s: Any) -> bool:
-    """From the sites' sums. With protocol=unlabelled the server has only its own images."""
+    """Whether the server solves the closed-form head from the sites' sums."""
     return bool(s.head_init == "ridge" and s.protocol != "unlabelled")
 
 
@@ -34,6 +41,7 @@ def solves_own_head(s: Any) -> bool:
 
 
 def reads_text(s: Any) -> bool:
+    """Whether the head is made of the class names, or is shrunk towards them."""
     return bool(s.head_init == "text" or (solves_head(s) and s.text_prior))
 
 
@@ -48,9 +56,12 @@ class ModelSettings(Group):
         "The [backbone](backbones.md). With `network=resnet`, one of timm's ResNets",
         free_text=True,
         may_change=True,
+        read_if=lambda s: not s.backbone or s.network != VIT,
     )
     backbone: str | None = setting(
-        None, "[Your own code](extending.md) that loads the backbone", free_text=True
+        None,
+        "[Your own code](extending.md) for a frozen backbone, in place of `model`",
+        free_text=True,
     )
     adapter_blocks: str = setting(
         BY_RECIPE,
@@ -77,7 +88,7 @@ class ModelSettings(Group):
         BY_RECIPE,
         "`every` adapts the attention's output projection too",
         choices=("every_qkv", "every"),
-        read_if=has_adapters,
+        read_if=has_matrices,
     )
     expert_form: str = setting(
         BY_RECIPE,
@@ -88,7 +99,7 @@ class ModelSettings(Group):
     )
     num_experts: int = setting(4, "In each adapter", at_least=1, read_if=has_experts)
     expert_rank: int = setting(
-        8, "The rank of each expert, or LoRA's", at_least=1, read_if=has_adapters
+        8, "The rank of each expert, or LoRA's", at_least=1, read_if=has_matrices
     )
     train_rule: bool = setting(
         BY_RECIPE,

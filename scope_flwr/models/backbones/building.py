@@ -20,8 +20,10 @@ from scope_flwr.models.weight_files import OPEN_CLIP
 HEADS = ("head.", "pre_logits.", "attn_pool.")
 
 _POOLINGS = {"class_token": "token", "mean": "avg", "attention": "map"}
-# With these arguments, timm would open whatever file the model's publisher has named.
-_NAMING_FILES = {"checkpoint_path", "pretrained", "pretrained_cfg", "pretrained_cfg_overlay"}
+
+
+class NotPlainError(ScopeError):
+    """The model is not a ViT with standard blocks."""
 
 
 class _Misfit(ScopeError):
@@ -64,6 +66,8 @@ def empty_vit(
     try:
         if name := config.get("architecture"):
             timm_format.check_name(name)
+            if not timm_format.may_be_plain(name):
+                raise NotPlainError(f"{name} is not one of timm's plain ViTs.")
             build, arguments = functools.partial(timm.create_model, name), _timm(config, findings)
         elif "model_type" in config:
             arguments = transformers_format.arguments(config)
@@ -93,9 +97,7 @@ def empty_vit(
 
 
 def _timm(config: dict[str, Any], findings: Findings) -> dict[str, Any]:
-    arguments = dict(config.get("model_args", {}))
-    if unsafe := sorted(key for key in arguments.keys() & _NAMING_FILES if arguments[key]):
-        raise ScopeError(f"Its config sets {unsafe[0]}, which would load another file. Remove it.")
+    arguments = timm_format.model_arguments(config)
     hinted = not findings.facts.as_first_release and "act_layer" not in arguments
     if hinted and timm_format.needs_quick_gelu(config):
         arguments["act_layer"] = findings.marks["activation"] = "quick_gelu"
@@ -146,7 +148,7 @@ def _check_structure(vit: Any) -> None:
         for block in vit.blocks
     )
     if not plain and type(vit) is not eva.Eva:
-        raise ScopeError("SCOPE needs a ViT with standard blocks.")
+        raise NotPlainError("It is not a ViT with standard blocks.")
 
 
 def _choose_pooling(vit: Any, config: dict[str, Any], state: State, findings: Findings) -> None:

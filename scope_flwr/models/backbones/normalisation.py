@@ -52,9 +52,9 @@ def _stated(files: WeightFiles) -> Normalisation | None:
 
 
 def _usual(files: WeightFiles, state: State, self_supervised: bool) -> Normalisation:
-    if timm_format.is_eva(files.config) and (
-        entry := timm.get_pretrained_cfg(files.config["architecture"])
-    ):
+    name = files.config.get("architecture", "")
+    is_other = timm.is_model(name) and not timm_format.may_be_plain(name)
+    if (is_other or timm_format.is_eva(files.config)) and (entry := timm.get_pretrained_cfg(name)):
         return entry.mean, entry.std
     if "norm_pre.weight" in state or (OPEN_CLIP in files.config and "cls_token" in state):
         return NAMED["clip"]

@@ -12,6 +12,9 @@ from scope_flwr.models.backbones.facts import Findings
 
 # What only self-supervised training reads: MAE's decoder and the like.
 _TRAINING_ONLY = ("decoder_", "mask_token", "masked_embed", "dino_head.", "ibot_head.")
+_PLAIN_MODULES = ("vision_transformer", "eva", "deit")
+# With these arguments, timm would open whatever file the model's publisher has named.
+_NAMING_FILES = {"checkpoint_path", "pretrained", "pretrained_cfg", "pretrained_cfg_overlay"}
 _RENAMED = {
     r"^blocks\.\d+\.(\d+)\.": r"blocks.\1.",  # DINOv2 trains its blocks in chunks
     r"\.mlp\.w12\.": ".mlp.fc1.",
@@ -21,12 +24,27 @@ _RENAMED = {
 }
 
 
+def may_be_plain(name: str) -> bool:
+    """Whether timm's model of this name can be a plain ViT. Only building it tells for sure."""
+    return timm.is_model(name) and (
+        name.startswith("vit_") or timm.is_model_in_modules(name, _PLAIN_MODULES)
+    )
+
+
 def check_name(name: str) -> None:
-    plain = timm.list_models(module=["vision_transformer", "eva", "deit"])
-    if name not in plain and not (timm.is_model(name) and name.startswith("vit_")):
-        hint = "" if timm.is_model(name) else suggest(name, plain)
+    """Raise unless timm knows the architecture."""
+    if not timm.is_model(name):
+        hint = suggest(name, timm.list_models())
         hint = f" {hint}" if hint.startswith("Did") else ""
-        raise ScopeError(f"{name} is not one of timm's plain ViTs.{hint}")
+        raise ScopeError(f"{name} is not one of timm's models.{hint}")
+
+
+def model_arguments(config: dict[str, Any]) -> dict[str, Any]:
+    """Return the config's arguments for timm, unless one would make timm open another file."""
+    arguments = dict(config.get("model_args", {}))
+    if unsafe := sorted(key for key in arguments.keys() & _NAMING_FILES if arguments[key]):
+        raise ScopeError(f"Its config sets {unsafe[0]}, which would load another file. Remove it.")
+    return arguments
 
 
 def is_eva(config: dict[str, Any]) -> bool:

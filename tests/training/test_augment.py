@@ -15,7 +15,7 @@ from scope_flwr.training.augment import Augmentation, augment
 from scope_flwr.training.batches import Images, to_pixels
 from scope_flwr.training.colour_cue import TO_YIQ, colour_cue
 from scope_flwr.training.image_changes import Optics, Stain, Texture
-from tests.helpers import same, tensors
+from tests.helpers import ROOT, same, tensors
 
 POLICIES = list(conf("augment"))
 NOISE = np.random.default_rng(0).integers(60, 200, (60, 16, 16, 3), dtype=np.uint8)
@@ -194,3 +194,23 @@ def test_an_installed_one_goes_by_its_name_in_a_deployment(own, monkeypatch):
     (package / "entry_points.txt").write_text("[scope_flwr.augmentations]\ndusk = mine:darker\n")
     monkeypatch.syspath_prepend(own.parent)
     assert applied(NOISE, augment="dusk", sites="a+b+c")[0].max() < 0.4
+
+
+def test_the_example_hides_a_square_of_its_settings_size_in_images_and_masks_alike():
+    given = {"augment": f"{ROOT}/examples/extensions/augmentation.py:Cutout"}
+    pixels, masks = applied(
+        0 * NOISE, 0 * NOISE[..., 0].astype(np.int64), cutout_side=0.25, **given
+    )
+    assert torch.equal(pixels[:, 0] == 0.5, masks == 255)
+    assert (masks == 255).sum(dim=(1, 2)).tolist() == [4 * 4] * 60
+    with pytest.raises(ScopeError, match="cutout_side"):
+        resolve(given | {"cutout_side": 2})
+
+
+def test_a_sites_cue_is_measured_once_but_not_taken_for_another_sites(tmp_path):
+    np.save(tmp_path / "pixels.npy", np.concatenate([with_dots(), NOISE]))
+    dots, noise = (
+        Images.cached(tmp_path / "pixels.npy", np.arange(60) + n, LABELS) for n in (0, 60)
+    )
+    assert colour_cue(dots) > 0.9 > 0.3 > colour_cue(noise)
+    assert colour_cue(dataclasses.replace(dots, pixels=None)) > 0.9

@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 import timm
+from timm.models import is_model_in_modules
 from timm.models.vision_transformer import _convert_openai_clip
 
 from scope_flwr.errors import ScopeError, suggest
@@ -27,7 +28,7 @@ _RENAMED = {
 def may_be_plain(name: str) -> bool:
     """Whether timm's model of this name can be a plain ViT. Only building it tells for sure."""
     return timm.is_model(name) and (
-        name.startswith("vit_") or timm.is_model_in_modules(name, _PLAIN_MODULES)
+        name.startswith("vit_") or is_model_in_modules(name, _PLAIN_MODULES)
     )
 
 

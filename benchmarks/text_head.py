@@ -14,7 +14,8 @@ from PIL import Image
 from scope_flwr.algorithms import ridge, text_prior
 from scope_flwr.config.descriptions import sentences
 from scope_flwr.data.images.decode import decode_image
-from scope_flwr.models.backbone import Backbone, load_backbone
+from scope_flwr.models.backbone import load_backbone
+from scope_flwr.models.backbones.kinds import Backbone
 
 MODEL, SIZE, DRAWS = "google/siglip-base-patch16-224", 224, 5
 
@@ -29,7 +30,7 @@ def save_features(backbone: Backbone, folder: Path, most: int, file: Path) -> No
             for path in rng.permutation(sorted(map(str, (domain / name).iterdir())))[:most]:
                 pixels = np.asarray(decode_image(Image.open(path), SIZE)) / 255
                 normalised = torch.tensor((pixels - backbone.mean) / backbone.std).float()
-                rows.append((backbone.vit(normalised.permute(2, 0, 1)[None])[0], number, label))
+                rows.append((backbone.module(normalised.permute(2, 0, 1)[None])[0], number, label))
     z, d, y = map(np.array, zip(*rows, strict=True))
     np.savez(file, z=z, d=d, y=y, classes=classes)
 

@@ -19,7 +19,9 @@ from scope_flwr.algorithms.start import starting_values
 from scope_flwr.clients.base import Site
 from scope_flwr.clients.scope import ScopeClient
 from scope_flwr.config import Settings, resolve
-from scope_flwr.models.backbone import Backbone, load_backbone, random_backbone
+from scope_flwr.errors import ScopeError
+from scope_flwr.models.backbone import load_backbone, random_backbone
+from scope_flwr.models.backbones.kinds import ViTBackbone
 from scope_flwr.models.network import seeded
 from scope_flwr.store.site_state import SiteState
 from scope_flwr.training.batches import Images
@@ -37,7 +39,7 @@ _ON_CPU = {"image_size": 112}
 class Workload:
     settings: Settings
     runtime: Runtime
-    backbone: Backbone
+    backbone: ViTBackbone
     values: Arrays
     images: Images
     targets: Arrays
@@ -75,7 +77,7 @@ class Workload:
         client.targets = {k: torch.tensor(v, device=device) for k, v in self.targets.items()}
         return client
 
-    def dense_inputs(self) -> tuple[Backbone, dict[str, Tensor], list[Tensor]]:
+    def dense_inputs(self) -> tuple[ViTBackbone, dict[str, Tensor], list[Tensor]]:
         """For the dense oracle: a float32 backbone, every tensor by name, and those that train."""
         exact = _backbone(self.settings, self.is_random)
         exact.vit.to(self.runtime.device)
@@ -113,13 +115,15 @@ def images_per_second(tasks: Mapping[str, Callable[[], int]], repeats: int = 5) 
     return {name: round(statistics.median(own[1:]), 2) for name, own in rates.items()}
 
 
-def _backbone(settings: Settings, is_random: bool) -> Backbone:
-    if not is_random:
-        return load_backbone(settings.model, settings.image_size)
+def _backbone(settings: Settings, is_random: bool) -> ViTBackbone:
     with seeded(0):
-        backbone = random_backbone(settings.model, settings.image_size)
+        backbone = (random_backbone if is_random else load_backbone)(
+            settings.model, settings.image_size
+        )
+    if not isinstance(backbone, ViTBackbone):
+        raise ScopeError(f"The benchmarks time adapters, and model={settings.model} is no ViT.")
     for module in backbone.vit.modules():
-        if isinstance(module, torch.nn.LayerNorm):  # or every image would look the same
+        if is_random and isinstance(module, torch.nn.LayerNorm):  # Or all images look the same.
             torch.nn.init.ones_(module.weight)
     return backbone
 

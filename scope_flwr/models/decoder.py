@@ -27,7 +27,10 @@ class Decoder(nn.ModuleDict):
             nn.init.zeros_(tensor)
 
     def forward(self, features: Tensor, pixels: Tensor) -> Tensor:
-        """Batch × rows × columns × width, and batch × 3 × y × x, to batch × classes × y × x."""
+        """Return what to add to the logits, as batch × classes × size × size.
+
+        `features` are batch × rows × columns × width, and `pixels` batch × 3 × size × size.
+        """
         fine = _activated(self._contrasts(pixels))
         if is_deep := "fine" in self:
             fine = fine + _activated(self["fine"](fine))
@@ -47,6 +50,7 @@ class Decoder(nn.ModuleDict):
 
 
 def resized(maps: Tensor, like: Tensor) -> Tensor:
+    """Resize batch × channels × rows × columns to the rows and columns of `like`."""
     return F.interpolate(maps, like.shape[2:], mode="bilinear", align_corners=False)
 
 

@@ -25,7 +25,7 @@ class MobileFeatures(nn.Module):
 
 
 class PyramidHead(nn.Module):
-    """Like a linear head on a ViT's patches, it has the channels last."""
+    """DeepLab's atrous pyramid and its last layer, on maps that have their channels last."""
 
     def __init__(self, width: int, classes: int) -> None:
         from torchvision.models.segmentation.deeplabv3 import ASPP

@@ -50,6 +50,8 @@ class _Block(nn.Module):
 
 
 class FocalNet(nn.Module):
+    """Cuts an image into patches, modulates them in `depth` blocks, and takes their mean."""
+
     def __init__(self, width: int, depth: int) -> None:
         super().__init__()
         self.patches = nn.Conv2d(3, width, PATCH, stride=PATCH)

@@ -10,7 +10,7 @@ HIDDEN = 150
 
 
 class Generator(Named):
-    """Each output's bias starts at the matrix's ordinary starting value, from `start`."""
+    """Turns a site's embedding into its matrices. Its last bias starts at those of `start`."""
 
     def __init__(self, embedding_size: int, start: Arrays) -> None:
         super().__init__()

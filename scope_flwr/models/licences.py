@@ -18,6 +18,7 @@ _KNOWN = dict.fromkeys(
 
 
 def licence_of(model: str) -> str | None:
+    """Return the name of the model's licence, or None if nothing on this machine states it."""
     name = model.removeprefix("hf-hub:")
     name = ALIASES.get(name, name)
     if (readme := Path(name, "README.md")).is_file():

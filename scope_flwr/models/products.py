@@ -21,18 +21,19 @@ _is_rough = ContextVar("is_rough", default=False)
 
 
 def has_onednn() -> bool:
+    """Whether this is an x86 CPU on which torch can call oneDNN."""
     is_x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
     return is_x86 and torch.backends.mkldnn.is_available()
 
 
 def has_bfloat16() -> bool:
-    """In hardware: elsewhere it is emulated, and slower than float32."""
+    """Whether the CPU has bfloat16 in hardware. Emulated, it is slower than float32."""
     return has_onednn() and torch.cpu._is_avx512_bf16_supported()
 
 
 @functools.cache
 def mkl_is_slow() -> bool:
-    """Torch's own choice for float32 leaves AVX-512 unused on AMD's CPUs. Elsewhere it wins."""
+    """Whether this is an AMD CPU, whose AVX-512 torch's own float32 product leaves unused."""
     cpus = Path("/proc/cpuinfo")
     is_wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
     return is_wide and cpus.exists() and "AuthenticAMD" in cpus.read_text()
@@ -40,7 +41,7 @@ def mkl_is_slow() -> bool:
 
 @contextmanager
 def roughly() -> Iterator[None]:
-    """Give passes that train nothing the precision of training. It is not for answers."""
+    """Give passes that train nothing the lower precision of training. It is not for answers."""
     before = _is_rough.set(True)
     try:
         yield
@@ -71,7 +72,10 @@ class _Packed:
 
 
 class FrozenLinear(nn.Linear):
-    """With `stays_half` a bfloat16 output is not cast back, for the next layer to undo."""
+    """A frozen linear layer that multiplies through oneDNN, and in bfloat16 as `halving` says.
+
+    With `stays_half`, a bfloat16 output is not cast back, since the next layer would undo that.
+    """
 
     def __init__(self, layer: nn.Linear, halving: Halving, stays_half: bool = False) -> None:
         super().__init__(layer.in_features, layer.out_features, device="meta")
@@ -81,6 +85,7 @@ class FrozenLinear(nn.Linear):
 
     @property
     def is_halved(self) -> bool:
+        """Whether a product would be in bfloat16 just now."""
         is_training = torch.is_grad_enabled() or _is_rough.get()
         return self.halving == "always" or (self.halving == "in training" and is_training)
 

@@ -36,7 +36,7 @@ class WeightFiles:
     is_config_borrowed: bool = False
 
     def beside(self, name: str) -> Path | None:
-        """A further file of the model, which is downloaded only now."""
+        """Return a further file of the model if it has one, and download it only now."""
         return self.place.first(name) if self.place else None
 
 
@@ -74,6 +74,7 @@ def find_weights(model: str, *, weights: bool = True) -> WeightFiles:
 
 
 def is_timm_name(name: str) -> bool:
+    """Whether timm knows a model of this name, with or without a tag for its weights."""
     if "/" in name or ":" in name:
         return False
     import timm  # only here, so that a folder or a hub id is found without torch
@@ -96,11 +97,11 @@ class _Repository:
     def first(self, *names: str) -> Path | None:
         """The cache comes first, so a run that has its files never calls out."""
         cached = [try_to_load_from_cache(self.name, name) for name in names]
-        for found in cached:
-            if isinstance(found, str):
-                return Path(found)
+        for entry in cached:
+            if isinstance(entry, str):
+                return Path(entry)
         # The cache answers None for "not known", and remembers files that do not exist.
-        for name in (name for name, found in zip(names, cached, strict=True) if found is None):
+        for name in (name for name, entry in zip(names, cached, strict=True) if entry is None):
             try:
                 return Path(hf_hub_download(self.name, name))
             except RemoteEntryNotFoundError:
@@ -126,15 +127,15 @@ def _from_files(place: _Folder | _Repository, weights: bool) -> WeightFiles:
     if not weights and config.keys() & {"architecture", "model_type"}:
         return WeightFiles([], config, {})
     names = (*_WEIGHT_FILES, *_OPEN_CLIP_FILES)
-    if (found := place.first(*names)) is None:
+    if (file_path := place.first(*names)) is None:
         raise ScopeError(f"{place.name} holds no weights: expected {' or '.join(names)}.")
     # The hub is asked only if need be, so that a model that is in the cache opens offline.
-    if found.name in _OPEN_CLIP_FILES or isinstance(place, _Folder):
+    if file_path.name in _OPEN_CLIP_FILES or isinstance(place, _Folder):
         config |= _open_clip_config(place)
-    files = [found]
-    if found.suffix == ".json":
+    files = [file_path]
+    if file_path.suffix == ".json":
         files = []
-        for name in _shard_names(found):
+        for name in _shard_names(file_path):
             if (shard := place.first(name)) is None:
                 raise ScopeError(f"{place.name} lacks the weights file {name}.")
             files.append(shard)
@@ -157,8 +158,8 @@ def _shard_names(index: Path) -> list[str]:
 
 
 def _open_clip_config(place: _Folder | _Repository) -> dict[str, Any]:
-    said = _read_json(place.first("open_clip_config.json"))
-    return {OPEN_CLIP: said} if said else {}
+    config = _read_json(place.first("open_clip_config.json"))
+    return {OPEN_CLIP: config} if config else {}
 
 
 def _preprocessor(place: _Folder | _Repository, config: dict[str, Any]) -> dict[str, Any]:
@@ -175,13 +176,14 @@ def _from_timm(name: str, weights: bool) -> WeightFiles:
     names: tuple[str, ...] = ("model.safetensors", "pytorch_model.bin")
     if file := source.get("hf_hub_filename"):
         names = (file.replace("pytorch_model.bin", "model.safetensors"), file)
-    found = _Repository(source["hf_hub_id"]).first(*names)
-    if found is None:
+    file_path = _Repository(source["hf_hub_id"]).first(*names)
+    if file_path is None:
         raise ScopeError(f"{source['hf_hub_id']} holds no weights: expected {' or '.join(names)}.")
-    return WeightFiles([found], config, {})
+    return WeightFiles([file_path], config, {})
 
 
 def timm_config(name: str) -> dict[str, Any]:
+    """Return the config.json that timm would save for a model of this name."""
     import timm
 
     try:

@@ -33,18 +33,21 @@ class Augmentation:
     greyscale_prob: float
     policy: Policy = field(default_factory=Policy)
     colour_freedom: float = 1  # From 0, which keeps the hues, to 1.
-    own: OwnAugmentation | None = None
+    custom: OwnAugmentation | None = None
 
     @classmethod
     def of(cls, settings: AugmentationSettings, images: Images | None = None) -> "Augmentation":
-        """Without `images` that have one class each, a policy that spares colour always does."""
+        """Build a site's augmentation from the settings and its training images.
+
+        A policy that spares colour keeps all hues unless it is given images with one class each.
+        """
         made = cls(
             settings.crop_min_area,
             settings.flip_prob,
             settings.color_jitter,
             settings.greyscale_prob,
             Policy.of(settings),
-            own=OwnAugmentation.of(settings),
+            custom=OwnAugmentation.of(settings),
         )
         if not made.policy.spares_colour:
             return made
@@ -54,6 +57,7 @@ class Augmentation:
 
     @property
     def changes(self) -> list[Change]:
+        """The policy's changes of colour and light that act at this site, in their order."""
         policy, freedom = self.policy, self.colour_freedom
         strengths: list[tuple[Change, float]] = [
             (Stain(policy.stain), policy.stain),
@@ -68,6 +72,7 @@ class Augmentation:
 
     @property
     def turns(self) -> bool:
+        """Whether the crop can turn, or reach past the image's edge."""
         return bool(self.policy.tilt or self.policy.any_turn or self.policy.overhang)
 
     def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
@@ -103,7 +108,7 @@ class Augmentation:
         for change, drawn in zip(changes, rest, strict=True):
             pixels = change.apply(pixels, drawn)
         targets = moved(targets, first) if has_masks else targets
-        return self.own(pixels, targets) if self.own else (pixels, targets)
+        return self.custom(pixels, targets) if self.custom else (pixels, targets)
 
     def _colours(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         jitter, freedom = self.color_jitter, self.colour_freedom
@@ -129,7 +134,7 @@ def moved(masks: Tensor, draws: Tensor) -> Tensor:
 
 
 def augment(raw: Tensor, draws: Tensor) -> Tensor:
-    """The resampling and the colour matrix alone. `draws` end with the lift, or with an angle."""
+    """Apply only the resampling and the colour matrix. `draws` end with the lift or an angle."""
     pixels = _resampled(to_pixels(raw), draws, "bilinear")
     red, green, blue = pixels.mean(dim=(2, 3)).unbind(1)
     lift = draws[:, 13] * (LUMA[0] * red + LUMA[1] * green + LUMA[2] * blue)

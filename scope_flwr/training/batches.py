@@ -13,22 +13,30 @@ import torch
 from torch import Tensor
 
 AHEAD = 3
-MOST_REPEATS = (
-    4  # A rare class is drawn about this much more often at most, or it is learnt by heart.
-)
+# A rare class is drawn about this much more often at most, or it is learnt by heart.
+MOST_REPEATS = 4
 _ALL = slice(None)
 
 
 @dataclass(frozen=True)
 class Images:
-    """Some rows of an array, often memory-mapped, of N × size × size × 3 bytes."""
+    """Some rows of an array, often memory-mapped, of N × size × size × 3 bytes.
 
-    pixels: Any  # an array, or anything else that gives the rows that it is indexed with
+    Attributes:
+        pixels: The array, or anything else that gives the rows that it is indexed with.
+        rows: The rows of `pixels` that these images are.
+        labels: Each image's class, or its findings.
+        file: The file of `pixels`, if they lie in the cache.
+        masks: To segment, an array with the same rows as `pixels`.
+        mask_table: The class of each value in `masks`, if those differ.
+    """
+
+    pixels: Any
     rows: np.ndarray
-    labels: np.ndarray  # each image's class, or its findings
-    file: Path | None = None  # of the pixels, if they lie in the cache
-    masks: np.ndarray | None = None  # with the same rows as the pixels
-    mask_table: np.ndarray | None = None  # each stored value's class, if those differ
+    labels: np.ndarray
+    file: Path | None = None
+    masks: np.ndarray | None = None
+    mask_table: np.ndarray | None = None
 
     @classmethod
     def cached(
@@ -39,23 +47,27 @@ class Images:
         masks: Path | None = None,
         mask_table: np.ndarray | None = None,
     ) -> "Images":
+        """Map the cache's files of pixels and masks into memory."""
         outlines = np.load(masks, mmap_mode="r") if masks else None
         return cls(np.load(file, mmap_mode="r"), rows, labels, file, outlines, mask_table)
 
     def some(self, indices: np.ndarray | slice) -> "Images":
+        """Return the images at these positions, without reading them."""
         return replace(self, rows=self.rows[indices], labels=self.labels[indices])
 
     def chunks(self, size: int) -> Iterator["Images"]:
+        """Yield the images in order, `size` at a time."""
         return (self.some(slice(start, start + size)) for start in range(0, len(self), size))
 
     def targets(self, indices: np.ndarray | slice = _ALL) -> np.ndarray:
+        """Return what training aims at for these positions: their labels, or their masks."""
         if self.masks is None:
             return self.labels[indices]
         masks = np.asarray(self.masks[self.rows[indices]])
         return masks if self.mask_table is None else self.mask_table[masks]
 
     def evenly(self, count: int) -> "Images":
-        """Each class's first image, then each class's second, and so on."""
+        """Return up to `count`: each class's first image, then each class's second, and so on."""
         shuffled = np.random.default_rng(0).permutation(len(self))
         if self.labels.ndim > 1:
             return self.some(shuffled[: max(count, 0)])
@@ -67,6 +79,7 @@ class Images:
         return len(self.rows)
 
     def read(self, indices: np.ndarray | slice = _ALL) -> np.ndarray:
+        """Return the bytes of the images at these positions, as images × size × size × 3."""
         return np.asarray(self.pixels[self.rows[indices]])
 
 
@@ -83,13 +96,13 @@ def epoch_batches(count: int, batch_size: int, rng: np.random.Generator) -> np.n
 def round_batches(
     count: int, batch_size: int, epochs: int, steps: int | None, rng: np.random.Generator
 ) -> np.ndarray:
-    """`steps` batches, or else those of `epochs` passes."""
+    """Return the indices of `steps` batches, or else of `epochs` passes, as steps × batch."""
     passes = -(-steps // -(-count // batch_size)) if steps else epochs
     return np.concatenate([epoch_batches(count, batch_size, rng) for _ in range(passes)])[:steps]
 
 
 def evened_counts(counts: np.ndarray) -> np.ndarray:
-    """The class counts that `even_batches_of` draws by. They add up to the same."""
+    """Return the class counts that `even_batches_of` draws by. Their sum is unchanged."""
     wanted = np.minimum(counts.sum() / np.count_nonzero(counts), MOST_REPEATS * counts)
     return wanted * counts.sum() / wanted.sum()
 
@@ -97,7 +110,7 @@ def evened_counts(counts: np.ndarray) -> np.ndarray:
 def even_batches_of(
     labels: np.ndarray, batch_size: int, steps: int, rng: np.random.Generator
 ) -> np.ndarray:
-    """Steps × batch indices, in which the classes take turns as their `evened_counts` say."""
+    """Return steps × batch indices, in which the classes take turns by their `evened_counts`."""
     size, counts = min(batch_size, len(labels)), evened_counts(np.bincount(labels))
     indices, places = [], []
     for label in np.flatnonzero(counts):
@@ -118,6 +131,7 @@ def in_order(images: Images, batch_size: int, device: torch.device) -> Iterator[
 
 
 def to_pixels(raw: Tensor) -> Tensor:
+    """Turn batch × size × size × 3 bytes into batch × 3 × size × size floats in [0, 1]."""
     return raw.permute(0, 3, 1, 2).float() / 255
 
 

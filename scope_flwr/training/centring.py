@@ -14,7 +14,10 @@ FEWEST_SCORED = 16  # fewer validation images are joined by training images, to 
 
 
 class SiteCentring:
-    """`means` are the sites' common class means of the frozen features. They never change."""
+    """Takes a site's shift out of its features, with the help of its labels.
+
+    `means` are all sites' common class means of the frozen features, and never change.
+    """
 
     def __init__(self, learner: Learner, images: Images, means: np.ndarray) -> None:
         self._learner, self._images, self._means = learner, images, means
@@ -33,7 +36,7 @@ class SiteCentring:
         return features - self._strength * shift
 
     def answers(self, images: Images) -> np.ndarray:
-        """Each image's probabilities, with the shift that the others show taken out."""
+        """Return each image's probabilities, with the shift that the others show taken out."""
         learner = self._learner
         if not len(images):
             return learner.answers(images)
@@ -45,9 +48,10 @@ class SiteCentring:
         return learner.probabilities(centred[: len(images)])
 
     def score(self, images: Images) -> np.ndarray:
+        """Return the right answers and the images of each class, by `answers`."""
         return tally(images.labels, self.answers(images).argmax(axis=1), self._learner.classes)
 
     def measure(self, features: np.ndarray, labels: np.ndarray) -> Arrays:
-        """The `centred_sums` of the loaded model's features."""
+        """Return the `centred_sums` of the loaded model's features."""
         sums = centring.class_sums(features, labels, len(self._means))
         return centring.centred_sums(sums, centring.site_shift(sums, self._means))

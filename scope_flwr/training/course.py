@@ -16,22 +16,38 @@ MOST_FILLING = 1.1
 
 @dataclass(frozen=True)
 class Span:
-    """Steps whose losses and moments are averaged together."""
+    """Steps whose losses and moments are averaged together.
 
-    batches: np.ndarray  # steps × batch indices
-    progress: np.ndarray  # at each step, the share of the run's training that is done
-    with_private: np.ndarray  # at each step, whether the private adapters are in use
-    rng: np.random.Generator  # for the augmentations
+    Attributes:
+        batches: The images' indices, as steps × batch.
+        progress: At each step, the share of the whole run's training that is done.
+        with_private: At each step, whether the private adapters are in use.
+        rng: The generator that the augmentation draws from.
+    """
+
+    batches: np.ndarray
+    progress: np.ndarray
+    with_private: np.ndarray
+    rng: np.random.Generator
 
 
 @dataclass(frozen=True)
 class Course:
+    """Everything that is decided about one site's round before it trains.
+
+    Attributes:
+        spans: The steps, in their order.
+        name: What seeds torch's generators, together with the run's seed.
+        token_keep: The share of each image's patches that it trains on.
+    """
+
     spans: list[Span]
-    name: Name  # it seeds torch's generators
+    name: Name
     token_keep: float = 1
 
     @property
     def steps(self) -> int:
+        """The number of steps in all its spans."""
         return sum(len(span.batches) for span in self.spans)
 
 
@@ -43,7 +59,10 @@ def one_span(
     stretch: tuple[float, float],
     name: Name,
 ) -> Course:
-    """`steps` batches, or else `epochs` passes, over that `stretch` of the rate's schedule."""
+    """Plan `steps` shuffled batches, or else `epochs` passes, over `images` images.
+
+    `stretch` holds the shares of the run's training that are done before and after them.
+    """
     rng = derive_rng(settings.seed, *name)
     batches = round_batches(images, settings.batch_size, epochs, steps, rng)
     progress = stretch[0] + (stretch[1] - stretch[0]) * np.arange(len(batches)) / len(batches)
@@ -53,7 +72,10 @@ def one_span(
 def planned(
     labels: np.ndarray, settings: Settings, steps: int, stretch: tuple[float, float], name: Name
 ) -> Course:
-    """A round of planned steps, over that `stretch` of the rate's schedule."""
+    """Plan the tuned recipe's round, in which the classes take turns in the batches.
+
+    `stretch` holds the shares of the run's training that are done before and after it.
+    """
     rng = derive_rng(settings.seed, *name)
     if settings.balanced_loss:
         batches = even_batches_of(labels, settings.batch_size, steps, rng)
@@ -66,7 +88,7 @@ def planned(
 
 
 def epoch_by_epoch(images: int, settings: Settings, number: int, site: str) -> Course:
-    """SCOPE's round `number`. Each epoch is a span, since DRIFT's moments are the last one's."""
+    """Plan SCOPE's round `number` with a span for each epoch, as DRIFT uses the last one's."""
     epochs = settings.local_epochs or 1
     first, spans = (number - 1) * epochs, []
     # With local_steps, one longer or shorter span takes the place of all the epochs.

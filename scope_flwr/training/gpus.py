@@ -15,13 +15,13 @@ NVIDIA_DRIVER = Path("/dev/nvidiactl")
 
 @functools.cache
 def obstacle() -> str | None:
-    """Why a GPU that is there cannot be used."""
-    with warnings.catch_warnings(record=True) as said:
+    """Return why a GPU that is there cannot be used, or None."""
+    with warnings.catch_warnings(record=True) as raised:
         warnings.simplefilter("always")
         is_available = torch.cuda.is_available()
     if not is_available:
-        if said:  # such as a driver that is too old
-            return str(said[0].message).partition(" (Triggered")[0]
+        if raised:  # such as a driver that is too old
+            return str(raised[0].message).partition(" (Triggered")[0]
         if NVIDIA_DRIVER.exists() and torch.version.cuda is None:
             return f"torch {torch.__version__} is a build without CUDA."
         return None
@@ -39,6 +39,7 @@ def obstacle() -> str | None:
 
 @functools.cache
 def usable_gpus() -> int:
+    """Count the GPUs that torch can use, and warn once of one that it cannot."""
     if cause := obstacle():
         log.warning("Warning: the GPU cannot be used. %s", cause)
         return 0

@@ -12,10 +12,11 @@ WARM_UP_CALLS = 2  # the first calls compile and allocate, which a capture must 
 
 
 class Graphed(Generic[Result]):
-    """`function` must not change its arguments, nor wait for the GPU. A warm-up calls it too.
+    """Captures one call of `function`, and replays it on new inputs of the same shapes.
 
-    Each call overwrites the tensors that the last call returned. So may a call of another graph
-    with the same `pool`.
+    `function` must not change its arguments, nor wait for the GPU. A warm-up calls it too. Each
+    call overwrites the tensors that the last call returned. So may a call of another graph with
+    the same `pool`.
     """
 
     def __init__(
@@ -45,6 +46,7 @@ class Graphed(Generic[Result]):
 
     @property
     def pool(self) -> Any:
+        """Its memory, which another graph can share."""
         return self._graph.pool()
 
     def __call__(self, *inputs: Tensor) -> Result:

@@ -32,6 +32,14 @@ MEASURED_A_CLASS = 8
 
 
 class Learner:
+    """A run's `Network` on its device, with its usual losses and the passes that train nothing.
+
+    Args:
+        settings: The run's settings.
+        classes: The number of classes, findings or kinds of pixel.
+        backbone: What `backbone_of` gives for the settings.
+    """
+
     def __init__(self, settings: Settings, classes: int, backbone: Any) -> None:
         self.settings, self.classes, self.task = settings, classes, TASKS[settings.task]
         self.runtime = choose_runtime(settings.device, settings.precision)
@@ -40,17 +48,18 @@ class Learner:
         self.backbone = backbone
 
     def encode(self, pixels: Tensor) -> Encoding:
+        """Encode batch × 3 × size × size pixels in [0, 1], in the run's precision."""
         with self.runtime.autocast():
             return self.network.encoder(pixels)._replace(pixels=pixels)
 
     def log_prior(self, images: Images, evened: bool = False) -> Tensor:
-        """What the balanced loss adds to the logits, for plain batches or for `evened` ones."""
+        """Return what the balanced loss adds to the logits, for plain or `evened` batches."""
         counts = self.count(images) if self.settings.balanced_loss else np.zeros(self.classes)
         counts = evened_counts(counts) if evened and counts.any() else counts
         return torch.tensor(np.log1p(counts), dtype=torch.float32, device=self.device)
 
     def supervised(self, encoding: Encoding, labels: Tensor, log_prior: Tensor) -> Losses:
-        """The task's loss + λ_aux L_aux, where L_aux balances the experts' load."""
+        """Return the task's losses and λ_aux L_aux, where L_aux balances the experts' load."""
         features, loads = encoding.features, encoding.loads
         balance = features.new_zeros(()) if loads is None else balance_loss(loads)
         (logits,) = self.network.logits(features, encoding.pixels, [self.network.head])
@@ -61,7 +70,7 @@ class Learner:
         return losses | {"balance": self.settings.aux_loss_weight * balance}
 
     def encodings(self, images: Images) -> Iterator[Encoding]:
-        """Of the unaugmented images, batch by batch."""
+        """Encode the unaugmented images, batch by batch."""
         with activity.doing("computing features", len(images)) as progress:
             for pixels in in_order(images, self.settings.test_batch_size, self.device):
                 with torch.no_grad(), explain_out_of_memory("test_batch_size"):
@@ -81,13 +90,14 @@ class Learner:
         )
 
     def features(self, images: Images) -> Tensor:
+        """Return the images' features on the device. The bare backbone's come from the cache."""
         if len(images) and images.file and self.is_bare and not self.settings.is_dense:
             return self._frozen.of(images)
         parts = [encoding.features for encoding in self.encodings(images)]
         return torch.cat(parts) if parts else torch.zeros(0, self.network.width, device=self.device)
 
     def moments(self, images: Images) -> Arrays:
-        """Of each shared block of a ViT."""
+        """Return the mean and variance of each shared block's summary of the images."""
         moments = Moments()
         for encoding in self.encodings(images):
             assert encoding.blocks is not None
@@ -96,59 +106,64 @@ class Learner:
 
     @torch.no_grad()
     def probabilities(self, features: Tensor, raw: np.ndarray | None = None) -> np.ndarray:
-        """A mask's need the images' bytes too."""
+        """Return the head's answers. To segment, `raw` must hold the images' bytes."""
         pixels = None if raw is None else to_pixels(torch.from_numpy(raw).to(self.device))
         return self.network.probabilities(features, pixels).cpu().numpy()
 
     def answers(self, images: Images) -> np.ndarray:
+        """Return the loaded model's probabilities for the images."""
         return self.probabilities(
             self.features(images), images.read() if self.settings.is_dense else None
         )
 
     def count(self, images: Images) -> np.ndarray:
-        """Of each class, as the task counts them."""
+        """Count each class in the images, as the task counts them."""
         parts = (
-            self.task.count(own.targets(), self.classes) for own in images.chunks(self.task.chunk)
+            self.task.count(chunk.targets(), self.classes)
+            for chunk in images.chunks(self.task.chunk)
         )
         return sum(parts, np.zeros(self.task.count_shape(self.classes)))
 
     def sample(self, images: Images, fewest_a_class: int = 1) -> tuple[np.ndarray, np.ndarray]:
-        """The features and labels of enough training images to describe the loaded model."""
+        """Return the features and labels of enough images to describe the loaded model."""
         quarter = min(len(images) // 4, MOST_MEASURED)
         a_class = max(MEASURED_A_CLASS, fewest_a_class)
         some = images.evenly(max(quarter, FEWEST_MEASURED, a_class * self.classes))
-        parts = (pooled(self.features(own).cpu().numpy()) for own in some.chunks(self.task.chunk))
+        parts = (
+            pooled(self.features(chunk).cpu().numpy()) for chunk in some.chunks(self.task.chunk)
+        )
         return np.concatenate(list(parts)), some.labels
 
     def score(self, images: Images) -> np.ndarray:
-        """The task's tally."""
+        """Return the task's tally of the loaded model's answers."""
         parts = (
-            self.task.tally(own.targets(), self.answers(own))
-            for own in images.chunks(self.task.chunk)
+            self.task.tally(chunk.targets(), self.answers(chunk))
+            for chunk in images.chunks(self.task.chunk)
         )
         return sum(parts, np.zeros((2, self.classes), np.int64))
 
     def class_sums(self, images: Images) -> Arrays:
+        """Return each class's number of images and sum of features, for site centring."""
         return self._summed(images, lambda z, y: centring.class_sums(z, y, self.classes))
 
     def head_statistics(
         self, images: Images, class_weights: np.ndarray, shift: np.ndarray | float = 0
     ) -> Arrays:
-        """The sums for the closed-form head, of the features less `shift`."""
+        """Return the sums for the closed-form head, with `shift` taken from the features."""
         some = images.evenly(self.task.setup_images) if self.task.setup_images else images
         with self.as_at_setup():
             sums = self._summed(some, lambda z, y: self.task.head_sums(z - shift, y, class_weights))
         return {name: len(images) / len(some) * array for name, array in sums.items()}
 
     def solved_head(self, images: Images) -> Arrays:
-        """The closed-form head of these images alone."""
+        """Return the closed-form head of these images alone."""
         counts = self.count(images)
         sums = self.head_statistics(images, self.task.head_weights(counts))
         head = self.task.solve([sums], counts, self.settings.head_penalty)
         return dict(zip((HEAD_WEIGHT, HEAD_BIAS), head, strict=True))
 
     def as_at_setup(self) -> AbstractContextManager[None]:
-        """SCOPE's model, and any that centres, sets its head up without its adapters."""
+        """Skip the adapters if the head is set up without them, as in SCOPE and with centring."""
         encoder, is_bare = self.network.frozen, self.settings.traits.model == "adapters"
         return encoder.using([] if is_bare or self.settings.centres else encoder.layout.slots)
 
@@ -161,12 +176,12 @@ class Learner:
 
 
 def pooled(features: np.ndarray) -> np.ndarray:
-    """One row for each image, also of a map of features."""
+    """Return one row for each image, by averaging a map of features over its cells."""
     return features.mean(axis=(1, 2)) if features.ndim > 2 else features
 
 
 def shared_learner(settings: Settings, classes: int, backbone: Any) -> Learner:
-    """Clients take turns with this one, so each must load all its values before using it."""
+    """Return this process's one learner. Clients take turns, so each must load all its values."""
     # A user's part may have been edited since the last run in this process.
     code = extensions.digests({"adapter": settings.adapter}).get("adapter")
     return _cached(settings.replace(output_dir=None), classes, backbone, code)

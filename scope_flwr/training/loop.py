@@ -23,11 +23,17 @@ from scope_flwr.training.step import FastPath, Objective, TrainStep
 
 @dataclass
 class Seen:
-    """What the steps of one span saw."""
+    """What the steps of one span saw.
 
-    losses: dict[str, float] = field(default_factory=dict)  # each term's mean, and their sum's
-    moments: Moments = field(default_factory=Moments)  # of a ViT's shared blocks
-    served: Tensor | None = None  # shared adapters × experts: the tokens that each expert took
+    Attributes:
+        losses: The mean of each term, and under "loss" that of their sum.
+        moments: The moments of a ViT's shared blocks.
+        served: The tokens that each expert took, as shared adapters × experts.
+    """
+
+    losses: dict[str, float] = field(default_factory=dict)
+    moments: Moments = field(default_factory=Moments)
+    served: Tensor | None = None
 
 
 def train(
@@ -44,7 +50,10 @@ def train(
     settings, network = learner.settings, learner.network
     optimizer = Optimizer.of(network, settings, course.steps)
     augmentation = Augmentation.of(settings, images)
-    steps = [TrainStep(learner, own, fast.over(course.steps), augmentation) for own in objectives]
+    steps = [
+        TrainStep(learner, objective, fast.over(course.steps), augmentation)
+        for objective in objectives
+    ]
     network.train_on(course.spans[0].batches.shape[1])
     try:
         with (
@@ -91,6 +100,7 @@ def _train_span(
 
 
 def check_finite(loss: float, tensors: Mapping[str, Tensor], rate: str) -> None:
+    """Raise if training has diverged. `rate` names the setting that the user should lower."""
     finite = torch.stack([tensor.isfinite().all() for tensor in tensors.values()]).all()
     if not (np.isfinite(loss) and finite):
         raise SharedError(

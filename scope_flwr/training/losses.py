@@ -12,6 +12,7 @@ from scope_flwr.config.groups.run import CLASSIFICATION, MULTILABEL, SEGMENTATIO
 
 
 def class_losses(logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
+    """Return the cross-entropy of batch × classes logits."""
     return {"cross_entropy": F.cross_entropy(logits, labels)}
 
 
@@ -20,12 +21,12 @@ def smoothed(labels: Tensor, log_prior: Tensor, share: float) -> Tensor:
 
     An even spread would teach the balanced loss to name a rare class for every image.
     """
-    own = labels[:, None] == torch.arange(len(log_prior), device=labels.device)
-    return (1 - share) * own + share * log_prior.softmax(dim=0)
+    one_hot = labels[:, None] == torch.arange(len(log_prior), device=labels.device)
+    return (1 - share) * one_hot + share * log_prior.softmax(dim=0)
 
 
 def finding_losses(logits: Tensor, targets: Tensor) -> dict[str, Tensor]:
-    """An unknown finding, −1, adds nothing."""
+    """Return the binary cross-entropy over the known findings. An unknown one is −1."""
     known = (targets >= 0).to(logits.dtype)
     total = F.binary_cross_entropy_with_logits(logits, targets * known, known, reduction="sum")
     return {"cross_entropy": total / known.sum().clamp(min=1)}
@@ -64,7 +65,7 @@ def contrastive_loss(
 
 
 def discrepancy(first_logits: Tensor, second_logits: Tensor) -> Tensor:
-    """For each image, or each cell of a map, the mean over classes of |p − q|. It is flat."""
+    """Return the mean over classes of |p − q|, flat over the images or the cells of a map."""
     return (
         (first_logits.softmax(dim=-1) - second_logits.softmax(dim=-1)).abs().mean(dim=-1).flatten()
     )

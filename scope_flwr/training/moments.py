@@ -14,12 +14,14 @@ class Moments:
         self._sums: Tensor | None = None
 
     def add(self, features: Tensor) -> None:
+        """Add a batch of features, as blocks × batch × width."""
         exact = features.detach().double()  # E[x²] − E[x]² cancels badly in float32
         sums = torch.stack([exact.sum(dim=1), exact.square().sum(dim=1)])
         self._sums = sums if self._sums is None else self._sums + sums
         self._count += features.shape[1]
 
     def arrays(self) -> Arrays:
+        """Return "mean" and "var", each as blocks × width."""
         assert self._sums is not None, "no features were added"
         mean, square = self._sums / self._count
         var = (square - mean.square()).clamp_min(0)

@@ -19,7 +19,7 @@ _COEFFICIENTS = (3.4445, -4.7750, 2.0315)  # The authors', which raise small val
 
 
 class Muon(torch.optim.Optimizer):
-    """With Nesterov's momentum, and weight decay as in AdamW."""
+    """Muon with Nesterov's momentum, and with weight decay as in AdamW."""
 
     def __init__(self, groups: Sequence[dict[str, Any]], momentum: float, decay: float) -> None:
         super().__init__(groups, {"lr": 0, "momentum": momentum, "weight_decay": decay})
@@ -44,7 +44,7 @@ class Muon(torch.optim.Optimizer):
 
 
 def as_matrix(tensor: Tensor) -> Tensor:
-    """Experts × rank × width is one matrix, so that the experts move in different directions."""
+    """Flatten a parameter. Stacked experts become one matrix, so that they move apart."""
     return tensor.flatten(0, 1) if tensor.ndim == 3 else tensor.flatten(1)
 
 

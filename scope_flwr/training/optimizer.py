@@ -24,7 +24,7 @@ _NOT_HIDDEN = ("head.", "decoder.out", "router_", "signatures", "rule")
 
 
 class Optimizer:
-    """Starts afresh each round: ELMA renumbers experts, which would strand any momentum."""
+    """A site's optimiser. It starts afresh each round, since ELMA renumbers the experts."""
 
     def __init__(
         self,
@@ -55,7 +55,7 @@ class Optimizer:
 
     @classmethod
     def of(cls, network: Network, settings: Settings, steps: int = 1) -> "Optimizer":
-        """For a round of that many steps."""
+        """Give each of the network's parameters its rate, for a round of that many steps."""
         parameters = dict(network.named_parameters())
         scales = {
             name: settings.head_lr_scale
@@ -76,7 +76,7 @@ class Optimizer:
         return cls(parameters, settings, scales)
 
     def step(self, gradients: Sequence[Tensor | None], progress: float) -> None:
-        """`progress` is the share of the whole run's training that is done, in [0, 1)."""
+        """Take one step. `progress` is the share of the run's training that is done, in [0, 1)."""
         factor = rate_factor(self._settings.lr_policy, progress)
         for parameter, gradient in zip(self._parameters, gradients, strict=True):
             parameter.grad = gradient
@@ -107,6 +107,7 @@ def _relative_rates(model: AdaptedViT) -> dict[str, float]:
 
 
 def rate_factor(policy: str, progress: float) -> float:
+    """Return what `lr_policy` multiplies the rate by, once that share of the run is done."""
     if policy == "step":
         return 0.1 if progress >= 0.8 else 1.0
     if policy == "cosine":

@@ -20,7 +20,7 @@ class OwnAugmentation:
 
     @classmethod
     def of(cls, settings: Any) -> "OwnAugmentation | None":
-        """None for one of our policies."""
+        """Build the user's augmentation, or return None if `augment=` names a policy of ours."""
         if (function := AUGMENTATIONS.built(settings)) is None:
             return None
         if not callable(function):

@@ -23,7 +23,10 @@ MOST_OF_A_GROUP = 8  # images in one pass
 def head_chunks(
     learner: Learner, images: Images, units: Sequence[np.ndarray]
 ) -> Iterator[head.Chunk]:
-    """`units` lists the indices of each image or group. A group weighs as much as one image."""
+    """Yield the features, labels and weights that the private head is solved from.
+
+    `units` lists the indices of each image or group. A group weighs as much as one image.
+    """
     weights = np.zeros(len(images))
     for unit in units:
         weights[unit] = 1 / len(unit)
@@ -53,6 +56,7 @@ class PrivateTraining:
         self._augmentation = Augmentation.of(learner.settings)
 
     def train(self, release: Release, number: int) -> None:
+        """Take the noisy steps of round `number` that `release` accounts for."""
         settings, network = self._learner.settings, self._learner.network
         optimizer, received = (
             Optimizer.of(network, settings, release.steps),
@@ -93,6 +97,7 @@ class PrivateTraining:
             network.eval()
 
     def noisy_mean(self, release: Release) -> Tensor:
+        """Draw a batch, and return its clipped gradients' mean with noise, as one flat vector."""
         total = self.clipped_sum(randomness.poisson_sample(len(self._units), release.rate))
         noise = total.new_tensor(randomness.gaussian(tuple(total.shape)))
         total += release.noise * self._learner.settings.dp_clip * noise
@@ -100,6 +105,7 @@ class PrivateTraining:
         return (total / (release.rate * len(self._units))).float()
 
     def clipped_sum(self, drawn: np.ndarray) -> Tensor:
+        """Add up the gradients of the drawn units, each clipped to the length `dp_clip`."""
         clip = self._learner.settings.dp_clip
         total = torch.zeros_like(self._flat(self._parameters), dtype=torch.float64)
         for index in drawn:

@@ -32,11 +32,20 @@ _opened: dict[Hashable, Any] = {}
 
 @dataclass(frozen=True)
 class Runtime:
+    """Where a process computes, and in which precision.
+
+    Attributes:
+        device: A GPU or the CPU.
+        dtype: The type that passes are computed in.
+        halving: When a CPU computes the frozen products, and only those, in bfloat16.
+    """
+
     device: torch.device
     dtype: torch.dtype
-    halving: products.Halving = "never"  # of the frozen products alone, on a CPU
+    halving: products.Halving = "never"
 
     def autocast(self) -> AbstractContextManager[Any]:
+        """Return a context in which passes are computed in `dtype`."""
         # The cast cache would hand a CUDA graph tensors that are freed after the capture.
         return torch.autocast(
             "cuda" if self.device.type == "cuda" else "cpu",
@@ -48,6 +57,7 @@ class Runtime:
 
 @functools.cache
 def choose_runtime(device: str = "auto", precision: str = "auto") -> Runtime:
+    """Return what the settings `device` and `precision` mean on this machine."""
     if device not in ("auto", "cpu", "cuda"):
         raise ScopeError(f"device must be auto, cpu or cuda, not '{device}'.")
     if device == "cuda" and not usable_gpus():
@@ -68,7 +78,7 @@ def choose_runtime(device: str = "auto", precision: str = "auto") -> Runtime:
 
 
 def for_answers(settings: Settings, fast: bool = False) -> Settings:
-    """A finished model answers in float32 on a GPU, whatever it was trained in, unless `fast`."""
+    """Set the precision for a finished model: float32 however it was trained, unless `fast`."""
     if fast:
         return settings.replace(precision="fast")
     on_gpu = choose_runtime(settings.device, "auto").device.type == "cuda"
@@ -76,7 +86,7 @@ def for_answers(settings: Settings, fast: bool = False) -> Settings:
 
 
 def should_compile(choice: str, runtime: Runtime, work: int) -> bool:
-    """`work` is the images × tokens × width × depth that this process will train on."""
+    """Whether to compile, for a process that trains on `work` images × tokens × width × depth."""
     on_gpu = runtime.device.type == "cuda"
     if choice == "never" or (choice == "auto" and not (on_gpu and work >= COMPILE_REPAID_AT)):
         return False
@@ -140,11 +150,12 @@ def forget_backbone() -> None:
 
 @functools.cache
 def say_once(message: str) -> None:
+    """Log a warning, unless this process has logged the same one before."""
     log.warning(message)
 
 
 def gpu_failure() -> str | None:
-    """After an illegal address or an ECC error, every later CUDA call of a process raises."""
+    """Return the error that has left this process's GPU unusable, as an ECC error does, or None."""
     if not torch.cuda.is_initialized():
         return None
     try:
@@ -155,11 +166,12 @@ def gpu_failure() -> str | None:
 
 
 def first_line(error: Exception) -> str:
+    """Return the first line of an error's text, without its full stop."""
     return str(error).strip().partition("\n")[0].rstrip(".")
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Only torch's own allocator raises a type for it."""
+    """Whether the error is a lack of memory. Only torch's own allocator has a type for that."""
     signs = ("can't allocate memory", "out of memory", "_ALLOC_FAILED")
     typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
     return typed or any(sign in str(error) for sign in signs)

@@ -10,6 +10,8 @@ from scope_flwr.config.groups import ServerTrainingSettings
 
 
 class ServerOptimizer:
+    """AdamW or SGD on named parameters, which goes on from what an earlier one's `state` gave."""
+
     def __init__(
         self,
         parameters: Mapping[str, Tensor],
@@ -40,15 +42,18 @@ class ServerOptimizer:
     def of(
         cls, parameters: Mapping[str, Tensor], state: Arrays, settings: ServerTrainingSettings
     ) -> "ServerOptimizer":
+        """Build the one that the `server_*` settings describe."""
         rest = (settings.server_lr, settings.server_momentum, settings.server_weight_decay)
         return cls(parameters, state, settings.server_optimizer, *rest)
 
     def descend(self, loss: Tensor) -> None:
+        """Take one step down a loss."""
         self._optimizer.zero_grad()
         loss.backward(inputs=list(self._parameters.values()))
         self._optimizer.step()
 
     def follow(self, gradients: Arrays) -> None:
+        """Take one step against gradients that are given by the parameters' names."""
         for name, parameter in self._parameters.items():
             parameter.grad = torch.tensor(
                 gradients[name], dtype=parameter.dtype, device=parameter.device
@@ -56,6 +61,7 @@ class ServerOptimizer:
         self._optimizer.step()
 
     def state(self) -> Arrays:
+        """Return its momentum and step counts, for the checkpoint."""
         return {
             f"{name}@{field}": value.cpu().numpy().copy()
             for name, parameter in self._parameters.items()

@@ -24,8 +24,15 @@ GRAPH_REPAID_AT = 16
 
 
 class Batch(NamedTuple):
-    pixels: Tensor  # batch × 3 × size × size, augmented, in [0, 1]
-    labels: Tensor  # or findings, or masks
+    """One step's augmented images.
+
+    Attributes:
+        pixels: Floats in [0, 1], as batch × 3 × size × size.
+        labels: Each image's class, its findings or its mask.
+    """
+
+    pixels: Tensor
+    labels: Tensor
 
 
 class Scored(NamedTuple):
@@ -39,20 +46,31 @@ Objective = Callable[[Batch], Scored]
 
 
 class StepResult(NamedTuple):
-    losses: Losses  # with their sum as "loss"
-    gradients: tuple[Tensor | None, ...]  # in the order of the network's parameters
-    blocks: Tensor | None  # shared blocks × batch × width
-    served: Tensor | None  # shared adapters × experts
+    """What one step gives.
+
+    Attributes:
+        losses: Each term, and their sum as "loss".
+        gradients: In the order of the network's parameters.
+        blocks: A ViT's summaries, as shared blocks × batch × width.
+        served: The tokens that each expert took, as shared adapters × experts.
+    """
+
+    losses: Losses
+    gradients: tuple[Tensor | None, ...]
+    blocks: Tensor | None
+    served: Tensor | None
 
 
 @dataclass(frozen=True)
 class FastPath:
+    """Whether steps run through torch.compile, and whether they are replayed as CUDA graphs."""
+
     compiles: bool = False
     graphs: bool = False
 
     @classmethod
     def of(cls, learner: Learner, images: int) -> "FastPath":
-        """For a process that will train on `images` images in all."""
+        """Choose for a process that will train on `images` images in all."""
         settings, work = learner.settings, images * learner.network.encoder.work
         on_gpu = learner.device.type == "cuda"
         return cls(
@@ -61,11 +79,15 @@ class FastPath:
         )
 
     def over(self, steps: int) -> "FastPath":
+        """Leave the graphs out if a round of that many steps would not repay their capture."""
         return replace(self, graphs=self.graphs and steps >= GRAPH_REPAID_AT)
 
 
 class TrainStep:
-    """Serves one round of one client, since a graph keeps the tensors that it was captured with."""
+    """Computes a batch's losses and gradients, by the fast path where that works.
+
+    It serves one round of one client, since a graph keeps the tensors that it was captured with.
+    """
 
     def __init__(
         self,
@@ -78,11 +100,14 @@ class TrainStep:
         self._augmentation = augmentation or Augmentation.of(learner.settings)
         self._parameters = list(learner.network.parameters())
         # A graph would replay whatever a user's augmentation drew on the host the first time.
-        self._compiles, self._captures = fast.compiles, fast.graphs and not self._augmentation.own
+        self._compiles, self._captures = (
+            fast.compiles,
+            fast.graphs and not self._augmentation.custom,
+        )
         self._graphs: dict[bool, Graphed[StepResult]] = {}
 
     def __call__(self, *inputs: Tensor, private: bool) -> StepResult:
-        """Takes the images' bytes, the augmentation's draws and the labels.
+        """Take the images' bytes, the augmentation's draws and the labels, and give the gradients.
 
         `private=False` skips the private adapters, as a site that took no part does.
         """
@@ -161,5 +186,5 @@ class TrainStep:
 def _check_terms(losses: Losses) -> None:
     for name, term in losses.items():
         if not isinstance(term, Tensor) or term.ndim:
-            found = tuple(term.shape) if isinstance(term, Tensor) else type(term).__name__
-            raise SharedError(f"The loss '{name}' must be a tensor of one number, not {found}.")
+            given = tuple(term.shape) if isinstance(term, Tensor) else type(term).__name__
+            raise SharedError(f"The loss '{name}' must be a tensor of one number, not {given}.")

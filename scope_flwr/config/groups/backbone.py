@@ -1,4 +1,4 @@
-"""Facts about a pretrained ViT that its files may not state."""
+"""Facts about a pretrained backbone that its files may not state."""
 
 from dataclasses import dataclass
 
@@ -46,8 +46,7 @@ class BackboneSettings(Group):
     )
     backbone_guesses: bool = setting(
         False,
-        "Guess what the files do not state, and read no OpenCLIP config. Runs and models of "
-        "releases 0.1.0 and 0.2.0 get this by themselves",
+        "Guess the facts that the files do not state, and read no OpenCLIP config",
     )
     backbone_reading: str = setting(
         "own",

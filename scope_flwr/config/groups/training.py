@@ -53,7 +53,9 @@ class TrainingSettings(Group):
     )
     lr: float = setting(BY_RECIPE, "The learning rate", above=0, read_if=trains)
     relative_lr: bool = setting(
-        BY_RECIPE, "Scale the experts' rate by the size of the frozen weights", read_if=trains
+        BY_RECIPE,
+        "Scale the rate of experts and of LoRA by the size of the frozen weights",
+        read_if=lambda s: trains(s) and s.adapter != "norms",
     )
     head_lr_scale: float = setting(
         BY_RECIPE, "The head's rate, as a multiple of `lr`", at_least=0, read_if=trains
@@ -90,6 +92,7 @@ class TrainingSettings(Group):
 
     @property
     def plans_steps(self) -> bool:
+        """Whether a round's steps follow from the site's images, with no epochs or steps given."""
         return not (self.local_epochs or self.local_steps)
 
 

@@ -33,7 +33,10 @@ class _Misfit(ScopeError):
 def filled_vit(
     config: dict[str, Any], state: State, image_size: int, findings: Findings, resize_as: str | None
 ) -> Any:
-    """`resize_as` is Transformers' kind of model, or None to resize positions as timm does."""
+    """Build the ViT and load `state` into it, with its positions resized to `image_size`.
+
+    `resize_as` is Transformers' kind of model, or None to resize the positions as timm does.
+    """
 
     def attempt(changes: dict[str, Any]) -> Any:
         vit = empty_vit(config, state, image_size, findings, changes)
@@ -60,7 +63,7 @@ def empty_vit(
     findings: Findings,
     changes: dict[str, Any] | None = None,
 ) -> Any:
-    """With no values yet, and so on torch's meta device unless it has tables to compute."""
+    """Build the ViT without values, on torch's meta device unless it has tables to compute."""
     facts = findings.facts
     build: Any = VisionTransformer
     try:
@@ -74,9 +77,9 @@ def empty_vit(
         else:
             arguments = _bare(state, findings)
     except KeyError as error:
-        found = f" {contents(state)}" if state else ""
+        listing = f" {contents(state)}" if state else ""
         raise ScopeError(
-            f"It is not a complete ViT: {error} is missing.{found} If it is one of timm's, with "
+            f"It is not a complete ViT: {error} is missing.{listing} If it is one of timm's, with "
             "rotary positions for instance, name that with backbone_architecture."
         ) from None
     stated = {"num_heads": facts.heads, "act_layer": facts.activation}
@@ -108,17 +111,19 @@ def _bare(state: State, findings: Findings) -> dict[str, Any]:
     """With no config, all that the shapes do not give is assumed."""
     if any("rope" in name or name.endswith("q_bias") for name in state):
         raise KeyError("config.json")
-    found = shapes.arguments(state)
-    width, facts = found["embed_dim"], findings.facts
+    options = shapes.arguments(state)
+    width, facts = options["embed_dim"], findings.facts
     heads = first = max(width // 64, 1)
     if not facts.as_first_release and (heads := shapes.usual_heads(width)) != first:
         findings.marks["heads"] = heads
-    if found["global_pool"] == "avg":
+    if options["global_pool"] == "avg":
         findings.assume("pooling", "mean")
-    eps = findings.assume("norm_eps", 1e-5 if found["pre_norm"] else 1e-6)
-    return found | {
+    eps = findings.assume("norm_eps", 1e-5 if options["pre_norm"] else 1e-6)
+    return options | {
         "num_heads": findings.assume("heads", heads),
-        "act_layer": findings.assume("activation", "gelu" if found["mlp_layer"] is Mlp else "silu"),
+        "act_layer": findings.assume(
+            "activation", "gelu" if options["mlp_layer"] is Mlp else "silu"
+        ),
         "norm_layer": functools.partial(nn.LayerNorm, eps=eps),
     }
 
@@ -126,18 +131,18 @@ def _bare(state: State, findings: Findings) -> dict[str, Any]:
 def _corrections(config: dict[str, Any], state: State, findings: Findings) -> dict[str, Any]:
     """Some publishers name the nearest architecture, and leave the rest to their users' code."""
     try:
-        found = shapes.arguments(state)
+        options = shapes.arguments(state)
     except (KeyError, ValueError):
         return {}
     named = empty_vit(config, state, 224, Findings(findings.facts))
-    if found["embed_dim"] != named.embed_dim:
-        found["num_heads"] = findings.assume("heads", shapes.usual_heads(found["embed_dim"]))
-    elif found["depth"] < len(named.blocks) and OPEN_CLIP not in config:
+    if options["embed_dim"] != named.embed_dim:
+        options["num_heads"] = findings.assume("heads", shapes.usual_heads(options["embed_dim"]))
+    elif options["depth"] < len(named.blocks) and OPEN_CLIP not in config:
         # More likely a damaged file. OpenCLIP's config has no place for the depth of timm's ViT.
-        del found["depth"]
-    if found["mlp_layer"] is not Mlp and type(named.blocks[0].mlp) is Mlp:
-        found["act_layer"] = findings.assume("activation", "silu")
-    return found
+        del options["depth"]
+    if options["mlp_layer"] is not Mlp and type(named.blocks[0].mlp) is Mlp:
+        options["act_layer"] = findings.assume("activation", "silu")
+    return options
 
 
 def _check_structure(vit: Any) -> None:

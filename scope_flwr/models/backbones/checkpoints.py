@@ -29,20 +29,28 @@ _MAX_DEPTH = 8
 
 @dataclass(frozen=True)
 class Stored:
-    """A ViT's tensors, under the names that its own library gives them."""
+    """A ViT's tensors as a checkpoint holds them, under the names that its library gives them.
+
+    Attributes:
+        state: The ViT's tensors.
+        key: The prefix under which they lie in the file.
+        everything: All of the file's tensors.
+        arguments: The training script's arguments, if it saved them.
+    """
 
     state: State
-    key: str  # where in the file they lie
+    key: str
     everything: State
-    arguments: dict[str, Any]  # of the training script, if it saved them
+    arguments: dict[str, Any]
 
     @property
     def is_self_supervised(self) -> bool:
+        """Whether the file looks like one that DINO, MoCo or MAE saved."""
         taught = any(word in self.key.split(".") for word in (*_TEACHERS, "student"))
         return taught or "decoder_embed.weight" in self.state
 
     def beside(self, *towers: str) -> State | None:
-        """The tensors of the whole model, if the ViT is its part with one of these names."""
+        """Return the whole model's tensors, if the ViT is its part with one of these names."""
         for tower in towers:
             if f".{self.key}".endswith(f".{tower}."):
                 return _under(self.everything, self.key.removesuffix(f"{tower}."))
@@ -60,11 +68,13 @@ class _Inert:
 
 
 def read_weights(files: list[Path]) -> State:
+    """Return the files' tensors, without the prefixes that training wrappers add."""
     everything, _ = _read(files)
     return _under(everything, _wrapping(everything))
 
 
 def find_vit(files: list[Path], findings: Findings) -> Stored:
+    """Read the files and find the ViT in them. If there are several, `backbone_key` decides."""
     everything, arguments = _read(files)
     if not everything:
         raise ScopeError(
@@ -85,7 +95,7 @@ def find_vit(files: list[Path], findings: Findings) -> Stored:
 
 
 def contents(state: State) -> str:
-    """The names in a file, shortened for a message."""
+    """Return a sentence that lists how the tensors' names start, for a message."""
     starts = list(dict.fromkeys(".".join(name.split(".")[:3]) for name in state))
     more = ", …" if len(starts) > 12 else "."
     return f"Its tensors' names start with {', '.join(starts[:12])}{more}"

@@ -11,7 +11,7 @@ Value = TypeVar("Value")
 
 @dataclass(frozen=True)
 class Facts:
-    """The `backbone_*` settings. One that is given wins over the checkpoint."""
+    """The `backbone_*` settings, without their prefix. One that is given wins over the files."""
 
     architecture: str | None = None
     key: str | None = None
@@ -26,17 +26,23 @@ class Facts:
 
     @classmethod
     def of(cls, settings: Settings) -> "Facts":
+        """Take them from a run's settings."""
         return cls(**{one.name: getattr(settings, f"backbone_{one.name}") for one in fields(cls)})
 
     @property
     def as_first_release(self) -> bool:
-        """It read every ViT's class token, with no projection, and took no hints."""
+        """Whether to read as release 0.1.0 did: always the class token, and no projection."""
         return self.reading == "first_release"
 
 
 @dataclass
 class Findings:
-    """What one load has found out."""
+    """What loading one backbone had to assume, and what it should warn of.
+
+    Attributes:
+        facts: What the user has stated.
+        assumed: The guesses for the facts that neither the user nor the files state.
+    """
 
     facts: Facts
     assumed: dict[str, Any] = field(default_factory=dict)
@@ -45,7 +51,7 @@ class Findings:
     marks: dict[str, Any] = field(default_factory=dict)
 
     def assume(self, fact: str, guess: Value) -> Value:
-        """The user's value, or else the guess, so that one refusal can name all that is missing."""
+        """Return the user's value or else note the guess, so that one refusal names them all."""
         stated = getattr(self.facts, fact)
         if stated is None:
             self.assumed[fact] = guess
@@ -61,6 +67,7 @@ class Findings:
             )
 
     def messages(self) -> list[str]:
+        """Return the warnings for a load that has succeeded."""
         if not self.assumed:
             return self.warnings
         return [

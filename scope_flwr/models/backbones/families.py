@@ -13,29 +13,31 @@ class PooledViT:
     can_drop_tokens = True
 
     def embed(self, vit: Any, pixels: Tensor) -> Tensor:
+        """Turn normalised pixels into batch × tokens × width."""
         return vit.norm_pre(vit._pos_embed(vit.patch_embed(pixels)))
 
     def run_block(self, block: Any, tokens: Tensor) -> Tensor:
+        """Run the tokens through one block."""
         return block(tokens)
 
     def run_last_block(self, block: Any, tokens: Tensor) -> Tensor:
-        """It may give only the tokens that `summary` and `pool` read."""
+        """Run the last block, and return at least the tokens that `summary` and `pool` read."""
         return self.run_block(block, tokens)
 
     def summary(self, tokens: Tensor) -> Tensor:
-        """One vector an image of a block's output, for DRIFT and L-TTA."""
+        """Reduce a block's output to one vector for each image, for DRIFT and L-TTA."""
         return tokens.mean(dim=1)
 
     def pool(self, vit: Any, tokens: Tensor) -> Tensor:
-        """The feature that the head reads, from the last block's output."""
+        """Return the features that the head reads, from the last block's output."""
         return vit.forward_head(vit.norm(tokens))
 
 
 class ClassTokenViT(PooledViT):
-    """The same, with its class token as the feature. `vit.head` is its projection, if any."""
+    """A ViT whose feature is its class token. `vit.head` is its projection, if it has one."""
 
     def run_last_block(self, block: Any, tokens: Tensor) -> Tensor:
-        """The other tokens only supply keys and values, which saves three quarters of it."""
+        """Compute only the class token, which saves three quarters of the block's work."""
         attention = block.attn
         qkv = attention.qkv(block.norm1(tokens)).unflatten(2, (3, attention.num_heads, -1))
         q, k, v = (part.transpose(1, 2) for part in qkv.unbind(2))
@@ -68,6 +70,7 @@ class RotaryViT(PooledViT):
 
 
 def family_of(vit: Any) -> PooledViT:
+    """Return the family that a timm model belongs to."""
     if isinstance(vit, Eva):
         return RotaryViT()
     return ClassTokenViT() if vit.global_pool == "token" else PooledViT()

@@ -12,6 +12,7 @@ _FEWEST_PATCHES = 4  # a side, for the DINO family, which is trained on small cr
 
 
 def check_multiple(vit: Any) -> None:
+    """Raise unless the image size is a whole number of the ViT's patches."""
     image_size, patch = vit.patch_embed.img_size[0], vit.patch_embed.patch_size[0]
     if image_size % patch:
         below = max(image_size // patch, 1) * patch
@@ -22,24 +23,27 @@ def check_multiple(vit: Any) -> None:
 
 
 def size_warning(vit: Any, config: dict[str, Any], stored: State) -> str | None:
-    """`stored` has the positions as they were before they were resized."""
+    """Return a warning if the image size is far from the one that the ViT was trained at.
+
+    `stored` has the positions as they were before they were resized.
+    """
     size, patch = vit.patch_embed.img_size[0], vit.patch_embed.patch_size[0]
     if "pos_embed" in stored:
         leading = 0 if vit.no_embed_class else vit.num_prefix_tokens
-        own = patch * math.isqrt(stored["pos_embed"].shape[1] - leading)
+        trained_at = patch * math.isqrt(stored["pos_embed"].shape[1] - leading)
     elif sizes := timm_format.stated(config).get("input_size"):
-        own = sizes[-1]
+        trained_at = sizes[-1]
     else:
         return None
     name = str(config.get("architecture") or config.get("model_type") or "")
     with_text = "clip" in name or "siglip" in name or "attn_pool.latent" in stored
     with_text = with_text or "norm_pre.weight" in stored
-    low, high = (math.ceil(share * own) for share in (_WITH_TEXT if with_text else _USUAL))
+    low, high = (math.ceil(share * trained_at) for share in (_WITH_TEXT if with_text else _USUAL))
     if "dino" in name or (not name and "blocks.0.ls1.gamma" in stored):
         low = min(low, _FEWEST_PATCHES * patch)
     if low <= size <= high:
         return None
     return (
-        f"image_size={size} is far from the {own} px that it was trained at, so its features may "
-        f"be much worse. Keep from {low} to {high}, or choose another model."
+        f"image_size={size} is far from the {trained_at} px that it was trained at, so its "
+        f"features may be much worse. Keep from {low} to {high}, or choose another model."
     )

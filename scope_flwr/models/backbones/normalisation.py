@@ -20,10 +20,11 @@ NAMED: dict[str, Normalisation] = {
 def normalisation(
     files: WeightFiles, state: State, self_supervised: bool, findings: Findings
 ) -> Normalisation:
-    found = _stated(files)
-    if found and findings.facts.normalisation is None and not files.is_config_borrowed:
-        return found
-    likely = found or _usual(files, state, self_supervised)
+    """Return the mean and deviation that the user or the files state, or else a noted guess."""
+    stated = _stated(files)
+    if stated and findings.facts.normalisation is None and not files.is_config_borrowed:
+        return stated
+    likely = stated or _usual(files, state, self_supervised)
     text = findings.assume("normalisation", as_text(likely))
     if text in NAMED:
         return NAMED[text]
@@ -34,19 +35,21 @@ def normalisation(
 
 
 def as_text(values: Normalisation) -> str:
-    """As `backbone_normalisation` takes them."""
+    """Write a mean and a deviation as `backbone_normalisation` takes them."""
     return "/".join("+".join(map(str, part)) for part in values)
 
 
 def _stated(files: WeightFiles) -> Normalisation | None:
     if not files.preprocessor.get("do_normalize", True) and "image_mean" in files.preprocessor:
         return (0.0, 0.0, 0.0), (1.0, 1.0, 1.0)
-    for said, keys in (
+    for config, keys in (
         (files.preprocessor, ("image_mean", "image_std")),
         (timm_format.stated(files.config), ("mean", "std")),
     ):
-        if all(key in said for key in keys):
-            mean, std = (said[k] if isinstance(said[k], list | tuple) else [said[k]] for k in keys)
+        if all(key in config for key in keys):
+            mean, std = (
+                config[k] if isinstance(config[k], list | tuple) else [config[k]] for k in keys
+            )
             return tuple(mean) * (3 // len(mean)), tuple(std) * (3 // len(std))
     return None
 

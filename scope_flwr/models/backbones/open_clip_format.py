@@ -18,31 +18,33 @@ def applied(files: WeightFiles, facts: Facts) -> tuple[WeightFiles, Facts]:
 
     A key that the tower's config leaves out has the default of OpenCLIP's `CLIPVisionCfg`.
     """
-    said = files.config[OPEN_CLIP]
-    model = said.get("model_cfg", said)  # the configs that OpenCLIP ships have no outer level
+    described = files.config[OPEN_CLIP]
+    model = described.get(
+        "model_cfg", described
+    )  # the configs that OpenCLIP ships have no outer level
     if not isinstance(tower := model.get("vision_cfg"), dict):
         raise ScopeError("Its open_clip_config.json has no vision_cfg.")
     if tower.get("attentional_pool") or tower.get("timm_pool") in ("abs_attn", "rot_attn"):
         raise ScopeError("Its image tower ends in a kind of attention pooling that is not read.")
-    pixels = said.get("preprocess_cfg") or {}
+    pixels = described.get("preprocess_cfg") or {}
     config: dict[str, Any] = {
-        OPEN_CLIP: said,
+        OPEN_CLIP: described,
         "pretrained_cfg": {key: pixels[key] for key in ("mean", "std") if pixels.get(key)},
     }
     if name := tower.get("timm_model_name"):
         config |= {"architecture": name.partition(".")[0], "model_args": _timm_arguments(tower)}
         stated = _timm_facts(tower, facts)
     else:
-        stated = _own_facts(tower, bool(model.get("quick_gelu")))
-    unsaid = {fact: value for fact, value in stated.items() if getattr(facts, fact) is None}
+        stated = _native_facts(tower, bool(model.get("quick_gelu")))
+    unstated = {fact: value for fact, value in stated.items() if getattr(facts, fact) is None}
     files = dataclasses.replace(files, config=config, preprocessor={})
-    return files, dataclasses.replace(facts, **unsaid)
+    return files, dataclasses.replace(facts, **unstated)
 
 
 def finished(state: State, config: dict[str, Any]) -> State:
     """Finish what timm's renaming of OpenCLIP's own ViT leaves undone."""
-    said = config[OPEN_CLIP]
-    tower = said.get("model_cfg", said)["vision_cfg"]
+    described = config[OPEN_CLIP]
+    tower = described.get("model_cfg", described)["vision_cfg"]
     if tower.get("timm_model_name"):
         return state
     state = dict(state)
@@ -76,7 +78,7 @@ def _timm_facts(tower: dict[str, Any], facts: Facts) -> dict[str, Any]:
     }
 
 
-def _own_facts(tower: dict[str, Any], quick_gelu: bool) -> dict[str, Any]:
+def _native_facts(tower: dict[str, Any], quick_gelu: bool) -> dict[str, Any]:
     is_tanh = (tower.get("act_kwargs") or {}).get("approximate") == "tanh"
     return {
         "heads": tower.get("width", 768) // tower.get("head_width", 64),

@@ -14,8 +14,8 @@ def prepare(vit: Any) -> None:
     side = vit.patch_embed.img_size[0]
     _, table = vit._pos_embed(vit.patch_embed(torch.zeros(1, 3, side, side)))
     for number, block in enumerate(vit.blocks):
-        own = table[number] if getattr(vit, "rope_mixed", False) else table
-        block.register_buffer("rotations", own, persistent=False)
+        rotations = table[number] if getattr(vit, "rope_mixed", False) else table
+        block.register_buffer("rotations", rotations, persistent=False)
         _join_qkv(block.attn)
 
 

@@ -12,7 +12,7 @@ _HEADS_BY_WIDTH = {1152: 16, 1280: 16, 1408: 16, 1664: 16}
 
 
 def arguments(state: State) -> dict[str, Any]:
-    """VisionTransformer's arguments. A KeyError names a tensor that every plain ViT has."""
+    """Return VisionTransformer's arguments. A KeyError names a tensor that every plain ViT has."""
     width, _, patch, _ = state["patch_embed.proj.weight"].shape
     has_class_token = "cls_token" in state
     registers = state["reg_token"].shape[1] if "reg_token" in state else 0
@@ -44,9 +44,10 @@ def arguments(state: State) -> dict[str, Any]:
 
 
 def ratio(hidden: int, width: int) -> float:
-    """timm rounds width × ratio down, so this aims half a unit high."""
+    """Return the MLP's ratio. timm rounds width × ratio down, so this aims half a unit high."""
     return (hidden + 0.5) / width
 
 
 def usual_heads(width: int) -> int:
+    """Return the number of attention heads that ViTs of this width usually have."""
     return _HEADS_BY_WIDTH.get(width, max(width // 64, 1))

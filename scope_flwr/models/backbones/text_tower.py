@@ -23,7 +23,7 @@ _BATCH = 16
 
 
 class TextTower:
-    """It reads nothing until it is asked, so a site never loads it or its tokenizer."""
+    """The text half of a backbone. It reads nothing until asked, so a site never loads it."""
 
     def __init__(self, files: WeightFiles) -> None:
         self._files = files
@@ -32,6 +32,7 @@ class TextTower:
         self._scale = 0.0
 
     def has_tokenizer(self) -> bool:
+        """Whether a tokenizer.json lies beside the weights."""
         return self._files.beside("tokenizer.json") is not None
 
     def check(self) -> None:
@@ -41,29 +42,29 @@ class TextTower:
             self._pad_token()
 
     def class_weights(self, sentences: Sequence[Sequence[str]]) -> np.ndarray:
-        """Classes × width, for a feature of length 1. Each class's sentences are averaged."""
-        if new := sorted({one for own in sentences for one in own} - self._known.keys()):
+        """Return classes × width, for features of length 1. Each class's sentences are averaged."""
+        if new := sorted({one for part in sentences for one in part} - self._known.keys()):
             self._known |= zip(new, self._embed(new), strict=True)
-        means = [torch.stack([self._known[one] for one in own]).mean(dim=0) for own in sentences]
+        means = [torch.stack([self._known[one] for one in part]).mean(dim=0) for part in sentences]
         return (self._scale * F.normalize(torch.stack(means))).numpy()
 
     @torch.no_grad()
     def _embed(self, sentences: list[str]) -> Tensor:
         state = read_weights(self._files.weights)
-        said = transformers_format.tower(self._files.config, "text")
+        config = transformers_format.tower(self._files.config, "text")
         try:
             self._scale = float(state["logit_scale"].float().exp())
-            tower = _Tower(state, said, self._is_clip)
+            tower = _Tower(state, config, self._is_clip)
         except (KeyError, RuntimeError) as error:
             cause = " ".join(str(error).split())[:400]
             raise ScopeError(f"The text tower's weights do not fit its config: {cause}") from None
         tokens, lengths = self._tokens(sentences, len(tower.positions))
         if tokens.max() >= len(tower.table):
             raise ScopeError("The backbone's tokenizer.json has more tokens than its text tower.")
-        found = torch.cat(list(map(tower, tokens.split(_BATCH), lengths.split(_BATCH))))
-        if not found.isfinite().all():
+        embedded = torch.cat(list(map(tower, tokens.split(_BATCH), lengths.split(_BATCH))))
+        if not embedded.isfinite().all():
             raise ScopeError("The text tower's weights hold NaN or infinity.")
-        return F.normalize(found)
+        return F.normalize(embedded)
 
     def _tokens(self, sentences: list[str], room: int) -> tuple[Tensor, Tensor]:
         # All were trained on lower case, which SigLIP 2's tokenizer.json does not see to.
@@ -112,24 +113,24 @@ class TextTower:
 class _Tower(nn.Module):
     """Transformers' text model, built from timm's blocks."""
 
-    def __init__(self, state: State, said: dict[str, Any], is_clip: bool) -> None:
+    def __init__(self, state: State, config: dict[str, Any], is_clip: bool) -> None:
         super().__init__()
         self.is_clip, self.table = is_clip, state[TOKEN_TABLE]
-        own = {
+        tensors = {
             name.removeprefix("text_model."): tensor.float()
             for name, tensor in state.items()
             if name.startswith("text_model.") and name != TOKEN_TABLE
         }
-        self.positions = own.pop("embeddings.position_embedding.weight")
-        self.weight = state["text_projection.weight"].float() if is_clip else own["head.weight"]
-        self.bias = None if is_clip else own["head.bias"]
-        arguments, width = transformers_format.block_arguments(said), said["hidden_size"]
+        self.positions = tensors.pop("embeddings.position_embedding.weight")
+        self.weight = state["text_projection.weight"].float() if is_clip else tensors["head.weight"]
+        self.bias = None if is_clip else tensors["head.bias"]
+        arguments, width = transformers_format.block_arguments(config), config["hidden_size"]
         arguments["act_layer"] = get_act_layer(arguments["act_layer"])
         with torch.device("meta"):
-            depth = range(said["num_hidden_layers"])
+            depth = range(config["num_hidden_layers"])
             self.blocks = nn.ModuleList(Block(width, **arguments) for _ in depth)
             self.final_layer_norm = arguments["norm_layer"](width)
-        self.load_state_dict(transformers_format.to_timm_names(own), assign=True)
+        self.load_state_dict(transformers_format.to_timm_names(tensors), assign=True)
 
     def forward(self, tokens: Tensor, lengths: Tensor) -> Tensor:
         count = tokens.shape[1]

@@ -49,21 +49,22 @@ def model_arguments(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def is_eva(config: dict[str, Any]) -> bool:
-    """timm builds all its ViTs with rotary positions from the class Eva."""
+    """Whether timm builds it from the class Eva, as it does all ViTs with rotary positions."""
     return config.get("architecture") in timm.list_models(module="eva")
 
 
 def is_clip(config: dict[str, Any]) -> bool:
+    """Whether the architecture is an image tower that was trained against text."""
     return any(word in config.get("architecture", "") for word in ("clip", "pe_core"))
 
 
 def stated(config: dict[str, Any]) -> dict[str, Any]:
-    """Older configs have these keys at the top."""
+    """Return what the config says of the weights. Older configs have those keys at the top."""
     return config.get("pretrained_cfg", config)
 
 
 def registered(config: dict[str, Any]) -> dict[str, Any]:
-    """timm's own entry for the weights that the config names by their tag."""
+    """Return timm's own entry for the weights that the config names by their tag."""
     name = f"{config.get('architecture')}.{stated(config).get('tag')}"
     known = name in timm.list_pretrained(str(config.get("architecture")))
     entry = timm.get_pretrained_cfg(name) if known else None
@@ -71,13 +72,13 @@ def registered(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def needs_quick_gelu(config: dict[str, Any]) -> bool:
-    """timm lists OpenAI's and MetaCLIP's weights under GELU models too, with only a note."""
+    """Whether the weights need QuickGELU although timm lists them under a GELU model."""
     notes = [stated(config).get("notes"), registered(config).get("notes")]
     return "QuickGELU" in str(notes) and "quickgelu" not in config["architecture"]
 
 
 def has_projection(config: dict[str, Any], state: State, findings: Findings) -> bool:
-    """timm stores CLIP's projection as `head`, which in any other model is a classifier."""
+    """Whether `head` is CLIP's projection. In any other model it is a classifier."""
     possible = is_clip(config) if "architecture" in config else "norm_pre.weight" in state
     if "head.weight" not in state or not possible or "label_names" in config:
         return False
@@ -91,7 +92,7 @@ def has_projection(config: dict[str, Any], state: State, findings: Findings) -> 
 
 
 def to_timm_names(state: State) -> State:
-    """For VisionTransformer, from the names of OpenAI's CLIP, DINOv2, DeiT III and MAE."""
+    """Rename the tensors of OpenAI's CLIP, DINOv2, DeiT III and MAE for VisionTransformer."""
     if "class_embedding" in state:
         state = _convert_openai_clip(state, None, prefix="")  # type: ignore[arg-type]
     renamed = {}

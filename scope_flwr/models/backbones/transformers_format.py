@@ -70,15 +70,17 @@ _BLOCK_NAMES = {
 
 
 def is_transformers_state(state: State) -> bool:
+    """Whether the tensors have the names that Transformers gives them."""
     return any(name.startswith("embeddings.patch_embedding") for name in state)
 
 
 def kind_of(config: dict[str, Any]) -> str:
+    """Return the config's `model_type`, which is the same for a model and its image tower."""
     return str(config.get("model_type", "")).removesuffix("_vision_model")
 
 
 def tower(config: dict[str, Any], which: str) -> dict[str, Any]:
-    """The "vision" or "text" part of a config.json, with its defaults."""
+    """Return the "vision" or "text" part of a config.json, with its defaults."""
     kind = kind_of(config)
     if kind not in _KINDS:
         raise ScopeError(
@@ -92,48 +94,48 @@ def tower(config: dict[str, Any], which: str) -> dict[str, Any]:
     elif kind.startswith("siglip"):
         usual = _SIGLIP
     # Early CLIP checkpoints have both keys, and Transformers lets the first win.
-    own = config.get(f"{which}_config_dict") or config.get(f"{which}_config")
-    return usual | (own or (config if which == "vision" else {}))
+    part = config.get(f"{which}_config_dict") or config.get(f"{which}_config")
+    return usual | (part or (config if which == "vision" else {}))
 
 
-def block_arguments(said: dict[str, Any]) -> dict[str, Any]:
-    """What timm's Block and VisionTransformer both take, for one `tower`."""
-    if said["hidden_act"] not in _ACTIVATIONS:
-        raise ScopeError(f"Its activation, {said['hidden_act']}, is not supported.")
-    width = said["hidden_size"]
-    hidden = int(width * said["mlp_ratio"]) if "mlp_ratio" in said else said["intermediate_size"]
-    found = {
-        "num_heads": said["num_attention_heads"],
-        "qkv_bias": said.get("qkv_bias", True),
-        "norm_layer": functools.partial(nn.LayerNorm, eps=said["layer_norm_eps"]),
-        "act_layer": _ACTIVATIONS[said["hidden_act"]],
+def block_arguments(spec: dict[str, Any]) -> dict[str, Any]:
+    """Return what timm's Block and VisionTransformer both take, for one `tower`."""
+    if spec["hidden_act"] not in _ACTIVATIONS:
+        raise ScopeError(f"Its activation, {spec['hidden_act']}, is not supported.")
+    width = spec["hidden_size"]
+    hidden = int(width * spec["mlp_ratio"]) if "mlp_ratio" in spec else spec["intermediate_size"]
+    options = {
+        "num_heads": spec["num_attention_heads"],
+        "qkv_bias": spec.get("qkv_bias", True),
+        "norm_layer": functools.partial(nn.LayerNorm, eps=spec["layer_norm_eps"]),
+        "act_layer": _ACTIVATIONS[spec["hidden_act"]],
     }
-    if said.get("use_swiglu_ffn"):
+    if spec.get("use_swiglu_ffn"):
         hidden = 2 * ((int(hidden * 2 / 3) + 7) // 8 * 8)
-        found |= {"mlp_layer": functools.partial(GluMlp, gate_last=False), "act_layer": "silu"}
-    return found | {"mlp_ratio": shapes.ratio(hidden, width)}
+        options |= {"mlp_layer": functools.partial(GluMlp, gate_last=False), "act_layer": "silu"}
+    return options | {"mlp_ratio": shapes.ratio(hidden, width)}
 
 
 def arguments(config: dict[str, Any]) -> dict[str, Any]:
-    """VisionTransformer's arguments for a config.json."""
-    kind, said = kind_of(config), tower(config, "vision")
+    """Return VisionTransformer's arguments for a config.json."""
+    kind, spec = kind_of(config), tower(config, "vision")
     if kind == "vit":
-        said.pop("mlp_ratio", None)  # some configs have the key, and Transformers ignores it
-    found = block_arguments(said) | {
-        "patch_size": said["patch_size"],
-        "embed_dim": said["hidden_size"],
-        "depth": said["num_hidden_layers"],
+        spec.pop("mlp_ratio", None)  # some configs have the key, and Transformers ignores it
+    options = block_arguments(spec) | {
+        "patch_size": spec["patch_size"],
+        "embed_dim": spec["hidden_size"],
+        "depth": spec["num_hidden_layers"],
     }
     if kind.startswith("dinov2"):
-        found["init_values"] = 1.0
+        options["init_values"] = 1.0
     if kind == "dinov2_with_registers":
-        found |= {"reg_tokens": said.get("num_register_tokens", 4), "no_embed_class": True}
+        options |= {"reg_tokens": spec.get("num_register_tokens", 4), "no_embed_class": True}
     if kind == "clip":
-        found["pre_norm"] = True
+        options["pre_norm"] = True
     if kind.startswith("siglip"):
-        pooling = "map" if said.get("vision_use_head", True) else "avg"
-        found |= {"class_token": False, "global_pool": pooling, "fc_norm": False}
-    return found
+        pooling = "map" if spec.get("vision_use_head", True) else "avg"
+        options |= {"class_token": False, "global_pool": pooling, "fc_norm": False}
+    return options
 
 
 def to_timm_names(state: State) -> State:
@@ -162,7 +164,7 @@ def to_timm_names(state: State) -> State:
 
 
 def to_timm_shapes(state: State) -> State:
-    """CLIP and SigLIP keep their embeddings without timm's leading axes."""
+    """Give CLIP's and SigLIP's embeddings the leading axes that timm's have."""
     state = dict(state)
     for name in state.keys() & {"cls_token", "pos_embed"}:
         state[name] = state[name].reshape(1, -1, state[name].shape[-1])

@@ -142,7 +142,7 @@ class Layout:
     @property
     def decoder_shapes(self) -> Shapes:
         """The arrays of a segmentation's decoder, if there is one."""
-        return _decoder_shapes(self.head_inputs, self.decoder_width, self.classes, self.taps > 1)
+        return decoder_shapes(self.head_inputs, self.decoder_width, self.classes, self.taps > 1)
 
     @property
     def slots(self) -> list[Slot]:
@@ -238,9 +238,9 @@ def taps_of(settings: Settings) -> int:
     return DEEP_TAPS if settings.is_dense and settings.decoder == "deep" else 1
 
 
-def _decoder_shapes(width: int, channels: int, classes: int, deep: bool) -> Shapes:
-    """Each convolution is listed with its outputs, its inputs and its side."""
-    n = channels
+def decoder_shapes(width: int, channels: int, classes: int, deep: bool) -> Shapes:
+    """Return the arrays of a decoder with that many channels, for features of that width."""
+    n = channels  # Each convolution is listed with its outputs, its inputs and its side.
     layers = {"cells": (n * SUBCELLS**2, width, 1), "stem": (n, 3, 3), "down": (n, n, 3)}
     layers |= {"mix": (2 * n, 2 * n, 3), "narrow": (n, 2 * n, 3), "join": (n, 2 * n, 1)}
     if deep:

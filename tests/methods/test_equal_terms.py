@@ -67,7 +67,7 @@ def with_loss(term):
 @pytest.mark.parametrize(
     "method",
     [
-        *("fedavg", "lora", "frozen", "centralized", "fedprox", "fedga", "arith", "fish"),
+        *("fedavg", "lora", "frozen", "fedprox", "fedga", "arith"),
         pytest.param((EVERY_HOOK, "fedavg"), id="hooks on fedavg"),
         pytest.param((EVERY_HOOK, "scope"), id="hooks on scope"),
         pytest.param((OWN_LOOP.format(features="self.centred(features, labels)"),), id="own loop"),

@@ -14,7 +14,7 @@ class ScopeError(Exception):
 
 
 class SharedError(ScopeError):
-    """Its text names no file, so a site may tell it to the server."""
+    """A ScopeError whose text names none of a site's files, so a site may tell the server."""
 
 
 WORKER_DIED = (
@@ -40,7 +40,7 @@ def reported_as(cause: str) -> Iterator[None]:
 
 
 def explain(error: BaseException) -> str:
-    """The error, and the last line on its way that is in no library."""
+    """Put an error into one line, with the place in the user's own code that it came through."""
     ours, libraries = Path(__file__).parent, (sys.prefix, sys.base_prefix, "<")
     frames = [
         frame

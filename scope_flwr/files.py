@@ -23,6 +23,7 @@ def default_cache_dir() -> Path:
 
 
 def write_atomically(path: Path, content: bytes | Iterable[bytes]) -> None:
+    """Replace the file at `path` in one step, so that a crash leaves the old or the new content."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:
         with partial.open("wb") as file:
@@ -44,11 +45,12 @@ def write_atomically(path: Path, content: bytes | Iterable[bytes]) -> None:
 
 
 def write_json(path: Path, value: Any, flat_lists: bool = False) -> None:
+    """Write `value` as JSON, whole or not at all. `flat_lists` is as for `as_json`."""
     write_atomically(path, (as_json(value, flat_lists) + "\n").encode())
 
 
 def as_json(value: Any, flat_lists: bool = False) -> str:
-    """With `flat_lists`, a list of numbers takes one line."""
+    """Return indented JSON. With `flat_lists`, a list of numbers takes one line."""
     text = json.dumps(value, indent=2)
     # A line's end cannot be inside a string, where it is escaped.
     return (
@@ -73,6 +75,7 @@ def read_mapping(path: Path) -> dict[str, Any]:
 
 
 def check_version(path: Path, content: dict[str, Any], newest: int) -> None:
+    """Refuse the `content` of a file whose `format_version` is later than `newest`."""
     version = content.get("format_version", newest)
     if not isinstance(version, int) or version > newest:
         raise ScopeError(
@@ -82,5 +85,5 @@ def check_version(path: Path, content: dict[str, Any], newest: int) -> None:
 
 
 def spreadsheet_text(name: str) -> str:
-    """A spreadsheet would run a CSV cell that starts like a formula."""
+    """Put a quote before a CSV cell that a spreadsheet would otherwise run as a formula."""
     return f"'{name}" if name.startswith(("=", "+", "-", "@", "\t", "\r")) else name

@@ -24,6 +24,7 @@ LEAST_SHARE = 0.01  # of a frame's pixels
 
 
 def main(data: Path, output: Path) -> None:
+    """Write the table of findings for the CamVid frames in `data`."""
     with output.open("w", newline="") as file:
         table = csv.writer(file)
         table.writerow(["path", "domain", *FINDINGS.values()])

@@ -18,34 +18,37 @@ SHOWN = 10  # the first ones, so that nobody picks the best
 
 
 def masks(model: Predictor, demo: Path) -> Figure:
+    """Draw the model's masks on the demo's held-out images."""
     paths = sorted((demo / HELD_OUT / "images").glob("*-00.png"))
     figure = Figure(figsize=(SHOWN, 3), layout="constrained")
     columns = figure.subplots(3, SHOWN, subplot_kw={"xticks": [], "yticks": []}).T
-    for column, path, found in zip(columns, paths, model.predict(paths), strict=True):
-        assert isinstance(found, Outline)
+    for column, path, answer in zip(columns, paths, model.predict(paths), strict=True):
+        assert isinstance(answer, Outline)
         column[0].imshow(Image.open(path))
         column[1].imshow(Image.open(demo / HELD_OUT / "masks" / path.name), cmap="gray")
-        column[2].imshow(found.mask, cmap="gray", vmin=0, vmax=1)
+        column[2].imshow(answer.mask, cmap="gray", vmin=0, vmax=1)
     for axes, name in zip(columns[0], ("image", "true", "predicted"), strict=True):
         axes.set_ylabel(name)
     return figure
 
 
 def findings(model: Predictor, demo: Path) -> Figure:
+    """Draw the model's findings for the demo's held-out images."""
     with (demo / "labels.csv").open(newline="") as file:
         rows = [row for row in csv.DictReader(file) if row["domain"] == HELD_OUT]
     answers = model.predict([demo / row["path"] for row in rows])
     figure = Figure(figsize=(SHOWN, 1.5), layout="constrained")
     panels = figure.subplots(1, SHOWN, subplot_kw={"xticks": [], "yticks": []})
-    for axes, row, found in zip(panels, rows, answers, strict=False):
-        assert isinstance(found, Findings)
+    for axes, row, answer in zip(panels, rows, answers, strict=False):
+        assert isinstance(answer, Findings)
         axes.imshow(Image.open(demo / row["path"]))
-        true, said = row["labels"].replace("|", " "), " ".join(found.labels)
-        axes.set_xlabel(f"true {true}\nsaid {said or 'none'}", fontsize=9, loc="left")
+        true, named = row["labels"].replace("|", " "), " ".join(answer.labels)
+        axes.set_xlabel(f"true {true}\nsaid {named or 'none'}", fontsize=9, loc="left")
     return figure
 
 
 def main(task: str, run: str, output: str) -> None:
+    """Draw the answers of the model in `run` for this task's demo, and save them to `output`."""
     draw = {SEGMENTATION: masks, MULTILABEL: findings}[task]
     with tempfile.TemporaryDirectory() as folder:
         write_demo(Path(folder), task)

@@ -20,6 +20,7 @@ STYLES = {
 
 
 def drawn(style: str, rng: np.random.Generator) -> tuple[Image.Image, Image.Image]:
+    """One random image of lines in this style, and its mask."""
     ground, ink, noise = STYLES[style]
     mask, blots = Image.new("L", (SIDE, SIDE)), Image.new("L", (SIDE, SIDE))
     for _ in range(rng.integers(3, 7)):
@@ -36,6 +37,7 @@ def drawn(style: str, rng: np.random.Generator) -> tuple[Image.Image, Image.Imag
 
 
 def main(folder: Path) -> None:
+    """Write the data set's images and masks into `folder`."""
     rng = np.random.default_rng(0)
     for style in STYLES:
         for number in range(IMAGES):

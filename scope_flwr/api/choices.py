@@ -27,7 +27,10 @@ _SCORED = {"validation": "on validation", "source_site": "at the source site tha
 def run_trials(
     study: Study, contests: list[Contest], catalog: Catalog, held: ExitStack, out: Console
 ) -> list[Job]:
-    """Do those that are not done, and return them all. No held-out score is shown."""
+    """Do the contests' unfinished trials, and return all their trials.
+
+    No held-out score is shown. `held` keeps this process's claim on the trials until it closes.
+    """
     trials = list({job.folder: job for contest in contests for job in contest.trials}.values())
     waiting = [job for job in trials if job.status != "finished"]
     hold_shard(study.folder, waiting, held)
@@ -35,10 +38,10 @@ def run_trials(
 
     def done(job: Job) -> None:
         score = contests[0].score_of(job)
-        said = "no score" if score is None else f"{score:.1%} {_SCORED[str(study.choose_by)]}"
-        said = f"failed. {job.folder.error()}" if job.status == "failed" else said
+        outcome = "no score" if score is None else f"{score:.1%} {_SCORED[str(study.choose_by)]}"
+        outcome = f"failed. {job.folder.error()}" if job.status == "failed" else outcome
         place = f"[{waiting.index(job) + 1}/{len(waiting)}]"
-        out.print(f"{place} {study.rows[job.row].label}, seed {job.settings.seed}: {said}")
+        out.print(f"{place} {study.rows[job.row].label}, seed {job.settings.seed}: {outcome}")
 
     with out.status("Choosing"):
         run_jobs(study.folder, waiting, catalog, done)
@@ -56,7 +59,7 @@ def choose_for_a_run(given: Mapping[str, Any], out: Console) -> Settings:
     catalog = catalog_of(runs[0])
     with ExitStack() as held:
         make = JobMaker(study, catalog, held)
-        jobs = [make(n, _without_its_test(own, catalog)) for n, own in enumerate(runs)]
+        jobs = [make(n, _without_its_test(settings, catalog)) for n, settings in enumerate(runs)]
         (contest,) = contests_of(study, jobs, catalog, make)
         failed = [
             job

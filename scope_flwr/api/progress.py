@@ -18,7 +18,7 @@ from scope_flwr.tasks import TASKS
 
 
 class Watcher(Progress):
-    """Follows the run folder, which the server writes as it goes."""
+    """Prints a run's events as the server writes them, and on a terminal a bar of its `rounds`."""
 
     def __init__(self, folder: RunFolder, rounds: int, out: Console) -> None:
         columns = TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn()
@@ -33,6 +33,7 @@ class Watcher(Progress):
         self.last_shown = time.monotonic()
 
     def show(self, text: str) -> None:
+        """Print a line above the bar, and note the time in `last_shown`."""
         self.console.print(text)
         self.last_shown = time.monotonic()
 
@@ -43,7 +44,7 @@ class Watcher(Progress):
             self.update(self._task, description="Training", completed=event["round"])
 
     def _time_left(self, event: dict[str, Any]) -> str:
-        """At the pace of the round that has just ended."""
+        """Words on the time left, at the pace of the round that has just ended."""
         if event["event"] not in ("setup", "resumed", "train"):
             self._began = self._began or event["time"]
             return ""
@@ -58,7 +59,12 @@ class Watcher(Progress):
 
 @contextmanager
 def watching(folder: RunFolder, rounds: int, out: Console) -> Iterator[Watcher]:
-    """On the way out, raise unless the run has finished, with the cause and how to go on."""
+    """Give a `Watcher` for a run that the block carries out.
+
+    Raises:
+        ScopeError: If the run has not finished when the block ends, with the cause and how to go
+            on.
+    """
     advice = f"To go on from its last checkpoint: scope-flwr resume {folder.path}"
     try:
         with Watcher(folder, rounds, out) as watcher:
@@ -73,6 +79,7 @@ def watching(folder: RunFolder, rounds: int, out: Console) -> Iterator[Watcher]:
 
 
 def show_result(folder: RunFolder, result: dict[str, Any], out: Console) -> None:
+    """Print a finished run's scores as a table. `result` is the content of its result.json."""
     table = Table("Result", "")
     table.add_row("Selected round", str(result["selected_round"]))
     task = TASKS[result.get("task", "classification")]

@@ -18,6 +18,7 @@ LABEL_WIDTH = 24  # where room is short, a longer name wraps between its words
 
 
 def print_tables(out: Console, summary: dict[str, Any]) -> None:
+    """Print the tables and notes of a study's `summary`, as summary.json holds it."""
     for part in parts(summary):
         out.print(part["caption"], soft_wrap=False)
         for table in _fitted(cells(part), out.width):

@@ -30,7 +30,7 @@ def read_arguments(arguments: Sequence[str]) -> dict[str, Any]:
 
 
 def with_files(files: Iterable[str | os.PathLike[str]], given: Mapping[str, Any]) -> dict[str, Any]:
-    """The same from Python, where `given` holds the keyword arguments."""
+    """Merge YAML `files` with the keyword arguments that a Python call was `given`, which win."""
     files = list(files)
     if not all(isinstance(file, str | os.PathLike) for file in files):
         raise ScopeError("Give settings as keywords, as in run(comm=3) or run(**settings).")
@@ -39,7 +39,7 @@ def with_files(files: Iterable[str | os.PathLike[str]], given: Mapping[str, Any]
 
 
 def chooses(given: Mapping[str, Any]) -> bool:
-    """Whether a run is to choose among several settings first."""
+    """Whether these settings ask a run to choose among several candidates first."""
     return bool(given.keys() & {"choose_by", "draws"})
 
 
@@ -73,6 +73,7 @@ def _check_size(text: bytes) -> None:
 
 
 def read_file(name: str | Path) -> dict[str, Any]:
+    """Read a YAML file of settings, with every value left as text."""
     try:
         with Path(name).expanduser().open("rb") as file:
             _check_size(text := file.read(MOST_BYTES + 1))

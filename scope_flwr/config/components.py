@@ -30,7 +30,10 @@ _in_use = _InUse()
 
 
 def load_component(method: Method, component: Component | None) -> Any:
-    """A module that lies beside the method's file is taken before an installed one."""
+    """Import the class that a method names as its strategy or its client.
+
+    A module that lies beside the method's file is taken before an installed one.
+    """
     assert component is not None
     module, _, name = component.name.rpartition(":")
     try:
@@ -54,7 +57,7 @@ def load_component(method: Method, component: Component | None) -> Any:
 
 
 def user_code_digest(method: Method) -> str:
-    """Of the user's YAML and Python files for a method. Ours give ""."""
+    """A digest of a user's YAML and Python files for a method. One of ours gives ""."""
     files = [path for path in method.files if not is_ours(path)]
     if not files:
         return ""
@@ -75,7 +78,11 @@ def _beside(component: Component) -> Path | None:
 
 
 def _use(method: Method) -> None:
-    """Two methods may each have a `helper.py`, and a notebook may edit one between two runs."""
+    """Make the modules beside this method's file the ones that `import` finds.
+
+    Two methods may each have a `helper.py`, and a notebook may edit one between two runs. So the
+    modules that came from the last method's folders are forgotten first.
+    """
     global _in_use
     local = [one for one in (method.client, method.strategy) if one and _beside(one)]
     version = [(one, code_digest(_beside(one), one.folder)) for one in local]

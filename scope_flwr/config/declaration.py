@@ -24,6 +24,15 @@ _TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", 
 
 @dataclass(frozen=True, eq=False)
 class Setting:
+    """One setting: its name, type, default and help, and the values that it allows.
+
+    Attributes:
+        kind: `int`, `float`, `bool` or `str`.
+        optional: Whether it may be None.
+        default: A value, or `BY_RECIPE`.
+        choices: The only texts that it takes, apart from those that match `pattern`.
+    """
+
     name: str
     kind: type
     optional: bool
@@ -67,6 +76,7 @@ class Setting:
             raise wrong from None
 
     def check(self, value: Any) -> None:
+        """Raise a ScopeError unless a converted value is among the choices or within the limits."""
         if value is None:
             return
         if self.pattern and re.fullmatch(self.pattern[0], value, re.ASCII):
@@ -79,7 +89,7 @@ class Setting:
 
     @property
     def allowed(self) -> str:
-        """A pattern or a range, in words."""
+        """The pattern or the range that a value must keep to, in words."""
         if self.pattern:
             return self.pattern[1]
         if self.at_least is not None and self.at_most is not None:
@@ -117,8 +127,9 @@ class Group:
 
     @classmethod
     def declared(cls) -> dict[str, Setting]:
-        found = {}
+        """The group's settings by their names, in the order of its fields."""
+        settings = {}
         for field in dataclasses.fields(cls):  # type: ignore[arg-type]
             kind, *optional = typing.get_args(field.type) or (field.type,)
-            found[field.name] = Setting(field.name, kind, bool(optional), **field.metadata)
-        return found
+            settings[field.name] = Setting(field.name, kind, bool(optional), **field.metadata)
+        return settings

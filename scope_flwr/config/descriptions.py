@@ -11,7 +11,7 @@ from scope_flwr.errors import ScopeError, suggest
 
 
 def inline(given: Any) -> str | None:
-    """A file's content, or a mapping, as JSON. A run thus keeps the words, and not their place."""
+    """Turn a file or a mapping of descriptions into JSON, so that a run stores the words."""
     if given is None or str(given).lower() in ("", "none", "null", "~"):
         return None
     if isinstance(given, str) and given.lstrip().startswith("{"):
@@ -23,16 +23,18 @@ def inline(given: Any) -> str | None:
         given = read_file(os.fspath(given))
     if not isinstance(given, Mapping):
         raise ScopeError("class_descriptions must be a YAML file of `class: sentence` lines.")
-    found = {}
-    for name, said in given.items():
-        own = found[str(name)] = list(said) if isinstance(said, list | tuple) else [said]
-        if not own or not all(isinstance(one, str) and one.strip() for one in own):
+    by_class = {}
+    for name, written in given.items():
+        texts = by_class[str(name)] = (
+            list(written) if isinstance(written, list | tuple) else [written]
+        )
+        if not texts or not all(isinstance(one, str) and one.strip() for one in texts):
             raise ScopeError(f"class_descriptions must give {name} a sentence, or a list of them.")
-    return json.dumps(found, sort_keys=True, ensure_ascii=False) if found else None
+    return json.dumps(by_class, sort_keys=True, ensure_ascii=False) if by_class else None
 
 
 def sentences(descriptions: str | None, classes: Sequence[str]) -> list[list[str]]:
-    """For each class, its descriptions, or else one made of its name."""
+    """For each class, its sentences in the JSON `descriptions`, or else one made of its name."""
     given = json.loads(descriptions or "{}")
     for name in sorted(given.keys() - set(classes)):
         raise ScopeError(

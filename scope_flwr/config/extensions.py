@@ -49,11 +49,11 @@ class Seam:
         """
         if not self.is_outside(reference := getattr(settings, self.key)):
             return None
-        found = self.imported(reference)
-        if not isinstance(found, type):
-            return found
+        component = self.imported(reference)
+        if not isinstance(component, type):
+            return component
         try:
-            return found(**{key: getattr(settings, key) for key in _own_settings(found)})
+            return component(**{key: getattr(settings, key) for key in _own_settings(component)})
         except Exception as error:  # A user's class can raise anything.
             raise SharedError(
                 f"{self.key}={reference} cannot be built. {explain(error)}"
@@ -102,13 +102,13 @@ def declared_by(given: Mapping[str, Any], taken: Container[str]) -> dict[str, Se
                 f"installed. Install it on every machine as an entry point in {seam.entry_points}, "
                 "and give that name."
             )
-        for key, own in _own_settings(seam.imported(reference)).items():
+        for key, setting in _own_settings(seam.imported(reference)).items():
             if key in taken or key in declared:
                 raise ScopeError(
                     f"{seam.key}={reference} has a field '{key}', and a setting has that name "
                     "already. Give the field another."
                 )
-            declared[key] = own
+            declared[key] = setting
     return declared
 
 

@@ -14,6 +14,7 @@ CONF = next(path for root in scope_flwr.__path__ if (path := Path(root, "conf"))
 
 
 def network_entry(name: str) -> dict[str, Any]:
+    """What conf/networks.yaml says of a network: the settings that it reads and brings."""
     networks = conf("networks")
     if name not in networks:
         raise ScopeError(f"network={name} is not known. {suggest(name, networks)}")
@@ -21,16 +22,19 @@ def network_entry(name: str) -> dict[str, Any]:
 
 
 def recipe_entry(name: str) -> dict[str, Any]:
+    """The defaults that a recipe gives, from its file in conf/recipes."""
     if name not in names("recipes"):
         raise ScopeError(f"recipe={name} is not known. {suggest(name, names('recipes'))}")
     return conf(f"recipes/{name}")
 
 
 def dataset_key(name: str) -> str:
+    """A data set's name as its file in conf/datasets spells it, as in `officehome`."""
     return name.lower().replace("-", "").replace("_", "")
 
 
 def named_dataset(name: str) -> dict[str, Any]:
+    """The content of a data set's file in conf/datasets, or {} if it has none."""
     key = dataset_key(name)
     return conf(f"datasets/{key}") if key in names("datasets") else {}
 
@@ -56,10 +60,12 @@ def is_method_file(reference: str) -> bool:
 
 
 def names(folder: str) -> list[str]:
+    """The sorted names of the YAML files in one of the folders of conf/."""
     return sorted(path.stem for path in (CONF / folder).glob("*.yaml"))
 
 
 @functools.cache
 def conf(name: str) -> dict[str, Any]:
+    """The content of conf/NAME.yaml. All callers share it, so none may change it."""
     content = OmegaConf.to_container(OmegaConf.load(CONF / f"{name}.yaml"))
     return typing.cast(dict[str, Any], content)

@@ -33,7 +33,7 @@ _OF_THE_ADAPTERS = ("adapter_blocks", "where", "expert_form", "num_experts", "ex
 
 
 def load_settings(arguments: Sequence[str] = ()) -> Settings:
-    """Read `[FILE.yaml] [key=value ...]`."""
+    """Read and resolve a command's `[FILE.yaml] [key=value ...]`."""
     return resolve(read_arguments(arguments))
 
 
@@ -96,6 +96,7 @@ def stored_settings(values: Mapping[str, Any], traits: Traits | None) -> Setting
 
 
 def traits_of(method: Method, lead: Method, network: str) -> Traits:
+    """What a run stores of its method, on this network and with the recipe of `lead`."""
     method = method.on(network)
     # A baseline takes its lead's kind of head, or a table would compare heads and not methods.
     borrowed = lead.head if network != VIT and lead.head == "mlp" else None
@@ -159,19 +160,19 @@ def _recipe(
 
 def _kind_of_model(values: Mapping[str, Any]) -> dict[str, Any]:
     """The defaults that follow from an earlier model, or from asking for a trained rule."""
-    found = {"expert_form": "kronecker"} if values["train_rule"] else {}
+    defaults = {"expert_form": "kronecker"} if values["train_rule"] else {}
     earlier = Path(values["init_from"] or "", "settings.yaml").expanduser()
     if values["init_from"] and earlier.is_file():
-        then = as_stored(read_file(earlier))
+        stored = as_stored(read_file(earlier))
         # The file's values are text. A closed-form head alone suits any adapters.
-        if then.get("comm") != "0":
-            found = {key: then[key] for key in _OF_THE_ADAPTERS if key in then}
-            if not extensions.PARTS.is_outside(then["adapter"]):  # Only a user names code to run.
-                found["adapter"] = then["adapter"]
-    if "kronecker" in (values["expert_form"], found.get("expert_form")):
+        if stored.get("comm") != "0":
+            defaults = {key: stored[key] for key in _OF_THE_ADAPTERS if key in stored}
+            if not extensions.PARTS.is_outside(stored["adapter"]):  # Only a user names code to run.
+                defaults["adapter"] = stored["adapter"]
+    if "kronecker" in (values["expert_form"], defaults.get("expert_form")):
         # Muon's steps are sized for plain matrices.
-        found |= {"optimizer": "adamw"} if values["optimizer"] == "muon" else {}
-    return found
+        defaults |= {"optimizer": "adamw"} if values["optimizer"] == "muon" else {}
+    return defaults
 
 
 def _with_absolute_paths(values: dict[str, Any]) -> dict[str, Any]:

@@ -49,6 +49,8 @@ class _Variant(_Strict):
 
 
 class MethodFile(_Variant):
+    """The keys of one method's YAML file, before those of the file that it extends are added."""
+
     extends: str | None = None
     version: int = 1
     on_vit: _Variant | None = None
@@ -66,6 +68,7 @@ class MethodFile(_Variant):
 
     @classmethod
     def read(cls, path: Path) -> "MethodFile":
+        """Read and check a method's file. A mistake in it raises a ScopeError that names it."""
         try:
             if path.stat().st_size > LARGEST_FILE:
                 raise ScopeError(f"{path} is no method file: it has over {LARGEST_FILE:,} bytes.")
@@ -82,18 +85,19 @@ class MethodFile(_Variant):
             raise ScopeError(f"{path}: {_complaint(error.errors()[0])}") from None
 
     def declared(self) -> dict[str, Setting]:
-        found = {}
-        for name, said in self.settings.items():
-            if said.default is None and not said.type:
+        """The settings that this file declares, by their names."""
+        settings = {}
+        for name, declaration in self.settings.items():
+            if declaration.default is None and not declaration.type:
                 raise ScopeError(f"{name} has no default to tell its type: add `type:`.")
-            kind = _TYPES[said.type] if said.type else type(said.default)
-            if said.choices and kind is not str:
+            kind = _TYPES[declaration.type] if declaration.type else type(declaration.default)
+            if declaration.choices and kind is not str:
                 raise ScopeError(f"{name} has `choices`, which are for text.")
-            rules = said.model_dump(exclude={"type"})
-            rules["choices"] = tuple(said.choices)
-            found[name] = Setting(name, kind, said.default is None, **rules)
-            found[name].check(found[name].convert(said.default))
-        return found
+            rules = declaration.model_dump(exclude={"type"})
+            rules["choices"] = tuple(declaration.choices)
+            settings[name] = Setting(name, kind, declaration.default is None, **rules)
+            settings[name].check(settings[name].convert(declaration.default))
+        return settings
 
 
 def _complaint(error: Mapping[str, Any]) -> str:
@@ -127,10 +131,12 @@ class Traits:
     reads: frozenset[str]
 
     def as_dict(self) -> dict[str, Any]:
+        """The traits as JSON values, for method.json and a model's header."""
         return vars(self) | {"reads": sorted(self.reads)}
 
     @classmethod
     def of(cls, stored: Mapping[str, Any]) -> "Traits":
+        """The traits that `as_dict` stored."""
         return cls(stored["name"], stored["model"], stored["head"], frozenset(stored["reads"]))
 
 
@@ -160,45 +166,52 @@ class Method:
 
     @property
     def name(self) -> str:
+        """What tables call the method. A file goes by its name without the ending."""
         return Path(self.reference).stem if self.is_file else self.reference
 
     @property
     def is_file(self) -> bool:
+        """Whether it was named by a file's path, and not as one of ours or an installed one."""
         return Path(self.reference).is_absolute()
 
     def on(self, network: str) -> "Method":
+        """The method as it runs on this network. On the ViT, its `on_vit` keys apply."""
         if network != VIT:
             return self
         reads = self.reads | self.on_vit.get("reads", frozenset())
         return dataclasses.replace(self, **self.on_vit | {"reads": reads})
 
-    def extended(self, said: MethodFile, path: Path, reference: str) -> "Method":
-        """This method with `said`, the content of the file at `path`, laid over it."""
-        changes, declared = _changes(said, path), said.declared()
+    def extended(self, content: MethodFile, path: Path, reference: str) -> "Method":
+        """This method with `content`, that of the file at `path`, laid over it."""
+        changes, declared = _changes(content, path), content.declared()
         # A file's own classes hold on the ViT too.
         kept = {k: v for k, v in self.on_vit.items() if k == "reads" or k not in changes}
         if "on_vit" in changes:
-            changes["on_vit"] = kept | _changes(said.on_vit, path) if said.on_vit else {}
+            changes["on_vit"] = kept | _changes(content.on_vit, path) if content.on_vit else {}
         else:
             changes["on_vit"] = kept
-        if said.client or (said.on_vit and said.on_vit.client):
-            changes["graphs"] = said.graphs  # only its author knows whether a graph can replay it
-        if said.recipe_of == path.stem or (said.recipes and not said.recipe_of):
+        if content.client or (content.on_vit and content.on_vit.client):
+            changes["graphs"] = (
+                content.graphs
+            )  # only its author knows whether a graph can replay it
+        if content.recipe_of == path.stem or (content.recipes and not content.recipe_of):
             changes["recipe_of"] = reference
         changes |= {
             "reference": reference,
             "files": (path, *self.files),
-            "versions": (said.version, *self.versions),
-            "fixed": self.fixed | said.fixed,
-            "defaults": self.defaults | said.defaults,
+            "versions": (content.version, *self.versions),
+            "fixed": self.fixed | content.fixed,
+            "defaults": self.defaults | content.defaults,
             "settings": self.settings | declared,
             "reads": self.reads | changes.get("reads", frozenset()) | frozenset(declared),
         }
         return dataclasses.replace(self, **changes)
 
 
-def _changes(said: _Variant, path: Path) -> dict[str, Any]:
-    changes = {key: getattr(said, key) for key in said.model_fields_set - {"extends", "version"}}
+def _changes(content: _Variant, path: Path) -> dict[str, Any]:
+    changes = {
+        key: getattr(content, key) for key in content.model_fields_set - {"extends", "version"}
+    }
     for key in changes.keys() & {"strategy", "client"}:
         changes[key] = Component(changes[key], path.parent)
-    return changes | ({"reads": keys_of(said.reads)} if said.reads else {})
+    return changes | ({"reads": keys_of(content.reads)} if content.reads else {})

@@ -34,19 +34,22 @@ RESERVED = {
 
 
 def is_ours(path: Path) -> bool:
+    """Whether this method's file comes with the package."""
     return path.parent == _OURS
 
 
 def find_method(reference: str) -> Method:
+    """The method that `method=` names: one of ours, an installed one, or a YAML file."""
     return _ours(reference) if reference in names("methods") else _load(reference, Path.cwd(), ())
 
 
 def method_of(settings: Settings) -> Method:
+    """The method of a run, as it is on that run's network."""
     return find_method(settings.method).on(settings.network)
 
 
 def changeable_settings(settings: Settings) -> list[str]:
-    """What a run may change when it goes on. Fingerprints prove moved files the same."""
+    """The keys that a resumed run may change. Fingerprints prove moved files the same."""
     declared = our_settings() | method_of(settings).settings
     return [key for key, one in declared.items() if one.may_change or one.role]
 
@@ -76,12 +79,14 @@ def _load(reference: str, folder: Path, extended_by: tuple[Path, ...]) -> Method
     path = _locate(reference, folder)
     if path in extended_by:
         raise ScopeError(f"{path} extends itself.")
-    said = MethodFile.read(path)
-    base = _load(said.extends, path.parent, (*extended_by, path)) if said.extends else Method()
+    content = MethodFile.read(path)
+    base = (
+        _load(content.extends, path.parent, (*extended_by, path)) if content.extends else Method()
+    )
     try:
-        method = base.extended(said, path, str(path) if is_method_file(reference) else reference)
+        method = base.extended(content, path, str(path) if is_method_file(reference) else reference)
         if not is_ours(path):
-            _check(method, said, base)
+            _check(method, content, base)
     except ScopeError as error:
         raise ScopeError(f"{path}: {error}") from None
     return method
@@ -112,7 +117,7 @@ def _locate(reference: str, folder: Path) -> Path:
     return Path(next(iter(spec.submodule_search_locations)), file.strip())
 
 
-def _check(method: Method, said: MethodFile, base: Method) -> None:
+def _check(method: Method, content: MethodFile, base: Method) -> None:
     if not (method.strategy and method.client and method.networks and method.protocols):
         raise ScopeError(
             "it must build on a method, as with `extends: scope` or `extends: fedavg`."
@@ -121,14 +126,14 @@ def _check(method: Method, said: MethodFile, base: Method) -> None:
         raise ScopeError(f"`head: {method.head}` needs `extends: fedavg` and `on_vit: null`.")
     if method.is_file and method.name in names("methods"):
         raise ScopeError(f"tables would not tell it from our {method.name}. Rename the file.")
-    for key in said.settings:
+    for key in content.settings:
         if key in our_settings() or key in base.settings or key in RESERVED:
             raise ScopeError(f"the name '{key}' is taken. Give your setting another.")
         if not key.isidentifier() or keyword.iskeyword(key):
             raise ScopeError(f"'{key}' cannot be a setting's name. Use letters, digits and _.")
     known = our_settings() | method.settings
-    used = [*method.reads, *said.fixed, *said.defaults]
-    used += [key for part in said.recipes.values() for key in part]
+    used = [*method.reads, *content.fixed, *content.defaults]
+    used += [key for part in content.recipes.values() for key in part]
     for key in used:
         if key not in known:
             raise ScopeError(f"there is no setting '{key}'. {suggest_setting(key, known)}")

@@ -39,6 +39,7 @@ class Settings(
 
     @classmethod
     def of(cls, values: dict[str, Any], traits: Traits) -> "Settings":
+        """Build the settings from flat `values`, without checking them. `resolve` does that."""
         shared = {key: value for key, value in values.items() if key in SHARED}
         others = sorted(item for item in values.items() if item[0] not in SHARED)
         return cls(**shared, of_methods=tuple(others), traits=traits)
@@ -52,30 +53,36 @@ class Settings(
             ) from None
 
     def as_dict(self) -> dict[str, Any]:
+        """Every setting by its flat key, as settings.yaml stores them."""
         return {key: getattr(self, key) for key in SHARED} | dict(self.of_methods)
 
     def replace(self, **changes: Any) -> "Settings":
+        """A copy with `changes`, which are neither converted nor checked."""
         return Settings.of(self.as_dict() | changes, self.traits)
 
     @property
     def network_name(self) -> str:
+        """The name by which messages call what is trained or adapted."""
         if self.backbone and self.network == VIT:
             return self.backbone
         return self.model if self.network in (VIT, *FROM_TIMM) else self.network
 
     @property
     def shares_moments(self) -> bool:
-        """Moments leave a client only if DRIFT or L-TTA will read them."""
+        """Whether the sites upload feature moments, which only DRIFT and L-TTA read."""
         return self.do_drift or self.blends
 
     @property
     def corrects(self) -> bool:
-        """SCOPE's global model is for an unseen site under any protocol."""
+        """Whether a new site's unlabelled images correct the answers.
+
+        A model that blends is meant for an unseen site under any protocol.
+        """
         return self.tta_correction and (self.protocol == "unseen" or self.blends)
 
     @property
     def centres(self) -> bool:
-        """The common class means come with the closed-form head."""
+        """Whether sites remove their style, which needs the closed-form head's class means."""
         fits = self.protocol == "unseen" and self.head_init == "ridge"
         return self.site_centring and fits and "site_centring" in self.traits.reads
 
@@ -87,30 +94,39 @@ class Settings(
 
     @property
     def has_one_model(self) -> bool:
-        """For all sites, a new one too."""
+        """Whether one global model serves every site, a new one too."""
         return self.protocol == "unseen" and self.traits.name != "local"
 
     @property
     def estimates(self) -> bool:
-        """Leaving a site out says nothing if others hold images of the same domain."""
+        """Whether each site is scored by a head solved without it, as a guide to a new site.
+
+        That says nothing if other sites hold images of the same domain.
+        """
         apart = self.partition == "domain" and self.clients_per_domain == 1
         return self.estimate_new_site and apart and self.solves_head and not self.is_protected
 
     @property
     def solves_head(self) -> bool:
+        """Whether the run begins by solving the closed-form head."""
         return self.head_init == "ridge" and not self.init_from
 
     @property
     def fixes_length(self) -> bool:
-        """Of the features: a text head compares directions, and privacy needs a bound."""
+        """Whether the features are scaled to one length before the head.
+
+        A text head compares directions, and differential privacy needs a bound.
+        """
         return self.head_init == "text" or self.dp_epsilon is not None
 
     @property
     def matches_at_sites(self) -> bool:
+        """Whether the sites, and not the server, put their experts into ELMA's order."""
         return self.agg_strategy == "elma" and self.elma_at == "sites"
 
     @property
     def adapts(self) -> bool:
+        """Whether the model changes in any way when it is given a whole new site's images."""
         has_users = bool(self.adaptation) and self.protocol == "unseen"
         return self.blends or self.corrects or self.centres or has_users
 
@@ -126,17 +142,21 @@ class Settings(
         return self.local_steps or (self.local_epochs or 1) * -(-images // self.batch_size)
 
     def on_server(self) -> "Settings":
-        """device=cuda is for the clients: a cluster's login node may have no GPU."""
+        """The settings with the server's own device.
+
+        `device=cuda` is for the clients, since a cluster's login node may have no GPU.
+        """
         device = self.server_device or ("auto" if self.device == "cuda" else self.device)
         return self if device == self.device else self.replace(device=device)
 
     def without_adaptation(self) -> "Settings":
+        """The settings under which each image is answered alone."""
         return self.replace(
             ttablend_target="none", tta_correction=False, site_centring=False, adaptation=None
         )
 
     def without_places(self) -> "Settings":
-        """For a site, to which the coordinator's paths mean nothing."""
+        """The settings as a site is sent them, without the coordinator's paths."""
         model = "a-local-file" if Path(self.model).is_absolute() else self.model
         places = dict.fromkeys(PLACES, "") | {"init_from": self.init_from and "an-earlier-run"}
         return self.replace(model=model, **places)

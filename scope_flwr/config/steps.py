@@ -7,6 +7,9 @@ MOST = 8000
 
 
 def planned_images(images: int, classes: int) -> int:
-    """What a round's batches show: one pass, but more at a small site and less at a large one."""
+    """How many images a site with so many training `images` and `classes` sees in a round.
+
+    That is one pass, but more at a small site and less at a large one.
+    """
     enough = min(max(A_CLASS * classes, FEWEST[0]), FEWEST[1])
     return min(max(images, min(enough, MOST_PASSES * images)), MOST)

@@ -13,7 +13,10 @@ from scope_flwr.errors import ScopeError
 
 
 def for_task(method: Method, task: str) -> Method:
-    """Refuse a method that the task does not have. One's own counts as what it extends."""
+    """The method with the networks and protocols that it has for `task`, which must allow it.
+
+    A user's method counts as the one of ours that it extends.
+    """
     if task == CLASSIFICATION:
         return method
     allowed = conf("tasks")[task]["methods"]
@@ -30,7 +33,7 @@ def for_task(method: Method, task: str) -> Method:
 
 
 def task_values(values: Mapping[str, Any], user: Mapping[str, Any]) -> dict[str, Any]:
-    """What to lay over a run's `values`."""
+    """The defaults and fixed values that the task lays over a run's `values`."""
     entry = conf("tasks").get(task := values["task"], {"defaults": {}, "needs": {}})
     is_tuned = values["recipe"] == "tuned" and values["network"] == VIT
     defaults = entry["defaults"] | (entry.get("tuned", {}) if is_tuned else {})
@@ -47,6 +50,7 @@ def task_values(values: Mapping[str, Any], user: Mapping[str, Any]) -> dict[str,
 
 
 def check_task(settings: Settings) -> None:
+    """Raise a ScopeError if the run's kind of head does not go with its task."""
     if settings.task == CLASSIFICATION:
         return
     if settings.head_init == "text":

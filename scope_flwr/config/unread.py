@@ -31,7 +31,10 @@ def unread_settings(keys: Iterable[str], settings: Settings) -> list[str]:
 
 
 def unread_warnings(given: Mapping[str, Any], settings: Settings) -> list[str]:
-    """A stored settings file holds every key, so only those that were changed are named."""
+    """A warning about the `given` settings that the run will not read, if there are any.
+
+    A stored settings file holds every key, so only those that were changed are named.
+    """
     unread = unread_settings(given, settings)
     usual = resolve({key: value for key, value in given.items() if key not in unread})
     changed = [key for key in unread if getattr(usual, key) != getattr(settings, key)]

@@ -9,12 +9,13 @@ from typing import Any
 
 
 def source_of(thing: Any) -> Path | None:
+    """The Python file in which a class or function is defined, if it has one."""
     file = getattr(sys.modules.get(thing.__module__), "__file__", None)
     return Path(file) if file and file.endswith(".py") else None
 
 
 def code_digest(file: Path | None, folder: Path | None = None) -> str:
-    """Of a module, and of all that it imports from its own package or from `folder`.
+    """A digest of a module, and of all that it imports from its own package or `folder`.
 
     Without `folder`, a module outside any package imports from the one that it lies in.
     """
@@ -24,7 +25,7 @@ def code_digest(file: Path | None, folder: Path | None = None) -> str:
     while waiting:
         if (path := waiting.pop()) not in texts:
             texts[path], imports = _read(path)
-            waiting += (found for node in imports for found in _files(node, path, folder))
+            waiting += (imported for node in imports for imported in _files(node, path, folder))
     return hashlib.sha256("\n".join(sorted(texts.values())).encode()).hexdigest()
 
 

@@ -41,9 +41,11 @@ class Contest:
 
     @property
     def trials(self) -> list[Job]:
+        """The runs by which all the candidates are judged."""
         return [trial for candidate in self.candidates for trial in candidate.trials]
 
     def score_of(self, trial: Job) -> float | None:
+        """The score that a trial is judged by, or None unless it has finished."""
         result = (trial.folder.result() if trial.status == "finished" else None) or {}
         if self.study.choose_by == "validation":
             return validation(result, self.study.score)
@@ -51,39 +53,44 @@ class Contest:
 
     def scores(self) -> list[float | None]:
         """For each candidate, the mean over its trials, if all of them have a score."""
-        each = [[self.score_of(trial) for trial in own.trials] for own in self.candidates]
-        known = [[score for score in own if score is not None] for own in each]
+        each = [[self.score_of(trial) for trial in entry.trials] for entry in self.candidates]
+        known = [[score for score in entry if score is not None] for entry in each]
         return [statistics.fmean(a) if a == b else None for a, b in zip(known, each, strict=True)]
 
     def winner(self) -> Candidate | None:
-        """None until every trial has ended. One that failed loses, and a tie goes to the first."""
-        scored = {place: own for place, own in enumerate(self.scores()) if own is not None}
+        """The best candidate, or None until every trial has ended.
+
+        One whose trial failed loses, and a tie goes to the first.
+        """
+        scored = {place: score for place, score in enumerate(self.scores()) if score is not None}
         if not scored or any(trial.status == "missing" for trial in self.trials):
             return None
         return self.candidates[max(scored, key=scored.__getitem__)]
 
     def as_json(self) -> dict[str, Any]:
-        """It holds no candidate's held-out score."""
+        """The chosen settings and each candidate's score. It holds no held-out score."""
         winner = self.winner()
         return {
             "chosen": winner and winner.row.varied,
             "candidates": [
-                {"settings": own.row.varied, "score": score}
-                for own, score in zip(self.candidates, self.scores(), strict=True)
+                {"settings": candidate.row.varied, "score": score}
+                for candidate, score in zip(self.candidates, self.scores(), strict=True)
             ],
         }
 
 
 def contests_of(study: Study, runs: list[Job], catalog: Catalog, make: MakeJob) -> list[Contest]:
-    """`runs` has a job for each of the study's rows, folds and seeds."""
-    found = defaultdict(list)
+    """Group `runs`, a job for each of the study's rows, folds and seeds, into contests."""
+    by_contest = defaultdict(list)
     for run in runs:
         row, settings = study.rows[run.row], run.settings
         trials = [run]
         if study.choose_by == "source_site":
-            trials = [make(run.row, own) for own in leaving_a_source_out(settings, catalog)]
-        found[row.group, settings.seed, settings.test_domain].append(Candidate(row, run, trials))
-    return [Contest(study, candidates) for candidates in found.values()]
+            trials = [make(run.row, trial) for trial in leaving_a_source_out(settings, catalog)]
+        by_contest[row.group, settings.seed, settings.test_domain].append(
+            Candidate(row, run, trials)
+        )
+    return [Contest(study, candidates) for candidates in by_contest.values()]
 
 
 def leaving_a_source_out(settings: Settings, catalog: Catalog) -> list[Settings]:
@@ -112,7 +119,7 @@ def as_chosen(study: Study, contests: list[Contest]) -> tuple[Study, list[Job]]:
     rows = []
     for group in groups:
         first = firsts[group]
-        kept = {key: own for key, own in first.varied.items() if key in ("variant", "method")}
+        kept = {key: value for key, value in first.varied.items() if key in ("variant", "method")}
         rows.append(dataclasses.replace(first, label=group, varied=kept))
     jobs = []
     for contest in contests:

@@ -24,18 +24,20 @@ def range_of(declared: Setting, value: Any) -> tuple[float, float] | None:
 def drawn(
     choices: Mapping[str, Sequence[Any]], declared: Mapping[str, Setting], number: int
 ) -> dict[str, Any]:
-    """Candidate `number`. It is the same for every method, fold and seed, and with more draws."""
-    found = {}
+    """The settings of candidate `number`, which are the same for every method, fold and seed."""
+    values_drawn = {}
     for key, values in choices.items():
         rng = derive_rng(0, "draw", number, key)
-        found[key] = values[int(rng.integers(len(values)))]
-        if ends := range_of(declared[key], found[key]):
+        values_drawn[key] = values[int(rng.integers(len(values)))]
+        if ends := range_of(declared[key], values_drawn[key]):
             low, high = ends
             is_wide = low > 0 and high >= 10 * low  # Such as a rate, whose scale is what matters.
             share = rng.random()
             value = low * (high / low) ** share if is_wide else low + (high - low) * share
-            found[key] = round(value) if declared[key].kind is int else _short(value, low, high)
-    return found
+            values_drawn[key] = (
+                round(value) if declared[key].kind is int else _short(value, low, high)
+            )
+    return values_drawn
 
 
 def _short(value: float, low: float, high: float) -> float:

@@ -14,6 +14,13 @@ from scope_flwr.errors import ScopeError
 
 @dataclass(frozen=True)
 class Extra:
+    """An aid that any method could have, such as site centring.
+
+    Attributes:
+        name: Its name in a table's notes.
+        has: Whether a run with these settings has it.
+    """
+
     name: str
     has: Callable[[Settings], bool]
     ways: Sequence[dict[str, Any]]  # settings that could turn it on, the least change first
@@ -65,14 +72,14 @@ EXTRAS = (
 
 def lacking(rows: Sequence[Settings]) -> list[list[dict[str, Any]]]:
     """For each row, the extras that it lacks and another row has, as summary.json lists them."""
-    found: list[list[dict[str, Any]]] = [[] for _ in rows]
+    lacks: list[list[dict[str, Any]]] = [[] for _ in rows]
     for extra in EXTRAS:
         has = {index: extra.has(row) for index, row in enumerate(rows) if extra.concerns(row)}
         for index in has:
             if not has[index] and any(has.values()):
                 off_by = _turned_off_by(extra, rows[index])
-                found[index].append({"extra": extra.name, "turned_off_by": off_by})
-    return found
+                lacks[index].append({"extra": extra.name, "turned_off_by": off_by})
+    return lacks
 
 
 def _turned_off_by(extra: Extra, settings: Settings) -> list[str]:

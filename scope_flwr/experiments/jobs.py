@@ -26,6 +26,8 @@ _READING = ("image_size", "skip_bad_images", "window", "channels", "check_contra
 
 @dataclasses.dataclass(frozen=True)
 class Job:
+    """One run of a study. `row` is its place among the study's rows."""
+
     row: int
     settings: Settings
     folder: RunFolder
@@ -34,6 +36,7 @@ class Job:
 
     @property
     def status(self) -> str:
+        """One of "finished", "failed", and "missing" if it is still to be done or scored again."""
         if self.choice and self.choice["chosen"] is None:
             return "missing"
         if (result := self.folder.result()) is not None:
@@ -44,6 +47,7 @@ class Job:
 
 
 def held_out_domains(study: Study, catalog: Catalog) -> Sequence[str | None]:
+    """The domains that the study holds out in turn, or [None] if it holds out none."""
     if study.rows[0].settings.protocol != "unseen":
         return [None]  # one run scores every site
     if len(catalog.domains) < 2:
@@ -53,7 +57,10 @@ def held_out_domains(study: Study, catalog: Catalog) -> Sequence[str | None]:
 
 
 class JobMaker:
-    """Checks a run's backbone and data, which `held` keeps in the cache, and names its folder."""
+    """Makes a study's jobs. It checks a run's backbone and data, and names its folder.
+
+    The images stay in the cache until `held` closes.
+    """
 
     def __init__(self, study: Study, catalog: Catalog, held: ExitStack) -> None:
         self._study, self._catalog, self._held = study, catalog, held
@@ -66,6 +73,7 @@ class JobMaker:
         self._earlier = runs_of_release_0_2_0(study.folder)
 
     def __call__(self, row: int, settings: Settings) -> Job:
+        """The job for these settings, in the table's row at place `row`."""
         named = (settings.network, settings.model, settings.image_size, settings.pretrained)
         sizes, weights = self._backbone(*named, _facts(settings))
         if sizes:
@@ -86,7 +94,7 @@ class JobMaker:
         return Job(row, settings, RunFolder(path), domain in self._overlapping(opened))
 
     def of_the_table(self) -> list[Job]:
-        """Seed by seed, so that a study cut short still has whole rows."""
+        """Every run of the table, seed by seed, so that a study cut short still has whole rows."""
         study = self._study
         return [
             self(index, row.settings.replace(seed=seed, test_domain=domain))

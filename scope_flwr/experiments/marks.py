@@ -16,12 +16,12 @@ _ROUND_0 = {
 def label(summary: dict[str, Any], row: dict[str, Any]) -> str:
     """The row's name, with a letter for each extra that it lacks."""
     letters = _letters(summary)
-    own = sorted(letters[lack_in_words(lack)] for lack in row["lacks"])
-    return f"{row['label']} ({','.join(own)})" if own else str(row["label"])
+    of_row = sorted(letters[lack_in_words(lack)] for lack in row["lacks"])
+    return f"{row['label']} ({','.join(of_row)})" if of_row else str(row["label"])
 
 
 def round_0_mark(row: dict[str, Any], domains: list[str]) -> str:
-    """For a cell that rests on the row's runs at these domains."""
+    """The sign for a cell whose runs at these domains kept round 0, or "" if none did."""
     kept = sum(row["round_0_kept"][domain] for domain in domains)
     runs = sum(row["cells"][domain]["runs"] for domain in domains)
     return "" if not (kept and runs) else IN_EVERY_RUN if kept >= runs else IN_SOME_RUNS
@@ -33,7 +33,7 @@ def notes(summary: dict[str, Any]) -> list[str]:
     used = {round_0_mark(row, domains) for row in summary["rows"] for domains in spans}
     lacks = [f"({letter}) Lacks {words}." for words, letter in _letters(summary).items()]
     rounds = [f"{mark} {words}" for mark, words in _ROUND_0.items() if mark in used]
-    return lacks + rounds + [said for row in summary["rows"] if (said := _choices(row))]
+    return lacks + rounds + [choices for row in summary["rows"] if (choices := _choices(row))]
 
 
 def _choices(row: dict[str, Any]) -> str | None:
@@ -43,11 +43,12 @@ def _choices(row: dict[str, Any]) -> str | None:
         for run in row["runs"]
         if (choice := run.get("choice")) and choice["chosen"] and len(choice["candidates"]) > 1
     )
-    said = [f"{words} in {count} of {chosen.total()}" for words, count in chosen.most_common()]
-    return f"{row['label']} chose {'; '.join(said)}." if said else None
+    counts = [f"{words} in {count} of {chosen.total()}" for words, count in chosen.most_common()]
+    return f"{row['label']} chose {'; '.join(counts)}." if counts else None
 
 
 def lack_in_words(lack: dict[str, Any]) -> str:
+    """Name an extra that a row lacks, and say why it does."""
     if settings := lack["turned_off_by"]:
         return f"{lack['extra']}, which was turned off by {' and '.join(settings)}"
     return f"{lack['extra']}, which it cannot have"

@@ -4,6 +4,7 @@ from typing import Any
 
 
 def accuracy(result: dict[str, Any], selection: str, score: str = "accuracy") -> float | None:
+    """A run's test `score` in the round that `selection` takes, or None if it has none."""
     if (number := _round_on_curve(result, selection)) is None:
         return result.get(f"test_{score}")
     return _curve(result, "test_accuracy_by_round")[number]
@@ -17,9 +18,9 @@ def unadapted(result: dict[str, Any], selection: str, score: str = "accuracy") -
 
 
 def validation(result: dict[str, Any], score: str) -> float | None:
-    """Of the round that the run kept. Masks and findings are validated by one score only."""
-    found = result.get("validation") or {}
-    return found.get(score, next(iter(found.values()), None))
+    """The validation `score` of the round that the run kept. Masks and findings have only one."""
+    scores = result.get("validation") or {}
+    return scores.get(score, next(iter(scores.values()), None))
 
 
 def kept_round_0(result: dict[str, Any], selection: str) -> bool:

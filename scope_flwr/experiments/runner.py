@@ -36,9 +36,9 @@ def hold_shard(folder: Path, jobs: list[Job], held: ExitStack) -> None:
                         f"Another process is doing these runs in {folder}. "
                         "To share the work, give each its own --shard i/n."
                     ) from None
-        own = claims / uuid.uuid4().hex
-        held.enter_context(FileLock(own.with_suffix(".lock")))
-        own.with_suffix(".txt").write_text("\n".join(names))
+        our_claim = claims / uuid.uuid4().hex
+        held.enter_context(FileLock(our_claim.with_suffix(".lock")))
+        our_claim.with_suffix(".txt").write_text("\n".join(names))
 
 
 def run_jobs(

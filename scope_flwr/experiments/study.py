@@ -47,6 +47,8 @@ _SAME_FOR_ALL = (
 
 @dataclass(frozen=True)
 class Row:
+    """One combination of settings: a row of the table, with its `label` and the `varied` keys."""
+
     label: str
     varied: dict[str, Any]
     settings: Settings  # a run adds its seed, held-out domain and folder
@@ -56,6 +58,8 @@ class Row:
 
 @dataclass(frozen=True)
 class Study:
+    """What a study is to run: each row for each seed and held-out domain, all in `folder`."""
+
     rows: list[Row]
     seeds: list[int]
     test_domains: list[str]  # as the user spelt them; empty for all
@@ -66,7 +70,7 @@ class Study:
 
     @property
     def warnings(self) -> list[str]:
-        """Our methods' docs say that a table has one recipe. A user's own would go unnoticed."""
+        """Warnings for a user's methods whose own recipe gives way to the table's one recipe."""
         methods = {(row.settings.method, row.settings.recipe_of) for row in self.rows}
         return [
             f"All rows follow the recipe of {find_method(lead).name}, and not that in {method}. "
@@ -77,6 +81,7 @@ class Study:
 
 
 def load_study(arguments: Sequence[str]) -> Study:
+    """The study that a command's `[FILE.yaml] [key=value ...]` describe."""
     return expand_study(read_study_arguments(arguments))
 
 
@@ -86,7 +91,7 @@ def read_study_arguments(arguments: Sequence[str]) -> dict[str, Any]:
 
 
 def expand_study(written_settings: Mapping[str, Any]) -> Study:
-    """A comma or a list sweeps a key."""
+    """Check a study's settings, and make its rows. A comma or a list sweeps a key."""
     given = dict(written_settings)
     variants = _variants(given.pop("variants", {}))
     layers = [given, *variants.values()]
@@ -161,7 +166,7 @@ def expand_choice(given: Mapping[str, Any]) -> Study:
 
 
 def shipped_study(argument: str) -> str:
-    """`ablation` stands for conf/studies/ablation.yaml, wherever the package is installed."""
+    """The file for an argument: `ablation` stands for our conf/studies/ablation.yaml."""
     if Path(argument).is_file() or "/" in argument:
         return argument
     studies = {path.stem: path for path in sorted((CONF / "studies").glob("*.yaml"))}
@@ -188,7 +193,9 @@ def _values(key: str, value: Any) -> list[Any]:
 
 def _choosing(given: dict[str, Any]) -> tuple[str | None, int | None]:
     """Take `choose_by` and `draws` out of what was given."""
-    choose_by, draws = (own.convert(given.pop(own.name, None)) for own in (_CHOOSE_BY, _DRAWS))
+    choose_by, draws = (
+        setting.convert(given.pop(setting.name, None)) for setting in (_CHOOSE_BY, _DRAWS)
+    )
     _CHOOSE_BY.check(choose_by)
     _DRAWS.check(draws)
     if draws and not choose_by:
@@ -297,9 +304,9 @@ def _check_names(rows: list[Row]) -> None:
 def _check_one_protocol(rows: list[Row], domains: list[str], selection: str) -> None:
     protocols = {row.settings.protocol: row.settings.method for row in reversed(rows)}
     if len(protocols) > 1:
-        found = " and ".join(f"{name} is {protocol}" for protocol, name in protocols.items())
+        described = " and ".join(f"{name} is {protocol}" for protocol, name in protocols.items())
         raise ScopeError(
-            f"Figures of two protocols cannot be compared, so a study takes one: {found}. "
+            f"Figures of two protocols cannot be compared, so a study takes one: {described}. "
             "Give protocol=, or leave a method out."
         )
     if "unseen" not in protocols and (domains or selection == "oracle"):
@@ -323,7 +330,7 @@ def _rows(
     draws: int | None,
 ) -> list[Row]:
     choices = choices | {key: _values(key, value) for key, value in changes.items()}
-    ranges = [k for k, own in choices.items() if any(range_of(declared[k], v) for v in own)]
+    ranges = [k for k, entry in choices.items() if any(range_of(declared[k], v) for v in entry)]
     swept = [key for key, values in choices.items() if len(values) > 1 or key in ranges]
     if ranges and not draws:
         raise ScopeError(f"{ranges[0]} is given a range, which needs draws=N and choose_by.")
@@ -340,7 +347,7 @@ def _rows(
         held = settings.as_dict()
         varied = {key: _shown(key, held[key]) for key in [*changes, *swept] if key in held}
         varied = ({"variant": variant} if variant else {}) | varied
-        method = [own for own in shown if own.startswith("method=")]
+        method = [entry for entry in shown if entry.startswith("method=")]
         group = ", ".join(filter(None, [variant, *method])) or settings.traits.name
         rows[settings] = Row(label, varied, settings, values, group)
     return list(rows.values())
@@ -352,7 +359,8 @@ def _combinations(
     """All of them, or else the same draws for each method."""
     if not draws:
         return [
-            dict(zip(choices, own, strict=True)) for own in itertools.product(*choices.values())
+            dict(zip(choices, values, strict=True))
+            for values in itertools.product(*choices.values())
         ]
     methods = [{"method": name} for name in choices.get("method", [])] or [{}]
     return [drawn(choices, declared, n) | method for method in methods for n in range(draws)]
@@ -387,4 +395,5 @@ def _default_folder(rows: list[Row]) -> Path:
 
 
 def slug(name: str) -> str:
+    """A short form of `name` that is safe in a folder's name."""
     return re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")[:40]

@@ -38,6 +38,7 @@ _SCORED = {
 
 
 def summarise(study: Study, jobs: list[Job]) -> dict[str, Any]:
+    """The content of a study's summary.json, from what its jobs' folders hold just now."""
     first = study.rows[0].settings
     columns = (name for job in jobs for name in _cells(job, study))
     domains = list(dict.fromkeys(columns)) or ["sites"]
@@ -70,10 +71,12 @@ def summarise(study: Study, jobs: list[Job]) -> dict[str, Any]:
 
 def _rows(study: Study, domains: list[str], jobs: list[Job]) -> list[dict[str, Any]]:
     by_row = [[job for job in jobs if job.row == index] for index in range(len(study.rows))]
-    scores = [_scores(study, domains, own, _cells) for own in by_row]
-    alone = [_scores(study, domains, own, _unadapted_cells) for own in by_row]
-    adapting = [own for row, own in zip(study.rows, alone, strict=True) if row.settings.adapts]
-    has_both = any(found for own in adapting for found in own.values())
+    scores = [_scores(study, domains, of_row, _cells) for of_row in by_row]
+    alone = [_scores(study, domains, of_row, _unadapted_cells) for of_row in by_row]
+    adapting = [
+        of_row for row, of_row in zip(study.rows, alone, strict=True) if row.settings.adapts
+    ]
+    has_both = any(by_seed for of_row in adapting for by_seed in of_row.values())
     lacks = lacking([row.settings for row in study.rows])
 
     def figures(of_rows: list[Scores], index: int) -> dict[str, Any]:
@@ -127,13 +130,15 @@ def _scores(
 
 def _runs_at_round_0(study: Study, domains: list[str], jobs: list[Job]) -> dict[str, int]:
     kept = [job for job in jobs if kept_round_0(_result(job), study.selection)]
-    return {domain: len(found) for domain, found in _scores(study, domains, kept, _cells).items()}
+    return {
+        domain: len(by_seed) for domain, by_seed in _scores(study, domains, kept, _cells).items()
+    }
 
 
 def _by_seed(study: Study, scores: Scores) -> dict[int, float]:
     """The mean over domains, for each seed that has them all."""
-    whole = (seed for seed in study.seeds if all(seed in found for found in scores.values()))
-    return {seed: statistics.fmean(found[seed] for found in scores.values()) for seed in whole}
+    whole = (seed for seed in study.seeds if all(seed in by_seed for by_seed in scores.values()))
+    return {seed: statistics.fmean(by_seed[seed] for by_seed in scores.values()) for seed in whole}
 
 
 def _difference(study: Study, scores: Scores, first: Scores) -> dict[str, Any] | None:
@@ -155,7 +160,11 @@ def paired_difference(gaps: list[float]) -> dict[str, Any] | None:
 
 
 def _figures(study: Study, scores: Scores) -> dict[str, Any]:
-    means = {domain: statistics.fmean(found.values()) for domain, found in scores.items() if found}
+    means = {
+        domain: statistics.fmean(of_domain.values())
+        for domain, of_domain in scores.items()
+        if of_domain
+    }
     # A mean over some of the domains would not be comparable with the other rows.
     worst = min(means, key=means.__getitem__) if len(means) == len(scores) else None
     by_seed = list(_by_seed(study, scores).values())
@@ -168,11 +177,11 @@ def _figures(study: Study, scores: Scores) -> dict[str, Any]:
         "cells": {
             domain: {
                 "accuracy": means.get(domain),
-                "stderr": _standard_error(list(found.values())),
-                "runs": len(found),
+                "stderr": _standard_error(list(of_domain.values())),
+                "runs": len(of_domain),
                 "expected": len(study.seeds),
             }
-            for domain, found in scores.items()
+            for domain, of_domain in scores.items()
         },
     }
 
@@ -191,8 +200,8 @@ def _run(study: Study, job: Job) -> dict[str, Any]:
 
 def _validation(study: Study, jobs: list[Job]) -> float | None:
     """The mean over the finished runs of their score on the sources' validation images."""
-    found = [validation(_result(job), study.score) for job in jobs]
-    known = [score for score in found if score is not None]
+    scores = [validation(_result(job), study.score) for job in jobs]
+    known = [score for score in scores if score is not None]
     return statistics.fmean(known) if known else None
 
 

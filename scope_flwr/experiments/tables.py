@@ -25,6 +25,7 @@ _UNADAPTED = "The same models without adapting to the held-out images, as with -
 
 
 def write_tables(folder: Path, summary: dict[str, Any]) -> None:
+    """Write summary.json, table.md, table.csv and table.tex into a study's folder."""
     write_json(folder / "summary.json", summary)
     for suffix, text in {"md": markdown, "csv": _csv, "tex": _latex}.items():
         write_atomically(folder / f"table.{suffix}", text(summary).encode())
@@ -44,10 +45,10 @@ def cells(summary: dict[str, Any]) -> list[list[str]]:
     table = [["", *domains, "Mean", "Worst"]]
     for row in summary["rows"]:
         worst = [row["worst_domain"]] if row["worst_domain"] else []
-        own = [row["cells"][domain] for domain in domains]
-        runs = [sum(cell[key] for cell in own) for key in ("runs", "expected")]
+        of_row = [row["cells"][domain] for domain in domains]
+        runs = [sum(cell[key] for cell in of_row) for key in ("runs", "expected")]
         texts = [
-            *(_cell(c["accuracy"], c["stderr"], c["runs"], c["expected"]) for c in own),
+            *(_cell(c["accuracy"], c["stderr"], c["runs"], c["expected"]) for c in of_row),
             _cell(row["mean_accuracy"], row["mean_stderr"], *runs),
             _cell(row["worst_accuracy"], None, *runs),
         ]
@@ -58,6 +59,7 @@ def cells(summary: dict[str, Any]) -> list[list[str]]:
 
 
 def with_differences(table: list[list[str]], summary: dict[str, Any]) -> list[list[str]]:
+    """Add the column of each row's difference from the first row, if any row has one."""
     if not any(row.get("difference") for row in summary["rows"]):
         return table
     column = ["Minus the first row (95%)", *(_gap(row["difference"]) for row in summary["rows"])]
@@ -72,7 +74,7 @@ def _gap(difference: dict[str, Any] | None) -> str:
 
 
 def without_lone_totals(table: list[list[str]]) -> list[list[str]]:
-    """The mean and the worst of one column repeat it, and would pass for the worst site's."""
+    """Drop the mean and the worst from a table of one domain, which they would repeat."""
     return [row[:2] if len(row) == 4 else row for row in table]
 
 
@@ -83,6 +85,8 @@ def _cell(value: float | None, error: float | None, runs: int, expected: int) ->
 
 
 def markdown(summary: dict[str, Any]) -> str:
+    """The study's tables and their notes as Markdown."""
+
     def line(row: list[str]) -> str:
         return "| " + " | ".join(re.sub(r"([\\|*`<\[$]|\b_)", r"\\\1", cell) for cell in row) + " |"
 
@@ -123,12 +127,12 @@ def _csv(summary: dict[str, Any]) -> str:
 def _csv_row(summary: dict[str, Any], row: dict[str, Any]) -> list[tuple[str, Any]]:
     """Each column's name and value. A new column goes last, so that the others keep their place."""
 
-    def figures(own: dict[str, Any], suffix: str) -> list[tuple[str, Any]]:
+    def figures(scores: dict[str, Any], suffix: str) -> list[tuple[str, Any]]:
         fields = ("accuracy", "stderr", "runs")
         totals = ("mean_accuracy", "mean_stderr", "worst_accuracy", "complete")
-        found = [(f"{d} {f}", own["cells"][d][f]) for d in summary["domains"] for f in fields]
-        found += [(key, own[key]) for key in totals]
-        return [(name + suffix, value) for name, value in found]
+        columns = [(f"{d} {f}", scores["cells"][d][f]) for d in summary["domains"] for f in fields]
+        columns += [(key, scores[key]) for key in totals]
+        return [(name + suffix, value) for name, value in columns]
 
     return [
         ("row", spreadsheet_text(row["label"])),

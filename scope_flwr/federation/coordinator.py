@@ -25,7 +25,7 @@ LOST_HISTORY = "metrics.jsonl was gone, so the figures of the earlier rounds are
 
 
 class Coordinator:
-    """Goes on from the folder's checkpoint if it has one."""
+    """Drives one run's exchanges and keeps its folder. It goes on from any checkpoint there."""
 
     def __init__(self, folder: RunFolder, settings: Settings) -> None:
         self.folder, self.settings = folder, settings
@@ -42,6 +42,7 @@ class Coordinator:
         self.on_left_out: Callable[[dict[str, str]], None] = lambda causes: None
 
     def record(self, event: dict[str, Any]) -> None:
+        """Add an event to the run's history, and print it."""
         self.metrics.record(event)
         print(describe(event), flush=True)
         if event["event"] == "left_out":
@@ -50,6 +51,13 @@ class Coordinator:
     def strategy(
         self, federation: dict[str, Any], backbone: Any, source: tuple[Any, ...]
     ) -> RoundStrategy:
+        """Build the method's strategy, and restore it from the checkpoint if there is one.
+
+        Args:
+            federation: The run's `classes`, and under `clients` each site's numbers of images.
+            backbone: The opened backbone.
+            source: The server's own labelled images, for a method that trains there.
+        """
         return _strategy(self.settings, federation, backbone, source, self.record, self.checkpoint)
 
     def train(self, strategy: RoundStrategy, link: Link, federation: dict[str, Any]) -> Outcome:
@@ -84,6 +92,7 @@ class Coordinator:
         return _save_outcome(self.folder, self.settings, strategy, federation)
 
     def finish(self, result: dict[str, Any], warnings: list[str]) -> None:
+        """Write result.json: `result` with what every run records, and all the warnings."""
         events = self.folder.events()
         gaps = [e for e in events if e["event"] == "left_out" or e.get("text") == LOST_HISTORY]
         warnings = warnings + [event["text"] for event in events if event["event"] == "warning"]
@@ -93,7 +102,7 @@ class Coordinator:
             "protocol": self.settings.protocol,
             "test_domain": None,
             "test_accuracy": None,
-            **{key: own for key, own in result.items() if key not in ("earlier", "holders")},
+            **{key: value for key, value in result.items() if key not in ("earlier", "holders")},
             "run": self.run,
             "rounds": self.settings.comm,
             "sites_without_model": self.folder.sites_without_model(),

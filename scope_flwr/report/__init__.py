@@ -19,7 +19,11 @@ def report(folder: str | os.PathLike[str], output: str | os.PathLike[str] | None
 
 
 class _Callable(ModuleType):
-    """`scope_flwr.report` is this package and that function at once."""
+    """Lets users both call `scope_flwr.report(run)` and import from `scope_flwr.report`.
+
+    Python binds that name to this package whenever one of its modules is imported, so a function
+    of the same name would be replaced. Instead the package itself can be called.
+    """
 
     __call__ = staticmethod(report)
 

@@ -12,6 +12,7 @@ from scope_flwr.store.evaluation_file import UNUSED_AND_VALIDATION, VALIDATION, 
 
 
 def evaluation_page(evaluation: Evaluation) -> Page:
+    """The report of a folder that holds only an evaluation."""
     images = evaluation.overall.by_image.size
     subtitle = f"{counted(images, 'labelled image')} · {len(evaluation.classes)} classes"
     title = f"Evaluation of {evaluation.model}"
@@ -19,6 +20,7 @@ def evaluation_page(evaluation: Evaluation) -> Page:
 
 
 def headlines(evaluation: Evaluation) -> list[Headline]:
+    """The four most telling scores, each with its interval."""
     figures = evaluation.scores(evaluation.overall.by_image).figures()
     shown = _shown(figures)[:4]
     texts = {key: _cells(key, figures[key]) for key in shown}
@@ -31,6 +33,7 @@ def headlines(evaluation: Evaluation) -> list[Headline]:
 
 
 def sections(evaluation: Evaluation) -> list[Section]:
+    """An evaluation's sections: the overall scores, each site's, and each class's."""
     scores = evaluation.scores(evaluation.overall.by_image)
     blocks: list[Block] = [Text(without_paths(words), alert=True) for words in evaluation.warnings]
     is_plain = evaluation.task == CLASSIFICATION
@@ -40,18 +43,19 @@ def sections(evaluation: Evaluation) -> list[Section]:
     ]
     blocks += map(Text, remarks(evaluation))
     by_site: list[Block] = [sites_table(evaluation)] if evaluation.sites else []
-    found = [Section("Evaluation", blocks), Section("Site by site", by_site)]
+    first = [Section("Evaluation", blocks), Section("Site by site", by_site)]
     if is_plain:
-        return [*found, classes_section(scores), calibration_section(scores)]
+        return [*first, classes_section(scores), calibration_section(scores)]
     tables = [classes_table(evaluation, evaluation.overall)]
     tables += [
-        replace(classes_table(evaluation, own), folded=f"At {site}")
-        for site, own in evaluation.sites.items()
+        replace(classes_table(evaluation, scored), folded=f"At {site}")
+        for site, scored in evaluation.sites.items()
     ]
-    return [*found, Section("Classes", tables)]
+    return [*first, Section("Classes", tables)]
 
 
 def classes_table(evaluation: Evaluation, part: Scored) -> Table:
+    """The scores of each finding or kind of pixel, on `part` of the images."""
     by_class = evaluation.scores(part.by_image).figures()["classes"]
     shown, thresholds = (
         _shown(next(iter(by_class.values()))),
@@ -59,10 +63,10 @@ def classes_table(evaluation: Evaluation, part: Scored) -> Table:
     )
     alone = evaluation.scores(part.unadapted).figures()["classes"] if part.unadapted else {}
     rows = [
-        [name, f"{own['count']:,}", *(_cell(key, own[key]) for key in shown)]
+        [name, f"{figures['count']:,}", *(_cell(key, figures[key]) for key in shown)]
         + ([_cell(shown[0], alone[name][shown[0]])] if alone else [])
         + ([f"{thresholds[name]:.3g}"] if thresholds else [])
-        for name, own in by_class.items()
+        for name, figures in by_class.items()
     ]
     head = ["Class", "Pixels" if evaluation.task == SEGMENTATION else "Images", *map(titled, shown)]
     head += [f"{titled(shown[0])} without adapting"] * bool(alone)
@@ -70,21 +74,24 @@ def classes_table(evaluation: Evaluation, part: Scored) -> Table:
 
 
 def figures_table(evaluation: Evaluation, part: Scored, alone_first: bool = False) -> Table:
-    """`alone_first` puts the scores without adapting before those with it."""
+    """Every score on `part` of the images, with its interval.
+
+    With `alone_first`, the scores without adapting come before those with it.
+    """
     levels = {"By image": part.by_image, "By group": part.by_group}
     if part.unadapted:
         adapted = {"Adapted": part.by_image, "Adapted, by group": part.by_group}
         alone = {"Without adapting": part.unadapted}
         levels = alone | adapted if alone_first else adapted | alone
-    found = {name: evaluation.scores(own).figures() for name, own in levels.items() if own}
+    by_level = {name: evaluation.scores(level).figures() for name, level in levels.items() if level}
     head = [
         cell
-        for name, own in found.items()
-        for cell in (f"{name} ({own['count']:,})", "95% interval")
+        for name, level in by_level.items()
+        for cell in (f"{name} ({level['count']:,})", "95% interval")
     ]
     rows = [
-        [titled(key), *(cell for own in found.values() for cell in _cells(key, own[key]))]
-        for key in _shown(next(iter(found.values())))
+        [titled(key), *(cell for level in by_level.values() for cell in _cells(key, level[key]))]
+        for key in _shown(next(iter(by_level.values())))
     ]
     note = "The intervals take the images as independent."
     if part.by_group:
@@ -108,37 +115,42 @@ def figures_table(evaluation: Evaluation, part: Scored, alone_first: bool = Fals
 
 
 def sites_table(evaluation: Evaluation) -> Table:
+    """The main scores at each site, and which of its images they are of."""
     figures = {
-        site: evaluation.scores(own.by_image).figures() for site, own in evaluation.sites.items()
+        site: evaluation.scores(of_site.by_image).figures()
+        for site, of_site in evaluation.sites.items()
     }
     shown = _shown(next(iter(figures.values())))[:4]
     rows, adapts = [], any(part.unadapted for part in evaluation.sites.values())
-    for site, own in figures.items():
+    for site, of_site in figures.items():
         part = evaluation.sites[site]
-        flagged = percent(part.unfamiliar and part.unfamiliar[0] / own["count"])
-        cells = [_cell(key, own[key]) for key in shown]
+        flagged = percent(part.unfamiliar and part.unfamiliar[0] / of_site["count"])
+        cells = [_cell(key, of_site[key]) for key in shown]
         if adapts:
             alone = evaluation.scores(part.unadapted or part.by_image).figures()
             cells.insert(1, _cell(shown[0], alone[shown[0]]))
-        rows.append([site, part.on, f"{own['count']:,}", *cells, flagged])
+        rows.append([site, part.on, f"{of_site['count']:,}", *cells, flagged])
     scores = [titled(shown[0]), *["Without adapting"] * adapts, *map(titled, shown[1:])]
     head = ["Site", "Scored on", "Images", *scores, "Unfamiliar"]
     note = (
         "Under each figure is its 95% interval. Only a new site shows how the model carries over."
     )
-    if any(own.on in (VALIDATION, UNUSED_AND_VALIDATION) for own in evaluation.sites.values()):
+    if any(
+        of_site.on in (VALIDATION, UNUSED_AND_VALIDATION) for of_site in evaluation.sites.values()
+    ):
         note += " Validation images chose the round and set the confidence, so they flatter it."
     return Table(head, rows, note)
 
 
 def remarks(evaluation: Evaluation) -> list[str]:
-    found, part = [], evaluation.overall
+    """Sentences on the adaptation, the positive class, the threshold and unfamiliar images."""
+    sentences, part = [], evaluation.overall
     if evaluation.adaptation:
-        found.append(evaluation.adaptation["reason"])
+        sentences.append(evaluation.adaptation["reason"])
     if evaluation.has_positive:
-        found.append(f"The positive class is {evaluation.classes[evaluation.positive]}.")
+        sentences.append(f"The positive class is {evaluation.classes[evaluation.positive]}.")
     if (threshold := evaluation.threshold) and evaluation.has_positive:
-        found.append(
+        sentences.append(
             f"It is named from a probability of {threshold['value']:.3g}, which was set on the "
             f"sites' validation images for a sensitivity of {percent(threshold['sensitivity'])}."
         )
@@ -151,8 +163,8 @@ def remarks(evaluation: Evaluation) -> list[str]:
                 f" Its accuracy is {percent(right / flagged)} on those, and {percent(rest)} on "
                 "the rest."
             )
-        found.append(words)
-    return found
+        sentences.append(words)
+    return sentences
 
 
 def _shown(figures: dict[str, Any]) -> list[str]:

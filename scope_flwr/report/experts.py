@@ -6,6 +6,8 @@ from scope_flwr.report.run import StoredRun
 
 
 class Permutation(NamedTuple):
+    """The order into which ELMA put one adapter's experts, for one site and round."""
+
     round: int
     site: str
     adapter: str
@@ -16,12 +18,13 @@ def aligned_use(site: dict[str, Any]) -> dict[str, list[float]]:
     """Each adapter's token shares. A site counts them before ELMA renumbers its experts."""
     orders = site.get("expert_order", {})
     return {
-        adapter: [shares[own] for own in orders.get(adapter, range(len(shares)))]
+        adapter: [shares[expert] for expert in orders.get(adapter, range(len(shares)))]
         for adapter, shares in site.get("expert_use", {}).items()
     }
 
 
 def matchings(run: StoredRun) -> list[Permutation]:
+    """Every order that ELMA chose in the run, whether or not it moved an expert."""
     return [
         Permutation(event["round"], name, adapter, order)
         for event in run.rounds
@@ -32,4 +35,4 @@ def matchings(run: StoredRun) -> list[Permutation]:
 
 def reorderings(run: StoredRun) -> list[Permutation]:
     """The matchings that moved an expert."""
-    return [own for own in matchings(run) if own.order != sorted(own.order)]
+    return [matching for matching in matchings(run) if matching.order != sorted(matching.order)]

@@ -37,7 +37,9 @@ def what_left(lineage: Lineage) -> list[Text]:
     words = list(map(_what_left, runs))
     if len(set(words)) == 1:
         return [Text(words[0])]
-    return [Text(f"Run {n} of {len(runs)}. {own}") for n, own in enumerate(words, start=1)]
+    return [
+        Text(f"Run {n} of {len(runs)}. {sentence}") for n, sentence in enumerate(words, start=1)
+    ]
 
 
 def _of_run(run: dict[str, Any], start: str) -> list[Text | Table]:
@@ -48,11 +50,12 @@ def _of_run(run: dict[str, Any], start: str) -> list[Text | Table]:
     )
     words += " The server also trained on labelled images of its own." * run["server_images"]
     head = ["Site", "Training images", "Validation images"]
-    rows = [[site, f"{own['train']:,}", f"{own['val']:,}"] for site, own in sites.items()]
-    if any(own["missed"] for own in sites.values()):
+    rows = [[site, f"{entry['train']:,}", f"{entry['val']:,}"] for site, entry in sites.items()]
+    if any(entry["missed"] for entry in sites.values()):
         head.append("Missed")
         rows = [
-            [*row, _missed(own["missed"])] for row, own in zip(rows, sites.values(), strict=True)
+            [*row, _missed(entry["missed"])]
+            for row, entry in zip(rows, sites.values(), strict=True)
         ]
     elif run["deployed"]:
         words += " No site missed a round."

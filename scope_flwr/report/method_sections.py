@@ -16,6 +16,7 @@ _PLACES = ("output_dir", "cache_dir", "data_dir")
 
 
 def method_section(run: StoredRun, lead: Sequence[Block] = ()) -> Section:
+    """The figures on experts, ELMA, DRIFT and L-TTA, after the blocks in `lead`."""
     title = "Experts, ELMA, DRIFT and L-TTA"
     if not run.has_experts:
         return Section(title, [])
@@ -74,6 +75,7 @@ def method_section(run: StoredRun, lead: Sequence[Block] = ()) -> Section:
 
 
 def traffic_section(run: StoredRun, lead: Sequence[Block] = ()) -> Section:
+    """The figure and the table of what a site uploads, after the blocks in `lead`."""
     reading = (
         "The numbers that one site uploads; round 0, if there, is the set-up. No image is among "
         "them. Downloads are not counted."
@@ -85,6 +87,7 @@ def traffic_section(run: StoredRun, lead: Sequence[Block] = ()) -> Section:
 
 
 def traffic_table(runs: dict[str, StoredRun]) -> Table:
+    """What a site uploads in each of `runs`, whose keys name the rows."""
     rows = []
     for label, run in runs.items():
         uploads = uploads_by_round(run)
@@ -98,26 +101,28 @@ def traffic_table(runs: dict[str, StoredRun]) -> Table:
 
 
 def privacy_section(run: StoredRun) -> Section:
+    """Which sites the model descends from, what left them, and the ε that they spent."""
     privacy = run.result.get("privacy") or {}
     if not run.result:
         return Section("", [])
-    found = run.result.get("lineage") or lineage.of_folder(run.folder.path)
-    blocks: list[Block] = [*descent(found), *what_left(found)]
+    runs = run.result.get("lineage") or lineage.of_folder(run.folder.path)
+    blocks: list[Block] = [*descent(runs), *what_left(runs)]
     blocks.append(Text(privacy.get("covers", "The model has no differential privacy.")))
     if sites := privacy.get("sites"):
         blocks.append(Text("Validation would spend budget, so the last round was kept."))
-        rows = [[name, f"{own['epsilon']:.2f}", own["unit"]] for name, own in sites.items()]
+        rows = [[name, f"{spent['epsilon']:.2f}", spent["unit"]] for name, spent in sites.items()]
         blocks.append(Table(["Site", "ε spent", "For each"], rows))
     return Section("Sites and privacy", blocks)
 
 
 def warnings_section(runs: Sequence[StoredRun]) -> Section:
-    found = dict.fromkeys(words for run in runs for words in run.result.get("warnings", []))
-    return Section("Warnings", [Text(without_paths(words), alert=True) for words in found])
+    """The runs' warnings, each once and without its paths."""
+    warnings = dict.fromkeys(words for run in runs for words in run.result.get("warnings", []))
+    return Section("Warnings", [Text(without_paths(words), alert=True) for words in warnings])
 
 
 def record_section(runs: Sequence[StoredRun], skip: Collection[str] = ()) -> Section:
-    """Where the runs differ, every value is given."""
+    """The runs' settings and versions, less the keys in `skip`, with every value that occurs."""
     settings = _merged([run.settings_read for run in runs], {*_PLACES, *skip})
     versions = _merged([run.versions for run in runs], ())
     blocks = [Pairs("Settings", settings), Pairs("Versions", versions)]
@@ -125,9 +130,11 @@ def record_section(runs: Sequence[StoredRun], skip: Collection[str] = ()) -> Sec
 
 
 def _merged(mappings: list[dict], skip: Collection[str]) -> dict[str, str]:
-    keys = dict.fromkeys(key for own in mappings for key in own if key not in skip)
+    keys = dict.fromkeys(key for mapping in mappings for key in mapping if key not in skip)
     return {
-        key: " | ".join(dict.fromkeys(setting(own[key]) for own in mappings if key in own))
+        key: " | ".join(
+            dict.fromkeys(setting(mapping[key]) for mapping in mappings if key in mapping)
+        )
         for key in keys
     }
 
@@ -137,8 +144,8 @@ def _permutation_table(run: StoredRun) -> list[Block]:
     if not moved:
         return []
     rows = [
-        [str(own.round), own.site, own.adapter, " ".join(str(e + 1) for e in own.order)]
-        for own in moved[:MOST_PERMUTATIONS]
+        [str(move.round), move.site, move.adapter, " ".join(str(e + 1) for e in move.order)]
+        for move in moved[:MOST_PERMUTATIONS]
     ]
     head = ["Round", "Site", "Adapter", "The site's experts, in their new order"]
     which = "The" if len(rows) == len(moved) else f"The first {len(rows)}"

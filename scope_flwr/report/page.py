@@ -13,6 +13,8 @@ from scope_flwr.report.figures.style import as_svg
 
 @dataclass(frozen=True)
 class Chart:
+    """A figure, with a sentence on how to read it."""
+
     kind: ClassVar = "chart"
     name: str  # of its PDF
     figure: Figure
@@ -21,6 +23,8 @@ class Chart:
 
 @dataclass(frozen=True)
 class Table:
+    """Rows of text under a `head`, with a `note` below them."""
+
     kind: ClassVar = "table"
     head: Sequence[str]
     rows: Sequence[Sequence[str]]
@@ -31,6 +35,8 @@ class Table:
 
 @dataclass(frozen=True)
 class Pairs:
+    """Names and their values, such as the settings."""
+
     kind: ClassVar = "pairs"
     title: str
     values: dict[str, str]
@@ -38,6 +44,8 @@ class Pairs:
 
 @dataclass(frozen=True)
 class Text:
+    """A paragraph. With `alert` it stands out as a caution."""
+
     kind: ClassVar = "text"
     words: str
     alert: bool = False
@@ -45,6 +53,8 @@ class Text:
 
 @dataclass(frozen=True)
 class Heading:
+    """A title inside a section."""
+
     kind: ClassVar = "heading"
     words: str
 
@@ -53,11 +63,15 @@ Block = Chart | Table | Pairs | Text | Heading
 
 
 class Section(NamedTuple):
+    """A titled part of the page. One without blocks is left out."""
+
     title: str
     blocks: Sequence[Block]
 
 
 class Headline(NamedTuple):
+    """A figure at the top of the page, with its name and a line below it."""
+
     label: str
     value: str
     detail: str
@@ -65,6 +79,8 @@ class Headline(NamedTuple):
 
 @dataclass(frozen=True)
 class Page:
+    """A whole report."""
+
     title: str
     subtitle: str
     headlines: list[Headline]
@@ -72,6 +88,7 @@ class Page:
 
     @property
     def charts(self) -> list[Chart]:
+        """The figures of all the sections, in their order."""
         return [b for section in self.sections for b in section.blocks if isinstance(b, Chart)]
 
 
@@ -83,6 +100,7 @@ def chart(name: str, figure: Figure | None, reading: str, otherwise: str = "") -
 
 
 def render(page: Page) -> str:
+    """The page as one HTML file that loads nothing else."""
     source = resources.files("scope_flwr.report").joinpath("report.html").read_text("utf-8")
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True

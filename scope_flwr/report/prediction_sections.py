@@ -16,32 +16,33 @@ LARGE_GAP = 0.1
 
 def cautions(predictions: Scores) -> list[Block]:
     """What a reader should know before relying on the accuracy."""
-    found, accuracy = [], predictions.accuracy
+    sentences, accuracy = [], predictions.accuracy
     if accuracy.interval[0] <= predictions.commonest_share:
-        found.append(
+        sentences.append(
             "The model is not clearly better than always naming the commonest class, which "
             f"scores {percent(predictions.commonest_share)}."
         )
     if accuracy.total < FEW_IMAGES:
-        found.append(f"The accuracy rests on only {counted(accuracy.total, 'image')}.")
+        sentences.append(f"The accuracy rests on only {counted(accuracy.total, 'image')}.")
     recalls = predictions.recalls
     weak = [i for i in weakest_classes(predictions) if 2 * recalls[i].hits < recalls[i].total]
     if weak:
         names = [f"{predictions.classes[i]} ({percent(recalls[i].value)})" for i in weak]
-        found.append(f"Most images of these classes are missed: {_some(names)}.")
+        sentences.append(f"Most images of these classes are missed: {_some(names)}.")
     if untested := [
-        n for n, own in zip(predictions.classes, recalls, strict=True) if not own.total
+        n for n, recall in zip(predictions.classes, recalls, strict=True) if not recall.total
     ]:
-        found.append(f"No image tests these classes: {_some(untested)}.")
+        sentences.append(f"No image tests these classes: {_some(untested)}.")
     if predictions.ece > LARGE_GAP:
-        found.append(
+        sentences.append(
             f"Confidence is off by {100 * predictions.ece:.1f} points on average, so do not read "
             "it as the chance of being right."
         )
-    return [Text(words, alert=True) for words in found]
+    return [Text(words, alert=True) for words in sentences]
 
 
 def classes_section(predictions: Scores, lead: Sequence[Block] = ()) -> Section:
+    """Each class's accuracy and the confusion matrix, after the blocks in `lead`."""
     blocks = list(lead)
     if len(predictions.classes) == 2:
         blocks += _two_classes(predictions)
@@ -63,6 +64,7 @@ def classes_section(predictions: Scores, lead: Sequence[Block] = ()) -> Section:
 
 
 def calibration_section(predictions: Scores, lead: Sequence[Block] = ()) -> Section:
+    """The reliability diagram, after the blocks in `lead`."""
     reading = (
         "Points below the diagonal mean that the model is more confident than it is right; above "
         "it, less. Vertical lines are 95% intervals. The expected calibration error (ECE) is the "
@@ -75,6 +77,7 @@ def calibration_section(predictions: Scores, lead: Sequence[Block] = ()) -> Sect
 
 
 def features_section(runs: Sequence[StoredRun], lead: Sequence[Block] = ()) -> Section:
+    """The t-SNE with a panel for each run, after the blocks in `lead`."""
     reading = (
         "A t-SNE of the final features of a sample of each domain: colour is the class, the marker "
         "is the domain, and held-out images are outlined. A model that carries over groups points "
@@ -87,6 +90,7 @@ def features_section(runs: Sequence[StoredRun], lead: Sequence[Block] = ()) -> S
 
 
 def auroc(predictions: Scores) -> str:
+    """The area under the ROC curve, as a table's cell."""
     return area(predictions.auroc)
 
 

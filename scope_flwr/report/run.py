@@ -21,6 +21,8 @@ from scope_flwr.tasks import TASKS
 
 @dataclass(frozen=True)
 class StoredRun:
+    """What a run's folder holds, finished or not. `read_run` gives one."""
+
     folder: RunFolder
     settings: dict[str, Any]
     versions: dict[str, str]
@@ -29,11 +31,12 @@ class StoredRun:
     error: str | None
 
     def fact(self, key: str) -> Any:
-        """What the result says, or else what the settings asked for."""
+        """The value of `key` in the result, or else in the settings."""
         return self.result.get(key, self.settings.get(key))
 
     @property
     def method(self) -> str:
+        """The method's name."""
         name = self.fact("method") or "unknown method"
         return Path(name).stem if Path(name).is_absolute() else name
 
@@ -68,10 +71,12 @@ class StoredRun:
 
     @property
     def classes(self) -> list[str]:
+        """The class names, or none if the run has not finished."""
         return self.result.get("classes", [])
 
     @property
     def rounds(self) -> list[dict[str, Any]]:
+        """The `train` event of each round."""
         return [event for event in self.events if event["event"] == "train"]
 
     @property
@@ -82,20 +87,23 @@ class StoredRun:
 
     @property
     def validated_by(self) -> str:
+        """The name of the score by which the run's task is validated."""
         return TASKS[self.fact("task") or "classification"].validated_by
 
     def curve(self, kind: str, field: str = "") -> dict[int, float]:
+        """By round, a `field` of the events of this `kind`. The default is the validation score."""
         field = field or self.validated_by
         return {e["round"]: e[field] for e in self.events if e["event"] == kind and field in e}
 
     @cached_property
     def held_out(self) -> HeldOut | None:
-        """Read when first needed, for a study draws only some of its runs."""
+        """The stored test answers and features, if any. They are read when first needed."""
         path = self.folder.held_out
         return load_held_out(path) if self.result and path.is_file() else None
 
     @property
     def predictions(self) -> Predictions | None:
+        """The test predictions, or None if there are none or they are not finite."""
         held_out = self.held_out
         if held_out is None or not np.isfinite(held_out.probabilities).all():
             return None
@@ -103,11 +111,13 @@ class StoredRun:
 
 
 def is_run(path: Path) -> bool:
+    """Whether this folder holds any of a run's files."""
     names = ("settings.yaml", "result.json", "metrics.jsonl", "error.txt")
     return any((path / name).is_file() for name in names)
 
 
 def read_run(path: str | os.PathLike[str]) -> StoredRun:
+    """Read a run's folder, for the functions in `figures`. No code that it names is run."""
     folder = RunFolder(Path(path))
     if not is_run(folder.path):
         raise ScopeError(f"{path} is not a run folder: it has no settings.yaml or result.json.")

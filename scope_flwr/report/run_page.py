@@ -38,6 +38,7 @@ _WITHOUT_ADAPTING = (
 
 
 def run_page(run: StoredRun) -> Page:
+    """The whole report of one run, finished or not."""
     predictions, evaluation = run.predictions, evaluation_in(run.folder) if run.result else None
     sections = [
         *(evaluation_sections.sections(evaluation) if evaluation else []),
@@ -85,12 +86,12 @@ def _subtitle(run: StoredRun) -> str:
 
 def _validation(run: StoredRun) -> Share:
     accuracy = run.result.get("validation", {}).get("accuracy")
-    images = sum(own["val"] for own in run.result.get("clients", {}).values())
+    images = sum(counts["val"] for counts in run.result.get("clients", {}).values())
     return Share(0, 0) if accuracy is None else Share(round(accuracy * images), images)
 
 
 def _headlines(run: StoredRun, predictions: Predictions | None) -> list[Headline]:
-    found = []
+    headlines = []
     if predictions:
         accuracy, balanced = predictions.accuracy, predictions.balanced_accuracy
         interval = f"95% interval {span(accuracy.interval)}"
@@ -99,15 +100,15 @@ def _headlines(run: StoredRun, predictions: Predictions | None) -> list[Headline
         for score in notes:
             if (alone := run.result.get(f"test_{score}_unadapted")) is not None:
                 notes[score] += f"; {percent(alone)} without adapting"
-        found += [
+        headlines += [
             Headline(name, percent(accuracy.value), notes["accuracy"]),
             Headline("Balanced accuracy", percent(balanced), notes["balanced_accuracy"]),
             Headline("Calibration error", percent(predictions.ece), "ECE; lower is better"),
         ]
     if (validation := _validation(run)).total:
         chosen = f"round {run.result['selected_round']}, the selected one"
-        found.append(Headline("Source validation", percent(validation.value), chosen))
-    return found
+        headlines.append(Headline("Source validation", percent(validation.value), chosen))
+    return headlines
 
 
 def _summary(run: StoredRun, predictions: Predictions | None, is_evaluated: bool) -> list[Block]:
@@ -183,8 +184,8 @@ def _new_site_section(run: StoredRun) -> Section:
         else estimate["sites"]
     )
     rows = [
-        [name, percent(own["accuracy"]), percent(own["balanced_accuracy"])]
-        for name, own in scores.items()
+        [name, percent(of_site["accuracy"]), percent(of_site["balanced_accuracy"])]
+        for name, of_site in scores.items()
     ]
     words = (
         "Each site was scored with the closed-form head of the other sites, on the frozen "
@@ -205,12 +206,12 @@ def _sites_table(run: StoredRun) -> list[Block]:
     rows = [
         [
             name,
-            f"{own['train']:,}",
-            f"{own['val']:,}",
+            f"{counts['train']:,}",
+            f"{counts['val']:,}",
             percent(scored.get(name, {}).get(run.validated_by)),
             *([percent(tested.get(name))] if tested else []),
         ]
-        for name, own in run.result.get("clients", {}).items()
+        for name, counts in run.result.get("clients", {}).items()
     ]
     head = ["Site", "Training images", "Validation images", f"Validation {NAMES[run.validated_by]}"]
     head += ["Test accuracy"] if tested else []

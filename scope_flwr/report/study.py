@@ -23,7 +23,7 @@ ALL_SITES = "all sites"
 
 @dataclass(frozen=True)
 class StoredRow:
-    """One combination of the varied settings."""
+    """One row of a study's table, with its entry in summary.json and its runs."""
 
     label: str
     summary: dict[str, Any]
@@ -31,21 +31,28 @@ class StoredRow:
     absent: list[dict[str, Any]]  # the summary's entries for the others
 
     def of_domain(self, domain: str) -> list[StoredRun]:
-        return [run for (own, _), run in self.runs.items() if own == domain]
+        """The row's finished runs that hold out this domain, one for each seed."""
+        return [run for (held_out, _), run in self.runs.items() if held_out == domain]
 
     def one_per_domain(self) -> list[StoredRun]:
-        """Seeds share their held-out images, so pooling them would narrow intervals falsely."""
+        """The first finished run of each held-out domain.
+
+        Seeds share their held-out images, so pooling them would narrow intervals falsely.
+        """
         domains = dict.fromkeys(domain for domain, _ in self.runs)
         return [self.of_domain(domain)[0] for domain in domains]
 
 
 @dataclass(frozen=True)
 class StoredStudy:
+    """What a study's folder holds. `read_study` gives one."""
+
     summary: dict[str, Any]
     rows: list[StoredRow]
 
     @property
     def domains(self) -> list[str]:
+        """The domains that head the table's columns."""
         return self.summary["domains"]
 
     @property
@@ -65,6 +72,7 @@ class StoredStudy:
 
     @property
     def runs(self) -> list[StoredRun]:
+        """The finished runs of every row."""
         return [run for row in self.rows for run in row.runs.values()]
 
     @property
@@ -88,6 +96,7 @@ class StoredStudy:
 
 
 def read_study(path: str | os.PathLike[str]) -> StoredStudy:
+    """Read a study's folder, for the functions in `figures`. No code that it names is run."""
     file = Path(path, SUMMARY_NAME)
     summary = read_mapping(file)
     check_version(file, summary, FORMAT_VERSION)

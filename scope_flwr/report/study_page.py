@@ -35,6 +35,7 @@ _SELECTION = {
 
 
 def study_page(study: StoredStudy) -> Page:
+    """The whole report of a study."""
     summary = study.summary
     sections = [
         _table_section(study),
@@ -58,21 +59,21 @@ def _headlines(study: StoredStudy) -> list[Headline]:
     row = study.featured
     if row is None or row.summary["mean_accuracy"] is None:
         return []
-    own = row.summary
+    scores = row.summary
     qualifier = " (oracle)" if study.summary["selection"] == "oracle" else ""
-    qualifier += "" if own["complete"] else " (incomplete)"
-    worst = own["worst_domain"] + (
+    qualifier += "" if scores["complete"] else " (incomplete)"
+    worst = scores["worst_domain"] + (
         "" if study.at_home else ": the more careful guide to a new site"
     )
-    mean = _estimate(own["mean_accuracy"], own["mean_stderr"])
-    detail = row.label + ("" if own["mean_stderr"] is None else "; ± one standard error")
+    mean = _estimate(scores["mean_accuracy"], scores["mean_stderr"])
+    detail = row.label + ("" if scores["mean_stderr"] is None else "; ± one standard error")
     headlines = [Headline(f"Mean {study.score}{qualifier}", f"{mean}%", detail)]
-    if (alone := own["unadapted"]) and alone["mean_accuracy"] is not None:
+    if (alone := scores["unadapted"]) and alone["mean_accuracy"] is not None:
         mean = _estimate(alone["mean_accuracy"], alone["mean_stderr"])
         headlines.append(Headline(f"Without adapting{qualifier}", f"{mean}%", detail))
     if len(study.domains) > 1:
         headlines.append(
-            Headline(f"Worst domain{qualifier}", percent(own["worst_accuracy"]), worst)
+            Headline(f"Worst domain{qualifier}", percent(scores["worst_accuracy"]), worst)
         )
     return headlines
 
@@ -179,7 +180,7 @@ def _detail_sections(study: StoredStudy) -> list[Section]:
     sections.append(Section("By class", _by_class(study, featured)))
     pair = study.side_by_side()
     run = pair[-1]
-    domain, seed = next(key for key, own in featured.runs.items() if own is run)
+    domain, seed = next(key for key, candidate in featured.runs.items() if candidate is run)
     fold = domain if study.at_home else f"{domain} held out"
     one = Text(f"One run of {featured.label}: {fold}, seed {seed}.")
     beside = Text(f"{one.words} FedAvg is on the same fold and seed.") if len(pair) > 1 else one
@@ -213,19 +214,19 @@ def _pooled(row: StoredRow) -> Predictions | None:
 
 
 def _pooled_table(study: StoredStudy) -> list[Block]:
-    pooled = [(row, own) for row in study.rows if (own := _pooled(row))]
+    pooled = [(row, predictions) for row in study.rows if (predictions := _pooled(row))]
     firsts = {row.label: row.one_per_domain()[0] for row, _ in pooled}
     calibrated = {label for label, run in firsts.items() if run.settings_read.get("calibrate")}
     head = ["Row", "Accuracy", "95% interval", "Images", "Balanced", "ECE"]
     rows = [
         [
             without_paths(marks.label(study.summary, row.summary)),
-            *share_cells(own.accuracy),
-            percent(own.balanced_accuracy),
-            percent(own.ece)
+            *share_cells(predictions.accuracy),
+            percent(predictions.balanced_accuracy),
+            percent(predictions.ece)
             + "\n(not calibrated)" * bool(calibrated and row.label not in calibrated),
         ]
-        for row, own in pooled
+        for row, predictions in pooled
     ]
     note = (
         "The first finished seed of each held-out domain, so that no image counts twice. Large "
@@ -234,10 +235,10 @@ def _pooled_table(study: StoredStudy) -> list[Block]:
     )
     if any(row.summary["unadapted"] for row in study.rows):
         note += " They are those with adapting."
-    if all(len(own.classes) == 2 for _, own in pooled):
+    if all(len(predictions.classes) == 2 for _, predictions in pooled):
         head += ["Sensitivity", "Specificity", "AUROC"]
         note += f" The positive class is “{pooled[0][1].classes[1]}”."
-        for cells, (_, own) in zip(rows, pooled, strict=True):
-            specificity, sensitivity = own.recalls
-            cells += [percent(sensitivity.value), percent(specificity.value), auroc(own)]
+        for cells, (_, predictions) in zip(rows, pooled, strict=True):
+            specificity, sensitivity = predictions.recalls
+            cells += [percent(sensitivity.value), percent(specificity.value), auroc(predictions)]
     return [Table(head, rows, note)]

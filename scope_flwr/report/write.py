@@ -22,7 +22,15 @@ _SIGNATURE = b'<meta name="generator" content="scope-flwr report">'
 def write_report(
     folder: str | os.PathLike[str], output: str | os.PathLike[str] | None = None
 ) -> list[Path]:
-    """Return the files written: the HTML file, then the PDFs."""
+    """Write the report of a run, a study or an evaluation, as `scope-flwr report` does.
+
+    Args:
+        folder: The folder to report on.
+        output: The HTML file. Without it, report.html in `folder`.
+
+    Returns:
+        The files written: the HTML file, and then the figures as PDF.
+    """
     target = Path(output) if output else Path(folder, FILE_NAME)
     if output and (target.is_dir() or not target.parent.is_dir()):
         raise ScopeError(f"--output {target} must name a file in a folder that exists.")
@@ -45,6 +53,7 @@ def write_report(
 
 
 def build_page(folder: Path) -> Page:
+    """The report that suits the folder: a study's, a run's or an evaluation's."""
     if not folder.is_dir():
         cause = "is a file" if folder.exists() else "does not exist"
         raise ScopeError(f"{folder} {cause}. Give the folder of a run or of a study.")

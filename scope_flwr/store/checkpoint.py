@@ -16,6 +16,15 @@ FORMAT_VERSION = 2
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """All that the server needs to go on with a run.
+
+    Attributes:
+        run: The run's id, which the sites' stored state must have too.
+        round: The last round that is complete.
+        state: The strategy's own arrays and fields.
+        snapshots: The models of the rounds that are still needed, by name.
+    """
+
     run: str
     round: int
     done: int  # the exchanges that a resumed run skips
@@ -34,10 +43,12 @@ class Checkpoint:
 
 @dataclass(frozen=True)
 class Checkpoints:
+    """The folder that holds a run's last checkpoint."""
+
     folder: Path
 
     def save(self, checkpoint: Checkpoint) -> None:
-        """Whenever this is cut short, the last checkpoint and its snapshots are still whole."""
+        """Replace the last checkpoint. If this is cut short, that one is still whole."""
         self.folder.mkdir(exist_ok=True)
         for name, arrays in checkpoint.snapshots.items():
             if not self._path(name).exists():
@@ -51,6 +62,7 @@ class Checkpoints:
         self.keep_only(checkpoint)
 
     def load(self) -> Checkpoint | None:
+        """The last checkpoint, or None if there is none. A damaged one raises a ScopeError."""
         if not self._path("server").exists():
             return None
         arrays, header = tensor_file.read(self._path("server"), "checkpoint", FORMAT_VERSION)

@@ -26,7 +26,7 @@ UNUSED_AND_VALIDATION = "unused and validation images"  # of sites whose counts 
 
 @dataclass(frozen=True)
 class Scored:
-    """One set of images."""
+    """The counts from which every score on one set of images follows. `on` says which images."""
 
     by_image: Any  # the task's counts
     by_group: Any = None  # if the images have groups
@@ -36,7 +36,7 @@ class Scored:
 
     @classmethod
     def pooled(cls, parts: Sequence["Scored"]) -> "Scored":
-        """At a site without groups, each image is its own."""
+        """Add up several sites' counts. At a site without groups, each image is a group."""
         total = type(parts[0].by_image).total
         by_group = [part.by_group or part.by_image for part in parts]
         unadapted = [part.unadapted or part.by_image for part in parts]
@@ -51,6 +51,8 @@ class Scored:
 
 @dataclass(frozen=True)
 class Evaluation:
+    """A model's scores over all the images, and site by site where sites gave them."""
+
     model: str  # its folder's name
     classes: list[str]
     overall: Scored
@@ -68,36 +70,44 @@ class Evaluation:
         return [site for entry in self.sites for site in entry.split("+")]
 
     def scores(self, counts: Any) -> Any:
+        """The task's scores for some `counts`, such as `overall.by_image`."""
         return TASKS[self.task].scores_type(self.classes, counts, self.positive)
 
     @property
     def has_positive(self) -> bool:
+        """Whether there are two classes, of which `positive` is the index of one."""
         return self.task == CLASSIFICATION and len(self.classes) == 2
 
     @property
     def new_sites(self) -> Scored | None:
-        parts = [own for own in self.sites.values() if own.on == NEW]
+        """The pooled counts of the sites that took no part in training, if any."""
+        parts = [scored for scored in self.sites.values() if scored.on == NEW]
         return Scored.pooled(parts) if parts else None
 
     def as_json(self) -> dict[str, Any]:
-        found: dict[str, Any] = {"format_version": FORMAT_VERSION, "model": self.model}
-        found |= {"task": self.task, "classes": self.classes}
-        found["positive_class"] = self.classes[self.positive] if self.has_positive else None
-        found |= {"threshold": self.threshold, "warnings": self.warnings}
-        found |= {"adaptation": self.adaptation} | self._figures(self.overall)
+        """The content of evaluation.json, with the figures and the counts behind them."""
+        content: dict[str, Any] = {"format_version": FORMAT_VERSION, "model": self.model}
+        content |= {"task": self.task, "classes": self.classes}
+        content["positive_class"] = self.classes[self.positive] if self.has_positive else None
+        content |= {"threshold": self.threshold, "warnings": self.warnings}
+        content |= {"adaptation": self.adaptation} | self._figures(self.overall)
         if self.sites:
-            found["new_sites"] = self._figures(new) if (new := self.new_sites) else None
-            found["sites"] = {
-                site: {"scored_on": own.on} | self._figures(own) for site, own in self.sites.items()
+            content["new_sites"] = self._figures(new) if (new := self.new_sites) else None
+            content["sites"] = {
+                site: {"scored_on": scored.on} | self._figures(scored)
+                for site, scored in self.sites.items()
             }
-        return found
+        return content
 
     @classmethod
     def read(cls, path: Path) -> "Evaluation":
+        """Read an evaluation.json. A damaged one raises a ScopeError."""
         check_version(path, stored := read_mapping(path), FORMAT_VERSION)
         try:
             classes, name, task = stored["classes"], stored["positive_class"], stored["task"]
-            sites = {site: _scored(own, task) for site, own in stored.get("sites", {}).items()}
+            sites = {
+                site: _scored(scored, task) for site, scored in stored.get("sites", {}).items()
+            }
             rest = (classes.index(name) if name else 1, stored["threshold"], sites)
             last = (stored["warnings"], task, stored.get("adaptation"))
             return cls(stored["model"], classes, _scored(stored, task), *rest, *last)
@@ -106,7 +116,7 @@ class Evaluation:
 
     def _figures(self, part: Scored) -> dict[str, Any]:
         levels = {"by_image": part.by_image, "by_group": part.by_group, "unadapted": part.unadapted}
-        found = {name: own and self.scores(own).figures() for name, own in levels.items()}
+        figures = {name: level and self.scores(level).figures() for name, level in levels.items()}
         flags: dict[str, Any] | None = None
         if part.unfamiliar:
             flagged, right = part.unfamiliar
@@ -117,11 +127,12 @@ class Evaluation:
                     "right": right,
                     "accuracy_of_the_rest": (hits - right) / rest if rest else None,
                 }
-        counts = {name: own and own.lists() for name, own in levels.items()}
-        return found | {"unfamiliar": flags, "counts": counts}
+        counts = {name: level and level.lists() for name, level in levels.items()}
+        return figures | {"unfamiliar": flags, "counts": counts}
 
 
 def evaluation_in(folder: RunFolder) -> Evaluation | None:
+    """The evaluation in a run's folder, or None if it has none."""
     path = folder.path / FILE_NAME
     return Evaluation.read(path) if path.is_file() else None
 

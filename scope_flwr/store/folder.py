@@ -33,56 +33,68 @@ _LIBRARIES = ("flwr", "ray", "torch", "timm", "numpy", "scipy", "omegaconf", "pi
 
 
 class RunIsBusy(ScopeError):
-    pass
+    """Another process holds the run's folder."""
 
 
 @dataclass(frozen=True)
 class RunFolder:
+    """The folder of one run. It names the files there, and reads the small ones."""
+
     path: Path
 
     @classmethod
     def of(cls, settings: Settings) -> "RunFolder":
-        """Without `output_dir`, a new name."""
+        """The folder that `output_dir` names, or else a new name under runs/. Nothing is made."""
         new = Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}").absolute()
         return cls(Path(settings.output_dir or new))
 
     @property
     def model(self) -> Path:
+        """The file of the round that was kept."""
         return self.path / model_file.FILE_NAME
 
     @property
     def metrics(self) -> Path:
+        """The file of the run's events, with one on each line."""
         return self.path / "metrics.jsonl"
 
     @property
     def splits(self) -> Path:
+        """The file that says which images each simulated site has."""
         return self.path / "splits.safetensors"
 
     @property
     def held_out(self) -> Path:
+        """The file of the test predictions, and of a sample of features."""
         return self.path / "held_out.safetensors"
 
     @property
     def log(self) -> Path:
+        """The file of Flower's output."""
         return self.path / "flower.log"
 
     @property
     def settings(self) -> Path:
+        """The file of the resolved settings. It is the first that a run writes."""
         return self.path / "settings.yaml"
 
     @property
     def checkpoints(self) -> Path:
+        """The folder of the server's checkpoint."""
         return self.path / "checkpoint"
 
     @property
     def result_file(self) -> Path:
+        """The file of the scores. It is the last that a run writes."""
         return self.path / "result.json"
 
     @property
     def traits_file(self) -> Path:
+        """The file of what reports need to know of the method."""
         return self.path / "method.json"
 
     def check_unused(self) -> None:
+        """Raise a ScopeError unless the folder is new or empty."""
         if self.path.exists() and (
             not self.path.is_dir()
             or any(e.name != _LOCK and e.suffix != ".partial" for e in self.path.iterdir())
@@ -94,7 +106,7 @@ class RunFolder:
             )
 
     def begin(self, settings: Settings) -> None:
-        """Of two runs that name one folder, only one gets it."""
+        """Claim the folder for a new run. Of two runs that name one folder, only one gets it."""
         self.check_unused()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -105,6 +117,7 @@ class RunFolder:
             raise ScopeError(f"Cannot write to output_dir={self.path}: {error.strerror}.") from None
 
     def write_settings(self, settings: Settings) -> None:
+        """Store the settings, the method's traits and the libraries' versions."""
         # Without output_dir, the file repeats the run in a new folder.
         values = settings.as_dict() | {"output_dir": None}
         text = yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
@@ -116,7 +129,7 @@ class RunFolder:
         write_json(self.path / "versions.json", _versions() | upgraded)
 
     def traits(self) -> Traits | None:
-        """None for a run of the first release, or one that was cut short as it began."""
+        """The method's stored traits. Release 0.1.0 has none, nor a run cut short as it began."""
         stored = read_mapping(self.traits_file)
         check_version(self.traits_file, stored, FORMAT_VERSION)
         try:
@@ -131,7 +144,10 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The wait covers a killed run's last processes, which take a moment to go."""
+        """Hold the folder against other processes, or raise `RunIsBusy`.
+
+        It waits a little first, since a killed run's last processes take a moment to go.
+        """
         lock = FileLock(self.path / _LOCK, timeout=LOCK_SECONDS)
         try:
             lock.acquire()
@@ -145,19 +161,22 @@ class RunFolder:
             lock.release()
 
     def finish(self, result: dict[str, Any]) -> None:
-        """Written last: a folder with result.json holds a complete run."""
+        """Write result.json, which marks the run as complete, and so must come last."""
         stamp = {"format_version": FORMAT_VERSION, "events": len(self.events())}
         write_json(self.result_file, stamp | result)
 
     def fail(self, error: Exception) -> None:
+        """Note in error.txt why the run failed."""
         cause = str(error) if isinstance(error, ScopeError | OSError) else explain(error)
         self.path.mkdir(parents=True, exist_ok=True)
         write_atomically(self.path / "error.txt", f"{cause}\n".encode(errors="replace"))
 
     def clear_error(self) -> None:
+        """Forget why the run failed, before it is tried again."""
         (self.path / "error.txt").unlink(missing_ok=True)
 
     def result(self) -> dict[str, Any] | None:
+        """The content of result.json, or None if the run has not finished."""
         if not self.result_file.is_file():
             return None
         try:
@@ -168,26 +187,29 @@ class RunFolder:
         return restated_result(result)
 
     def damaged_result(self, cause: str) -> ScopeError:
+        """The error to raise for a result.json that is damaged for this `cause`."""
         advice = f"Remove it, and `scope-flwr resume {self.path}` writes it again."
         return ScopeError(f"{self.result_file} is damaged: {cause}. {advice}")
 
     def has_whole_models(self) -> bool:
-        """Its own, and that of each simulated site whose folder it holds."""
+        """Whether its model, and that of each simulated site, can be read."""
         sites = map(RunFolder, self.path.glob("sites/*/"))
         return all(folder.has_whole_model() for folder in (self, *sites))
 
     def has_whole_model(self) -> bool:
+        """Whether its model's file is there and matches its checksum."""
         try:
             return bool(model_file.load_model(self.model))
         except ScopeError:
             return False
 
     def error(self) -> str | None:
+        """Why the run failed, or None if it has not."""
         path = self.path / "error.txt"
         return path.read_text(encoding="utf-8").strip() if path.is_file() else None
 
     def sites_without_model(self) -> list[str]:
-        """Those that missed the closing exchange."""
+        """The sites that missed the closing exchange, which gives each its model."""
         events = self.events()
         resumed = max((n for n, one in enumerate(events) if one["event"] == "resumed"), default=0)
         gaps = [event for event in events[resumed:] if event["event"] == "left_out"]
@@ -206,6 +228,7 @@ class RunFolder:
         return RunFolder(self.site_path(names.index(name), name))
 
     def site_path(self, index: int, name: str) -> Path:
+        """The folder of the simulated site that has this place among the run's sites."""
         return self.path / "sites" / f"{index}-{re.sub(r'[^A-Za-z0-9_-]', '_', name)[:60]}"
 
     def events(self) -> list[dict[str, Any]]:
@@ -234,5 +257,5 @@ class RunFolder:
 
 
 def _versions() -> dict[str, str]:
-    found = {"scope-flwr": scope_flwr.__version__, "python": platform.python_version()}
-    return found | {name: metadata.version(name) for name in _LIBRARIES}
+    ours = {"scope-flwr": scope_flwr.__version__, "python": platform.python_version()}
+    return ours | {name: metadata.version(name) for name in _LIBRARIES}

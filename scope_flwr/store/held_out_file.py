@@ -15,6 +15,8 @@ SCORING_VERSION = 3
 
 @dataclass(frozen=True)
 class HeldOut:
+    """A run's answers on its test images, and a sample of features from every domain."""
+
     probabilities: np.ndarray  # held-out images × classes
     labels: np.ndarray
     # A sample of every domain, the held-out one included, for the t-SNE.
@@ -25,10 +27,12 @@ class HeldOut:
 
 
 def save_held_out(path: Path, held_out: HeldOut) -> None:
+    """Write a run's held_out.safetensors."""
     arrays = {name: value for name, value in vars(held_out).items() if name != "domains"}
     tensor_file.write(path, "held-out", FORMAT_VERSION, arrays, {"domains": held_out.domains})
 
 
 def load_held_out(path: Path) -> HeldOut:
+    """Read a run's held_out.safetensors. A damaged one raises a ScopeError."""
     arrays, header = tensor_file.read(path, "held-out", FORMAT_VERSION)
     return HeldOut(**arrays, domains=header["domains"])

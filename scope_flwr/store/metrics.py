@@ -135,7 +135,7 @@ def final_scores(result: Mapping[str, Any]) -> dict[str, float]:
 
 
 def duration(seconds: float) -> str:
-    """For an estimate, so with no more digits than it deserves."""
+    """A rough length of time in words, such as "about 3 minutes"."""
     if seconds < 50:
         return "under a minute"
     count, unit = (seconds / 60, "minute") if seconds < 5400 else (seconds / 3600, "hour")
@@ -143,7 +143,7 @@ def duration(seconds: float) -> str:
 
 
 def describe(event: dict[str, Any]) -> str:
-    """One line of progress."""
+    """An event as one line of progress."""
     kind, number = event["event"], event["round"]
     if kind == "setup":
         return "set-up: solved the closed-form head"
@@ -162,8 +162,8 @@ def describe(event: dict[str, Any]) -> str:
     if kind == "train":
         return f"round {number}: training loss {event['loss']:.3f}"
     score = next((key for key in ("accuracy", *NAMES) if key in event), None)
-    said = f"{NAMES[score]} {event[score]:.1%}" if score else "score unknown (no images)"
+    text = f"{NAMES[score]} {event[score]:.1%}" if score else "score unknown (no images)"
     if (alone := event.get("unadapted", event.get("accuracy_unadapted"))) is not None:
-        said += f" ({alone:.1%} without adapting)"
+        text += f" ({alone:.1%} without adapting)"
     where = "validation" if kind == "validation" else "held-out"
-    return f"round {number}: {where} {said}"
+    return f"round {number}: {where} {text}"

@@ -18,7 +18,7 @@ from scope_flwr.store.folder import RunFolder
 
 
 def resumed_settings(folder: RunFolder, changes: Mapping[str, Any]) -> Settings:
-    """The run's own settings with `changes`. Nothing is written."""
+    """A stored run's settings with `changes`, if it may go on with them. Nothing is written."""
     if not folder.settings.is_file():
         study = (folder.path / "summary.json").is_file()
         hint = " To resume a study, repeat its `scope-flwr benchmark` command." if study else ""
@@ -60,7 +60,11 @@ def is_complete(folder: RunFolder, settings: Settings, with_model: bool = True) 
 
 
 def last_checkpoint(folder: RunFolder) -> Checkpoint | None:
-    """None only for a run that was cut short before it had done anything."""
+    """The run's checkpoint, or None if it was cut short before it had done anything.
+
+    Raises:
+        ScopeError: If the run got further than that, and its checkpoint or history is lost.
+    """
     checkpoint = Checkpoints(folder.checkpoints).load()
     if checkpoint:
         folder.check_history(checkpoint.metrics_bytes)
@@ -77,6 +81,7 @@ def last_checkpoint(folder: RunFolder) -> Checkpoint | None:
 
 
 def reopen(folder: RunFolder, settings: Settings) -> None:
+    """Make the folder ready to go on with `settings`. A finished run's result moves to earlier/."""
     with folder.locked():
         last_checkpoint(folder)
         if result := folder.result():
@@ -88,7 +93,7 @@ def reopen(folder: RunFolder, settings: Settings) -> None:
 
 
 def _whole_settings(folder: RunFolder) -> dict[str, Any]:
-    """A key that was lost would otherwise go back to its default."""
+    """The stored settings. A damaged file is refused, or a lost key would get its default."""
     values, traits = read_file(folder.settings), folder.traits()
     stored = settings_to_resume(values, traits.reads if traits else None)
     missing = {*our_settings(), *(traits.reads if traits else ())} - stored.keys()

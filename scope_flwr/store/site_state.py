@@ -15,18 +15,20 @@ FORMAT_VERSION = 2
 
 @dataclass(frozen=True)
 class SiteState:
-    """One file a round, stamped with its run, site and round."""
+    """A site's private arrays in `folder`: a file for each round, stamped with the run and site."""
 
     folder: Path
     run: str
     site: str
 
     def save(self, number: int, arrays: Arrays) -> None:
+        """Store the arrays that the site has after round `number`."""
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         stamp = {"run": self.run, "site": self.site, "round": number}
         tensor_file.write(self._path(number), "site state", FORMAT_VERSION, arrays, stamp)
 
     def load(self, number: int) -> Arrays:
+        """The arrays of round `number`. A lost, damaged or foreign file raises a SharedError."""
         try:
             arrays, stamp = tensor_file.read(self._path(number), "site state", FORMAT_VERSION)
         except ScopeError as error:
@@ -38,13 +40,17 @@ class SiteState:
         return arrays
 
     def save_model(self, model: TrainedModel, description: Description) -> None:
+        """Store the site's own finished model."""
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         for leftover in self.folder.glob(f".{model_file.FILE_NAME}.*"):
             leftover.unlink(missing_ok=True)
         model_file.save_model(self.folder / model_file.FILE_NAME, model, description)
 
     def keep_only(self, numbers: Collection[int], up_to: int) -> None:
-        """Later rounds are spared: a request that the server gave up on may end after them."""
+        """Remove the rounds until `up_to` that are not among `numbers`.
+
+        Later rounds are spared, since a request that the server gave up on may end after them.
+        """
         for path in [*self.folder.glob("round-*.safetensors"), *self.folder.glob(".round-*")]:
             number = int(re.findall(r"\d+", path.name)[0])
             if number <= up_to and (number not in numbers or path.suffix == ".partial"):

@@ -19,6 +19,7 @@ _UNCHECKED_VERSION = 1  # of every kind: it had no checksum
 
 
 def write(path: Path, kind: str, version: int, arrays: Arrays, header: dict[str, Any]) -> None:
+    """Write `arrays` and a JSON `header`, with the file's `kind`, `version` and checksum."""
     contiguous = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
     header = {"kind": kind, "format_version": version, **header}
     text = json.dumps(header | {"sha256": _checksum(contiguous, header)})
@@ -26,6 +27,11 @@ def write(path: Path, kind: str, version: int, arrays: Arrays, header: dict[str,
 
 
 def read(path: Path, kind: str, newest_version: int) -> tuple[Arrays, dict[str, Any]]:
+    """Return a file's arrays and header.
+
+    Raises:
+        ScopeError: If it is missing or damaged, of another `kind`, or later than `newest_version`.
+    """
     try:
         with safetensors.safe_open(path, framework="numpy") as file:
             header = json.loads((file.metadata() or {}).get(_KEY, "{}"))

@@ -109,8 +109,10 @@ class MachineSettings(Group):
 
     @property
     def checks_labels(self) -> bool:
+        """Whether the server looks for classes that carry each other's names."""
         return self.check_labels and _has_class_sums(self)
 
     @property
     def site_names(self) -> list[str]:
+        """A deployment's sites in sorted order, or none for a simulation."""
         return sorted(self.sites.split("+")) if self.sites else []

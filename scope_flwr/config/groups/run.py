@@ -147,12 +147,17 @@ class RunSettings(Group):
 
     @property
     def is_dense(self) -> bool:
+        """Whether the task has an answer for every pixel."""
         return self.task == SEGMENTATION
 
     @property
     def keeps_last_round(self) -> bool:
-        """Rounds that different sites scored, or that no site can score, cannot be compared."""
+        """Whether the last round is kept, whatever the validation says.
+
+        Rounds that different sites scored, or that no site can score, cannot be compared.
+        """
         return self.select_by == "last" or self.client_fraction < 1 or self.protocol == "unlabelled"
 
     def sites_a_round(self, sites: int) -> int:
+        """How many of so many `sites` are drawn for each round."""
         return max(1, round(self.client_fraction * sites))

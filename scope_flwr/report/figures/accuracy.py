@@ -20,6 +20,7 @@ HELD_OUT = "held-out domain (not used for selection)"
 
 @style.styled()
 def accuracy_by_round(run: StoredRun) -> Figure | None:
+    """A run's validation and held-out curves, with the selected round marked."""
     validation, held_out = run.curve("validation"), run.curve("test_curve")
     numbers = list(validation | held_out)
     if not run.rounds or not numbers:
@@ -84,15 +85,15 @@ def accuracy_by_domain(study: StoredStudy) -> Figure | None:
     """The study's table as dots, with a standard error to each side."""
     rows, domains = study.rows[: len(style.COLOURS)], study.domains[:MOST_DOMAINS]
     cells = [[row.summary["cells"][name] for name in domains] for row in rows]
-    if all(cell["accuracy"] is None for own in cells for cell in own):
+    if all(cell["accuracy"] is None for of_row in cells for cell in of_row):
         return None
     figure = style.canvas(1.1 + len(domains) * max(0.35, 0.13 * len(rows)) + 0.1 * len(rows))
     axes = figure.subplots()
     entries = []
-    for index, (row, own) in enumerate(zip(rows, cells, strict=True)):
+    for index, (row, of_row) in enumerate(zip(rows, cells, strict=True)):
         places = np.arange(len(domains)) + 0.7 * ((index + 0.5) / len(rows) - 0.5)
-        means = 100 * np.array([cell["accuracy"] for cell in own], dtype=float)
-        errors = 100 * np.array([cell["stderr"] or 0.0 for cell in own])
+        means = 100 * np.array([cell["accuracy"] for cell in of_row], dtype=float)
+        errors = 100 * np.array([cell["stderr"] or 0.0 for cell in of_row])
         colour, marker = style.COLOURS[index], style.MARKERS[index % len(style.MARKERS)]
         axes.hlines(places, means - errors, means + errors, color=colour)
         (dots,) = axes.plot(means, places, marker, color=colour, markersize=6)

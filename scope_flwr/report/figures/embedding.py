@@ -24,11 +24,13 @@ def tsne(runs: Sequence[StoredRun]) -> Figure | None:
     samples = [(run, run.held_out) for run in runs if run.held_out and _can_embed(run.held_out)]
     if not samples:
         return None
-    sizes = Counter(run.classes[label] for run, own in samples for label in own.feature_labels)
+    sizes = Counter(
+        run.classes[label] for run, sample in samples for label in sample.feature_labels
+    )
     commonest = dict(sizes.most_common(len(style.COLOURS)))
     coloured = [name for name in samples[0][0].classes if name in commonest]
     colours: dict[str, Any] = dict(zip(coloured, style.COLOURS, strict=False))
-    domains = dict.fromkeys(name for _, own in samples for name in own.domains)
+    domains = dict.fromkeys(name for _, sample in samples for name in sample.domains)
     markers = {name: style.MARKERS[i % len(style.MARKERS)] for i, name in enumerate(domains)}
     unseen = samples[0][0].fact("test_domain")
 
@@ -43,9 +45,9 @@ def tsne(runs: Sequence[StoredRun]) -> Figure | None:
     ]
     figure = style.canvas(max(4.6, 1 + 0.2 * len(classes)))
     grid = style.panels(figure, len(samples), len(samples))
-    for axes, (run, own) in zip(grid, samples, strict=True):
-        fills = [colours.get(run.classes[label], _OTHERS) for label in own.feature_labels]
-        _scatter(axes, own, fills, markers, unseen)
+    for axes, (run, sample) in zip(grid, samples, strict=True):
+        fills = [colours.get(run.classes[label], _OTHERS) for label in sample.feature_labels]
+        _scatter(axes, sample, fills, markers, unseen)
         axes.set_title(style.literal(_TITLES.get(run.method, run.method)))
     style.legend(figure, classes, loc="outside right upper", title="Class", alignment="left")
     style.legend(figure, shapes, loc="outside lower left", ncols=4, columnspacing=1)
@@ -66,13 +68,13 @@ def _scatter(
     embedding = TSNE(perplexity=perplexity, max_iter=500, random_state=0)
     points = embedding.fit_transform(held_out.features.astype(np.float32))
     for index, name in enumerate(held_out.domains):
-        own = np.flatnonzero(held_out.feature_domains == index)
+        of_domain = np.flatnonzero(held_out.feature_domains == index)
         axes.scatter(
-            points[own, 0],
-            points[own, 1],
+            points[of_domain, 0],
+            points[of_domain, 1],
             s=28,
             marker=markers[name],
-            facecolors=[fills[place] for place in own],
+            facecolors=[fills[place] for place in of_domain],
             edgecolors=style.INK if name == unseen else "white",
             linewidths=0.7 if name == unseen else 0.3,
         )

@@ -15,6 +15,7 @@ MOST_SITES = 16
 
 @style.styled()
 def expert_use(run: StoredRun) -> Figure | None:
+    """For each adapter, the share of each site's tokens that each expert served."""
     sites = run.shown_round.get("sites", {})
     uses = {name: use for name, site in sites.items() if (use := aligned_use(site))}
     if not uses:
@@ -26,8 +27,10 @@ def expert_use(run: StoredRun) -> Figure | None:
     columns = 2 if experts > 4 else 3 if len(adapters) in (5, 6, 9) else 4
     figure = style.canvas(0.4 + -(-len(adapters) // columns) * (0.65 + 0.23 * len(names)))
     grid = style.panels(figure, len(adapters), columns, sharey=True)
-    for axes, adapter, own in zip(grid, adapters, shares, strict=True):
-        style.heatmap(axes, own, 1, np.char.mod("%.0f", 100 * own) if experts <= 12 else None)
+    for axes, adapter, of_adapter in zip(grid, adapters, shares, strict=True):
+        style.heatmap(
+            axes, of_adapter, 1, np.char.mod("%.0f", 100 * of_adapter) if experts <= 12 else None
+        )
         ticks = range(0, experts, -(-experts // 12))
         axes.set_xticks(ticks, [str(expert + 1) for expert in ticks])
         axes.set_yticks(range(len(names)), [style.literal(name, 22) for name in names])
@@ -38,20 +41,20 @@ def expert_use(run: StoredRun) -> Figure | None:
 
 @style.styled()
 def permutations(run: StoredRun) -> Figure | None:
-    """None also if ELMA moved nothing, for an empty grid says less than a sentence."""
+    """How many adapters ELMA reordered, by site and round, or None if it moved nothing."""
     moved, every = reorderings(run), matchings(run)
     if not moved:
         return None
-    by_site = Counter(own.site for own in moved)
-    names = _leading({own.site: by_site[own.site] for own in every})
-    by_cell = Counter((own.site, own.round) for own in moved)
+    by_site = Counter(matching.site for matching in moved)
+    names = _leading({matching.site: by_site[matching.site] for matching in every})
+    by_cell = Counter((matching.site, matching.round) for matching in moved)
     numbers = [event["round"] for event in run.rounds]
     counts = np.array([[by_cell[name, number] for number in numbers] for name in names])
     anchors = np.array([[e.get("anchor") == name for e in run.rounds] for name in names])
     texts = np.char.add(np.where(counts > 0, counts.astype(str), ""), np.where(anchors, "*", ""))
     figure = style.canvas(max(1.9, 0.9 + 0.26 * len(names)))
     axes = figure.subplots()
-    adapters = len({own.adapter for own in every})
+    adapters = len({matching.adapter for matching in every})
     cells = style.heatmap(axes, counts, adapters, texts if len(numbers) <= 30 else None)
     ticks = range(0, len(numbers), -(-len(numbers) // 20))
     axes.set_xticks(ticks, [str(numbers[tick]) for tick in ticks])
@@ -63,6 +66,7 @@ def permutations(run: StoredRun) -> Figure | None:
 
 @style.styled()
 def drift_distance(run: StoredRun) -> Figure | None:
+    """How far the sites' feature moments are from their targets, by round."""
     curve = run.curve("train", "drift_distance")
     if not curve:
         return None
@@ -78,12 +82,15 @@ def drift_distance(run: StoredRun) -> Figure | None:
 
 @style.styled()
 def blend_weights(run: StoredRun) -> Figure | None:
+    """L-TTA's mean weight for each site's adapters on the held-out domain, by block."""
     by_block = run.result.get("blend_weights")
     if not by_block:
         return None
     blocks = sorted(by_block, key=int)  # JSON made the numbers text
     sources = list(by_block[blocks[0]])
-    names = _leading({name: sum(own[name] for own in by_block.values()) for name in sources})
+    names = _leading(
+        {name: sum(by_site[name] for by_site in by_block.values()) for name in sources}
+    )
     weights = np.array([[by_block[block][name] for block in blocks] for name in names])
     figure = style.canvas(1.1 + 0.27 * len(names))
     axes = figure.subplots()
@@ -98,15 +105,16 @@ def blend_weights(run: StoredRun) -> Figure | None:
 
 def uploads_by_round(run: StoredRun) -> dict[int, int]:
     """The values in each round's largest upload. Round 0 is the set-up."""
-    found = {0: run.result.get("setup_upload_values", 0)}
+    uploads = {0: run.result.get("setup_upload_values", 0)}
     for event in run.rounds:
         sites = event.get("sites", {}).values()
-        found[event["round"]] = max((site.get("upload_values", 0) for site in sites), default=0)
-    return {number: values for number, values in found.items() if values}
+        uploads[event["round"]] = max((site.get("upload_values", 0) for site in sites), default=0)
+    return {number: values for number, values in uploads.items() if values}
 
 
 @style.styled()
 def traffic(run: StoredRun) -> Figure | None:
+    """The values that one site uploads in each round, and their running total."""
     uploads = uploads_by_round(run)
     if not any(uploads):  # the set-up alone is one number, and the table gives it
         return None

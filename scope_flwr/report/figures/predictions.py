@@ -16,22 +16,27 @@ MOST_CLASSES_WITH_COUNTS = 20
 
 def weakest_classes(predictions: Scores) -> list[int]:
     """The classes that have images, the least accurate first."""
-    recalls = {i: own.hits / own.total for i, own in enumerate(predictions.recalls) if own.total}
+    recalls = {
+        i: recall.hits / recall.total
+        for i, recall in enumerate(predictions.recalls)
+        if recall.total
+    }
     return sorted(recalls, key=recalls.__getitem__)
 
 
 @style.styled()
 def class_accuracy(predictions: Scores) -> Figure:
+    """Each class's accuracy with its 95% interval, the weakest first."""
     shown, recalls = weakest_classes(predictions)[:MOST_CLASSES], predictions.recalls
     shares, places = [recalls[index] for index in shown], range(len(shown))
     figure = style.canvas(0.8 + len(shown) * (0.27 if len(shown) <= 20 else 0.16))
     axes = figure.subplots()
-    axes.barh(places, [own.hits / own.total for own in shares], height=0.7, color="#8db8e0")
-    lows, highs = np.transpose([own.interval for own in shares])
+    axes.barh(places, [share.hits / share.total for share in shares], height=0.7, color="#8db8e0")
+    lows, highs = np.transpose([share.interval for share in shares])
     axes.hlines(places, lows, highs, color=style.INK, linewidth=1)
     axes.set_yticks(places, [style.literal(predictions.classes[index]) for index in shown])
-    for place, own in enumerate(shares):
-        axes.text(1.015, place, f"{own.hits:,} of {own.total:,}", va="center", size=8)
+    for place, share in enumerate(shares):
+        axes.text(1.015, place, f"{share.hits:,} of {share.total:,}", va="center", size=8)
     axes.set(xlim=(0, 1), ylim=(len(shown) - 0.4, -0.6), xlabel="Accuracy, with its 95% interval")
     axes.xaxis.set_major_formatter(style.percent_ticks())
     axes.grid(axis="x")
@@ -40,6 +45,7 @@ def class_accuracy(predictions: Scores) -> Figure:
 
 @style.styled()
 def confusion(predictions: Scores) -> Figure:
+    """The confusion matrix, shaded by the share of each true class."""
     shown = list(range(len(predictions.classes)))
     if len(shown) > MOST_CLASSES:
         shown = sorted(weakest_classes(predictions)[:MOST_CLASSES])
@@ -68,6 +74,7 @@ def confusion(predictions: Scores) -> Figure:
 
 @style.styled()
 def roc(predictions: Scores) -> Figure | None:
+    """The ROC curve of two classes, with the point at which the model answers."""
     if predictions.auroc is None:
         return None
     false, true = ranking.curve(predictions.counts.ranks[predictions.positive])
@@ -89,20 +96,21 @@ def roc(predictions: Scores) -> Figure | None:
 
 @style.styled()
 def calibration(predictions: Scores) -> Figure:
+    """The reliability diagram, beside the number of images at each confidence."""
     bins = predictions.bins
     figure = style.canvas(3.4)
     reliability, spread = figure.subplots(1, 2)
-    confidences = [own.confidence for own in bins]
-    lows, highs = np.transpose([own.right.interval for own in bins])
+    confidences = [group.confidence for group in bins]
+    lows, highs = np.transpose([group.right.interval for group in bins])
     reliability.plot([0, 1], [0, 1], ":", color=style.GREY)
     reliability.vlines(confidences, lows, highs, color=style.BLUE, alpha=0.4)
-    accuracies = [own.right.hits / own.right.total for own in bins]
+    accuracies = [group.right.hits / group.right.total for group in bins]
     reliability.plot(confidences, accuracies, "o-", color=style.BLUE, clip_on=False)
     reliability.set(ylim=(0, 1), ylabel="Accuracy")
     reliability.set_title(f"Reliability: ECE {percent(predictions.ece)}", pad=10)
     reliability.yaxis.set_major_formatter(style.percent_ticks())
-    middles = [own.start + 0.5 / BINS for own in bins]
-    spread.bar(middles, [own.right.total for own in bins], width=0.9 / BINS, color="#8db8e0")
+    middles = [group.start + 0.5 / BINS for group in bins]
+    spread.bar(middles, [group.right.total for group in bins], width=0.9 / BINS, color="#8db8e0")
     spread.set_ylabel("Images")
     spread.set_title("Images in each bin", pad=10)
     spread.locator_params(axis="y", integer=True)

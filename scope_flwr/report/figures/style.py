@@ -45,7 +45,7 @@ _STYLE: dict[Any, Any] = {
 
 @contextmanager
 def styled() -> Iterator[None]:
-    """Also sets aside the user's matplotlibrc, which might send names through LaTeX."""
+    """Draw in the reports' style. The user's matplotlibrc, which might use LaTeX, is set aside."""
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         yield
@@ -59,6 +59,7 @@ def save_figure(figure: Figure, path: str | os.PathLike[str], dpi: int = 160) ->
 
 @styled()
 def as_pdf(figure: Figure) -> bytes:
+    """The figure as a PDF with no date in it, so that equal figures give equal bytes."""
     buffer = io.BytesIO()
     figure.savefig(buffer, format="pdf", metadata={"CreationDate": None})
     return buffer.getvalue()
@@ -76,10 +77,12 @@ def as_svg(figure: Figure) -> str:
 
 
 def canvas(height: float, width: float = WIDTH) -> Figure:
+    """An empty figure of this size in inches."""
     return Figure(figsize=(width, height), layout="constrained")
 
 
 def panels(figure: Figure, count: int, columns: int, **sharing: Any) -> list[Axes]:
+    """Divide the figure into `count` axes, in rows of `columns`."""
     columns = min(count, columns)
     grid = list(figure.subplots(-(-count // columns), columns, squeeze=False, **sharing).flat)
     for spare in grid[count:]:
@@ -96,6 +99,7 @@ def literal(name: str, longest: int = 28) -> str:
 
 
 def legend(figure: Figure, entries: Sequence[tuple[Artist, str]], **options: Any) -> None:
+    """Add a legend of (artist, name) pairs. `options` are matplotlib's."""
     # Names go in afterwards, as matplotlib may drop one that starts with an underscore.
     made = figure.legend([handle for handle, _ in entries], ["x"] * len(entries), **options)
     for text, (_, name) in zip(made.get_texts(), entries, strict=True):
@@ -103,12 +107,14 @@ def legend(figure: Figure, entries: Sequence[tuple[Artist, str]], **options: Any
 
 
 def round_axis(axes: Axes, numbers: Sequence[int]) -> None:
+    """Make the x axis one of whole rounds, which spans these `numbers`."""
     axes.set(xlabel="Round", xlim=(min(numbers) - 0.5, max(numbers) + 0.5))
     axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
     axes.grid(axis="y")
 
 
 def percent_ticks() -> PercentFormatter:
+    """A formatter that shows shares from 0 to 1 as whole percentages."""
     return PercentFormatter(xmax=1, decimals=0)
 
 

@@ -109,7 +109,8 @@ def resume_run(
             from scope_flwr.api.deployments import run_deployed
             from scope_flwr.deploy.bundles import coordinator_of
 
-            run_deployed(Path(coordinator or coordinator_of(folder)), settings, out, resumed=True)
+            bundle = Path(coordinator or coordinator_of(folder))
+            run_deployed(bundle, settings, out, resumed=True, on_poll=tracker.poll)
         else:
             _simulate(settings, out, tracker.poll, resumed=True)
     return _finished(folder, out)

@@ -8,13 +8,17 @@ from typing import Any
 
 import numpy as np
 
+from scope_flwr.adaptation.blending import Blending
+from scope_flwr.adaptation.whole_site import adapted
 from scope_flwr.algorithms import ridge
 from scope_flwr.algorithms.layout import HEAD_BIAS, HEAD_WEIGHT
 from scope_flwr.config import Settings, load_settings
 from scope_flwr.federation.plan import catalog_of, make_plan
-from scope_flwr.inference.classifier import Classifier
+from scope_flwr.inference.answers import SiteImages
+from scope_flwr.inference.model import Model
 from scope_flwr.store.folder import RunFolder
 from scope_flwr.store.model_file import TrainedModel, load_model
+from scope_flwr.training.batches import Images
 from scope_flwr.training.runtime import backbone_of
 
 DRAWS = 20
@@ -69,9 +73,10 @@ def pool_of(folder: RunFolder) -> Pool:
         others = unused[held_out] if held_out.any() else unused[~np.isin(unused, sources)]
         new = _evenly(others, labels, POOL_IMAGES // classes, rng)
         images, trained = plan.images(np.r_[new, sources]), load_model(folder.model)[0]
-        site = Classifier(trained, classes, settings, backbone_of(settings), whole_site=True)
-        plain = site.features(images)
-        blended = site.classify(images).features if site.library else plain
+        model = Model(trained, plan.split.classes, settings, backbone_of(settings))
+        site = SiteImages(images)
+        plain = site.features(model)
+        blended = site.features(Blending().fit(model, site)) if settings.blends else plain
     return Pool(settings, trained, plain, blended, images.labels, np.arange(len(plain)) < len(new))
 
 
@@ -85,16 +90,16 @@ def changes(pool: Pool) -> dict[str, Any]:
 
 
 def _worst(pool: Pool, calls: list[Call]) -> dict[str, Any]:
-    classes, backbone = len(pool.trained.shared[HEAD_BIAS]), backbone_of(pool.settings)
-    default = Classifier(pool.trained, classes, pool.settings, backbone)
-    ways = {"default": default, "--adapt": default.given(whole_site=True)}
-    fixed = Classifier(pool.trained, classes, pool.settings.without_adaptation(), backbone)
+    classes = [str(number) for number in range(len(pool.trained.shared[HEAD_BIAS]))]
+    # The features stand for the blend, so the model needs no library.
+    trained, backbone = replace(pool.trained, library=[]), backbone_of(pool.settings)
+    model = Model(trained, classes, pool.settings, backbone)
     scores: dict[tuple[str, str], dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for call in calls:
-        before = _score(pool, fixed, call)
+        before = _score(pool, model, call, adapts=False)
         scores[call.kind, "--no-adapt"][call.case].append(before)
-        for way, classifier in ways.items():
-            scores[call.kind, way][call.case].append(_score(pool, classifier, call) - before)
+        after = _score(pool, model, call, adapts=True)
+        scores[call.kind, "--adapt"][call.case].append(after - before)
     found: dict[str, Any] = defaultdict(dict)
     for (kind, way), cases in scores.items():
         means = [round(100 * float(np.mean(draws)), 1) for draws in cases.values()]
@@ -103,11 +108,13 @@ def _worst(pool: Pool, calls: list[Call]) -> dict[str, Any]:
     return dict(found)
 
 
-def _score(pool: Pool, classifier: Classifier, call: Call) -> float:
-    features = pool.blended if classifier.library else pool.plain
-    adaptation = classifier.adapt(features[call.given], None)
-    labels = pool.labels[call.scored]
-    right = classifier.answer(features[call.scored], adaptation).argmax(axis=1) == labels
+def _score(pool: Pool, model: Model, call: Call, adapts: bool) -> float:
+    features, labels = pool.blended if adapts else pool.plain, pool.labels[call.scored]
+    if adapts:
+        site = SiteImages(Images(None, call.given, call.given))
+        site.keep(model, features[call.given])
+        model = adapted(model, site).model
+    right = model.probabilities(features[call.scored]).argmax(axis=1) == labels
     weights = 1 / np.bincount(labels)[labels] if call.is_balanced else None
     return float(np.average(right, weights=weights))
 

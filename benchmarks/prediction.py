@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 
 from benchmarks.workload import CLASSES, Workload, images_per_second
-from scope_flwr.inference.classifier import Classifier
+from scope_flwr.adaptation.whole_site import adapted
+from scope_flwr.inference.answers import SiteImages
+from scope_flwr.inference.model import Model
 from scope_flwr.store.model_file import Source, TrainedModel
 from scope_flwr.training.batches import Images
 
@@ -23,8 +25,8 @@ def measure(given: Mapping[str, Any]) -> dict[str, Any]:
 
     def task(**changes: Any) -> Callable[[], int]:
         settings = work.settings.replace(**changes)
-        site = Classifier(trained, CLASSES, settings, work.backbone, whole_site=True)
-        return lambda: len(site.classify(images).probabilities)
+        model = Model(trained, list(map(str, range(CLASSES))), settings, work.backbone)
+        return lambda: len(adapted(model, SiteImages(images)).all().rows)
 
     tasks = {
         "no_adaptation": task(ttablend_target="none", tta_correction=False),

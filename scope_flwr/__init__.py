@@ -1,6 +1,7 @@
 """Federated learning for sites whose images look different."""
 
 import os
+from collections.abc import Iterable
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,6 +12,7 @@ if TYPE_CHECKING:
     from scope_flwr.api.evaluations import evaluate
     from scope_flwr.api.exports import export
     from scope_flwr.api.runs import resume, run
+    from scope_flwr.api.sites import adapt
     from scope_flwr.api.studies import study
     from scope_flwr.prediction import Predictor
     from scope_flwr.report import report
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
 __all__ = [
     "ScopeError",
     "__version__",
+    "adapt",
     "evaluate",
     "export",
     "load",
@@ -29,6 +32,7 @@ __all__ = [
 __version__ = "0.3.0"
 
 _HOMES = {
+    "adapt": "sites",
     "evaluate": "evaluations",
     "export": "exports",
     "resume": "runs",
@@ -64,6 +68,7 @@ def load(
     sensitivity: float | None = None,
     positive: str | None = None,
     fast: bool = False,
+    code: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None = None,
 ) -> "Predictor":
     """Open a run's model for prediction.
 
@@ -72,10 +77,11 @@ def load(
     the model then adapts to them. `site` names a simulated site, for its own model. With two
     classes, `sensitivity` sets a threshold for naming `positive`, which is otherwise the second.
     `fast` multiplies in bfloat16 on a GPU, or a CPU that has it, which can change a close call.
+    `code` names the files or modules of your own that the model needs, such as its trainable part.
     """
     from scope_flwr.prediction import Predictor
 
-    return Predictor(
+    return Predictor.open(
         run_folder,
         device=device,
         model=model,
@@ -84,4 +90,5 @@ def load(
         sensitivity=sensitivity,
         positive=positive,
         fast=fast,
+        code=code,
     )

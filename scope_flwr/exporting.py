@@ -1,103 +1,135 @@
 """Write a model and its backbone into one folder that opens with no network."""
 
-import dataclasses
 import json
 import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from safetensors.torch import save_file
 
 from scope_flwr.config import VIT
+from scope_flwr.config.groups.run import FROM_TIMM
 from scope_flwr.errors import ScopeError
-from scope_flwr.files import write_json
-from scope_flwr.inference import onnx_graph
-from scope_flwr.inference.answers import Answers
-from scope_flwr.inference.classifier import Classifier
+from scope_flwr.files import write_atomically, write_json
+from scope_flwr.inference import onnx_graph, opening
 from scope_flwr.models.backbones.checkpoints import read_weights
 from scope_flwr.models.backbones.transformers_format import WITH_TEXT
 from scope_flwr.models.licences import licence_of
 from scope_flwr.models.weight_files import WeightFiles, find_weights
 from scope_flwr.prediction import Predictor
+from scope_flwr.privacy import lineage
+from scope_flwr.report import model_card
+from scope_flwr.report.card_scores import CardScores
 from scope_flwr.store import model_file
-from scope_flwr.store.model_file import BACKBONE_FOLDER, Description, TrainedModel
+from scope_flwr.store.evaluation_file import evaluation_in
+from scope_flwr.store.folder import RunFolder
+from scope_flwr.store.model_file import BACKBONE_FOLDER
 
 _TEXT = ("text_model.", "text_projection.")
 _TRIED_IMAGES = 5  # on which ONNX Runtime must agree
 
 
 def check_target(target: Path) -> None:
+    """Raise if the folder holds anything."""
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise ScopeError(f"{target} already exists, and an export never overwrites anything.")
 
 
-def check_adapts(predictor: Predictor) -> None:
-    if not predictor._site.settings.adapts:
-        raise ScopeError(
-            "This model does not adapt: it is frozen already, is a site's own, or was trained "
-            "with no adaptation. Export it without images."
-        )
+def for_export(
+    predictor: Predictor, source: Path, site: str | None, library: bool
+) -> tuple[Predictor, CardScores]:
+    """Describe a model as an export, and gather the scores for its card.
 
-
-def exported(
-    predictor: Predictor, library: bool, adapted: Answers | None
-) -> tuple[TrainedModel, Description]:
-    """If it has `adapted`, it stays so, and test-time adaptation is switched off."""
-    site, description = predictor._site, predictor._description
-    trained = site.trained if library else dataclasses.replace(site.trained, library=[])
-    settings = description.settings | {"model": BACKBONE_FOLDER}
-    if adapted:
-        trained = site.frozen(adapted.adaptation)
-        settings |= {"ttablend_target": "none", "tta_correction": False, "site_centring": False}
+    Args:
+        source: The folder that it was opened from.
+        site: The simulated site whose own model it is, if any.
+        library: Whether it keeps each source site's adapters and name.
+    """
+    model, description, folder = predictor.model, predictor.description, RunFolder(source)
     stated = description.backbone
     origin = {"origin": Path(name).name if Path(name := stated["model"]).is_absolute() else name}
-    origin["licence"] = licence_of(name) or licence_of(predictor._backbone_name) or ""
-    threshold = predictor._described_threshold or {}
+    origin["licence"] = licence_of(name) or licence_of(predictor.backbone_name) or ""
+    threshold = predictor.described_threshold or {}
     decision = {key: threshold[key] for key in ("sensitivity", "positive") if threshold.get(key)}
-    return trained, dataclasses.replace(
+    descent = description.lineage or lineage.of_folder(folder.path)
+    description = replace(
         description,
-        settings=settings,
+        settings=description.settings | {"model": BACKBONE_FOLDER},
         backbone=origin | stated | {"model": BACKBONE_FOLDER, "bundled": "yes"},
-        method=site.settings.traits.as_dict(),
+        method=model.settings.traits.as_dict(),
         decision=decision or None,
+        lineage=descent if library else lineage.without_names(descent),
     )
+    scores = CardScores(
+        task=predictor.task,
+        result=folder.result() or {},
+        evaluation=None if site else evaluation_in(folder),
+        run_adapts=model.settings.adapts,
+        site=site,
+        is_adapted=bool(description.local),
+        lost_library=bool(model.trained.library) and not library,
+        has_threshold="value" in threshold,
+        names_sites=library,
+    )
+    model = model if library else model.with_parts(library=[])
+    return replace(predictor, model=model, description=description), scores
 
 
 @contextmanager
-def writing(
-    predictor: Predictor, trained: TrainedModel, description: Description, target: Path
-) -> Iterator[Path]:
-    """Yield the folder, for more files. It gets its name only if all goes well."""
+def new_folder(predictor: Predictor, target: Path) -> Iterator[Path]:
+    """Yield a folder that holds the backbone. It gets the name `target` only if all goes well."""
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
         partial = Path(scratch, "export")
         partial.mkdir()
-        if predictor._site.settings.network == VIT:
-            _copy_checkpoint(find_weights(predictor._backbone_name), partial / BACKBONE_FOLDER)
-        model_file.save_model(partial / model_file.FILE_NAME, trained, description)
+        if predictor.model.settings.network == VIT:
+            _copy_checkpoint(find_weights(predictor.backbone_name), partial / BACKBONE_FOLDER)
         yield partial
         partial.rename(target)
 
 
-def add_onnx(
-    predictor: Predictor, trained: TrainedModel, folder: Path, adapted: Answers | None
+def write_model(
+    predictor: Predictor, folder: Path, name: str, scores: CardScores, onnx: bool
 ) -> None:
-    settings = predictor._site.settings.without_adaptation().replace(
-        device="cpu", precision="float32"
+    """Write the model file and its card, which has the title `name`, and with `onnx` the graph."""
+    description, settings = predictor.description, predictor.model.settings
+    is_pretrained = settings.network == VIT or (
+        settings.network in FROM_TIMM and settings.pretrained
     )
-    plain = Classifier(trained, len(predictor.classes), settings, predictor._backbone(settings))
+    card = model_card.Card(
+        name=name,
+        model=predictor.model.trained,
+        description=description,
+        backbone=description.backbone["origin"] if is_pretrained else "",
+        scores=scores,
+        threshold=predictor.described_threshold,
+        has_onnx=onnx,
+    )
+    if onnx:  # It comes first, since it may be refused.
+        _write_onnx(predictor, folder)
+    model_file.save_model(folder / model_file.FILE_NAME, predictor.model.trained, description)
+    write_atomically(folder / model_card.FILE_NAME, card.markdown().encode(errors="replace"))
+
+
+def _write_onnx(predictor: Predictor, folder: Path) -> None:
+    settings = predictor.model.settings.without_adaptation()
+    settings = settings.replace(device="cpu", precision="float32")
+    backbone = opening.open_backbone(predictor.description, settings, predictor.backbone_name)
     facts = {"classes": json.dumps(predictor.classes), "window": settings.window}
     facts |= {"channels": settings.channels, "task": settings.task}
-    if threshold := predictor._described_threshold:
-        facts["threshold"] = json.dumps(threshold)
+    stated = {"threshold": predictor.described_threshold, "unsure": predictor.unsure_rule}
+    facts |= {key: json.dumps(value) for key, value in stated.items() if value}
     shape = (_TRIED_IMAGES, settings.image_size, settings.image_size, 3)
     raw = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
-    if adapted:
-        raw = adapted.images.read(np.arange(_TRIED_IMAGES) % len(adapted.images))
-    onnx_graph.write_onnx(plain, folder / onnx_graph.FILE_NAME, facts, raw)
+    with tempfile.TemporaryDirectory(prefix=".onnx.", dir=folder) as scratch:
+        model = replace(predictor.model, settings=settings, backbone=backbone)
+        onnx_graph.write_onnx(model, Path(scratch, onnx_graph.FILE_NAME), facts, raw)
+        for file in Path(scratch).iterdir():  # A large graph has its weights beside it.
+            file.replace(folder / file.name)
 
 
 def _copy_checkpoint(checkpoint: WeightFiles, folder: Path) -> None:

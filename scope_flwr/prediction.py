@@ -1,84 +1,88 @@
-"""Classify new images with a run's model. It needs neither Ray nor the training data."""
+"""Answer for image files with a stored model. It needs neither Ray nor the training data."""
 
-import dataclasses
 import itertools
 import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from scope_flwr.config import VIT, Settings
-from scope_flwr.config.groups.run import CLASSIFICATION, SEGMENTATION
+from scope_flwr.adaptation.whole_site import adapted
+from scope_flwr.algorithms.baseline import Comparison
+from scope_flwr.config.extensions import ADAPTATIONS, BACKBONES, PARTS
+from scope_flwr.config.groups.run import CLASSIFICATION, MULTILABEL, SEGMENTATION
 from scope_flwr.data.catalog import Catalog
 from scope_flwr.data.images import contrast
-from scope_flwr.data.images.decode import attempt, map_sources, open_image, read_images, resized
+from scope_flwr.data.images.decode import attempt, map_sources, open_image, resized
 from scope_flwr.data.images.intensity import Intensity
 from scope_flwr.data.masks.classes import number_of
 from scope_flwr.data.options import Form
 from scope_flwr.data.sources import list_images, open_catalog, unbounded_cache
 from scope_flwr.errors import ScopeError
-from scope_flwr.inference.answers import Answers, Decoded, staged
-from scope_flwr.inference.classifier import Classifier
-from scope_flwr.inference.thresholds import decided, positive_class, threshold_of
-from scope_flwr.models.backbone import Backbone, load_backbone
-from scope_flwr.models.backbones.facts import Facts
-from scope_flwr.models.backbones.normalisation import as_text
-from scope_flwr.models.encoders import Start
+from scope_flwr.inference import heatmaps, mask_pictures, opening
+from scope_flwr.inference.account import Account, change_in_words, unfamiliar_warning
+from scope_flwr.inference.answers import AnswerBatch, Answers, SiteImages, staged
+from scope_flwr.inference.model import Model
+from scope_flwr.inference.opening import PathLike
+from scope_flwr.inference.predictions import Findings, Outline, Prediction, confidences
+from scope_flwr.inference.thresholds import Decision, decided, positive_class, threshold_of
 from scope_flwr.store import model_file
 from scope_flwr.store.folder import RunFolder
+from scope_flwr.store.model_file import Description
 from scope_flwr.tasks.segmentation import mask_at
-from scope_flwr.training.runtime import choose_runtime, for_answers, place
+from scope_flwr.training.batches import Images
+from scope_flwr.training.runtime import for_answers
 
-PathLike = str | os.PathLike[str]
 ImageLike = PathLike | bytes | Image.Image | np.ndarray
-Sized = tuple[np.ndarray, tuple[int, int]]  # resized pixels, and the image's own size
+RECENT_IMAGES = 100  # This many of a call are compared with a site's baseline.
 
 log = logging.getLogger(__name__)
 
 
-@dataclasses.dataclass(frozen=True)
-class Prediction:
-    path: str | None  # None for an image given in memory
-    label: str
-    confidence: float
-    probabilities: dict[str, float]
-    unfamiliar: bool | None = None  # None if the model cannot tell
-    adapted: bool = False  # to the other images of its call
-    adaptation: str = ""  # why, or why not
+class Decoded(NamedTuple):
+    """An image as the model sees it, with its own width and height and where it came from."""
+
+    pixels: np.ndarray
+    size: tuple[int, int]
+    name: str | None
+    source: Any
 
 
-@dataclasses.dataclass(frozen=True)
-class Findings:
-    """A prediction of task=multilabel."""
+class Answered(NamedTuple):
+    """Some images' predictions, with the rows that `Predictor.change` compares."""
 
-    path: str | None
-    labels: list[str]  # those that reach their thresholds
-    probabilities: dict[str, float]
-    unfamiliar: bool | None
-    adapted: bool = False
-    adaptation: str = ""
+    predictions: list[Any]
+    features: np.ndarray
+    probabilities: np.ndarray
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Outline:
-    """A prediction of task=segmentation."""
-
-    path: str | None
-    mask: np.ndarray  # the classes' numbers, at the image's own size
-    unfamiliar: bool | None
-    adapted: bool = False
-    adaptation: str = ""
-
-
+@dataclass(frozen=True, eq=False)
 class Predictor:
-    """A trained model, as `scope_flwr.load` returns it. `classes` lists its class names."""
+    """A stored model, as `scope_flwr.load` returns it. It never changes, so threads can share it.
 
-    def __init__(
-        self,
+    Attributes:
+        model: The model itself.
+        description: The header of its file.
+        backbone_name: The path or hub id from which its backbone was read.
+        threshold: How probabilities become labels, if that is not by the likeliest class.
+        positive: The number of the positive one of two classes.
+        whole_site: Whether it adapts to the images of each call.
+    """
+
+    model: Model
+    description: Description
+    backbone_name: str
+    threshold: Decision | None
+    positive: int
+    whole_site: bool = False
+
+    @classmethod
+    def open(
+        cls,
         run_folder: PathLike,
         *,
         device: str = "auto",
@@ -88,155 +92,226 @@ class Predictor:
         sensitivity: float | None = None,
         positive: str | None = None,
         fast: bool = False,
-    ) -> None:
+        code: PathLike | Iterable[PathLike] | None = None,
+    ) -> "Predictor":
+        """Open a run's or an export's model. `scope_flwr.load` explains the arguments."""
         folder = RunFolder(Path(run_folder).expanduser())
-        path = _model_path((folder.site(site) if site else folder).path)
-        trained, self._description = model_file.load_model(path)
-        self.classes = self._description.classes
-        settings = self._description.run_settings().replace(device=device)
-        settings = for_answers(settings, fast)
+        path = opening.model_path((folder.site(site) if site else folder).path)
+        trained, description = model_file.load_model(path)
+        seams = [PARTS, BACKBONES, *[ADAPTATIONS] * adapt]
+        settings = opening.with_code(description.run_settings(), seams, opening.as_paths(code))
+        settings = for_answers(settings.replace(device=device), fast)
+        stated = description.backbone
+        name = str(path.parent / stated["model"]) if "bundled" in stated else stated["model"]
+        name = name if model is None else os.fspath(model)
+        backbone = opening.open_backbone(description, settings, name)
+        opened = Model(trained, description.classes, settings, backbone)
+        return cls.of(opened, description, name, sensitivity, positive, adapt)
 
-        decision = self._description.decision or {}
+    @classmethod
+    def of(
+        cls,
+        model: Model,
+        description: Description,
+        backbone_name: str,
+        sensitivity: float | None = None,
+        positive: str | None = None,
+        whole_site: bool = False,
+    ) -> "Predictor":
+        """For a model in memory. Without `sensitivity` and `positive`, it has the description's."""
+        decision = description.decision or {}
         sensitivity = decision.get("sensitivity") if sensitivity is None else sensitivity
         positive = positive or decision.get("positive")
-        self.task = settings.task
-        self._threshold = threshold_of(trained, self.task, self.classes, sensitivity, positive)
-        self._positive = positive_class(self.classes, positive)
-        self._described_threshold = (
-            self._threshold.described(self.classes) if self._threshold else None
-        )
-        if self._threshold:  # it was measured without the correction, which swaps answers
-            trained = dataclasses.replace(trained, correction=None)
-            settings = settings.replace(tta_correction=False)
+        task, classes = model.settings.task, model.classes
+        threshold = threshold_of(model.trained, task, classes, sensitivity, positive)
+        if threshold:  # It was measured without the correction, which swaps answers.
+            uncorrected = model.settings.replace(tta_correction=False)
+            model = replace(model.with_parts(correction=None), settings=uncorrected)
+        number = positive_class(classes, positive)
+        return cls(model.check(), description, backbone_name, threshold, number, whole_site)
 
-        stated = self._description.backbone
-        name = str(path.parent / stated["model"]) if "bundled" in stated else stated["model"]
-        self._backbone_name = name if model is None else os.fspath(model)
-        backbone = self._backbone(settings)
-        self._site = Classifier(trained, len(self.classes), settings, backbone, whole_site=adapt)
+    @property
+    def classes(self) -> list[str]:
+        """The names of the classes or findings."""
+        return self.model.classes
 
-    def _backbone(self, settings: Settings) -> Backbone | Start:
-        stated = self._description.backbone
-        mean, std = (tuple(self._description.preprocessing[key]) for key in ("mean", "std"))
-        if settings.network != VIT:  # all its weights are in the model file
-            return Start(stated["fingerprint"], mean, std, stated.get("architecture", ""))
-        facts = dataclasses.replace(Facts.of(settings), normalisation=as_text((mean, std)))
-        backbone = load_backbone(self._backbone_name, settings.image_size, facts)
-        if backbone.fingerprint != stated["fingerprint"]:
-            raise ScopeError(
-                f"The weights of {self._backbone_name} are not those that this model was trained "
-                "on. Give the original weights with --model, or model= in Python."
-            )
-        runtime = choose_runtime(settings.device, settings.precision)
-        return place(backbone, runtime)
+    @property
+    def task(self) -> str:
+        """One of "classification", "multilabel" and "segmentation"."""
+        return self.model.settings.task
+
+    @property
+    def described_threshold(self) -> dict[str, Any] | None:
+        """The threshold, as a card and evaluation.json give it."""
+        return self.threshold.described(self.classes) if self.threshold else None
+
+    @property
+    def unsure_rule(self) -> dict[str, Any] | None:
+        """The "accuracy" that a site has stated, and the confidence from which it is reached."""
+        return ((self.description.local or {}).get("check") or {}).get("unsure")
 
     def predict(self, images: ImageLike | Iterable[ImageLike], **reading: Any) -> list[Any]:
-        """Classify files, folders, Pillow images or arrays, in the order given.
+        """Answer for files, folders, Pillow images, bytes or arrays, in the order given.
 
         Each image is answered alone, unless the model was loaded with `adapt=True`: then each call
         must be a whole site's images. An answer's `adapted` and `adaptation` say which, and why.
         `reading` takes the settings that say what files mean, such as `path_column`. An answer is
         a `Prediction`, or for the other tasks `Findings` or an `Outline`.
         """
-        names, decoded = self._decoded(images, Form.given(reading))
-        if not names:
+        form, names, sizes = Form.given(reading), list[str | None](), list[tuple[int, int]]()
+
+        def pixels() -> Iterator[np.ndarray | ScopeError]:
+            for image in itertools.chain(*(self._decoded(item, form) for item in items)):
+                if isinstance(image, ScopeError):  # `staged` names them all, and raises.
+                    yield image
+                    continue
+                names.append(image.name)
+                sizes.append(image.size)
+                yield image.pixels
+
+        if not (items := _as_list(images)):
             return []
-        sizes: list[tuple[int, int]] = []
-
-        def pixels() -> Decoded:
-            for own in decoded:
-                sizes.append((0, 0) if isinstance(own, ScopeError) else own[1])
-                yield own if isinstance(own, ScopeError) else own[0]
-
-        answers = Answers(self._site, staged(pixels(), self._site.settings, skip_bad=False))
-        found = [prediction for _, prediction in self._predictions(answers, names, sizes)]
-        for message in unfamiliar_warning(sum(bool(one.unfamiliar) for one in found), len(found)):
+        answers = self._meeting(staged(pixels(), self.model.settings, skip_bad=False))
+        predictions = [one for _, one in self.predictions(answers, names, sizes)]
+        warnings = unfamiliar_warning(sum(bool(one.unfamiliar) for one in predictions), len(names))
+        if (change := self.change_in(answers)) and change.images_changed:
+            warnings.append(change_in_words(change))
+        for message in warnings:
             log.warning("Warning: %s", message)
-        return found
+        return predictions
 
-    def _decoded(
-        self, images: ImageLike | Iterable[ImageLike], form: Form
-    ) -> tuple[list[str | None], Iterator[Sized | ScopeError]]:
-        size = self._site.settings.image_size
-        given = contrast.rule_for_call(self._site.settings, form)
+    def decode(self, source: ImageLike, name: str | None = None) -> Decoded:
+        """Read one image, such as an upload's bytes. Raise a ScopeError if it cannot be read."""
+        rule = contrast.rule_for_call(self.model.settings, Form())
+        decoded = attempt(name or "The image", lambda: self._sized(source, name, rule))
+        if isinstance(decoded, ScopeError):
+            raise decoded
+        return decoded
 
-        def sized(source: Any, intensity: Intensity) -> Sized:
-            return resized(image := open_image(source, intensity), size), image.size
+    def answers(self, images: Sequence[Decoded]) -> Answered:
+        """Answer for decoded images, each alone. Nothing is written to disk."""
+        rows, pixels = np.arange(len(images)), np.stack([image.pixels for image in images])
+        answers = Answers.alone(self.model, Images(pixels, rows, rows))
+        answers.site.keep(self.model, self.model.features(answers.images))
+        names, sizes = [one.name for one in images], [one.size for one in images]
+        batch = answers.all()
+        predictions = [one for _, one in self._worded(batch, answers.account, names, sizes)]
+        return Answered(predictions, answers.site.features(self.model), batch.probabilities)
 
-        def of_files(catalog: Catalog, intensity: Intensity) -> Iterator[Sized | ScopeError]:
-            yield from map_sources(catalog.samples, lambda _, source: sized(source, intensity))
+    def heatmap(self, image: Decoded) -> Image.Image:
+        """The image beside a map of where the model looked, or with its mask laid over it."""
+        whole = open_image(image.source, contrast.rule_for_call(self.model.settings, Form()))
+        shown, answered = heatmaps.shrunk(whole), self.answers([image])
+        if self.task == SEGMENTATION:
+            return mask_pictures.overlay(shown, self._mask(answered.probabilities[0], shown.size))
+        labels = self.drawn_labels(answered.probabilities)
+        return heatmaps.drawn(shown, heatmaps.relevance(self.model, image.pixels[None], labels)[0])
 
-        def in_memory(image: Any) -> Iterator[Sized]:
-            if isinstance(found := attempt("The image", lambda: sized(image, given)), ScopeError):
-                raise found
-            yield found
+    def drawn_labels(self, probabilities: np.ndarray) -> np.ndarray:
+        """The class that each image's heatmap explains: its label, or its likeliest finding."""
+        return decided(probabilities, None if self.task == MULTILABEL else self.threshold)
 
-        names: list[str | None] = []
-        parts: list[Iterator[Sized | ScopeError]] = []
-        for item in _as_list(images):
-            if isinstance(item, str | os.PathLike):
-                catalog, intensity = self._listed([Path(item)], form)
-                for problem in catalog.problems:
-                    if problem.kind == contrast.KIND:
-                        log.warning("Warning: %s", problem.message)
-                names += [sample.name for sample in catalog.samples]
-                parts.append(of_files(catalog, intensity))
-            else:
-                names.append(None)
-                parts.append(in_memory(item))
-        return names, itertools.chain.from_iterable(parts)
+    def change(self, features: np.ndarray, probabilities: np.ndarray | None) -> Comparison | None:
+        """Compare recent images with the site's baseline. None if the model has none."""
+        baseline = self.model.trained.baseline
+        with_mix = probabilities if self.task == CLASSIFICATION else None
+        return baseline.compared(features, with_mix) if baseline else None
 
-    def _listed(
+    def change_in(self, answers: Answers) -> Comparison | None:
+        """The same for a call. Its images are ordered by a hash, so the first are a fair sample."""
+        if not self.model.trained.baseline:
+            return None
+        features = answers.site.features(answers.model)[:RECENT_IMAGES]
+        has_mix = self.task == CLASSIFICATION
+        return self.change(features, answers.model.probabilities(features) if has_mix else None)
+
+    def listed(
         self, paths: Sequence[PathLike], form: Form, to_score: bool = False
     ) -> tuple[Catalog, Intensity]:
-        """The images, and the model's rule for their brightness."""
-        form = dataclasses.replace(form, task=self.task)
+        """List the images in `paths`, and give the model's rule for their brightness.
+
+        Findings and masks are read only `to_score` the model.
+        """
+        form = replace(form, task=self.task)
         if not to_score or self.task == CLASSIFICATION:
             catalog = list_images(list(map(Path, paths)), self.classes, form)
         elif len(paths) != 1:
             raise ScopeError(f"A model of task={self.task} is scored on one folder or table.")
         else:
-            catalog = open_catalog(
-                str(Path(paths[0]).expanduser().absolute()), unbounded_cache(), form
-            )
-        is_site = to_score or self._site.whole_site
-        return catalog, contrast.checked_rule(catalog, self._site.settings, form, is_site)
+            source = str(Path(paths[0]).expanduser().absolute())
+            catalog = open_catalog(source, unbounded_cache(), form)
+        is_site = to_score or self.whole_site
+        return catalog, contrast.checked_rule(catalog, self.model.settings, form, is_site)
 
-    def _answers(self, catalog: Catalog, intensity: Intensity, skip_bad: bool) -> Answers:
-        decoded = read_images(catalog.samples, self._site.settings.image_size, intensity)
-        return Answers(self._site, staged(decoded, self._site.settings, skip_bad))
+    def answers_for(self, catalog: Catalog, intensity: Intensity, skip_bad: bool) -> Answers:
+        """Decode the `listed` images, and adapt to them if they are a whole site's."""
+        decoded = self._of_files(catalog, intensity)
+        pixels = (one if isinstance(one, ScopeError) else one.pixels for one in decoded)
+        return self._meeting(staged(pixels, self.model.settings, skip_bad))
 
-    def _predictions(
+    def predictions(
         self, answers: Answers, names: Sequence[str | None], sizes: Sequence[tuple[int, int]] = ()
     ) -> Iterator[tuple[int, Any]]:
-        """Each with its place among `names`. An unreadable image has none."""
-        account = answers.account
-        for part in answers:
-            for n, row in enumerate(part.rows.tolist()):
-                flag = None if part.unfamiliar is None else bool(part.unfamiliar[n])
-                remarks = (flag, account.adapted, account.reason)
-                if self.task == SEGMENTATION:
-                    numbers = np.array(list(map(number_of, self.classes)), np.uint8)
-                    mask = numbers[mask_at(part.probabilities[n], sizes[row])]
-                    yield row, Outline(names[row], mask, *remarks)
-                    continue
-                by_class = dict(zip(self.classes, part.probabilities[n].tolist(), strict=True))
-                said = decided(part.probabilities[n : n + 1], self._threshold)[0]
-                if self.task == CLASSIFICATION:
-                    label = self.classes[said]
-                    yield row, Prediction(names[row], label, by_class[label], by_class, *remarks)
-                else:
-                    labels = list(itertools.compress(self.classes, said))
-                    yield row, Findings(names[row], labels, by_class, *remarks)
+        """Yield each prediction with its place among `names`. An unreadable image has none."""
+        for batch in answers:
+            yield from self._worded(batch, answers.account, names, sizes)
 
+    def _meeting(self, images: Images) -> Answers:
+        if self.whole_site:
+            return adapted(self.model, SiteImages(images))
+        return Answers.alone(self.model, images)
 
-def unfamiliar_warning(flagged: int, images: int) -> list[str]:
-    if 2 * flagged <= images:
-        return []
-    return [
-        f"{flagged:,} of the {images:,} images are unlike those that the model was trained on. Do "
-        "not rely on these answers before you have checked them with labelled images."
-    ]
+    def _worded(
+        self,
+        batch: AnswerBatch,
+        account: Account,
+        names: Sequence[str | None],
+        sizes: Sequence[tuple[int, int]],
+    ) -> Iterator[tuple[int, Any]]:
+        rule = self.unsure_rule
+        for n, row in enumerate(batch.rows.tolist()):
+            flag = None if batch.unfamiliar is None else bool(batch.unfamiliar[n])
+            remarks, shares = (flag, account.adapted, account.reason), batch.probabilities[n]
+            if self.task == SEGMENTATION:
+                yield row, Outline(names[row], self._mask(shares, sizes[row]), *remarks)
+                continue
+            by_class = dict(zip(self.classes, shares.tolist(), strict=True))
+            named = decided(shares[None], self.threshold)
+            confidence, unsure = float(confidences(shares[None], named)[0]), None
+            if rule:
+                least = rule["from_confidence"]
+                unsure = least is None or confidence < least or bool(flag)
+            if self.task == CLASSIFICATION:
+                label = self.classes[named[0]]
+                yield row, Prediction(names[row], label, confidence, by_class, *remarks, unsure)
+            else:
+                labels = list(itertools.compress(self.classes, named[0]))
+                yield row, Findings(names[row], labels, by_class, *remarks, unsure)
+
+    def _mask(self, probabilities: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+        numbers = np.array(list(map(number_of, self.classes)), np.uint8)
+        return numbers[mask_at(probabilities, size)]
+
+    def _sized(self, source: Any, name: str | None, intensity: Intensity) -> Decoded:
+        image = open_image(source, intensity)
+        return Decoded(resized(image, self.model.settings.image_size), image.size, name, source)
+
+    def _of_files(self, catalog: Catalog, intensity: Intensity) -> Iterator[Decoded | ScopeError]:
+        # As a generator it keeps the catalog alive, and with it any archive that was unpacked.
+        yield from map_sources(
+            catalog.samples, lambda sample, source: self._sized(source, sample.name, intensity)
+        )
+
+    def _decoded(self, item: ImageLike, form: Form) -> Iterator[Decoded | ScopeError]:
+        if not isinstance(item, str | os.PathLike):
+            rule = contrast.rule_for_call(self.model.settings, form)
+            yield attempt("The image", lambda: self._sized(item, None, rule))
+            return
+        catalog, intensity = self.listed([Path(item)], form)
+        for problem in catalog.problems:
+            if problem.kind == contrast.KIND:
+                log.warning("Warning: %s", problem.message)
+        yield from self._of_files(catalog, intensity)
 
 
 def _as_list(images: ImageLike | Iterable[ImageLike]) -> list[ImageLike]:
@@ -245,14 +320,3 @@ def _as_list(images: ImageLike | Iterable[ImageLike]) -> list[ImageLike]:
     if isinstance(images, str | os.PathLike | bytes | Image.Image):
         return [images]
     return list(images)
-
-
-def _model_path(path: Path) -> Path:
-    folder = RunFolder(path)
-    if path.is_file() or folder.model.is_file():
-        return (path if path.is_file() else folder.model).absolute()
-    if cause := folder.error():
-        raise ScopeError(f"The run in {path} failed, so it holds no model. {cause}")
-    if folder.result_file.is_file():
-        raise ScopeError(f"{folder.model} is gone. `scope-flwr resume {path}` rebuilds it.")
-    raise ScopeError(f"{path} is not the folder of a finished run: it has no {folder.model.name}.")

@@ -11,7 +11,8 @@ from PIL import Image
 import scope_flwr
 from scope_flwr.config.groups.run import MULTILABEL, SEGMENTATION
 from scope_flwr.data.demo import write_demo
-from scope_flwr.prediction import Findings, Outline, Predictor
+from scope_flwr.inference.predictions import Findings, Outline
+from scope_flwr.prediction import Predictor
 
 HELD_OUT = "printed"
 SHOWN = 10  # the first ones, so that nobody picks the best

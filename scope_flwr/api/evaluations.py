@@ -36,6 +36,7 @@ def evaluate(
     site: str | None = None,
     sensitivity: float | None = None,
     positive: str | None = None,
+    code: PathLike | Iterable[PathLike] | None = None,
     skip_bad_images: bool = False,
     **reading: Any,
 ) -> dict[str, Any]:
@@ -49,7 +50,7 @@ def evaluate(
 
     check_output(target := None if output is None else Path(output).expanduser())
     form = Form.given(reading)
-    predictor = Predictor(
+    predictor = Predictor.open(
         run_folder,
         device=device,
         model=model,
@@ -57,6 +58,7 @@ def evaluate(
         site=site,
         sensitivity=sensitivity,
         positive=positive,
+        code=code,
     )
     paths = [images] if isinstance(images, str | os.PathLike) else list(images)
     evaluation = evaluated(predictor, Path(run_folder), paths, form, skip_bad_images, None)
@@ -66,6 +68,7 @@ def evaluate(
 
 
 def check_output(folder: Path | None) -> None:
+    """Raise if the folder holds anything."""
     if folder and folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise ScopeError(
             f"{folder} is already in use, and an evaluation never overwrites anything."
@@ -80,10 +83,11 @@ def evaluated(
     skip_bad: bool,
     out: Console | None,
 ) -> Evaluation:
+    """Score the model of `folder` on the labelled images in `paths`. `out` gets the notes."""
+    from scope_flwr.inference.account import unfamiliar_warning
     from scope_flwr.inference.scoring import Scoring
-    from scope_flwr.prediction import unfamiliar_warning
 
-    catalog, intensity = predictor._listed(paths, form, to_score=True)
+    catalog, intensity = predictor.listed(paths, form, to_score=True)
     raise_errors(own for own in catalog.problems if not (skip_bad and own.kind == BAD_MASK))
     if out:
         out.print(*catalog.notes, sep="\n", end="\n" if catalog.notes else "")
@@ -94,24 +98,26 @@ def evaluated(
     )
     if all(sample.label < 0 for sample in catalog.samples):
         raise no_labels
-    answers = predictor._answers(catalog, intensity, skip_bad)
-    found = Scoring(catalog, predictor.classes, predictor._threshold).of(answers, catalog.samples)
-    if found is None:
+    answers = predictor.answers_for(catalog, intensity, skip_bad)
+    scored = Scoring(catalog, predictor.classes, predictor.threshold).of(answers, catalog.samples)
+    if scored is None:
         raise no_labels
-    late = unfamiliar_warning(found.unfamiliar[0] if found.unfamiliar else 0, found.by_image.size)
+    late = unfamiliar_warning(
+        scored.unfamiliar[0] if scored.unfamiliar else 0, scored.by_image.size
+    )
     if skipped := len(catalog.samples) - len(answers.images):
         late.append(f"{skipped} images cannot be read, and are left out.")
     places = Renumbering.of(catalog, predictor.classes).places
     if unknown := [name for name, place in zip(catalog.classes, places, strict=True) if place < 0]:
         late.append(f"The model does not know {some(unknown)}, which is left out of the scores.")
     warn(late)
-    threshold = predictor._described_threshold
+    threshold = predictor.described_threshold
     name = folder.expanduser().absolute().name
     return Evaluation(
         name,
         predictor.classes,
-        found,
-        predictor._positive,
+        scored,
+        predictor.positive,
         threshold,
         {},
         warnings + late,
@@ -130,6 +136,7 @@ def write_evaluation(evaluation: Evaluation, folder: Path) -> Path:
 
 
 def show_evaluation(evaluation: Evaluation, out: Console) -> None:
+    """Print its tables."""
     from scope_flwr.report import evaluation_sections as parts
 
     tables = [parts.figures_table(evaluation, evaluation.overall)]

@@ -14,8 +14,9 @@ from scope_flwr.data.options import Form
 from scope_flwr.errors import ScopeError
 from scope_flwr.files import spreadsheet_text, write_atomically
 from scope_flwr.inference import mask_pictures, table
+from scope_flwr.inference.account import unfamiliar_warning
 from scope_flwr.inference.picture_folder import picture_paths, save_picture
-from scope_flwr.prediction import Predictor, unfamiliar_warning
+from scope_flwr.prediction import Predictor
 from scope_flwr.tasks.segmentation import mask_at
 
 TABLE_NAME = "masks.csv"
@@ -30,6 +31,7 @@ def write_masks(
     overlays: Path | None,
     notes: Console,
 ) -> None:
+    """Write each image's mask and a table of them into `folder`, and any overlays."""
     catalog, intensity, answers = answered(predictor, paths, form, skip_bad, notes)
     targets, flagged = picture_paths(catalog.samples, Path()), 0
     numbers = np.array(list(map(number_of, predictor.classes)), np.uint8)

@@ -10,18 +10,17 @@ import numpy as np
 from rich.console import Console
 
 from scope_flwr.api.output import warn
-from scope_flwr.config.groups.run import MULTILABEL
 from scope_flwr.data.catalog import Catalog
 from scope_flwr.data.images.decode import map_sources, open_image
 from scope_flwr.data.images.intensity import Intensity
 from scope_flwr.data.options import Form
 from scope_flwr.errors import ScopeError
 from scope_flwr.inference import heatmaps, table
+from scope_flwr.inference.account import change_in_words, unfamiliar_warning
 from scope_flwr.inference.answers import Answers
-from scope_flwr.inference.classifier import Classifier
 from scope_flwr.inference.picture_folder import picture_paths, save_picture
-from scope_flwr.inference.thresholds import Threshold, decided
-from scope_flwr.prediction import Predictor, unfamiliar_warning
+from scope_flwr.inference.thresholds import Threshold
+from scope_flwr.prediction import Predictor
 
 _DRAWN_AT_ONCE = 8
 
@@ -29,14 +28,19 @@ _DRAWN_AT_ONCE = 8
 def answered(
     predictor: Predictor, paths: Sequence[Path], form: Form, skip_bad: bool, notes: Console
 ) -> tuple[Catalog, Intensity, Answers]:
-    catalog, intensity = predictor._listed(paths, form)
+    """List and decode the images, and say how they were read and whether the model adapts."""
+    catalog, intensity = predictor.listed(paths, form)
     for words in catalog.notes:
         notes.print(words)
     warn(problem.message for problem in catalog.problems)
-    answers, samples = predictor._answers(catalog, intensity, skip_bad), catalog.samples
+    answers, samples = predictor.answers_for(catalog, intensity, skip_bad), catalog.samples
     skipped = np.setdiff1d(np.arange(len(samples)), answers.images.rows)
     warn(f"Skipped {samples[row].name}: it cannot be read." for row in skipped)
     notes.print(answers.account.reason)
+    if (change := predictor.change_in(answers)) and change.images_changed:
+        warn([change_in_words(change)])
+    elif change and change.enough:
+        notes.print(change_in_words(change))
     return catalog, intensity, answers
 
 
@@ -49,27 +53,26 @@ def write_predictions(
     pictures: Path | None,
     notes: Console,
 ) -> None:
+    """Write the CSV to `output` or to standard output, and any heatmaps into `pictures`."""
     catalog, intensity, answers = answered(predictor, paths, form, skip_bad, notes)
     samples = catalog.samples
     seen: Counter[str] = Counter()
 
     def counted() -> Iterator[Any]:
-        for row, found in predictor._predictions(answers, [sample.name for sample in samples]):
+        for row, prediction in predictor.predictions(answers, [sample.name for sample in samples]):
             if (label := samples[row].label) >= 0:
-                seen.update(labelled=1, right=int(found.label == predictor.classes[label]))
-            seen.update(unfamiliar=int(bool(found.unfamiliar)))
-            yield found
+                seen.update(labelled=1, right=int(prediction.label == predictor.classes[label]))
+            seen.update(unfamiliar=bool(prediction.unfamiliar), unsure=bool(prediction.unsure))
+            yield prediction
 
-    lines = (table.finding_lines if predictor.task == MULTILABEL else table.lines)(
-        counted(), predictor.classes
-    )
+    lines = table.lines(counted(), predictor.classes, predictor.task, bool(predictor.unsure_rule))
     if output:
         table.write_table(
             output, lines, [samples[row].name for row in np.sort(answers.images.rows)]
         )
     else:
         sys.stdout.writelines(lines)
-    if isinstance(threshold := predictor._threshold, Threshold):
+    if isinstance(threshold := predictor.threshold, Threshold):
         notes.print(
             f"{predictor.classes[threshold.positive]} is named from a probability of "
             f"{threshold.value:.3g}. On validation that had a specificity of "
@@ -82,6 +85,8 @@ def write_predictions(
         warn(warning)
     elif seen["unfamiliar"]:
         notes.print(f"Unfamiliar: {seen['unfamiliar']:,} of {len(answers.images):,} images")
+    if predictor.unsure_rule:
+        notes.print(f"Unsure, for a person to see: {seen['unsure']:,} of {len(answers.images):,}")
     if output:
         notes.print(f"Wrote {output}")
     if pictures:
@@ -92,14 +97,9 @@ def write_predictions(
 def _draw(
     predictor: Predictor, answers: Answers, catalog: Catalog, intensity: Intensity, folder: Path
 ) -> None:
-    site, targets = predictor._site, picture_paths(catalog.samples, folder)
-    if site.library:
-        frozen = site.frozen(answers.adaptation)
-        site = Classifier(frozen, len(predictor.classes), site.settings, site.learner.backbone)
+    targets = picture_paths(catalog.samples, folder)
     for part in answers:
-        labels = decided(
-            part.probabilities, None if predictor.task == MULTILABEL else predictor._threshold
-        )
+        labels = predictor.drawn_labels(part.probabilities)
         images = map_sources(
             [catalog.samples[row] for row in part.rows],
             lambda _, source: heatmaps.shrunk(open_image(source, intensity)),
@@ -107,7 +107,7 @@ def _draw(
         for start in range(0, len(labels), _DRAWN_AT_ONCE):
             rows = part.rows[start : start + _DRAWN_AT_ONCE]
             maps = heatmaps.relevance(
-                site, answers.images.pixels[rows], labels[start : start + len(rows)]
+                answers.model, answers.images.pixels[rows], labels[start : start + len(rows)]
             )
             for row, heat, image in zip(rows, maps, images, strict=False):
                 if isinstance(image, ScopeError):

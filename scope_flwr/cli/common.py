@@ -45,3 +45,9 @@ def callbacks_of(names: list[str] | None, mlflow_store: str | None) -> "Callback
 
     loggers = [] if mlflow_store is None else [MlflowLogger(mlflow_store)]
     return Callbacks([*(names or []), *loggers])
+OwnCode = Annotated[
+    list[str] | None,
+    typer.Option(
+        help="A file or module of your own code that the model needs.", show_default=False
+    ),
+]

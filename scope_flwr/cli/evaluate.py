@@ -11,6 +11,7 @@ from scope_flwr.cli.common import (
     Device,
     ImageArguments,
     MovedBackbone,
+    OwnCode,
     Positive,
     RunFolderArgument,
     Sensitivity,
@@ -33,6 +34,7 @@ def evaluate(
     site: SiteOption = None,
     device: Device = "auto",
     model: MovedBackbone = None,
+    code: OwnCode = None,
     adapt: Adapt = False,
     skip_bad_images: SkipBad = False,
 ) -> None:
@@ -45,7 +47,7 @@ def evaluate(
     load_torch()
     from scope_flwr.prediction import Predictor
 
-    predictor = Predictor(
+    predictor = Predictor.open(
         run_folder,
         device=device,
         model=model,
@@ -53,6 +55,7 @@ def evaluate(
         adapt=adapt,
         sensitivity=sensitivity,
         positive=positive,
+        code=code,
     )
     out = console(stderr=in_json)
     evaluation = evaluations.evaluated(predictor, run_folder, paths, form, skip_bad_images, out)

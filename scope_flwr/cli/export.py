@@ -9,6 +9,7 @@ from scope_flwr.api.output import console
 from scope_flwr.cli.common import (
     Device,
     MovedBackbone,
+    OwnCode,
     Positive,
     RunFolderArgument,
     Sensitivity,
@@ -21,12 +22,13 @@ def export(
     output: Annotated[Path, typer.Argument(help="The new folder to write.")],
     adapt: Annotated[
         list[Path] | None,
-        typer.Option(help="A whole new site's images, unlabelled: adapt once, then freeze."),
+        typer.Option(help="A whole new site's images, as for `scope-flwr adapt`."),
     ] = None,
     library: Annotated[bool, typer.Option(help="Include each source site's adapters.")] = True,
     site: SiteOption = None,
     device: Device = "auto",
     model: MovedBackbone = None,
+    code: OwnCode = None,
     onnx: Annotated[bool, typer.Option("--onnx", help="Also write model.onnx.")] = False,
     sensitivity: Sensitivity = None,
     positive: Positive = None,
@@ -45,6 +47,7 @@ def export(
         onnx=onnx,
         sensitivity=sensitivity,
         positive=positive,
+        code=code,
     )
     if adapt:
         console().print("Adapted to the images, and frozen.")

@@ -11,6 +11,7 @@ from scope_flwr.cli.common import (
     Device,
     ImageArguments,
     MovedBackbone,
+    OwnCode,
     Positive,
     RunFolderArgument,
     Sensitivity,
@@ -34,6 +35,7 @@ def predict(
     site: SiteOption = None,
     device: Device = "auto",
     model: MovedBackbone = None,
+    code: OwnCode = None,
     adapt: Adapt = False,
     skip_bad_images: SkipBad = False,
     sensitivity: Sensitivity = None,
@@ -60,7 +62,7 @@ def predict(
     from scope_flwr.api.predictions import write_predictions
     from scope_flwr.prediction import Predictor
 
-    predictor = Predictor(
+    predictor = Predictor.open(
         run_folder,
         device=device,
         model=model,
@@ -68,6 +70,7 @@ def predict(
         adapt=adapt,
         sensitivity=sensitivity,
         positive=positive,
+        code=code,
         fast=fast,
     )
     notes = console(stderr=not output)  # standard output stays a clean CSV

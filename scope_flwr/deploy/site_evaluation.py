@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from scope_flwr.adaptation.whole_site import adapted
 from scope_flwr.clients import floor
 from scope_flwr.clients.reported import with_own_means
 from scope_flwr.config import Settings
@@ -20,8 +21,8 @@ from scope_flwr.deploy.site_run import SiteRun
 from scope_flwr.errors import SharedError, reported_as
 from scope_flwr.federation.plan import dataset_of, images_of
 from scope_flwr.files import write_json
-from scope_flwr.inference.answers import Answers, Part
-from scope_flwr.inference.classifier import Classifier
+from scope_flwr.inference.answers import AnswerBatch, Answers, SiteImages
+from scope_flwr.inference.model import Model
 from scope_flwr.inference.scoring import Scoring
 from scope_flwr.inference.thresholds import Decision, threshold_of
 from scope_flwr.privacy import small_classes
@@ -74,13 +75,13 @@ class SiteEvaluator:
 
     def score(self, is_summed: bool) -> Packet:
         """Score the model, and keep the scores. Return the counts that may leave, if any may."""
-        classifier, threshold = self._model()
+        model, threshold = self._model()
         with self._images() as test:
             scoring = Scoring(test.dataset.catalog, self.classes, threshold)
             rows = test.dataset.rows[test.indices].tolist()
             samples = [test.dataset.catalog.samples[index] for index in test.indices]
             by_row = dict(zip(rows, samples, strict=True))
-            answers, alone = self._answers(classifier, test) if rows else ([], None)
+            answers, alone = self._answers(model, test) if rows else ([], None)
 
             def scored(scoring: Scoring) -> Scored | None:
                 found = scoring.of(answers, by_row) if rows else None
@@ -107,7 +108,7 @@ class SiteEvaluator:
             )
         return _as_counts(found, test.on, len(rows))
 
-    def _model(self) -> tuple[Classifier, Decision | None]:
+    def _model(self) -> tuple[Model, Decision | None]:
         request, settings, classes = self.request, for_answers(self.settings), self.classes
         with reported_as("It cannot load the backbone; its node config's `model` can name a copy"):
             backbone = backbone_of(settings)
@@ -123,11 +124,11 @@ class SiteEvaluator:
         with reported_as("It has too few validation images for that sensitivity"):
             threshold = threshold_of(trained, settings.task, classes, request.sensitivity, positive)
         used = used.replace(tta_correction=False) if threshold else used
-        return Classifier(trained, len(classes), used, backbone), threshold
+        return Model(trained, classes, used, backbone).check(), threshold
 
     def _answers(
-        self, classifier: Classifier, test: ScoredImages
-    ) -> tuple[Iterable[Part], Answers | None]:
+        self, model: Model, test: ScoredImages
+    ) -> tuple[Iterable[AnswerBatch], Answers | None]:
         """The answers, and those without adapting where the first cannot give them themselves.
 
         Validation images are too few to adapt to. The run removed the site's shift from them with
@@ -136,21 +137,19 @@ class SiteEvaluator:
         labelled = images_of(test.dataset, test.indices, self.classes)
         images = Images.cached(test.dataset.images_path, labelled.rows, np.full(len(labelled), -1))
         if test.train is None:
-            return Answers(classifier.given(whole_site=True), images), None
-        alone, centring = Answers(classifier, images), self.request.as_validated
+            return adapted(model, SiteImages(images)), None
+        alone, centring = Answers.alone(model, images), self.request.as_validated
         if not centring:
             return alone, None
-        unshifted = classifier.trained.shifted(-centring["shift"])
-        rest = (len(self.classes), classifier.settings, classifier.learner.backbone)
-        learner = Classifier(unshifted, *rest).learner
         train = images_of(test.dataset, test.train, self.classes)
-        with learner.network.with_trunk(False):
+        unshifted = replace(model, trained=model.trained.shifted(-centring["shift"]))
+        with unshifted.running() as learner:
             means = with_own_means(learner, train, centring["means"])
             probabilities = SiteCentring(learner, train, means).answers(labelled)
-        if calibration := classifier.trained.calibration:
+        if calibration := model.trained.calibration:
             probabilities = calibration.apply(probabilities)
-        flags = classifier.flag(classifier.features(images))
-        return [Part(images.rows, probabilities, flags)], alone
+        flags = alone.all().unfamiliar
+        return [AnswerBatch(images.rows, probabilities, flags)], alone
 
     def _counted(self, test: ScoredImages) -> np.ndarray:
         return floor.counted(images_of(test.dataset, test.indices, self.classes), len(self.classes))

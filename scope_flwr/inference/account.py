@@ -1,9 +1,10 @@
-"""Say whether a call's answers were adapted to its images, and why."""
+"""What a user is told of a call: whether it was adapted to, and whether its images are usual."""
 
 from dataclasses import dataclass
 from typing import Any
 
-from scope_flwr.inference.classifier import Adaptation, Classifier
+from scope_flwr.algorithms.baseline import Comparison
+from scope_flwr.inference.model import Model
 
 
 @dataclass(frozen=True)
@@ -15,39 +16,62 @@ class Account:
 
     @property
     def adapted(self) -> bool:
+        """Whether any adaptation acted."""
         return bool(self.parts)
 
     def as_json(self) -> dict[str, Any]:
+        """As result.json and evaluation.json hold it."""
         return {"adapted": self.adapted, "parts": list(self.parts), "reason": self.reason}
 
 
-def account_of(classifier: Classifier, adaptation: Adaptation) -> Account:
-    """`adaptation` is what `classifier` learnt from the images of one call."""
-    if not classifier.settings.adapts:
-        cause = (
-            "was adapted to one site when it was exported"
-            if classifier.trained.correction
-            else "is fixed"
-        )
-        return Account(
-            (), f"Not adapted to these images: this model {cause}, and answers each one alone."
-        )
-    if not classifier.whole_site:
+def answered_alone(model: Model) -> Account:
+    """The account of a call whose images were not given as a whole site's."""
+    if model.settings.adapts:
         return Account(
             (),
             "Not adapted: each image was answered alone, since they were not given as a whole "
             "site's. If they are, in its usual mix of classes, --adapt (adapt=True) can do better.",
         )
-    acted = {
-        "the blend of adapters": adaptation.weights is not None,
-        "site centring": adaptation.shift is not None and adaptation.shift.any(),
-        "the correction": adaptation.correction is not None and adaptation.correction.acts,
-    }
-    if parts := tuple(name for name, did in acted.items() if did):
-        listed = " and ".join(filter(None, (", ".join(parts[:-1]), parts[-1])))
-        return Account(parts, f"Adapted by {listed}, as the images were given as a whole site's.")
+    is_a_sites = model.trained.correction or model.trained.baseline
+    cause = "was adapted to one site when it was exported" if is_a_sites else "is fixed"
     return Account(
-        (),
-        "Not adapted: the images were given as a whole site's, but are too few, or show no new "
-        "style that can be told from their mix of classes.",
+        (), f"Not adapted to these images: this model {cause}, and answers each one alone."
     )
+
+
+def adapted_by(parts: list[str]) -> Account:
+    """The account of a whole site's images. `parts` names the adaptations that acted."""
+    if not parts:
+        return Account(
+            (),
+            "Not adapted: the images were given as a whole site's, but are too few, or show no new "
+            "style that can be told from their mix of classes.",
+        )
+    listed = " and ".join(filter(None, (", ".join(parts[:-1]), parts[-1])))
+    reason = f"Adapted by {listed}, as the images were given as a whole site's."
+    return Account(tuple(parts), reason)
+
+
+def unfamiliar_warning(flagged: int, images: int) -> list[str]:
+    """A warning if most of the images are flagged as unfamiliar, or else none."""
+    if 2 * flagged <= images:
+        return []
+    return [
+        f"{flagged:,} of the {images:,} images are unlike those that the model was trained on. Do "
+        "not rely on these answers before you have checked them with labelled images."
+    ]
+
+
+def change_in_words(comparison: Comparison) -> str:
+    """How recent images compare with those that a site's model was adapted to."""
+    if not comparison.enough:
+        return "There are too few recent images to tell whether they have changed."
+    if comparison.images_changed:
+        return (
+            "The images have changed since the model was adapted, and not just in their mix of "
+            "classes. Look for a change of stain, focus or device. If it is there to stay, adapt "
+            "the model that you received to the new images, and check it again."
+        )
+    if comparison.mix_changed:
+        return "The mix of classes has changed since the model was adapted, but not the images."
+    return "The images are like those that the model was adapted to."

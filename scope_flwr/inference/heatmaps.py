@@ -10,30 +10,36 @@ from torch import Tensor, nn
 
 from scope_flwr.config import VIT
 from scope_flwr.config.groups.run import CLASSIFICATION
-from scope_flwr.inference.classifier import Classifier
+from scope_flwr.inference.model import Model
 from scope_flwr.training.batches import to_pixels
+from scope_flwr.training.learner import Learner
 
 LONGEST_SIDE = 512
 _SHORTEST = 224  # a smaller image is enlarged
 _SMALLEST_MAP = 4  # cells a side, of a convolution that is worth drawing
 
 
-def relevance(classifier: Classifier, raw: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """For images × size × size × 3 bytes, a coarse map from 0 to 1 for each."""
-    network, seen = classifier.network, list[Tensor]()
-    pixels = to_pixels(torch.from_numpy(raw).to(classifier.learner.device)).requires_grad_()
-    with ExitStack() as hooks, torch.enable_grad(), network.with_trunk(classifier.has_trunk):
-        for layer in _layers(classifier):
+def relevance(model: Model, raw: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """For images × size × size × 3 bytes, a coarse map from 0 to 1 of what spoke for `labels`."""
+    with model.running() as learner:
+        return _relevance(learner, raw, labels)
+
+
+def _relevance(learner: Learner, raw: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    network, seen = learner.network, list[Tensor]()
+    pixels = to_pixels(torch.from_numpy(raw).to(learner.device)).requires_grad_()
+    with ExitStack() as hooks, torch.enable_grad():
+        for layer in _layers(learner):
             hooks.callback(layer.register_forward_hook(lambda *call: seen.append(call[2])).remove)
-        logits = network.head(classifier.learner.encode(pixels).features)
-        if classifier.settings.network != VIT:
+        logits = network.head(learner.encode(pixels).features)
+        if learner.settings.network != VIT:
             seen = [one for one in seen if one.shape[-1] >= _SMALLEST_MAP][-1:] or seen[:1]
         # What speaks for all classes alike speaks for none.
-        shared = logits.mean(dim=1, keepdim=True) * (classifier.settings.task == CLASSIFICATION)
+        shared = logits.mean(dim=1, keepdim=True) * (learner.settings.task == CLASSIFICATION)
         margins = (logits - shared)[np.arange(len(labels)), labels]
         gradients = torch.autograd.grad(margins.sum(), seen)
     products = [(g * one.detach()).float() for g, one in zip(gradients, seen, strict=True)]
-    if classifier.settings.network == VIT:
+    if learner.settings.network == VIT:
         vit = network.vit.vit
         parts = [own[:, vit.num_prefix_tokens :].sum(dim=2).clamp(min=0) for own in products]
         maps = torch.stack(parts).sum(dim=0).unflatten(1, vit.patch_embed.grid_size)
@@ -63,9 +69,9 @@ def drawn(shown: Image.Image, heat: np.ndarray) -> Image.Image:
     return both
 
 
-def _layers(classifier: Classifier) -> Iterator[nn.Module]:
-    encoder = classifier.network.encoder
-    if classifier.settings.network != VIT:
+def _layers(learner: Learner) -> Iterator[nn.Module]:
+    encoder = learner.network.encoder
+    if learner.settings.network != VIT:
         return (layer for layer in encoder.modules() if isinstance(layer, nn.Conv2d))
-    blocks = classifier.network.vit.vit.blocks
+    blocks = learner.network.vit.vit.blocks
     return (block.norm1 for block in blocks[-max(1, len(blocks) // 3) :])

@@ -11,38 +11,38 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from scope_flwr.algorithms import correction
+from scope_flwr.algorithms.familiarity import TOO_FAR, Familiarity
 from scope_flwr.config.groups.run import CLASSIFICATION
 from scope_flwr.errors import ScopeError
-from scope_flwr.inference.classifier import Classifier
+from scope_flwr.inference.answers import Answers
+from scope_flwr.inference.model import Model
 from scope_flwr.metrics.calibration import TINY
+from scope_flwr.models.network import Network
 from scope_flwr.training.batches import Images, to_pixels
 
 FILE_NAME = "model.onnx"
-INPUT, OUTPUT = "images", "probabilities"
+INPUT, OUTPUT, FLAG = "images", "probabilities", "unfamiliar"
 TOLERANCE = 1e-3
 _MOST_BYTES = 2**31 - 2**24  # of one file. A larger model's weights lie beside it
 
 
-def write_onnx(
-    classifier: Classifier, path: Path, facts: Mapping[str, str], raw: np.ndarray
-) -> None:
+def write_onnx(model: Model, path: Path, facts: Mapping[str, str], raw: np.ndarray) -> None:
     """Raise unless ONNX Runtime agrees with torch on `raw`, which has three images or more."""
     import onnxruntime
 
-    graph = _Graph(classifier).eval()
-    weights = sum(one.nbytes for one in classifier.network.encoder.parameters())
     for name in ("torch.onnx", "torch.export", "onnxscript", "onnx_ir"):
         logging.getLogger(name).setLevel(logging.ERROR)
     with (
         warnings.catch_warnings(action="ignore"),
         torch.no_grad(),
-        classifier.network.with_trunk(classifier.has_trunk),
+        model.running() as learner,
     ):
+        weights = sum(one.nbytes for one in learner.network.encoder.parameters())
         program = torch.onnx.export(
-            graph,
+            _Graph(learner.network, model).eval(),
             (torch.from_numpy(raw[:2]),),
             input_names=[INPUT],
-            output_names=[OUTPUT],
+            output_names=[OUTPUT, FLAG] if model.trained.baseline else [OUTPUT],
             dynamic_shapes=[{0: "batch"}],
             dynamo=True,
             verbose=False,
@@ -55,26 +55,35 @@ def write_onnx(
     program.save(path, external_data=weights > _MOST_BYTES)
 
     session = onnxruntime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
-    wanted = classifier.classify(Images(raw, np.arange(len(raw)), np.zeros(len(raw)))).probabilities
-    gaps = np.abs(session.run(None, {INPUT: raw})[0] - wanted).reshape(len(raw), -1).max(axis=1)
+    wanted = Answers.alone(model, Images(raw, np.arange(len(raw)), np.zeros(len(raw)))).all()
+    gaps = (
+        np.abs(session.run(None, {INPUT: raw})[0] - wanted.probabilities)
+        .reshape(len(raw), -1)
+        .max(axis=1)
+    )
     # Now and then a token lies between two experts, and rounding sends it to the other.
     if np.median(gaps) > TOLERANCE:
         raise ScopeError(f"ONNX Runtime differs from torch by {gaps.max():.2g} on this model.")
 
 
 class _Graph(nn.Module):
-    def __init__(self, classifier: Classifier) -> None:
+    def __init__(self, network: Network, model: Model) -> None:
         super().__init__()
-        network, trained = classifier.network, classifier.trained
+        trained = model.trained
+        self.flag = _Flag(trained.baseline.familiarity) if trained.baseline else None
         # The network hides the frozen weights among its parameters, so its parts are held.
         self.parts = nn.ModuleDict(dict(network.named_children()))
-        self._probabilities, self._task = network.probabilities, classifier.settings.task
+        self._probabilities, self._task = network.probabilities, model.settings.task
         self.correction = _Correction(trained.correction) if trained.correction else None
         self._power = float(trained.calibration.power[0]) if trained.calibration else None
 
-    def forward(self, images: Tensor) -> Tensor:
+    def forward(self, images: Tensor) -> Tensor | tuple[Tensor, Tensor]:
         pixels = to_pixels(images)
         features = self.parts["encoder"](pixels).features
+        probabilities = self._answers(features, pixels)
+        return (probabilities, self.flag(features)) if self.flag else probabilities
+
+    def _answers(self, features: Tensor, pixels: Tensor) -> Tensor:
         if self._task != CLASSIFICATION:
             return self._probabilities(features, pixels)
         if self.correction:
@@ -82,6 +91,22 @@ class _Graph(nn.Module):
         else:
             logs = self._probabilities(features).clamp(min=TINY).log()
         return (logs * (self._power or 1)).softmax(dim=1)
+
+
+class _Flag(nn.Module):
+    """`Familiarity.flags`."""
+
+    mean: Tensor
+    whitening: Tensor
+
+    def __init__(self, familiarity: Familiarity) -> None:
+        super().__init__()
+        for name in ("mean", "whitening"):
+            self.register_buffer(name, torch.tensor(getattr(familiarity, name)))
+
+    def forward(self, features: Tensor) -> Tensor:
+        rows = features.mean(dim=(1, 2)) if features.ndim > 2 else features
+        return ((F.normalize(rows) - self.mean) @ self.whitening).square().sum(dim=1) > TOO_FAR
 
 
 class _Correction(nn.Module):

@@ -8,56 +8,38 @@ import numpy as np
 
 from scope_flwr.config.groups.run import MULTILABEL, SEGMENTATION
 from scope_flwr.data.catalog import Catalog, Sample
-from scope_flwr.data.dataset import Dataset, group_numbers
+from scope_flwr.data.dataset import group_numbers
 from scope_flwr.data.masks.catalog import read_mask
 from scope_flwr.data.renumbering import Renumbering
-from scope_flwr.inference.answers import Answers, Part
-from scope_flwr.inference.classifier import Classifier
+from scope_flwr.inference.answers import AnswerBatch, Answers
 from scope_flwr.inference.thresholds import Decision, decided
 from scope_flwr.metrics.predictions import Counts
 from scope_flwr.store.evaluation_file import Scored
 from scope_flwr.tasks.multilabel import FindingCounts
 from scope_flwr.tasks.segmentation import PixelCounts, mask_at
-from scope_flwr.training.batches import Images
 
 
 @dataclass(frozen=True)
 class Scoring:
+    """Compares answers with the labels, findings or masks of a catalog's samples."""
+
     catalog: Catalog
     classes: list[str]  # the model's
     threshold: Decision | None
     summable: bool = False  # with other sites' counts
 
-    def of_dataset(
-        self,
-        classifier: Classifier,
-        dataset: Dataset,
-        indices: np.ndarray,
-        *,
-        whole_site: bool = False,
-    ) -> Scored | None:
-        """The model adapts to the images only if they are a `whole_site`'s.
-
-        `indices` must then not be in the order of the classes.
-        """
-        rows = dataset.rows[indices]
-        images = Images.cached(dataset.images_path, rows, np.full(len(rows), -1))
-        answers = Answers(classifier.given(whole_site=whole_site), images)
-        samples = (dataset.catalog.samples[index] for index in indices)
-        return self.of(answers, dict(zip(rows.tolist(), samples, strict=True)))
-
     def of(
-        self, parts: Iterable[Part], by_row: Mapping[int, Sample] | Sequence[Sample]
+        self, parts: Iterable[AnswerBatch], by_row: Mapping[int, Sample] | Sequence[Sample]
     ) -> Scored | None:
         """None if no image has a label. Adapted `Answers` are also scored without adapting."""
         scored = self._scored(parts, by_row)
-        if scored and isinstance(parts, Answers) and parts.classifier.adapts:
+        if scored and isinstance(parts, Answers) and parts.received:
             alone = self._scored(parts.unadapted(), by_row)
             return replace(scored, unadapted=alone and alone.by_image)
         return scored
 
     def _scored(
-        self, parts: Iterable[Part], by_row: Mapping[int, Sample] | Sequence[Sample]
+        self, parts: Iterable[AnswerBatch], by_row: Mapping[int, Sample] | Sequence[Sample]
     ) -> Scored | None:
         numbers = Renumbering.of(self.catalog, self.classes)
         if self.catalog.task == SEGMENTATION:
@@ -96,7 +78,7 @@ class Scoring:
 
     def _masks(
         self,
-        parts: Iterable[Part],
+        parts: Iterable[AnswerBatch],
         by_row: Mapping[int, Sample] | Sequence[Sample],
         numbers: Renumbering,
     ) -> Scored | None:

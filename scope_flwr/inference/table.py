@@ -7,49 +7,43 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from scope_flwr.config.groups.run import MULTILABEL
 from scope_flwr.errors import ScopeError
 from scope_flwr.files import spreadsheet_text, write_atomically
-
-if TYPE_CHECKING:
-    from scope_flwr.prediction import Findings, Prediction
+from scope_flwr.inference.predictions import Findings, Prediction
 
 _FIRST_COLUMNS = ["path", "label", "confidence"]
-_FLAG, FLAGS = "unfamiliar", {True: "true", False: "false", None: ""}
+_FLAG_COLUMNS = ["unfamiliar", "unsure"]
+FLAGS = {True: "true", False: "false", None: ""}
 
 
-def lines(predictions: Iterable["Prediction"], classes: list[str]) -> Iterator[str]:
-    yield line([*_FIRST_COLUMNS, *map(_column, map(spreadsheet_text, classes)), _FLAG])
-    for found in predictions:
-        numbers = [f"{value:.6f}" for value in (found.confidence, *found.probabilities.values())]
-        names = map(spreadsheet_text, (found.path or "", found.label))
-        yield line([*names, *numbers, FLAGS[found.unfamiliar]])
-
-
-def finding_lines(predictions: Iterable["Findings"], classes: list[str]) -> Iterator[str]:
-    """As a manifest of findings has them."""
-    names = (
-        f"p({name})" if name == "labels" else _column(spreadsheet_text(name)) for name in classes
-    )
-    yield line(["path", "labels", *names, _FLAG])
-    for found in predictions:
-        said = map(spreadsheet_text, (found.path or "", "|".join(found.labels) or "none"))
-        yield line(
-            [
-                *said,
-                *(f"{value:.6f}" for value in found.probabilities.values()),
-                FLAGS[found.unfamiliar],
-            ]
-        )
+def lines(
+    predictions: Iterable[Prediction | Findings], classes: list[str], task: str, has_unsure: bool
+) -> Iterator[str]:
+    """Yield the header and a line for each image. Findings are as a table of findings has them."""
+    flags = _FLAG_COLUMNS[: 1 + has_unsure]
+    first = ["path", "labels"] if task == MULTILABEL else _FIRST_COLUMNS
+    names = [_column(spreadsheet_text(name), [*_FIRST_COLUMNS, *first, *flags]) for name in classes]
+    yield line([*first, *names, *flags])
+    for one in predictions:
+        if isinstance(one, Findings):
+            answer, numbers = "|".join(one.labels) or "none", []
+        else:
+            answer, numbers = one.label, [one.confidence]
+        cells = [*map(spreadsheet_text, (one.path or "", answer))]
+        cells += [f"{value:.6f}" for value in (*numbers, *one.probabilities.values())]
+        yield line([*cells, *(FLAGS[getattr(one, flag)] for flag in flags)])
 
 
 def line(cells: Iterable[str]) -> str:
+    """One line of CSV."""
     csv.writer(text := io.StringIO(), lineterminator="\n").writerow(cells)
     return text.getvalue()
 
 
 def check_replaceable(path: Path, images: Sequence[str] | None = None) -> None:
+    """Raise unless writing predictions of `images` to `path` loses nothing."""
     if path.is_dir() or not path.parent.is_dir():
         raise ScopeError(f"--output {path} must name a file in a folder that exists.")
     if not path.exists():
@@ -68,6 +62,7 @@ def check_replaceable(path: Path, images: Sequence[str] | None = None) -> None:
 
 
 def write_table(path: Path, text: Iterable[str], images: Sequence[str]) -> None:
+    """Write the lines, with a hidden digest beside them that will show an edit."""
     check_replaceable(path, images)  # again: it may have been edited while they were classified
     _mark(path).unlink(missing_ok=True)
     write_atomically(path, (part.encode(errors="surrogateescape") for part in text))
@@ -80,8 +75,8 @@ def _digest(path: Path) -> bytes:
         return hashlib.file_digest(file, "sha256").hexdigest().encode()
 
 
-def _column(label: str) -> str:
-    return f"p({label})" if label in (*_FIRST_COLUMNS, _FLAG) else label
+def _column(label: str, taken: list[str]) -> str:
+    return f"p({label})" if label in taken else label
 
 
 def _mark(path: Path) -> Path:
@@ -91,14 +86,14 @@ def _mark(path: Path) -> Path:
 def _is_untouched(path: Path, images: Sequence[str] | None) -> bool:
     if _mark(path).is_file():
         return _mark(path).read_bytes() == _digest(path)
-    # A copy has no mark, nor has a file of release 0.1.0. Nothing in it is lost if it lists the
+    # A copy has no mark. Nothing in it is lost if it lists the
     # same images, and each label and confidence follow from the probabilities.
     try:
         header, *rows = csv.reader(io.StringIO(path.read_bytes().decode(errors="surrogateescape")))
         same_images = images is None or [row[0] for row in rows] == list(
             map(spreadsheet_text, images)
         )
-        if header[-1] == _FLAG and all(row[-1] in FLAGS.values() for row in rows):
+        while header[-1] in _FLAG_COLUMNS and all(row[-1] in FLAGS.values() for row in rows):
             header, rows = header[:-1], [row[:-1] for row in rows]
         return (
             same_images and header[:3] == _FIRST_COLUMNS and all(_follows(header, r) for r in rows)
@@ -110,4 +105,5 @@ def _is_untouched(path: Path, images: Sequence[str] | None) -> bool:
 def _follows(header: list[str], row: list[str]) -> bool:
     shares = dict(zip(header[3:], row[3:], strict=True))
     numbers = all(re.fullmatch(r"[01]\.\d{6}", cell) for cell in row[2:])
-    return numbers and row[2] == shares[_column(row[1])] == max(shares.values())
+    named = shares.get(f"p({row[1]})") or shares[row[1]]
+    return numbers and row[2] == named == max(shares.values())

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from scope_flwr.metrics.scores import NAMES, titled
-from scope_flwr.report import evaluation_sections
+from scope_flwr.report import evaluation_sections, local_sections
 from scope_flwr.report.page import Table, Text
 from scope_flwr.report.words import area, counted, percent
 from scope_flwr.store.evaluation_file import Evaluation
@@ -15,15 +15,18 @@ _MEASURE = "`scope-flwr evaluate` measures it on labelled images."
 
 @dataclass(frozen=True)
 class CardScores:
+    """All that is known of how an export's model scores."""
+
     task: str
     result: dict[str, Any]  # of the run, if it is at hand
-    evaluation: Evaluation | None  # of the run's model
-    run_adapts: bool  # whether the run's model adapts to a whole site's images
-    site: str | None  # whose own model the export holds
-    adapted_to: int  # images
-    at_its_site: Evaluation | None  # of an adapted export, if those images have labels
-    lost_library: bool
-    has_threshold: bool  # for the positive one of two classes
+    evaluation: Evaluation | None = None  # of the run's model
+    run_adapts: bool = False  # whether the run's model adapts to a whole site's images
+    site: str | None = None  # whose own model the export holds
+    is_adapted: bool = False
+    at_its_site: Evaluation | None = None  # of an adapted export, if those images have labels
+    lost_library: bool = False
+    has_threshold: bool = False  # for the positive one of two classes
+    names_sites: bool = False
 
     def headline(self) -> str:
         """One or two sentences, in Markdown, that hold no name of the user's."""
@@ -31,17 +34,14 @@ class CardScores:
             scored = self.at_its_site.overall
             after, before = (
                 self._words(_values(self.at_its_site, counts))
-                for counts in (scored.by_image, scored.unadapted)
+                for counts in (scored.by_image, scored.unadapted or scored.by_image)
             )
             return (
                 f"**On {scored.by_image.size:,} images of the site that it adapted to, this export "
                 f"scores {after}.** Without adapting they scored {before}. Adapting read no label."
             )
-        if self.adapted_to:
-            return (
-                "**This export's own score is not known,** for the images that it adapted to had "
-                f"no labels. {_MEASURE}"
-            )
+        if self.is_adapted:
+            return f"**{local_sections.unchecked(self.task)}**"
         where, alone = self._alone()
         if not (words := self._words(alone)):
             return (
@@ -52,7 +52,7 @@ class CardScores:
             found += " That is for naming the likelier class, and not for this export's threshold."
         return found
 
-    def blocks(self, names_sites: bool) -> list[Text | Table]:
+    def blocks(self) -> list[Text | Table]:
         """All that is known of the run's model."""
         found: list[Text | Table] = []
         if evaluation := self.evaluation:
@@ -62,7 +62,7 @@ class CardScores:
             found.append(
                 evaluation_sections.figures_table(evaluation, evaluation.overall, alone_first=True)
             )
-            if evaluation.sites and names_sites:
+            if evaluation.sites and self.names_sites:
                 found.append(evaluation_sections.sites_table(evaluation))
             found.append(Text(" ".join(evaluation_sections.remarks(evaluation))))
         if rows := self._rows():
@@ -70,7 +70,7 @@ class CardScores:
         if not found:
             return [Text("The run recorded none.")]
         note = "These are of the run's model, and were not measured again for this export."
-        if self.lost_library and not self.adapted_to:
+        if self.lost_library and not self.is_adapted:
             note += " It has no library to blend, so its scores with adapting can differ."
         return [*found, Text(note)]
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import scope_flwr
-from scope_flwr.report import lineage_sections
+from scope_flwr.report import lineage_sections, local_sections
 from scope_flwr.report.card_scores import CardScores
 from scope_flwr.report.page import Table, Text
 from scope_flwr.report.words import percent, setting
@@ -19,25 +19,27 @@ from PIL import Image
 
 image = Image.open("a.png").convert("RGB").resize(({size}, {size}), Image.BICUBIC)
 session = onnxruntime.InferenceSession("model.onnx")
-(probabilities,) = session.run(None, {{"images": np.asarray(image)[None]}})
+(probabilities,) = session.run(["probabilities"], {{"images": np.asarray(image)[None]}})
 ```"""
 
 
 @dataclass(frozen=True)
 class Card:
+    """The facts of one export, which `markdown` puts into words."""
+
     name: str
     model: TrainedModel
     description: Description
     backbone: str  # as the run named it
-    licence: str | None
-    result: dict[str, Any]  # of the run, if it is at hand
     scores: CardScores
-    names_sites: bool
     threshold: dict[str, Any] | None
     has_onnx: bool
 
     def markdown(self) -> str:
+        """The whole card. It begins with the score of what the export holds."""
+        local, task = self.description.local, self.scores.task
         parts = {
+            **({"At this site": _paragraphs(local_sections.blocks(local, task))} if local else {}),
             "Classes": self._classes(),
             "Input": self._input(),
             "Training data": self._training(),
@@ -51,7 +53,8 @@ class Card:
             f"Trained with the method {method}, and exported by scope-flwr "
             f"{scope_flwr.__version__}."
         )
-        blocks = [f"# {_text(self.name)}", lead, self.scores.headline()]
+        blocks = [f"# {_text(self.name)}", lead]
+        blocks.append(local_sections.headline(local or {}, task) or self.scores.headline())
         for title, own in parts.items():
             blocks += [f"## {title}", *own]
         return "\n\n".join(blocks) + "\n"
@@ -98,23 +101,25 @@ class Card:
             if settings.is_dense:
                 same = f"each class at each pixel, batch × classes × {size} × {size}, as in {same}"
             same += ", which does not adapt without `--adapt`" * settings.adapts
+            flag = "It does not flag unfamiliar images."
+            if self.model.baseline:
+                flag = "Its second output, `unfamiliar`, is that command's flag."
             found += [
                 f"`model.onnx` takes those bytes as `images`, batch × {size} × {size} × 3, and "
-                f"normalises them itself. It gives the `probabilities` of {same}. It does not flag "
-                "unfamiliar images.",
+                f"normalises them itself. It gives the `probabilities` of {same}. {flag}",
                 _EXAMPLE.format(size=size),
             ]
         return found
 
     def _training(self) -> list[str]:
         found = _paragraphs(lineage_sections.descent(self.description.lineage or []))
-        if self.result:
-            kept, rounds = self.result["selected_round"], self.result["rounds"]
+        if result := self.scores.result:
+            kept, rounds = result["selected_round"], result["rounds"]
             found.append(f"The run kept the model of round {kept} of {rounds}.")
         return found
 
     def _scores(self) -> list[str]:
-        return _paragraphs(self.scores.blocks(self.names_sites))
+        return _paragraphs(self.scores.blocks())
 
     def _privacy(self) -> list[str]:
         privacy = self.description.privacy or {}
@@ -127,18 +132,27 @@ class Card:
             held.append(
                 f"the features of {len(self.model.correction.bank):,} images that it adapted to"
             )
+        if self.model.baseline:
+            held.append("the mean and covariance of its own site's features")
+        if self.description.local:
+            covers += " What it learnt at its own site has no such protection." * bool(
+                privacy.get("epsilon")
+            )
         left = _paragraphs(lineage_sections.what_left(self.description.lineage or []))
         return [*left, f"{covers} It holds no image, but {'; '.join(held)}."]
 
     def _limits(self) -> list[str]:
+        usual = "this site's" if self.model.baseline else "the training images"
+        is_checked = (self.description.local or {}).get("check")
+        fitted_to = "this site's random sample" if is_checked else "the sites' validation images"
         limits = [
             "It is no medical device, and nobody has approved it for decisions about people.",
             "It can do much worse at a new site. Evaluate it there on labelled images first.",
             "It knows only its own classes, whatever the image shows.",
-            "`scope-flwr predict` flags images that are unlike the training images, but not all."
-            if self.model.familiarity
+            f"`scope-flwr predict` flags images that are unlike {usual}, but not all."
+            if self.model.familiar_with
             else "It cannot tell an image that is unlike the training images.",
-            "Its confidence was fitted to the sites' validation images, and is too high where its "
+            f"Its confidence was fitted to {fitted_to}, and is too high where its "
             "accuracy is lower."
             if self.model.calibration and self.description.run_settings().task == "classification"
             else "Its confidence is not calibrated, so it is not the chance of being right.",
@@ -149,8 +163,8 @@ class Card:
         if not self.backbone:
             return ["The network was trained from scratch, so no other licence covers its weights."]
         licence = (
-            f"Its stated licence is {_text(self.licence)}."
-            if self.licence
+            f"Its stated licence is {_text(stated)}."
+            if (stated := self.description.backbone["licence"])
             else ("Its files state no licence: look it up before you hand this model on.")
         )
         fingerprint = self.description.backbone["fingerprint"][:16]

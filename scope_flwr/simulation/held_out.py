@@ -5,17 +5,18 @@ from typing import Any
 
 import numpy as np
 
+from scope_flwr.adaptation.blending import Blending
+from scope_flwr.adaptation.whole_site import adaptations_of, adapted
 from scope_flwr.config import Settings
 from scope_flwr.federation.plan import Plan
-from scope_flwr.inference.account import account_of
-from scope_flwr.inference.classifier import Classifier
+from scope_flwr.inference.answers import Answers, SiteImages
+from scope_flwr.inference.model import Model
 from scope_flwr.metrics.scores import scores, tally
 from scope_flwr.models.products import roughly
 from scope_flwr.seeding import derive_rng
 from scope_flwr.store.folder import RunFolder
 from scope_flwr.store.held_out_file import SCORING_VERSION, HeldOut, save_held_out
 from scope_flwr.store.model_file import TrainedModel
-from scope_flwr.training.batches import Images
 from scope_flwr.training.centring import SiteCentring
 
 FEATURES_PER_DOMAIN = 60
@@ -24,72 +25,71 @@ MOST_FEATURE_DOMAINS = 10
 
 @dataclass(frozen=True)
 class HeldOutDomain:
+    """The domain that a simulation holds out, which counts as a whole new site."""
+
     settings: Settings
     plan: Plan
     backbone: Any
 
     def score(self, trained: TrainedModel) -> dict[str, float]:
-        """Its scores as a whole site's, and its "accuracy_unadapted"."""
-        site, images = self._site(trained), self.plan.images(self.plan.split.test)
-        inference = site.classify(images)
-        alone = self._scores(images, site.without_adapting(images, inference))
-        adapted = self._scores(images, inference.probabilities)
-        return adapted | {"accuracy_unadapted": alone["accuracy"]}
+        """Return the model's "accuracy" as a whole site's, and its "accuracy_unadapted"."""
+        answers = adapted(self._model(trained), SiteImages(self.plan.images(self.plan.split.test)))
+        alone = self._scores(answers.unadapted())
+        return self._scores(answers) | {"accuracy_unadapted": alone["accuracy"]}
 
     def centred(self, trained: TrainedModel, means: np.ndarray) -> TrainedModel:
-        """As the sites would close a run that chose this model."""
-        learner, clients = self._site(trained).learner, self.plan.split.clients
-        with learner.network.with_trunk(False):
-            sites = [self.plan.images(one.train) for one in clients]
+        """Give the model the centre that the sites would measure if the run kept it."""
+        sites = [self.plan.images(client.train) for client in self.plan.split.clients]
+        with self._model(trained).running() as learner:
             parts = [
-                SiteCentring(learner, own, means).measure(*learner.sample(own)) for own in sites
+                SiteCentring(learner, images, means).measure(*learner.sample(images))
+                for images in sites
             ]
-        return trained.centred(parts, len(clients))
+        return trained.centred(parts, len(sites))
 
     def score_and_save(self, trained: TrainedModel, folder: RunFolder) -> dict[str, Any]:
         """Return the result's fields, and store what a report draws."""
-        split, site = self.plan.split, self._site(trained)
-        images = self.plan.images(split.test)
-        inference = site.classify(images)
-        found = self._scores(images, inference.probabilities)
-        alone = self._scores(images, site.without_adapting(images, inference))
+        split, model = self.plan.split, self._model(trained)
+        images, steps = self.plan.images(split.test), adaptations_of(model)
+        answers = adapted(model, SiteImages(images), steps)
+        whole, batch = self._scores(answers), answers.all()
+        alone = self._scores(answers.unadapted())
         samples = {}
         for domain, indices in self._source_samples().items():
-            own = self.plan.images(indices)
+            source = self.plan.images(indices)
             with roughly():  # they are only drawn
-                samples[domain] = (site.features(own), own.labels)
-        shown = slice(FEATURES_PER_DOMAIN)
-        samples[str(split.test_domain)] = (inference.features[shown], images.labels[shown])
+                samples[domain] = (model.features(source), source.labels)
+        shown, encoded = slice(FEATURES_PER_DOMAIN), answers.site.features(answers.model)
+        samples[str(split.test_domain)] = (encoded[shown], images.labels[shown])
         features, labels = zip(*samples.values(), strict=True)
         held_out = HeldOut(
-            probabilities=inference.probabilities,
+            probabilities=batch.probabilities,
             labels=images.labels,
             features=np.concatenate(features).astype(np.float16),
             feature_labels=np.concatenate(labels),
-            feature_domains=np.repeat(np.arange(len(labels)), [len(own) for own in labels]),
+            feature_domains=np.repeat(np.arange(len(labels)), [len(source) for source in labels]),
             domains=list(samples),
         )
         save_held_out(folder.held_out, held_out)
         return {
-            "test_accuracy": found["accuracy"],
-            "test_balanced_accuracy": found["balanced_accuracy"],
+            "test_accuracy": whole["accuracy"],
+            "test_balanced_accuracy": whole["balanced_accuracy"],
             "test_accuracy_unadapted": alone["accuracy"],
             "test_balanced_accuracy_unadapted": alone["balanced_accuracy"],
-            "test_adaptation": account_of(site, inference).as_json(),
+            "test_adaptation": answers.account.as_json(),
             "test_images": len(images),
             "test_images_also_in_sources": split.also_in_sources,
-            "test_unfamiliar": _share(inference.unfamiliar),
+            "test_unfamiliar": _share(batch.unfamiliar),
             "scoring_version": SCORING_VERSION,
-            "blend_weights": site.blend_by_block(inference),
+            "blend_weights": next((s.weights for s in steps if isinstance(s, Blending)), {}),
         }
 
-    def _site(self, trained: TrainedModel) -> Classifier:
-        classes = len(self.plan.split.classes)
-        return Classifier(trained, classes, self.settings, self.backbone, whole_site=True)
+    def _model(self, trained: TrainedModel) -> Model:
+        return Model(trained, self.plan.split.classes, self.settings, self.backbone)
 
-    def _scores(self, images: Images, probabilities: np.ndarray) -> dict[str, float]:
-        predicted = probabilities.argmax(axis=1)
-        return scores(tally(images.labels, predicted, len(self.plan.split.classes)))
+    def _scores(self, answers: Answers) -> dict[str, float]:
+        predicted = answers.all().probabilities.argmax(axis=1)
+        return scores(tally(answers.images.labels, predicted, len(self.plan.split.classes)))
 
     def _source_samples(self) -> dict[str, np.ndarray]:
         by_domain: dict[str, list[int]] = {}

@@ -7,7 +7,7 @@ import numpy as np
 
 from scope_flwr.config import Settings
 from scope_flwr.federation.plan import Plan
-from scope_flwr.inference.classifier import Classifier
+from scope_flwr.inference.model import Model
 from scope_flwr.metrics.scores import scores, tally
 from scope_flwr.simulation.held_out import FEATURES_PER_DOMAIN, MOST_FEATURE_DOMAINS
 from scope_flwr.store import model_file
@@ -26,14 +26,14 @@ def score_sites(settings: Settings, plan: Plan, backbone: Any, folder: RunFolder
         if client.name in without or not len(client.test):
             continue
         path = folder.site_path(index, client.name) / model_file.FILE_NAME
-        site = Classifier(model_file.load_model(path)[0], classes, plain, backbone)
-        inference = site.classify(images := plan.images(client.test))
-        right = inference.probabilities.argmax(axis=1) == images.labels
+        model = Model(model_file.load_model(path)[0], plan.split.classes, plain, backbone)
+        encoded = model.features(images := plan.images(client.test))
+        answers.append(model.probabilities(encoded))
+        right = answers[-1].argmax(axis=1) == images.labels
         by_site[client.name] = float(right.mean())
         by_domain[client.domain].append(by_site[client.name])
-        answers.append(inference.probabilities)
         labels.append(images.labels)
-        features.append(inference.features.astype(np.float16))
+        features.append(encoded.astype(np.float16))
         domains += [list(by_domain).index(client.domain)] * len(images)
     if not by_site:
         return {}

@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from scope_flwr.adaptation.whole_site import adapted
 from scope_flwr.config import Settings
 from scope_flwr.federation.plan import Plan
 from scope_flwr.files import write_json
-from scope_flwr.inference.classifier import Classifier
+from scope_flwr.inference.answers import SiteImages
+from scope_flwr.inference.model import Model
 from scope_flwr.inference.scoring import Scoring
 from scope_flwr.inference.thresholds import threshold_of
 from scope_flwr.store import evaluation_file, model_file
@@ -17,6 +19,7 @@ from scope_flwr.store.evaluation_file import Evaluation, Scored
 from scope_flwr.store.folder import RunFolder
 from scope_flwr.store.held_out_file import SCORING_VERSION
 from scope_flwr.tasks import TASKS
+from scope_flwr.training.batches import Images
 
 
 def score_task(settings: Settings, plan: Plan, backbone: Any, folder: RunFolder) -> dict[str, Any]:
@@ -40,12 +43,15 @@ def score_task(settings: Settings, plan: Plan, backbone: Any, folder: RunFolder)
         trained = model_file.load_model(path)[0]
         threshold = threshold_of(trained, settings.task, split.classes)
         scoring = Scoring(plan.dataset.catalog, split.classes, threshold, summable=not has_one)
-        classifier = Classifier(trained, len(split.classes), settings, backbone)
         if not len(indices):
             continue
-        if found := scoring.of_dataset(classifier, plan.dataset, indices, whole_site=has_one):
+        rows, samples = plan.dataset.rows[indices], plan.dataset.catalog.samples
+        site = SiteImages(Images.cached(plan.dataset.images_path, rows, np.full(len(rows), -1)))
+        answers = adapted(Model(trained, split.classes, settings, backbone), site)
+        by_row = {row: samples[index] for row, index in zip(rows.tolist(), indices, strict=True)}
+        if scored := scoring.of(answers, by_row):
             parts[name] = replace(
-                found, on=f"{domain}, held out" if split.test_domain else "its own test images"
+                scored, on=f"{domain}, held out" if split.test_domain else "its own test images"
             )
             domains[domain].append(name)
     if not parts:

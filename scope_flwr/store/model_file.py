@@ -9,11 +9,13 @@ import numpy as np
 
 from scope_flwr import wire
 from scope_flwr.algorithms import Arrays
+from scope_flwr.algorithms.baseline import Baseline
 from scope_flwr.algorithms.centring import Centre
 from scope_flwr.algorithms.correction import Correction
 from scope_flwr.algorithms.familiarity import Familiarity
 from scope_flwr.algorithms.layout import HEAD_BIAS, HEAD_WEIGHT
 from scope_flwr.config import PLACES, Settings, stored_settings
+from scope_flwr.config.extensions import SEAMS
 from scope_flwr.config.groups.run import FROM_TIMM
 from scope_flwr.config.method import Traits
 from scope_flwr.metrics.calibration import Calibration
@@ -27,6 +29,7 @@ _PARTS = {
     "centre": Centre,
     "calibration": Calibration,
     "familiarity": Familiarity,
+    "baseline": Baseline,
 }
 
 
@@ -42,12 +45,20 @@ class Source:
 
 @dataclass(frozen=True)
 class TrainedModel:
+    """A model's arrays by name, each source site's adapters, and what was fitted beside them."""
+
     shared: Arrays
     library: list[Source]
     correction: Correction | None = None  # of a model that was adapted to one site and frozen
     centre: Centre | None = None  # with site centring
     calibration: Calibration | None = None
     familiarity: Familiarity | None = None
+    baseline: Baseline | None = None  # What the images of the site that it was adapted to are like.
+
+    @property
+    def familiar_with(self) -> Familiarity | None:
+        """The images that it takes as usual: its own site's, or else the sources'."""
+        return self.baseline.familiarity if self.baseline else self.familiarity
 
     def sections(self) -> dict[str, Arrays]:
         """All but the library."""
@@ -59,6 +70,7 @@ class TrainedModel:
 
     @classmethod
     def of(cls, sections: dict[str, Arrays], library: list[Source]) -> "TrainedModel":
+        """The reverse of `sections`."""
         parts = {name: kind(**sections[name]) for name, kind in _PARTS.items() if name in sections}
         return cls(sections.get("shared", {}), library, **parts)
 
@@ -81,6 +93,8 @@ class TrainedModel:
 
 @dataclass(frozen=True)
 class Description:
+    """A model file's header: what its outputs mean, and how it was made."""
+
     classes: list[str]
     settings: dict[str, Any]
     preprocessing: dict[str, Any]
@@ -91,17 +105,23 @@ class Description:
     # The runs that its weights descend from, as `privacy.lineage` has them. Version 3 added it.
     lineage: list[dict[str, Any]] | None = None
 
+    # Of a site's own model: its "version", when it was "made", and what its labels showed.
+    local: dict[str, Any] | None = None
+
     def run_settings(self) -> Settings:
+        """The settings of the run that trained it, in today's terms."""
         return stored_settings(self.settings, Traits.of(self.method) if self.method else None)
 
 
 def describe_model(settings: Settings, classes: list[str], backbone: Any) -> Description:
+    """The description of a run's model. It names no path of this machine but the backbone's."""
     from scope_flwr.data.images.decode import DECODE_RULES
     from scope_flwr.data.options import KEYS as FORM_KEYS
 
     # A model is handed on, so it leaves out where its data and its run were kept.
     places = (*PLACES, *(key for key in FORM_KEYS if key != "task"), "sites", "late_sites")
-    names = {key: Path(getattr(settings, key)).name for key in ("method", "recipe_of", "augment")}
+    of_code = ("method", "recipe_of", *(seam.key for seam in SEAMS))
+    names = {key: Path(name).name for key in of_code if (name := getattr(settings, key))}
     return Description(
         classes=classes,
         settings={k: v for k, v in settings.as_dict().items() if k not in places} | names,
@@ -118,6 +138,7 @@ def describe_model(settings: Settings, classes: list[str], backbone: Any) -> Des
 
 
 def save_model(path: Path, model: TrainedModel, description: Description) -> None:
+    """Write the file whole or not at all."""
     sections = model.sections()
     for index, source in enumerate(model.library):
         sections |= {f"library/{index}": source.adapters, f"moments/{index}": source.moments}
@@ -127,6 +148,7 @@ def save_model(path: Path, model: TrainedModel, description: Description) -> Non
 
 
 def load_model(path: Path) -> tuple[TrainedModel, Description]:
+    """Read a model of this release or of an earlier one."""
     arrays, header = tensor_file.read(path, "model", FORMAT_VERSION)
     sections = wire.unflatten(arrays)
     if header["format_version"] == 1 and header["settings"].get("ttablend_target") == "none":
@@ -149,5 +171,6 @@ def load_model(path: Path) -> tuple[TrainedModel, Description]:
         privacy=recounting.restated(header.get("privacy"), header["settings"]["comm"]),
         decision=header.get("decision"),
         lineage=header.get("lineage"),
+        local=header.get("local"),
     )
     return TrainedModel.of(sections, library), description

@@ -143,7 +143,7 @@ def test_one_source_cannot_be_left_out(given, ran):
 def test_a_single_run_chooses_and_then_trains(given, ran, choose_by, held_out):
     done = scope_flwr.run(**given | {"test_domain": held_out}, choose_by=choose_by, quiet=True)
     record = json.loads(done.folder.with_name("out-trials").joinpath("choice.json").read_text())
-    penalty = scope_flwr.load(done)._site.settings.head_penalty
+    penalty = scope_flwr.load(done).model.settings.head_penalty
     assert record["chosen"] == {"head_penalty": penalty} and done.result["test_domain"] == held_out
     if held_out:
         assert not [own for own in ran if "grey" in f"{own.test_domain} {own.source_domains}"]

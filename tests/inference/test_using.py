@@ -230,7 +230,7 @@ def test_a_heatmap_finds_what_tells_the_classes_apart(run, tmp_path, network):
         dataset=tmp_path / "set", test_domain=None, image_size=32, network_depth=3, **changes
     )
     raw = np.stack([decode_image(path, 32) for path in corners])
-    maps = heatmaps.relevance(scope_flwr.load(folder.path)._site, raw, np.arange(80) % 2)
+    maps = heatmaps.relevance(scope_flwr.load(folder.path).model, raw, np.arange(80) % 2)
     by_corner = maps.reshape(80, 2, maps.shape[1] // 2, 2, -1).sum(axis=(2, 4)).reshape(80, 4)
     assert np.mean(by_corner.argmax(axis=1) == [2 * y + x for y, x in corners.values()]) > 0.8
     call("predict", folder.path, tmp_path / "set", "--heatmaps", tmp_path / "maps")

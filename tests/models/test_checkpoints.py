@@ -207,7 +207,7 @@ def test_stated_facts_reach_a_run_and_its_export(tiny, run, tmp_path):
     file.unlink()
     exported = scope_flwr.load(tmp_path / "export")
     assert exported.predict(images) == model.predict(images)
-    vit = exported._site.network.vit
+    vit = exported.model.loaded().network.vit
     assert vit.vit.blocks[0].attn.num_heads == 4 and vit.std.flatten().tolist() == [1, 1, 2]
 
 

@@ -8,12 +8,14 @@ from scipy.special import softmax
 from typer.testing import CliRunner
 
 import scope_flwr
+from scope_flwr.adaptation.blending import Blending, Library
+from scope_flwr.adaptation.whole_site import adapted
 from scope_flwr.algorithms.correction import accepted, evenness, fit_correction
 from scope_flwr.cli.main import app
 from scope_flwr.config import resolve
 from scope_flwr.errors import ScopeError
-from scope_flwr.inference.blending import Library
-from scope_flwr.inference.classifier import Classifier
+from scope_flwr.inference.answers import SiteImages
+from scope_flwr.inference.model import Model
 from scope_flwr.metrics.predictions import Predictions
 from scope_flwr.store.model_file import Source, load_model
 from scope_flwr.training.batches import Images
@@ -26,7 +28,7 @@ LONG_TAIL = [0.55, 0.25, 0.11, 0.06, 0.03]
 def site_of(tiny, folder, **changes):
     backbone = backbone_of(resolve(tiny))
     trained = load_model(folder.model)[0]
-    return Classifier(trained, 3, resolve(tiny | changes), backbone, whole_site=True)
+    return Model(trained, list("abc"), resolve(tiny | changes), backbone)
 
 
 def pictures(domain, count=24):
@@ -44,8 +46,9 @@ def tinted(run):
 @pytest.mark.parametrize("scope", ["batch", "target"])
 @pytest.mark.parametrize("domain", ["blue", "green", "red"])
 def test_the_source_that_a_batch_comes_from_weighs_most(tiny, tinted, domain, scope):
-    site = site_of(tiny, tinted, tta_scope=scope)
-    blend = site.blend_by_block(site.classify(pictures(domain)))
+    blending = Blending()
+    blending.fit(site_of(tiny, tinted, tta_scope=scope), SiteImages(pictures(domain)))
+    blend = blending.weights
     assert list(blend) == [3, 5]
     for weights in blend.values():
         assert max(weights, key=weights.get) == domain and sum(weights.values()) == pytest.approx(1)
@@ -54,9 +57,10 @@ def test_the_source_that_a_batch_comes_from_weighs_most(tiny, tinted, domain, sc
 def test_a_sharp_blend_is_that_sources_own_model(tiny, tinted):
     sharp, plain = (site_of(tiny, tinted, **own) for own in ({"inv_temp": 1e5}, {"inv_temp": 0}))
     images = pictures("red")
-    found, averaged = sharp.classify(images).features, plain.classify(images).features
-    plain.network.load(next(s.adapters for s in plain.trained.library if s.name == "red"))
-    np.testing.assert_allclose(found, plain.features(images), atol=1e-5)
+    site = SiteImages(images)
+    found, averaged = (site.features(Blending().fit(model, site)) for model in (sharp, plain))
+    red = plain.with_arrays(next(s.adapters for s in plain.trained.library if s.name == "red"))
+    np.testing.assert_allclose(found, red.features(images), atol=1e-5)
     assert np.abs(found - averaged).max() > 1e-3
 
 
@@ -82,9 +86,9 @@ def test_the_blocks_below_the_first_shared_adapter_run_once(tiny, finished, scop
     site, calls = site_of(tiny, finished, tta_scope=scope), []
     hooks = [
         block.norm1.register_forward_hook(lambda *_, number=number: calls.append(number))
-        for number, block in enumerate(site.network.vit.vit.blocks, 1)
+        for number, block in enumerate(site.backbone.vit.blocks, 1)
     ]
-    site.classify(pictures("grey"))
+    adapted(site, SiteImages(pictures("grey"))).all()
     for hook in hooks:
         hook.remove()
     assert calls == [1, 2, 3, 4, 5, 3, 4, 5, 6]
@@ -167,7 +171,9 @@ def test_neighbours_count_only_where_they_agree():
 def test_the_correction_is_on_by_default_and_leaves_a_few_images_alone(tiny, finished):
     on, off = (site_of(tiny, finished, tta_correction=own) for own in (True, False))
     for count, differs in [(1, False), (39, False), (60, True)]:
-        answers = [site.classify(pictures("grey", count)).probabilities for site in (on, off)]
+        answers = [
+            adapted(model, SiteImages(pictures("grey", count))).all()[1] for model in (on, off)
+        ]
         assert np.array_equal(*answers) != differs
 
 

@@ -13,15 +13,18 @@ from rich.console import Console
 from typer.testing import CliRunner
 
 import scope_flwr
+from scope_flwr.adaptation.whole_site import adapted
 from scope_flwr.algorithms import centring
 from scope_flwr.algorithms.correction import Correction, odds_to_leave, spared
 from scope_flwr.api.progress import show_result
 from scope_flwr.cli.main import app
 from scope_flwr.config import resolve
-from scope_flwr.inference.classifier import Classifier
+from scope_flwr.inference.answers import SiteImages
+from scope_flwr.inference.model import Model
 from scope_flwr.inference.onnx_graph import _Correction
 from scope_flwr.report import write_report
 from scope_flwr.store.model_file import load_model
+from scope_flwr.training.batches import Images
 from scope_flwr.training.runtime import backbone_of
 
 WIDTH, DRAWS = 128, 6  # the width is the tiny ViT's
@@ -46,36 +49,42 @@ def model_of(tiny, finished):
         centre = centring.Centre.of([centring.centred_sums(sums, np.zeros(WIDTH))], 1)[0]
         weight = (apart * np.eye(classes, WIDTH)).astype("f4")
         shared = trained.shared | {"head.weight": weight, "head.bias": np.zeros(classes, "f4")}
-        model = replace(trained, shared=shared, centre=centre, calibration=None)
-        return Classifier(model, classes, settings, backbone_of(settings))
+        model = replace(trained, shared=shared, centre=centre, calibration=None, library=[])
+        return Model(model, list(map(str, range(classes))), settings, backbone_of(settings))
 
     return model_of
 
 
-def gain(classifier, given, features, labels):
-    """The change in accuracy on `features`, from the head alone, after the call `given`."""
-    answers = classifier.answer(features, classifier.adapt(given, None)).argmax(axis=1)
-    alone = (features @ classifier.trained.shared["head.weight"].T).argmax(axis=1)
+def adapted_to(model, features):
+    site = SiteImages(Images(None, *[np.arange(len(features))] * 2))
+    site.keep(model, features)
+    return adapted(model, site).model
+
+
+def gain(model, given, features, labels):
+    """The change in accuracy on `features`, from the head alone, after adapting to `given`."""
+    fitted = model if given is None else adapted_to(model, given)
+    answers, alone = fitted.probabilities(features).argmax(axis=1), model.logits(features).argmax(1)
     return np.mean(answers == labels) - np.mean(alone == labels)
 
 
 @pytest.mark.parametrize("apart", [STRONG, WEAK])
 def test_no_ordinary_call_changes_an_answer(model_of, apart):
-    default, adapted = model_of(4, apart), []
+    default, gains = model_of(4, apart), []
     kinds = [*(60 * np.eye(4, dtype=int)), [30, 30, 0, 0], [3, 40, 40, 40], [2, 1, 1, 1], [15] * 4]
     for counts in kinds:
         for styles in ([1], [-1], [0], [1, -1, 0]):
             sites = [draw(counts, style, apart, n) for n, style in enumerate(styles)]
             features, labels = map(np.concatenate, zip(*sites, strict=True))
-            assert gain(default, features, features, labels) == 0
-            adapted.append(gain(default.given(whole_site=True), features, features, labels))
-    assert min(adapted) < -0.02  # so these calls are ones that adapting would spoil
+            assert gain(default, None, features, labels) == 0
+            gains.append(gain(default, features, features, labels))
+    assert min(gains) < -0.02  # so these calls are ones that adapting would spoil
 
 
 @pytest.mark.parametrize(("classes", "apart"), [(2, STRONG), (2, WEAK), (4, STRONG)])
 @pytest.mark.parametrize("style", [1, 0.3, 0, -1])
 def test_a_whole_sites_rare_class_keeps_its_recall(model_of, classes, apart, style):
-    site = model_of(classes, apart).given(whole_site=True)
+    site = model_of(classes, apart)
     rare = draw([300] + [0] * (classes - 1), style, apart, 50)
     calls = (draw([5] + [100] * (classes - 1), style, apart, seed)[0] for seed in range(DRAWS))
     assert np.mean([gain(site, given, *rare) for given in calls]) >= -0.02
@@ -84,7 +93,7 @@ def test_a_whole_sites_rare_class_keeps_its_recall(model_of, classes, apart, sty
 @pytest.mark.parametrize("classes", [2, 4])
 def test_a_whole_site_gains(model_of, classes):
     features, labels = draw([100] * classes, 1, STRONG, 0)
-    site = model_of(classes, STRONG).given(whole_site=True)
+    site = model_of(classes, STRONG)
     assert gain(site, features, features, labels) > 0.1
 
 
@@ -99,12 +108,12 @@ def test_an_answer_leaves_a_rare_class_only_at_long_odds():
 
 def test_the_onnx_graph_spares_the_same_answers(model_of):
     site, (features, _) = (
-        model_of(4, WEAK).given(whole_site=True),
+        model_of(4, WEAK),
         draw([5, 90, 90, 90], 1, WEAK, 0),
     )
-    adaptation = site.adapt(features, None)
-    logits = (features - adaptation.shift) @ site.trained.shared["head.weight"].T
-    guarded = replace(adaptation.correction, odds=np.float32([10, 0, 4, 0]))
+    fitted = adapted_to(site, features)
+    logits = fitted.logits(features)
+    guarded = replace(fitted.trained.correction, odds=np.float32([10, 0, 4, 0]))
     stored = Correction(
         guarded.offset, guarded.centre, guarded.bank, guarded.answers, guarded.share
     )
@@ -117,13 +126,13 @@ def test_the_onnx_graph_spares_the_same_answers(model_of):
 
 def test_an_image_gets_the_same_answer_in_any_call(finished, tiny):
     model, site = scope_flwr.load(finished.path), scope_flwr.load(finished.path, adapt=True)
-    together, adapted = model.predict(tiny["dataset"]), site.predict(tiny["dataset"])
+    together, as_site = model.predict(tiny["dataset"]), site.predict(tiny["dataset"])
     for answer in together[::25]:
         (alone,) = model.predict(answer.path)
         assert alone.probabilities == pytest.approx(answer.probabilities, abs=1e-5)
     assert not together[0].adapted and "adapt=True" in together[0].adaptation
-    assert adapted[0].adapted and "whole site" in adapted[0].adaptation
-    assert adapted[0].probabilities != together[0].probabilities
+    assert as_site[0].adapted and "whole site" in as_site[0].adaptation
+    assert as_site[0].probabilities != together[0].probabilities
 
 
 @pytest.mark.parametrize("command", ["predict", "evaluate"])

@@ -1,0 +1,128 @@
+"""Make a site's own model from a received one, and go on teaching it."""
+
+import os
+import shutil
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from scope_flwr.api.output import warn
+from scope_flwr.data.options import Form, paths_and_form
+from scope_flwr.errors import ScopeError
+
+if TYPE_CHECKING:
+    from scope_flwr.local.making import FirstModel
+    from scope_flwr.local.site import Site
+    from scope_flwr.prediction import Predictor
+
+PathLike = str | os.PathLike[str]
+Paths = PathLike | Iterable[PathLike] | None
+
+
+def adapt(
+    run_folder: PathLike,
+    images: Paths = None,
+    output: PathLike | None = None,
+    *,
+    labels: Paths = None,
+    accuracy: float | None = None,
+    new_classes: Sequence[str] = (),
+    onnx: bool = False,
+    skip_bad_images: bool = False,
+    device: str = "auto",
+    model: PathLike | None = None,
+    code: Paths = None,
+    **reading: Any,
+) -> "Site":
+    """Make a site's own model in the new folder `output`, or teach one that has been made.
+
+    Args:
+        run_folder: The model that you received, or a folder that this call wrote before. That one
+            learns from its to_label.csv and from `labels`, and keeps its earlier versions.
+        images: The whole site's images, in its usual mix of classes. They need no labels.
+        labels: Tables with `path` and `label`, or folders with one subfolder for each class.
+        accuracy: What the answers that are not marked `unsure` are to reach, such as 0.95.
+        new_classes: Names in the labels that are meant as new classes, though like known ones.
+        onnx: Also write model.onnx.
+        reading: The settings that say what files mean, such as `path_column`.
+
+    `device`, `model` and `code` are as in `load`. Return the site.
+    """
+    from scope_flwr import exporting
+    from scope_flwr.inference.opening import as_paths
+    from scope_flwr.local.making import digest_of
+    from scope_flwr.local.site import Site
+    from scope_flwr.prediction import Predictor
+
+    source, form = Path(run_folder).expanduser().absolute(), Form.given(reading)
+    target = source if output is None else Path(output).expanduser().absolute()
+    # With labels, the columns that are named are those of their table.
+    of_images = replace(form, path_column="auto", label_column="auto") if labels else form
+    paths = list(map(Path, as_paths(images)))
+
+    if Site.is_site(source):
+        if paths:
+            _check_same_images(Site(source, device, code=code), paths, of_images)
+        if target != source:
+            exporting.check_target(target)
+            shutil.copytree(source, target, dirs_exist_ok=True)
+    elif not (paths and output):
+        raise ScopeError(
+            "Give the site's images and a new folder for its model, as in "
+            "`scope-flwr adapt MODEL IMAGES --output SITE`."
+        )
+    else:
+        goes_on = Site.is_site(target) and bool(labels)
+        if not goes_on:
+            exporting.check_target(target)
+        received = Predictor.open(source, device=device, model=model, adapt=True, code=code)
+        if goes_on:
+            earlier = Site(target, device, code=code)
+            if earlier.pool.origin["model"] != digest_of(received):
+                raise ScopeError(f"{target} was made from another model. Name a new folder.")
+            _check_same_images(earlier, paths, of_images)
+        else:
+            exported, scores = exporting.for_export(received, source, None, library=True)
+            first = adapted_site(received, exported, paths, of_images, skip_bad_images)
+            with exporting.new_folder(exported, target) as partial:
+                first.write(partial, target.name, scores, onnx=False)
+    site = Site(target, device, code=code)
+    for table in as_paths(labels):
+        if not site.add_labels(table, form, new_classes):
+            raise ScopeError(f"{table} holds no label. The site's model is in {target}.")
+    if site.has_new_labels or accuracy is not None:
+        site.update(accuracy, new_classes)
+    if onnx and not (target / "model.onnx").exists():
+        site.add_onnx()
+    return site
+
+
+def adapted_site(
+    received: "Predictor",
+    exported: "Predictor",
+    images: Sequence[PathLike],
+    form: Form | None = None,
+    skip_bad: bool = False,
+) -> "FirstModel":
+    """Adapt `received`, whose library serves the blend, under the description of `exported`.
+
+    Without `form`, words such as `layout=class/group` among `images` are settings.
+    """
+    from scope_flwr.local.making import make_site
+
+    paths, stated = paths_and_form(list(map(Path, images)))
+    described = replace(received, description=exported.description)
+    return make_site(described, paths, form or stated, warn, skip_bad)
+
+
+def _check_same_images(site: "Site", paths: list[Path], form: Form) -> None:
+    """Images that are named again must be those that the site's model was adapted to."""
+    from scope_flwr.data.names import absolute
+
+    listed = {str(absolute(one.path)) for one in site.model.listed(paths, form)[0].samples}
+    if site.pool.images[0].path not in listed:
+        raise ScopeError(
+            f"{site.folder} was adapted to other images. To adapt to these, start from the model "
+            "that you received, and name a new folder. --labels can bring the old labels along."
+        )

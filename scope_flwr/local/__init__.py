@@ -1,0 +1,1 @@
+"""A site's own model: adapted to its images, taught with a few labels, and checked there."""

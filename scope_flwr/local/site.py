@@ -1,0 +1,340 @@
+"""A site's folder: its current model, the labels so far, and every earlier model."""
+
+import hashlib
+import io
+import json
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from filelock import FileLock
+
+from scope_flwr import exporting
+from scope_flwr.config.groups.run import MULTILABEL, SEGMENTATION
+from scope_flwr.data.catalog import Sample
+from scope_flwr.data.images import contrast
+from scope_flwr.data.images.decode import map_sources, open_image, read_images
+from scope_flwr.data.images.intensity import Intensity
+from scope_flwr.data.options import UNSTATED, Form
+from scope_flwr.data.sources import list_images
+from scope_flwr.errors import ScopeError
+from scope_flwr.files import read_mapping, write_json
+from scope_flwr.inference import onnx_graph
+from scope_flwr.inference.opening import PathLike
+from scope_flwr.inference.thresholds import decided
+from scope_flwr.local import labels, learning, making, pool
+from scope_flwr.local.labels import CANT_TELL as CANT_TELL
+from scope_flwr.local.labels import Finder, Given, Sheet
+from scope_flwr.local.pool import CHECK, Pool, PoolImage
+from scope_flwr.prediction import Predictor
+from scope_flwr.report.card_scores import CardScores
+from scope_flwr.store import model_file
+from scope_flwr.training.batches import Images
+
+LONGEST_SIDE = 2048  # Of a picture for labelling.
+LONGEST_LABEL = 500
+_MEANT = "new_classes.json"  # The new classes that the user has vouched for.
+
+
+class Entry(NamedTuple):
+    """An image to label. `purpose` is teach, more, check or given, and `label` may be empty."""
+
+    id: int
+    path: str
+    purpose: str
+    label: str
+
+
+class Version(NamedTuple):
+    """One of a site's models, with the numbers of labels that taught it and that checked it."""
+
+    number: int
+    made: str
+    taught: int
+    checked: int
+    is_current: bool
+
+
+class Site:
+    """The folder that `scope_flwr.adapt` writes. It stands for that folder wherever a path is taken.
+
+    All its state is in the folder, so the command, the page and a spreadsheet can take turns.
+    `device`, `model` and `code` are as in `scope_flwr.load`.
+    """
+
+    def __init__(
+        self,
+        folder: PathLike,
+        device: str = "auto",
+        model: PathLike | None = None,
+        code: PathLike | Iterable[PathLike] | None = None,
+    ) -> None:
+        self.folder = Path(folder).expanduser().absolute()
+        if not self.is_site(self.folder):
+            raise ScopeError(f"{folder} is no site's model. `scope-flwr adapt` makes one.")
+        self._read: dict[Path, tuple[Any, Any]] = {}
+        self._locks = {"labels": threading.RLock(), "model": threading.RLock()}
+        self._opened = Predictor.open(self.folder, device=device, model=model, code=code)
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+    @staticmethod
+    def is_site(folder: PathLike) -> bool:
+        """Whether `scope_flwr.adapt` wrote the folder."""
+        return Path(folder, pool.FILE_NAME).expanduser().is_file()
+
+    @property
+    def model(self) -> Predictor:
+        """The current model."""
+        return self._model_in(self.folder / model_file.FILE_NAME)
+
+    @property
+    def pool(self) -> Pool:
+        """The images that the model was adapted to."""
+        return self._cached(self.folder / pool.FILE_NAME, lambda: Pool.load(self.folder))
+
+    # Labels.
+
+    def entries(self) -> list[Entry]:
+        """The images to label, in the order in which to label them."""
+        sheet, images = self._sheet, self.pool.images
+        return [
+            Entry(number, images[number].name, purpose, sheet.labels.get(number, ""))
+            for number, purpose in sheet.purposes(self.pool).items()
+        ]
+
+    def picture(self, id: int) -> bytes:
+        """An image as the model's rule for brightness shows it, as PNG."""
+        sample, rule = self._image(id).sample, self._intensity
+        (image,) = map_sources([sample], lambda _, source: open_image(source, rule))
+        if isinstance(image, ScopeError):
+            raise image
+        image.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
+        image.save(encoded := io.BytesIO(), "PNG", compress_level=1)
+        return encoded.getvalue()
+
+    def guess(self, id: int) -> str | None:
+        """The model's answer. The random sample has none, or it would sway the check."""
+        self._image(id)
+        if self.pool.purposes().get(id) == CHECK:
+            return None
+        model = self.model
+        (named,) = decided(model.model.probabilities(self.pool.features[[id]]), model.threshold)
+        if model.task != MULTILABEL:
+            return model.classes[named]
+        return labels.JOINER.join(np.compress(named, model.classes)) or labels.NO_FINDING
+
+    def set_label(self, id: int, label: str) -> None:
+        """Give an image a label, which may name a new class. An empty one takes it back."""
+        self._image(id)
+        if len(label := label.strip()) > LONGEST_LABEL or not label.isprintable():
+            raise ScopeError(f"A label is one line of at most {LONGEST_LABEL} characters.")
+        with self._turn("labels"):
+            sheet = self._sheet
+            changed = {n: one for n, one in (sheet.labels | {id: label}).items() if one}
+            self._vouch_for(self._new_classes([label]))
+            replace(sheet, labels=changed).write(self.folder / labels.FILE_NAME, self.pool)
+
+    def add_labels(
+        self, source: PathLike, form: Form = UNSTATED, new_classes: Sequence[str] = ()
+    ) -> int:
+        """Take in a table's labels, or those of class folders, and return their number.
+
+        They replace earlier labels of the same images, and images that the site lacks join it. If
+        any cannot be used, none is.
+        """
+        findings = self.model.classes if self._has_findings else []
+        rows = labels.read_labels(Path(source).expanduser(), form, findings)
+        with self._turn("labels"):
+            grown, numbers = self._numbered(rows)
+            given: dict[int, str] = {}
+            for number, row in zip(numbers, rows, strict=True):
+                if given.setdefault(number, row.label) != row.label:
+                    raise ScopeError(f"{source} gives {row.path}, or a copy of it, two labels.")
+            sheet = replace(self._sheet, labels=self._sheet.labels | given)
+            self._refuse_slips(sheet, new_classes)
+            if len(grown.images) > len(self.pool.images):
+                grown.save(self.folder)
+            sheet.write(self.folder / labels.FILE_NAME, grown)
+        return len(given)
+
+    @property
+    def has_new_labels(self) -> bool:
+        """Whether the labels differ from those that made the current model."""
+        return _digest(self._sheet) != self._local(self.model).get("labels", _digest(Sheet()))
+
+    # Models.
+
+    def update(self, accuracy: float | None = None, new_classes: Sequence[str] = ()) -> None:
+        """Teach, check and calibrate with the labels so far, and make that the current model.
+
+        Args:
+            accuracy: What the answers that are not `unsure` are to reach. Without it, the last
+                one that was stated stands.
+            new_classes: Names that are meant as new classes, though they are like known ones.
+        """
+        if accuracy is not None and not 0 < accuracy < 1:
+            raise ScopeError(f"An accuracy is between 0 and 1, as in 0.95, not {accuracy:g}.")
+        with self._turn("model"):
+            with self._turn("labels"):
+                sheet, images = self._sheet, self.pool
+                self._refuse_slips(sheet, new_classes)
+            accuracy = accuracy or self._local(self.model).get("accuracy")
+            first = self._model_in(making.version_path(self.folder, 0))
+            learnt, outcome = learning.learn(first, images, sheet.labels, accuracy)
+            number = max(version.number for version in self.versions()) + 1
+            local = making.stamp(number) | outcome | {"labels": _digest(sheet)}
+            learnt = replace(learnt, description=replace(learnt.description, local=local))
+            sheet.write(making.version_path(self.folder, number).with_suffix(".csv"), images)
+            making.save_version(learnt, self.folder)
+            self._make_current(learnt)
+
+    def check(self) -> dict[str, Any] | None:
+        """What the random sample says of the current model, or None while it is unchecked."""
+        return self._local(self.model).get("check")
+
+    def versions(self) -> list[Version]:
+        """Every model that the site has made. Version 0 has had no label."""
+        current, versions = self._local(self.model)["version"], []
+        for path in (self.folder / making.VERSIONS).glob("*.safetensors"):
+            local = self._cached(path.with_suffix(""), lambda p=path: _header(p), path)
+            counts = (local.get("taught", 0), (local.get("check") or {}).get("images", 0))
+            versions.append(
+                Version(local["version"], local["made"], *counts, local["version"] == current)
+            )
+        return sorted(versions)
+
+    def go_back(self, number: int) -> None:
+        """Make an earlier model the current one. The labels and the later models are kept."""
+        if number not in (numbers := [version.number for version in self.versions()]):
+            raise ScopeError(f"There is no version {number}. This site has 0 to {max(numbers)}.")
+        with self._turn("model"):
+            self._make_current(self._model_in(making.version_path(self.folder, number)))
+
+    def add_onnx(self) -> None:
+        """Write model.onnx. From then on, it follows the current model."""
+        with self._turn("model"):
+            self._make_current(self.model, onnx=True)
+
+    def _make_current(self, predictor: Predictor, onnx: bool = False) -> None:
+        origin, onnx = self.pool.origin, onnx or (self.folder / onnx_graph.FILE_NAME).exists()
+        scores = CardScores(
+            predictor.task, origin["result"], None, origin["run_adapts"], is_adapted=True
+        )
+        exporting.write_model(predictor, self.folder, self.folder.name, scores, onnx)
+
+    def _model_in(self, path: Path) -> Predictor:
+        def read() -> Predictor:
+            trained, description = model_file.load_model(path)
+            model = replace(self._opened.model, trained=trained, classes=description.classes)
+            return Predictor.of(model, description, self._opened.backbone_name)
+
+        return self._cached(path, read)
+
+    @staticmethod
+    def _local(predictor: Predictor) -> dict[str, Any]:
+        if not predictor.description.local:
+            raise ScopeError("The site's model file has been replaced by another model's.")
+        return predictor.description.local
+
+    # The files.
+
+    @property
+    def _sheet(self) -> Sheet:
+        path = self.folder / labels.FILE_NAME
+        return self._cached(path, lambda: Sheet.read(path, self.pool))
+
+    @property
+    def _has_findings(self) -> bool:
+        if self._opened.task == SEGMENTATION:
+            raise ScopeError("A model that draws masks takes no labels, only unlabelled images.")
+        return self._opened.task == MULTILABEL
+
+    @property
+    def _intensity(self) -> Intensity:
+        stated = {key: self.pool.origin[key] for key in ("window", "channels")}
+        return contrast.rule_for_call(self._opened.model.settings, Form(**stated))
+
+    def _image(self, id: int) -> PoolImage:
+        if not 0 <= id < len(self.pool.images):
+            raise ScopeError(f"The site has no image {id}.")
+        return self.pool.images[id]
+
+    def _numbered(self, rows: list[Given]) -> tuple[Pool, list[int]]:
+        """Each row's image in the pool. A file from elsewhere is known by its pixels, or joins."""
+        finder, grown = Finder(self.pool), self.pool
+        numbers = [finder.number(row) for row in rows]
+        outside = [place for place, number in enumerate(numbers) if number is None]
+        if missing := [rows[n].path for n in outside if not labels.file_of(rows[n])]:
+            raise ScopeError(
+                f"{len(missing)} of the {len(rows)} labelled images are neither the site's nor "
+                f"files, such as {missing[0]}."
+            )
+        files = [labels.file_of(rows[place]) for place in outside]
+        # The readers find a DICOM file's patient, who must not both teach and check.
+        listed = list_images(list(filter(None, files)), []).samples if files else []
+        groups = {sample.path: sample.group for sample in listed}
+        samples = [
+            Sample(name, "", -1, group=groups.get(name, ""), path=name) for name in map(str, files)
+        ]
+        by_pixels = {image.digest: number for number, image in enumerate(grown.images)}
+        model, size = self.model.model, self.model.model.settings.image_size
+        joining, features = [], [grown.features[:0]]
+        for place, sample, pixels in zip(
+            outside, samples, read_images(samples, size, self._intensity), strict=True
+        ):
+            if isinstance(pixels, ScopeError):
+                raise pixels
+            if (image := PoolImage.of(sample, pixels)).digest not in by_pixels:
+                by_pixels[image.digest] = len(grown.images) + len(joining)
+                joining.append(image)
+                features.append(model.features(Images(pixels[None], *[np.zeros(1, int)] * 2)))
+            numbers[place] = by_pixels[image.digest]
+        return grown.with_images(joining, np.concatenate(features)), [n or 0 for n in numbers]
+
+    def _new_classes(self, given: Iterable[str]) -> list[str]:
+        first = self._model_in(making.version_path(self.folder, 0))
+        return labels.new_classes(given, first.classes, self._has_findings)
+
+    def _refuse_slips(self, sheet: Sheet, meant: Sequence[str]) -> None:
+        first = self._model_in(making.version_path(self.folder, 0))
+        labels.refuse_slips(
+            self._new_classes(sheet.labels.values()), first.classes, [*self._meant, *meant]
+        )
+        self._vouch_for(meant)
+
+    @property
+    def _meant(self) -> list[str]:
+        return list(read_mapping(self.folder / _MEANT).get("classes", []))
+
+    def _vouch_for(self, names: Sequence[str]) -> None:
+        if set(names) - set(self._meant):
+            content = {"format_version": 1, "classes": sorted({*self._meant, *names})}
+            write_json(self.folder / _MEANT, content)
+
+    def _cached(self, key: Path, read: Any, file: Path | None = None) -> Any:
+        """What `read` gives, which is read again only once the file has been replaced or edited."""
+        status = path.stat() if (path := file or key).exists() else None
+        mark = status and (status.st_ino, status.st_mtime_ns, status.st_size)
+        if key not in self._read or self._read[key][0] != mark:
+            self._read[key] = (mark, read())
+        return self._read[key][1]
+
+    @contextmanager
+    def _turn(self, what: str) -> Iterator[None]:
+        """One writer at a time, among threads and among processes. Labelling goes on in an update."""
+        with self._locks[what], FileLock(self.folder / f".{what}.lock"):
+            yield
+
+
+def _header(path: Path) -> dict[str, Any]:
+    return model_file.load_model(path)[1].local or {}
+
+
+def _digest(sheet: Sheet) -> str:
+    return hashlib.sha256(json.dumps(sorted(sheet.labels.items())).encode()).hexdigest()

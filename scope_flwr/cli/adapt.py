@@ -47,7 +47,7 @@ def adapt(
     model: MovedBackbone = None,
     code: OwnCode = None,
 ) -> None:
-    """Make your site's own model from its images. Run it again on that folder to teach it labels."""
+    """Make your site's own model from its images. Run it on that folder to teach it labels."""
     paths, form = paths_and_form(images or [])
     if go_back is not None and (paths or output or labels or accuracy):
         raise ScopeError("--go-back goes alone, as in `scope-flwr adapt SITE --go-back 1`.")

@@ -179,7 +179,7 @@ def new_classes(labels: Iterable[str], classes: Sequence[str], has_findings: boo
 
 
 def refuse_slips(names: Sequence[str], classes: Sequence[str], meant: Sequence[str]) -> None:
-    """Raise if a new class looks like a slip of the hand, unless the user says that it is `meant`."""
+    """Raise if a new class looks like a slip of the hand, unless it is `meant`."""
     for place, name in enumerate(names):
         if Lookup(meant)(name) >= 0:
             continue

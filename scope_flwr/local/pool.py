@@ -52,7 +52,7 @@ class Pool:
         to_teach: The numbers of those whose labels would teach most, the best first.
         to_check: The numbers of the random sample, in a random order.
         received: For each of those, the probabilities of the model as it was received.
-        origin: What made it: the received model's digest, the reading settings and the run's scores.
+        origin: The received model's digest, how pixels were read, and the run's scores.
     """
 
     images: list[PoolImage]

@@ -60,7 +60,7 @@ class Version(NamedTuple):
 
 
 class Site:
-    """The folder that `scope_flwr.adapt` writes. It stands for that folder wherever a path is taken.
+    """The folder that `scope_flwr.adapt` writes. It serves wherever a path is taken.
 
     All its state is in the folder, so the command, the page and a spreadsheet can take turns.
     `device`, `model` and `code` are as in `scope_flwr.load`.
@@ -327,7 +327,7 @@ class Site:
 
     @contextmanager
     def _turn(self, what: str) -> Iterator[None]:
-        """One writer at a time, among threads and among processes. Labelling goes on in an update."""
+        """One writer at a time, among threads and processes. Labelling goes on in an update."""
         with self._locks[what], FileLock(self.folder / f".{what}.lock"):
             yield
 

@@ -1,4 +1,4 @@
-"""What a site's own labels say of its model, in words. The card, the command and the page share it."""
+"""What a site's own labels say of its model, in words."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ def check_in_words(check: dict[str, Any], task: str) -> list[str]:
     sentences = [
         f"On {counted(check['images'], 'random image')} of this site, none of which taught it, the "
         f"model's {NAMES[score]} is {now}. As received it was {before}.",
-        f"About {check['more_labels_to_halve']:,} more labels would make the interval half as wide. "
+        f"About {check['more_labels_to_halve']:,} more labels would halve the interval's width. "
         f"The random sample has {check['left_to_label']:,} left to label.",
     ]
     if left_out := check["could_not_tell"]:

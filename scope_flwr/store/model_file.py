@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from scope_flwr import wire
+from scope_flwr import migrations, wire
 from scope_flwr.algorithms import Arrays
 from scope_flwr.algorithms.baseline import Baseline
 from scope_flwr.algorithms.centring import Centre
@@ -150,9 +150,7 @@ def save_model(path: Path, model: TrainedModel, description: Description) -> Non
 def load_model(path: Path) -> tuple[TrainedModel, Description]:
     """Read a model of this release or of an earlier one."""
     arrays, header = tensor_file.read(path, "model", FORMAT_VERSION)
-    sections = wire.unflatten(arrays)
-    if header["format_version"] == 1 and header["settings"].get("ttablend_target") == "none":
-        header["settings"]["tta_correction"] = False  # it then did nothing without the blend
+    sections, header = wire.unflatten(arrays), migrations.model_header(header)
     library = [
         Source(
             site["name"],

@@ -45,6 +45,8 @@ def callbacks_of(names: list[str] | None, mlflow_store: str | None) -> "Callback
 
     loggers = [] if mlflow_store is None else [MlflowLogger(mlflow_store)]
     return Callbacks([*(names or []), *loggers])
+
+
 OwnCode = Annotated[
     list[str] | None,
     typer.Option(

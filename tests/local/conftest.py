@@ -43,7 +43,7 @@ def accuracy(model, images):
 
 @pytest.fixture(scope="session")
 def laboratory(tmp_path_factory):
-    """Unlabelled images of a site whose camera is turned, so that two classes look like each other."""
+    """Unlabelled images of a site whose camera is turned, which swaps two classes."""
     folder, rng = tmp_path_factory.mktemp("laboratory"), np.random.default_rng(5)
     for number in range(240):
         pixels = picture("grey", number % 3, rng).transpose(1, 0, 2)

@@ -22,7 +22,7 @@ from scope_flwr.algorithms.layout import HEAD_BIAS, HEAD_WEIGHT
 from scope_flwr.algorithms.teaching import taught_head
 from scope_flwr.config import load_settings
 from scope_flwr.federation.plan import catalog_of, make_plan
-from scope_flwr.inference.classifier import Classifier
+from scope_flwr.inference.model import Model
 from scope_flwr.metrics.calibration import Calibration
 from scope_flwr.metrics.checking import local_power, sure_from
 from scope_flwr.metrics.predictions import Predictions
@@ -215,7 +215,7 @@ def site_features(folder: RunFolder) -> dict[str, Any]:
         held_out = np.flatnonzero((domains == plan.split.test_domain) & (plan.dataset.labels >= 0))
         others = np.random.default_rng(0).permutation(np.setdiff1d(held_out, plan.split.test))
         images = plan.images(np.r_[plan.split.test, others][:SITE_IMAGES])
-        model = Classifier(trained, len(plan.split.classes), settings, backbone_of(settings))
+        model = Model(trained, plan.split.classes, settings, backbone_of(settings))
         site = {"features": model.features(images), "labels": images.labels}
         last = images.some(slice(-CHANGED_IMAGES, None))
         for name, change in CHANGES.items():

@@ -53,6 +53,8 @@ def for_export(
     stated = description.backbone
     origin = {"origin": Path(name).name if Path(name := stated["model"]).is_absolute() else name}
     origin["licence"] = licence_of(name) or licence_of(predictor.backbone_name) or ""
+    if model.settings.backbone:  # The user's code holds the weights, and is never handed on.
+        origin = {"origin": Path(model.settings.backbone).name, "licence": ""}
     threshold = predictor.described_threshold or {}
     decision = {key: threshold[key] for key in ("sensitivity", "positive") if threshold.get(key)}
     descent = description.lineage or lineage.of_folder(folder.path)
@@ -86,7 +88,7 @@ def new_folder(predictor: Predictor, target: Path) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
         partial = Path(scratch, "export")
         partial.mkdir()
-        if predictor.model.settings.network == VIT:
+        if predictor.model.settings.network == VIT and not predictor.model.settings.backbone:
             _copy_checkpoint(find_weights(predictor.backbone_name), partial / BACKBONE_FOLDER)
         yield partial
         partial.rename(target)
@@ -118,7 +120,7 @@ def write_model(
 def _write_onnx(predictor: Predictor, folder: Path) -> None:
     settings = predictor.model.settings.without_adaptation()
     settings = settings.replace(device="cpu", precision="float32")
-    backbone = opening.open_backbone(predictor.description, settings, predictor.backbone_name)
+    backbone = opening.backbone_of(predictor.description, settings, predictor.backbone_name)
     facts = {"classes": json.dumps(predictor.classes), "window": settings.window}
     facts |= {"channels": settings.channels, "task": settings.task}
     stated = {"threshold": predictor.described_threshold, "unsure": predictor.unsure_rule}

@@ -104,7 +104,7 @@ class Predictor:
         stated = description.backbone
         name = str(path.parent / stated["model"]) if "bundled" in stated else stated["model"]
         name = name if model is None else os.fspath(model)
-        backbone = opening.open_backbone(description, settings, name)
+        backbone = opening.backbone_of(description, settings, name)
         opened = Model(trained, description.classes, settings, backbone)
         return cls.of(opened, description, name, sensitivity, positive, adapt)
 

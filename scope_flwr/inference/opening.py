@@ -1,18 +1,14 @@
 """Open a stored model with its backbone. It runs no code that the user has not named."""
 
-import dataclasses
 import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from scope_flwr.config import VIT, Settings
+from scope_flwr.config import Settings
 from scope_flwr.config.extensions import Seam, file_of
 from scope_flwr.errors import ScopeError
-from scope_flwr.models.backbone import load_backbone
-from scope_flwr.models.backbones.facts import Facts
-from scope_flwr.models.backbones.normalisation import as_text
-from scope_flwr.models.encoders import Start
+from scope_flwr.models.opening import StoredBackbone, open_backbone
 from scope_flwr.store.folder import RunFolder
 from scope_flwr.store.model_file import Description
 from scope_flwr.training.runtime import choose_runtime, place
@@ -59,17 +55,10 @@ def with_code(settings: Settings, seams: Iterable[Seam], code: Iterable[PathLike
     return settings
 
 
-def open_backbone(description: Description, settings: Settings, name: str) -> Any:
+def backbone_of(description: Description, settings: Settings, name: str) -> Any:
     """The backbone that the model was trained on, from the path or hub id `name`."""
     stated = description.backbone
     mean, std = (tuple(description.preprocessing[key]) for key in ("mean", "std"))
-    if settings.network != VIT:  # All its weights are in the model file.
-        return Start(stated["fingerprint"], mean, std, stated.get("architecture", ""))
-    facts = dataclasses.replace(Facts.of(settings), normalisation=as_text((mean, std)))
-    backbone = load_backbone(name, settings.image_size, facts)
-    if backbone.fingerprint != stated["fingerprint"]:
-        raise ScopeError(
-            f"The weights of {name} are not those that this model was trained on. Give the "
-            "original weights with --model, or model= in Python."
-        )
+    stored = StoredBackbone(stated["fingerprint"], mean, std, stated.get("architecture", ""))
+    backbone = open_backbone(settings, model=name, stored=stored)
     return place(backbone, choose_runtime(settings.device, settings.precision))

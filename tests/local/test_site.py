@@ -179,8 +179,9 @@ def test_unfamiliar_and_change_are_judged_against_the_site(first_site, laborator
     for path in sorted(laboratory.iterdir())[:100]:
         ImageOps.colorize(Image.open(path).convert("L"), "navy", "white").save(tmp_path / path.name)
     assert "The images have changed" in call("predict", first_site, tmp_path).stderr
-    one_class = call("predict", first_site, *laboratory.glob("*plain.png")).stderr
-    assert "mix of classes has changed" in one_class and "Warning" not in one_class
+    fewer = [path for path in laboratory.iterdir() if "down" not in path.name]
+    lopsided = call("predict", first_site, *fewer).stderr
+    assert "mix of classes has changed" in lopsided and "Warning" not in lopsided
 
 
 def test_every_way_of_asking_gives_the_same_answer_and_onnx_follows(site, laboratory, tmp_path):

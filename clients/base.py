@@ -13,7 +13,6 @@ from flwr.common import NDArrays, Scalar
 
 from scope_flwr import wire
 from scope_flwr.algorithms import Arrays, elma
-from scope_flwr.algorithms.layout import expert_layers
 from scope_flwr.clients.assessing import Assessor
 from scope_flwr.clients.reported import Reported, as_sent, with_own_means
 from scope_flwr.clients.setting_up import SettingUp
@@ -133,7 +132,7 @@ class SiteClient(NumPyClient):
         arrays = self.network.arrays(self.network.besides(self.private))
         if not self.settings.matches_at_sites:
             return arrays
-        layers = expert_layers(self.network.shared_slots)
+        layers = self.network.expert_layers
         return elma.permute(arrays, layers, elma.match(self.network.start | sent, arrays, layers))
 
     def keep_private(self, number: int) -> None:

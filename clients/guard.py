@@ -45,7 +45,7 @@ class ParameterGuard:
     """Remembers a learner's parameters as they are now, and refuses any departure from that."""
 
     def __init__(self, learner: Learner) -> None:
-        self._learner, self._is_vit = learner, learner.settings.network == VIT
+        self._learner, self._is_frozen = learner, learner.settings.network == VIT
         self._names = set(self._all())
         self._backbone = self._backbone_marks()
         trained = set(learner.network.parameters())
@@ -81,11 +81,11 @@ class ParameterGuard:
         """The network's own `named_parameters` leaves the backbone's out."""
         network = self._learner.network
         parameters: dict[str, Tensor] = dict(nn.Module.named_parameters(network))
-        return parameters | (network.vit.tensors() if self._is_vit else {})
+        return parameters | (network.frozen.tensors() if self._is_frozen else {})
 
     def _backbone_marks(self) -> dict[str, tuple[int, int, int]]:
         """The checksum shows a change that was made through `.data`, which the version misses."""
-        parameters = self._learner.backbone.vit.named_parameters() if self._is_vit else ()
+        parameters = self._learner.backbone.module.named_parameters() if self._is_frozen else ()
         return {name: (id(one), one._version, _checksum(one)) for name, one in parameters}
 
     def _check_frozen(self) -> None:

@@ -62,6 +62,12 @@ def starting_model(
             means[means.any(axis=1)].mean(axis=0) - model.centre.means.mean(axis=0)
         )
     arrays = {name: array for name, array in model.shared.items() if name in like}
+    for name in sorted(arrays.keys() - {HEAD_WEIGHT, HEAD_BIAS}):
+        if arrays[name].shape != like[name].shape:  # A user's part can have sizes of its own.
+            raise ScopeError(
+                f"init_from has '{name}' with the shape {arrays[name].shape}, and this run needs "
+                f"{like[name].shape}. Give the adapter the settings that the earlier run had."
+            )
     places = list(map(Lookup(description.classes), classes))
     if places == list(range(len(description.classes))):
         return arrays

@@ -11,7 +11,7 @@ import numpy as np
 
 from scope_flwr.algorithms import Arrays, aggregation, drift, elma
 from scope_flwr.algorithms.averaging import weighted_mean
-from scope_flwr.algorithms.layout import Layout, Shapes, expert_layers
+from scope_flwr.algorithms.layout import Layout, Shapes
 from scope_flwr.algorithms.start import starting_values
 from scope_flwr.metrics.scores import scores
 from scope_flwr.protocol import scope
@@ -52,7 +52,7 @@ class ScopeStrategy(RoundStrategy):
         """4. Match the experts and average them, form new targets, and keep the library."""
         settings, uploads = self.settings, list(map(_upload, replies))
         are_matched = settings.matches_at_sites or replies[0].summed
-        layers = expert_layers(self.layout.shared_slots)
+        layers = self.layout.expert_layers(self.layout.shared_slots)
         merged = aggregation.aggregate(
             uploads,
             layers if layers and settings.agg_strategy == "elma" and not are_matched else None,
@@ -82,7 +82,7 @@ class ScopeStrategy(RoundStrategy):
         """Experts are matched to the model that the round began with."""
         if "model" not in sections or self.settings.agg_strategy != "elma":
             return sections
-        model, layers = sections["model"], expert_layers(self.layout.shared_slots)
+        model, layers = sections["model"], self.layout.expert_layers(self.layout.shared_slots)
         orders = elma.match(self.global_model(), model, layers)
         return sections | {"model": elma.permute(model, layers, orders)}
 

@@ -3,7 +3,7 @@
 import dataclasses
 
 from scope_flwr.algorithms import Arrays, elma
-from scope_flwr.algorithms.layout import Layout, Shapes, expert_layers
+from scope_flwr.algorithms.layout import Layout, Shapes
 from scope_flwr.protocol import scope
 from scope_flwr.strategies.base import SiteStrategy
 from scope_flwr.strategies.replies import Reply
@@ -43,7 +43,7 @@ class ReleasingTrunks(Finishing):
         """Add the released trunks to the library, with their experts matched for blending."""
         if not any(self._trunks.values()):  # round 0 has none
             return outcome
-        layers, library = expert_layers(self._layout.private_slots), []
+        layers, library = self._layout.expert_layers(self._layout.private_slots), []
         first = self._trunks[outcome.model.library[0].name]
         for source in outcome.model.library:
             trunk = self._trunks[source.name]

@@ -45,7 +45,7 @@ def worked_out(settings: Settings, classes: int) -> Uploads | None:
     is_projected = settings.model == "clip_moe_style" and settings.backbone_projection is not False
     if not (sizes and is_scope and is_plain) or is_projected or settings.dp_epsilon:
         return None
-    if settings.ttablend_target == "both" or settings.backbone_architecture:
+    if settings.ttablend_target == "both" or settings.backbone_architecture or settings.backbone:
         return None
     task = Task(settings.replace(comm=min(settings.comm, 1)), {"site": 1}, [""] * classes, sizes)
     strategy, uploads = ScopeStrategy(task, lambda event: None), Uploads()
@@ -53,19 +53,20 @@ def worked_out(settings: Settings, classes: int) -> Uploads | None:
         stage = strategy.stage(step)
         uploads.add(stage.exchange, stage.uploads(step, "site"), 1, settings)
     if settings.comm:
-        forward, backward = _products(strategy.layout, sizes, settings.image_size)
+        forward, backward = _products(strategy.layout, sizes, settings)
         passes = 2 if settings.shares_moments and settings.moments == "exact" else 1
         uploads.flops = 2.0 * (passes * forward + backward)
     return uploads
 
 
-def _products(layout: Layout, sizes: BackboneSizes, image_size: int) -> tuple[int, int]:
+def _products(layout: Layout, sizes: BackboneSizes, settings: Settings) -> tuple[int, int]:
     """One image's multiplications: forward through all blocks, and back to the first adapter."""
-    patches, d = (image_size // sizes.patch) ** 2, sizes.width
+    is_low_rank = settings.expert_form == "low_rank"
+    patches, d = (settings.image_size // sizes.patch) ** 2, sizes.width
     tokens, first = patches + 1, min(layout.blocks, default=sizes.depth + 1)
     forward, backward = patches * 3 * sizes.patch**2 * d, 0
     last_proj = Slot(sizes.depth, "proj")
-    needs_all_tokens = layout.avg_tokens or (last_proj in layout.slots and not layout.low_rank)
+    needs_all_tokens = layout.needs_all_tokens
     for block in range(1, sizes.depth + 1):
         queries = tokens if block < sizes.depth or needs_all_tokens else 1
         qkv, attention, rest = tokens * 3 * d * d, queries * 2 * tokens * d, queries * 9 * d * d
@@ -73,9 +74,9 @@ def _products(layout: Layout, sizes: BackboneSizes, image_size: int) -> tuple[in
         backward += qkv * (block > first) + (2 * attention + rest) * (block >= first)
     for slot in layout.slots:
         shapes = layout.fields(slot)
-        if layout.low_rank:
+        if is_low_rank:
             rows = 1 if slot == last_proj and not needs_all_tokens else tokens
-            trained = rows * sum(math.prod(shapes[own]) for own in ("a", "b", "router_weight"))
+            trained = rows * sum(math.prod(shapes[name]) for name in ("a", "b", "router_weight"))
             forward, backward = forward + trained, backward + 2 * trained
             continue
         m, n = shapes["a"][2], shapes["b"][3]

@@ -13,13 +13,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from scope_flwr.algorithms.mixtures import IMAGES_A_COMPONENT
 from scope_flwr.clients.site import Site
-from scope_flwr.config import VIT, Settings
+from scope_flwr.config import Settings
 from scope_flwr.config.groups.run import MULTILABEL
 from scope_flwr.experiments.uploads import Uploads
 from scope_flwr.federation.methods import client_class, strategy_class
-from scope_flwr.models.backbone import random_backbone
-from scope_flwr.models.backbones.facts import Facts
-from scope_flwr.models.encoders import open_backbone
+from scope_flwr.models.opening import backbone_for_counting
 from scope_flwr.protocol.message import Phase
 from scope_flwr.store.site_state import SiteState
 from scope_flwr.strategies.context import Task
@@ -50,16 +48,7 @@ def _run_once(settings: Settings, classes: int, full_size: bool) -> Uploads:
     if settings.head_init == "text":  # which uploads no more than a random start
         quick["head_init"] = "random"
     settings = settings.replace(comm=min(settings.comm, 1), **quick)
-    if settings.network == VIT:
-        backbone: Any = random_backbone(
-            settings.model, settings.image_size if full_size else None, Facts.of(settings)
-        )
-        side = backbone.vit.patch_embed.img_size[0]
-    else:
-        backbone, side = (
-            open_backbone(settings.network, settings.model, 0, pretrained=False),
-            settings.image_size if full_size else 8,
-        )
+    backbone, side = backbone_for_counting(settings, full_size)
     count = 2
     if settings.protocol == "unlabelled" and not full_size:  # enough for a mixture of full size
         components = settings.mixture_components or 2 * classes

@@ -154,6 +154,21 @@ def test_the_baselines_share_scopes_splits(run, finished):
     assert [client["train"] for client in pooled.result()["clients"].values()] == [images]
 
 
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"ttablend_target": "both", "release_private_trunk": True},
+        {"secure_aggregation": True},
+        {"clients_per_domain": 2, "reply_groups": 2},
+    ],
+    ids=["at the server", "at the sites", "in groups"],
+)
+def test_elma_leaves_a_part_without_experts_as_it_is(run, given):
+    given = given | {"adapter": "norms", "comm": 1, "select_by": "last", "head_init": "random"}
+    given |= {"max_per_class": 4, "calibrate": False, "flag_unfamiliar": False, "test_domain": ""}
+    assert same(tensors(run(**given)), tensors(run(**given, agg_strategy="fedavg")))
+
+
 def test_scope_with_every_part_off_is_fedavg(run):
     off = {"do_drift": False, "agg_strategy": "fedavg", "ttablend_target": "none"}
     first, second = (run(method=m, private_blocks_count=0, **off) for m in ("scope", "fedavg"))

@@ -50,7 +50,14 @@ _TOO_FEW = (
 
 
 class SiteEvaluation:
-    """One evaluation. Building it checks all that can be checked before a site is asked."""
+    """One evaluation at the sites. Building it checks all that can be checked before any is asked.
+
+    Args:
+        folder: The finished run whose model is scored.
+        sites: The sites to ask, which need not have trained.
+        sensitivity: With two classes, the sensitivity for which a threshold is set.
+        positive: The class that this threshold is for, or None for the second.
+    """
 
     def __init__(
         self, folder: RunFolder, sites: list[str], sensitivity: float | None, positive: str | None
@@ -66,16 +73,19 @@ class SiteEvaluation:
         self._kind = TASKS[self._settings.task].counts_type
         self._threshold = None
         if self._settings.has_one_model:
-            found = threshold_of(
+            threshold = threshold_of(
                 self._trained, self._settings.task, self._classes, sensitivity, positive
             )
-            self._threshold = found.described(self._classes) if found else None
+            self._threshold = threshold.described(self._classes) if threshold else None
         self._nodes: dict[str, int] = {}
         self._causes: dict[str, str] = {}  # why a site is in no figure
         self._counts: dict[str, dict[str, Arrays]] = {}  # of a site, or of several as in "a+b+c"
 
     def do(self, mailbox: Mailbox) -> Evaluation:
-        """Raise only if no counts come at all."""
+        """Ask the sites, and return their scores.
+
+        A site that gives no counts is named in a warning. Only if none does is that a ScopeError.
+        """
         self._mailbox = mailbox
         sharing = self._greet()
         alone = set(self._nodes)
@@ -115,18 +125,22 @@ class SiteEvaluation:
             replies = list(threads.map(self._hello, online))
         sharing = set()
         for site in self._sites:
-            own = [p for p in zip(online, replies, strict=True) if p[1].metrics.get("site") == site]
-            if len(own) == 1 and own[0][1].status.code == Code.OK:
-                self._nodes[site] = own[0][0]
-                sharing |= {site} if own[0][1].metrics.get("shares") is True else set()
-            elif own:
-                self._causes[site] = TWICE if own[1:] else own[0][1].status.message
+            greetings = [
+                pair
+                for pair in zip(online, replies, strict=True)
+                if pair[1].metrics.get("site") == site
+            ]
+            if len(greetings) == 1 and greetings[0][1].status.code == Code.OK:
+                self._nodes[site] = greetings[0][0]
+                sharing |= {site} if greetings[0][1].metrics.get("shares") is True else set()
+            elif greetings:
+                self._causes[site] = TWICE if greetings[1:] else greetings[0][1].status.message
             else:
                 self._causes[site] = refused[site].refused if site in refused else ABSENT
         return sharing
 
     def _ask_alone(self, site: str, shares: bool) -> None:
-        """A site that does not share its counts still gets them for itself."""
+        """Have one site score the model. If it does not share its counts, it keeps them."""
         result = self._send(site, _packed(self._request(site), SCORING))
         if result.status.code != Code.OK:
             self._causes[site] = result.status.message
@@ -144,7 +158,7 @@ class SiteEvaluation:
                 self._causes[site] = reason.as_cause()
 
     def _ask_together(self, sites: list[str]) -> set[str]:
-        """A census of their classes, and then the sum of their counts. Return the sites in it."""
+        """Take a census of their classes, then sum their counts. Return the sites in the sum."""
         shape = small_classes.census_shape(len(self._classes), self._settings.task == MULTILABEL)
         try:
             asked = {site: EvaluationRequest(took_part=self._took_part(site)) for site in sites}
@@ -210,7 +224,9 @@ class SiteEvaluation:
         sections = evaluation.in_units(sent, 1 / evaluation.UNIT)
         counts = [self._kind.from_arrays(sections[level]) for level in evaluation.LEVELS]
         negative = any((array < 0).any() for array in wire.flatten(sections).values())
-        if negative or not all(own.size and own.is_possible for own in counts):
+        if negative or not all(
+            level_counts.size and level_counts.is_possible for level_counts in counts
+        ):
             raise Refused("its counts are impossible")
         total = dict(zip(evaluation.TOTALS, map(int, sections["images"]["totals"]), strict=True))
         kinds = {
@@ -234,7 +250,7 @@ class SiteEvaluation:
 
 def _adaptation(scored: dict[str, Scored]) -> dict[str, Any]:
     """How the sites adapted the model, for evaluation.json."""
-    kinds = {own.on for own in scored.values() if own.unadapted}
+    kinds = {scores.on for scores in scored.values() if scores.unadapted}
     ways = ["Each site adapted the model to its test images, as a whole site's."] * bool(
         kinds - {evaluation_file.VALIDATION}
     )

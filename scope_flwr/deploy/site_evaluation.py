@@ -41,17 +41,32 @@ _NO_IMAGES = "It has no labelled image of the model's classes to be scored on."
 
 @dataclass(frozen=True)
 class ScoredImages:
-    """The images on which a site is scored."""
+    """The images on which a site is scored.
+
+    Attributes:
+        dataset: The data that holds them.
+        indices: Their places in it.
+        on: What kind of images they are: NEW, UNUSED or VALIDATION.
+        train: With validation images, the places of those that trained.
+    """
 
     dataset: Dataset
     indices: np.ndarray
-    on: str  # what kind of images they are
-    train: np.ndarray | None = None  # with validation images, those beside them that trained
+    on: str
+    train: np.ndarray | None = None
 
 
 @dataclass(frozen=True)
 class SiteEvaluator:
-    """For one request."""
+    """Answers one request of an evaluation.
+
+    Attributes:
+        request: The model, and how to score it.
+        config: The site's node config, with its policy.
+        settings: The run's settings, as the site has checked them.
+        run: What the site keeps of that run, in which it need not have taken part.
+        classes: The model's class names.
+    """
 
     request: EvaluationRequest
     config: NodeConfig
@@ -65,7 +80,7 @@ class SiteEvaluator:
         return Path(self.config.state, "evaluations", self.run.run)
 
     def census(self) -> Packet:
-        """Its part in the secure count of each class's test images."""
+        """Return the site's part in the secure count of each class's test images."""
         with self._images() as test:
             counts = self._counted(test)
         counts *= ~self._left_out_by_policy(counts)
@@ -74,7 +89,10 @@ class SiteEvaluator:
         return Packet({"census": {"images": small_classes.for_census(counts)}})
 
     def score(self, is_summed: bool) -> Packet:
-        """Score the model, and keep the scores. Return the counts that may leave, if any may."""
+        """Score the model, keep the scores, and return the counts that may leave.
+
+        Those are none, unless they go into a secure sum (`is_summed`) or the site shares its own.
+        """
         model, threshold = self._model()
         with self._images() as test:
             scoring = Scoring(test.dataset.catalog, self.classes, threshold)
@@ -84,15 +102,17 @@ class SiteEvaluator:
             answers, alone = self._answers(model, test) if rows else ([], None)
 
             def scored(scoring: Scoring) -> Scored | None:
-                found = scoring.of(answers, by_row) if rows else None
-                unadapted = scoring.of(alone, by_row) if found and alone else None
+                counts = scoring.of(answers, by_row) if rows else None
+                unadapted = scoring.of(alone, by_row) if counts and alone else None
                 return (
-                    replace(found, unadapted=unadapted.by_image) if found and unadapted else found
+                    replace(counts, unadapted=unadapted.by_image)
+                    if counts and unadapted
+                    else counts
                 )
 
-            if (own := scored(scoring)) is None:
+            if (complete := scored(scoring)) is None:
                 raise SharedError(_NO_IMAGES)
-            self._keep(replace(own, on=test.on), threshold)
+            self._keep(replace(complete, on=test.on), threshold)
             if not (is_summed or self.config.shares_scores):
                 return Packet()
             small = self._small(self._counted(test), is_summed)
@@ -100,13 +120,15 @@ class SiteEvaluator:
             nameless = "-1" if self.settings.is_dense else ""
             names = np.where(small, nameless, self.classes).tolist()
             has_only_one = self.settings.is_dense and len(names) == 2 and small.any()
-            found = None if has_only_one else scored(replace(scoring, classes=names, summable=True))
-        if found is None:
+            counts = (
+                None if has_only_one else scored(replace(scoring, classes=names, summable=True))
+            )
+        if counts is None:
             raise SharedError(
                 f"It has no class with the {FEWEST_IMAGES} test images that it needs to report on "
                 "it. It has its own scores in its state folder."
             )
-        return _as_counts(found, test.on, len(rows))
+        return _as_counts(counts, test.on, len(rows))
 
     def _model(self) -> tuple[Model, Decision | None]:
         request, settings, classes = self.request, for_answers(self.settings), self.classes
@@ -158,20 +180,20 @@ class SiteEvaluator:
         return np.asarray(((counts > 0) & (counts < self.config.min_class_images)).any(axis=0))
 
     def _small(self, counts: np.ndarray, is_summed: bool) -> np.ndarray:
-        """For each class, whether it stays out of the counts that leave."""
+        """Return for each class whether it stays out of the counts that leave."""
         pooled = (
             np.isin(np.arange(len(self.classes)), self.request.pooled_classes or []) & is_summed
         )
         small = small_classes.are_small(counts) & ~pooled & (not self.config.report_small_classes)
         return np.asarray(small | self._left_out_by_policy(counts))
 
-    def _keep(self, own: Scored, threshold: Decision | None) -> None:
+    def _keep(self, scored: Scored, threshold: Decision | None) -> None:
         described = threshold.described(self.classes) if threshold else None
-        rest = (self.request.positive, described, {self.config.name: own})
+        rest = (self.request.positive, described, {self.config.name: scored})
         name, task = f"run {self.run.run[:8]}", self.settings.task
-        found = Evaluation(name, self.classes, own, *rest, task=task)
+        content = Evaluation(name, self.classes, scored, *rest, task=task)
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        write_json(self.folder / evaluation_file.FILE_NAME, found.as_json(), flat_lists=True)
+        write_json(self.folder / evaluation_file.FILE_NAME, content.as_json(), flat_lists=True)
 
     @contextmanager
     def _images(self) -> Iterator[ScoredImages]:
@@ -183,20 +205,22 @@ class SiteEvaluator:
             yield replace(test, indices=indices)
 
 
-def _as_counts(found: Scored, on: str, images: int) -> Packet:
-    flagged, right = found.unfamiliar or (0, 0)
+def _as_counts(scored: Scored, on: str, images: int) -> Packet:
+    flagged, right = scored.unfamiliar or (0, 0)
     totals = {
-        "left_out": images - found.by_image.size,
+        "left_out": images - scored.by_image.size,
         "flagged": flagged,
         "flagged_and_right": right,
-        "can_flag": found.unfamiliar is not None,
-        "has_groups": found.by_group is not None,
-        "adapted": found.unadapted is not None,
+        "can_flag": scored.unfamiliar is not None,
+        "has_groups": scored.by_group is not None,
+        "adapted": scored.unadapted is not None,
         "on_new": on == NEW,
         "on_unused": on == UNUSED,
         "on_validation": on == VALIDATION,
     }
-    levels = {name: (getattr(found, name) or found.by_image).arrays() for name in evaluation.LEVELS}
+    levels = {
+        name: (getattr(scored, name) or scored.by_image).arrays() for name in evaluation.LEVELS
+    }
     levels["images"] = {"totals": np.array([totals[name] for name in evaluation.TOTALS])}
     return evaluation.SiteCounts.of(Packet(evaluation.in_units(levels, evaluation.UNIT)))
 
@@ -205,12 +229,12 @@ def _as_counts(found: Scored, on: str, images: int) -> Packet:
 def _test_images(
     config: NodeConfig, settings: Settings, run: SiteRun, took_part: bool
 ) -> Iterator[ScoredImages]:
-    """Never an image that trained the model, a copy of one, or another of its group."""
+    """Choose images that did not train the model, and are no copy or group-mate of one that did."""
     if config.test_data or not took_part or settings.protocol == "unlabelled":
-        own = config.model_copy(update={"data": config.test_data or config.data})
+        test_config = config.model_copy(update={"data": config.test_data or config.data})
         cache = Cache(Path(settings.cache_dir), settings.cache_gb)
         with reported_as("Its labelled test images are missing, or cannot be read"):
-            catalog = site_catalog(own, cache, form_at(own, settings))
+            catalog = site_catalog(test_config, cache, form_at(test_config, settings))
             dataset = dataset_of(settings, catalog, fit=False)
         with dataset:
             indices = np.arange(len(dataset.labels))

@@ -20,9 +20,7 @@ def relevance(model: Model, raw: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
         def margins() -> Tensor:
             logits = learner.network.head(learner.encode(pixels).features)
-            if (
-                model.settings.task == CLASSIFICATION
-            ):  # What speaks for all speaks for none.
+            if model.settings.task == CLASSIFICATION:  # What speaks for all speaks for none.
                 logits = logits - logits.mean(dim=1, keepdim=True)
             return logits[np.arange(len(labels)), labels].sum()
 

@@ -12,7 +12,6 @@ from flwr.server.client_proxy import ClientProxy
 from flwr.supercore.task_identity import TaskIdentity
 
 from scope_flwr import wire
-from scope_flwr.algorithms.layout import expert_layers
 from scope_flwr.clients import drift_targets, reply_fields
 from scope_flwr.config import resolve
 from scope_flwr.errors import ScopeError
@@ -222,7 +221,11 @@ def test_the_plugin_gives_the_same_bytes_from_the_same_replies(monkeypatch):
 
         return answer
 
-    options = {"expert_layers": expert_layers(layout.shared_slots), "elma_temp": 2, "seed": 5}
+    options = {
+        "expert_layers": layout.expert_layers(layout.shared_slots),
+        "elma_temp": 2,
+        "seed": 5,
+    }
     options["drift_features"] = {"all": targets["mean"].size}
     rounds = [event for event in server.events if event["event"] == "train"]
     orders = [

@@ -19,6 +19,7 @@ PARTS = {
     "prediction": "benchmarks.prediction:measure",
     "accuracy": "benchmarks.accuracy:measure",
     "adaptation": "benchmarks.adaptation:measure",
+    "received": "benchmarks.received:measure",
     "unfamiliar": "benchmarks.unfamiliar:measure",
     "overhead": "benchmarks.federation:overhead",
     "stock": "benchmarks.stock:measure",

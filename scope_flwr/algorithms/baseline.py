@@ -1,8 +1,8 @@
 """Remember a site's usual images, and tell when recent ones differ from them.
 
-The test is on the recent images' mean feature, in units of the site's own variation. Another mix
-of classes moves that mean along directions in which the site's images vary much, which counts for
-little. A new stain or a blur moves it where they hardly vary, which counts for much.
+The test is on the recent images' mean feature, in units of the site's own variation. What another mix
+of classes can explain does not count. A new stain or a blur moves the mean where the site's images
+hardly vary, which counts for much.
 """
 
 from dataclasses import dataclass
@@ -38,7 +38,7 @@ class Baseline:
 
     mean: np.ndarray  # width: as in `Familiarity`
     whitening: np.ndarray  # width × width: as in `Familiarity`
-    prototypes: np.ndarray  # groups × width: the mean feature of each predicted class, or cluster
+    prototypes: np.ndarray  # groups × width: the mean direction of each predicted class, or cluster
     counts: np.ndarray  # groups: the images that lie nearest to each prototype
 
     @classmethod
@@ -57,7 +57,9 @@ class Baseline:
             groups = scipy.cluster.hierarchy.fcluster(tree, CLUSTERS, "maxclust")
         else:
             groups = probabilities.argmax(axis=1)
-        prototypes = np.stack([features[groups == one].mean(axis=0) for one in np.unique(groups)])
+        units = familiarity.unit_rows(features)
+        prototypes = np.stack([units[groups == one].mean(axis=0) for one in np.unique(groups)])
+        prototypes = prototypes.astype(np.float32)
         return cls(usual.mean, usual.whitening, prototypes, _nearest_counts(features, prototypes))
 
     @property
@@ -75,7 +77,7 @@ class Baseline:
         """
         if len(features) < FEWEST_RECENT:
             return Comparison(images_changed=False, mix_changed=False, score=0.0, enough=False)
-        distance = np.square(self.familiarity.whitened(features).mean(axis=0)).sum()
+        distance = self._beyond_any_mix(self.familiarity.whitened(features).mean(axis=0))
         recent = _nearest_counts(features, self.prototypes)
         # Both means are uncertain, and the baseline's most for a group of which it saw few images.
         shares = recent / len(features)
@@ -85,11 +87,20 @@ class Baseline:
         mix_changed = score < 1 and probabilities is not None and self._mix_differs(recent)
         return Comparison(score >= 1, mix_changed, score, enough=True)
 
+    def _beyond_any_mix(self, mean: np.ndarray) -> float:
+        """The squared distance of a whitened mean from the nearest mix of the prototypes."""
+        corners = ((self.prototypes - self.mean) @ self.whitening).T.astype(np.float64)
+        # The heavy last row makes the shares add up to 1.
+        heavy = np.full((1, len(self.counts)), 100.0)
+        return float(scipy.optimize.nnls(np.r_[corners, heavy], np.r_[mean, 100.0])[1] ** 2)
+
     def _mix_differs(self, recent: np.ndarray) -> bool:
         table = np.stack([self.counts, recent]).astype(np.float64)
         return bool(scipy.stats.chi2_contingency(table[:, table.any(axis=0)]).pvalue < MIX_CHANCE)
 
 
 def _nearest_counts(features: np.ndarray, prototypes: np.ndarray) -> np.ndarray:
-    nearest = scipy.spatial.distance.cdist(features, prototypes).argmin(axis=1)
+    nearest = scipy.spatial.distance.cdist(familiarity.unit_rows(features), prototypes).argmin(
+        axis=1
+    )
     return np.bincount(nearest, minlength=len(prototypes)).astype(np.float32)

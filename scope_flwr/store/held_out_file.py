@@ -10,7 +10,7 @@ from scope_flwr.store import tensor_file
 FORMAT_VERSION = 2
 # Raise this when the same model would get another held-out score. A study then scores its runs
 # again, and need not train them again.
-SCORING_VERSION = 3
+SCORING_VERSION = 4
 
 
 @dataclass(frozen=True)

@@ -179,8 +179,7 @@ def test_unfamiliar_and_change_are_judged_against_the_site(first_site, laborator
     for path in sorted(laboratory.iterdir())[:100]:
         ImageOps.colorize(Image.open(path).convert("L"), "navy", "white").save(tmp_path / path.name)
     assert "The images have changed" in call("predict", first_site, tmp_path).stderr
-    fewer = [path for path in laboratory.iterdir() if "down" not in path.name]
-    lopsided = call("predict", first_site, *fewer).stderr
+    lopsided = call("predict", first_site, *laboratory.glob("*plain.png")).stderr
     assert "mix of classes has changed" in lopsided and "Warning" not in lopsided
 
 

@@ -114,11 +114,6 @@ class Layout:
         return replace(self, blocks=(), private_blocks=0, part=NormTuning(), has_rule=False)
 
     @property
-    def low_rank(self) -> bool:
-        """Whether the experts are not Kronecker's."""
-        return not isinstance(self.part, KroneckerExperts)
-
-    @property
     def train_rule(self) -> bool:
         """Whether the Kronecker rule is trained and uploaded, and not derived from the seed."""
         return isinstance(self.part, KroneckerExperts) and self.part.train_rule and bool(self.slots)

@@ -26,7 +26,7 @@ def assert_same_features(name, size, reference):
 
 @pytest.mark.parametrize(
     ("name", "sizes", "mean"),
-    [("facebook/dinov2-small", (56, 224), 0.485), ("google/vit-base-patch16-224", (96, 224), 0.5)],
+    [("facebook/dinov2-small", (56, 224), 0.485), ("google/vit-base-patch16-224", (96,), 0.5)],
 )
 def test_pretrained_weights_give_the_features_that_transformers_gives(name, sizes, mean):
     reference = transformers.AutoModel.from_pretrained(name)

@@ -1,16 +1,19 @@
 """LayerNorm tuning, and a user's own trainable part."""
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 
+import scope_flwr
 from scope_flwr.algorithms import elma
 from scope_flwr.algorithms.layout import Layout
 from scope_flwr.config import resolve
 from scope_flwr.errors import ScopeError
 from scope_flwr.models.backbone import load_backbone
 from scope_flwr.models.network import Network
-from tests.helpers import ROOT, random_network, tensors
+from tests.helpers import ROOT, picture, random_network, resume, same, tensors
+from tests.models.helpers import save_timm, timm_model
 
 BOTTLENECK = f"{ROOT}/examples/extensions/part.py:Bottleneck"
 PIXELS = torch.rand(3, 3, 16, 16, generator=torch.Generator().manual_seed(0))
@@ -114,8 +117,46 @@ def test_a_faulty_part_is_refused_with_its_fault(tiny, mine, name, message):
         Network(resolve(tiny | {"adapter": f"{mine}:{name}"}), 3, load_backbone(tiny["model"], 16))
 
 
-def test_the_example_trains_with_its_own_setting(run):
-    given = {"method": "fedavg", "private_blocks_count": 0, "select_by": "last", "comm": 1}
-    model = tensors(run(adapter=BOTTLENECK, bottleneck_width=3, **given))
-    ups = [array for name, array in model.items() if name.endswith("block5_mlp.up")]
-    assert [array.shape for array in ups] == [(3, 128)] and ups[0].any()
+@pytest.fixture(scope="module")
+def example(tmp_path_factory):
+    """Settings that train the example's part on a ViT of two blocks."""
+    name, folder = "vit_tiny_patch16_224", tmp_path_factory.mktemp("vit")
+    given = {"model": str(save_timm(folder, timm_model(name), name)), "adapter_blocks": "all"}
+    given |= {"private_blocks_count": 1, "select_by": "last", "lr_policy": "constant"}
+    return given | {"adapter": BOTTLENECK, "bottleneck_width": 3}
+
+
+def test_scope_trains_resumes_blends_and_exports_the_example(tiny, run, example, tmp_path):
+    done = run(**example)
+    model = tensors(done)
+    assert model["shared/block2_mlp.up"].shape == (3, 64) and model["shared/block2_mlp.up"].any()
+    assert "library/2/block2_mlp.up" in model and "shared/block1_mlp.up" not in model
+    assert same(tensors(resume(run(**example, comm=1), comm=2)), model)
+
+    code = BOTTLENECK.rpartition(":")[0]
+    images = np.stack([picture("grey", n % 3, np.random.default_rng(n)) for n in range(6)])
+    plain, blended = (
+        [list(one.probabilities.values()) for one in loaded.predict(images)]
+        for loaded in (scope_flwr.load(done.path, code=code, adapt=on) for on in (False, True))
+    )
+    assert plain != blended
+    folder = scope_flwr.export(done.path, tmp_path / "export", onnx=True, code=code)
+    (exported,) = onnxruntime.InferenceSession(folder / "model.onnx").run(None, {"images": images})
+    np.testing.assert_allclose(exported, plain, atol=1e-4)
+
+
+def test_a_secure_sum_gives_fedavg_the_same_part_to_rounding(run, example):
+    given = example | {"method": "fedavg", "private_blocks_count": 0, "comm": 1}
+    clear, secure = (
+        tensors(run(**given, secure_aggregation=on))["shared/block2_mlp.up"] for on in (False, True)
+    )
+    assert 0 < np.linalg.norm(secure - clear) < 0.05 * np.linalg.norm(clear)
+
+
+@pytest.mark.parametrize(("adapter", "array"), [("lora", "qkv.b"), ("norms", "norm2.gain")])
+def test_scope_takes_a_part_without_experts(run, example, adapter, array):
+    given = {key: value for key, value in example.items() if key != "bottleneck_width"}
+    model = tensors(run(**given | {"adapter": adapter, "comm": 1}))
+    sites = [model[f"library/{site}/block2_{array}"] for site in range(3)]
+    assert not np.array_equal(sites[0], sites[1])
+    np.testing.assert_allclose(model[f"shared/block2_{array}"], np.mean(sites, axis=0), atol=1e-7)

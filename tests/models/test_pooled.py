@@ -3,12 +3,14 @@
 import json
 
 import numpy as np
+import onnxruntime
 import pytest
 import timm
 import torch
 from safetensors.torch import load_file, save_file
 from torch.nn import functional as F
 
+import scope_flwr
 from scope_flwr.config import resolve
 from scope_flwr.errors import ScopeError
 from scope_flwr.models.backbone import load_backbone
@@ -115,6 +117,18 @@ def test_a_head_is_solved_and_then_trained_on_a_cnn(run, cnn):
     trained = tensors(run(method="fedavg", comm=1, select_by="last", **given))
     (name,) = (name for name in solved if name.endswith("head.weight"))
     assert 0 < np.linalg.norm(trained[name] - solved[name]) < 0.2 * np.linalg.norm(solved[name])
+
+
+@pytest.mark.parametrize("source", ["model", "backbone"])
+def test_a_frozen_head_is_exported_with_the_same_answers(run, cnn, mine, tmp_path, source):
+    given = {"model": cnn} if source == "model" else {"backbone": f"{mine}:Edges"}
+    done = run(**FROZEN | given, private_blocks_count=0, adapter_blocks="none", comm=0)
+    folder = scope_flwr.export(done.path, tmp_path / "export", onnx=True, code=mine)
+    images = np.random.default_rng(0).integers(0, 256, (3, 32, 32, 3), np.uint8)
+    trained, exported = (scope_flwr.load(f, code=mine).predict(images) for f in (done.path, folder))
+    assert trained == exported
+    (graphs,) = onnxruntime.InferenceSession(folder / "model.onnx").run(None, {"images": images})
+    np.testing.assert_allclose(graphs, [list(p.probabilities.values()) for p in trained], atol=1e-4)
 
 
 def test_a_heatmap_marks_the_only_place_that_has_an_edge(mine):

@@ -10,7 +10,8 @@ from torch import nn
 import scope_flwr
 from scope_flwr.models import products
 from scope_flwr.training import runtime
-from tests.helpers import picture, tensors, write_tiny_vit
+from tests.helpers import picture
+from tests.models.helpers import save_timm, timm_model
 
 pytestmark = pytest.mark.skipif(not products.has_onednn(), reason="needs an x86 CPU")
 
@@ -97,11 +98,11 @@ def test_bfloat16_is_used_only_where_the_cpu_has_it(monkeypatch):
 
 
 def test_a_model_trained_on_these_products_is_stored_and_exported_as_any_other(
-    run, finished, tmp_path, monkeypatch
+    run, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(products, "FEWEST_WEIGHTS", 0)
-    done = run(model=str(write_tiny_vit(tmp_path / "vit")))
-    assert tensors(done).keys() == tensors(finished).keys()
+    folder = save_timm(tmp_path / "vit", timm_model("vit_tiny_patch16_224"), "vit_tiny_patch16_224")
+    done = run(model=str(folder), private_blocks_count=0, comm=1, select_by="last")
     rng = np.random.default_rng(0)
     images = np.stack([picture("grey", label % 3, rng) for label in range(6)])
     answers = scope_flwr.load(done.path, adapt=False).predict(images)

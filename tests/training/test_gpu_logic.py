@@ -18,6 +18,7 @@ from benchmarks import gpu_check
 from scope_flwr.config import resolve
 from scope_flwr.errors import SharedError
 from scope_flwr.models.backbone import load_backbone
+from scope_flwr.models.backbones.kinds import ViTBackbone
 from scope_flwr.models.network import Network
 from scope_flwr.simulation.resources import Machine, share
 from scope_flwr.training import gpus, runtime
@@ -31,9 +32,9 @@ from tests.helpers import ROOT
 @pytest.mark.parametrize(
     "given",
     [
-        {},
         {"where": "every"},
-        {"adapter": "lora", "method": "fedavg", "private_blocks_count": 0},
+        {"adapter": "lora"},
+        {"adapter": "norms"},
         {"task": "segmentation"},
     ],
     ids=str,
@@ -114,7 +115,8 @@ def test_a_gpu_answers_in_true_float32_unless_asked_to_be_fast(cuda):
 @pytest.mark.parametrize("device", ["cpu", "meta"])
 def test_an_attention_pool_is_fused_only_on_a_cpu(device):
     vit = torch.nn.ModuleDict({"pool": AttentionPoolLatent(8), "blocks": torch.nn.Sequential()})
-    runtime.place(SimpleNamespace(vit=vit), runtime.Runtime(torch.device(device), torch.float32))
+    backbone = ViTBackbone(vit, (0, 0, 0), (1, 1, 1), "", 8)
+    runtime.place(backbone, runtime.Runtime(torch.device(device), torch.float32))
     assert vit.pool.fused_attn == (device == "cpu")
 
 

@@ -48,7 +48,12 @@ def test_thinning_keeps_the_class_token_and_distinct_patches_with_their_position
     assert torch.equal(vit.embed(pixels), whole)
 
 
-@pytest.mark.parametrize(("image_size", "acts"), [(64, True), (16, False)])
-def test_it_changes_a_run_only_where_there_are_enough_patches(run, image_size, acts):
-    given = {"image_size": image_size, "comm": 2, "max_per_class": 4, "select_by": "last"}
-    assert same(tensors(run(**given)), tensors(run(**given, token_keep=1))) != acts
+def test_an_image_of_few_patches_is_never_thinned(tiny):
+    vit = random_network(resolve(tiny)).vit
+    with vit.thinned(0.5):
+        assert vit.embed(torch.rand(1, 3, 16, 16)).shape[1] == 1 + 4
+
+
+def test_it_changes_a_run_that_has_enough_patches(run):
+    given = {"image_size": 64, "max_per_class": 2, "select_by": "last", "adapter_blocks": "5"}
+    assert not same(tensors(run(**given)), tensors(run(**given, token_keep=1)))

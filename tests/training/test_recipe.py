@@ -138,6 +138,7 @@ def test_the_error_of_a_gap_by_hand():
 
 
 PLANNED = {"local_epochs": None, "lr_policy": "constant", "select_by": "last"}
+PLANNED |= {"max_per_class": 4, "adapter_blocks": "5"}
 
 
 @pytest.fixture(scope="module")

@@ -18,7 +18,7 @@ from scope_flwr.flower.environment import switches
 
 COMMANDS = (
     *("run", "resume", "predict", "evaluate", "benchmark", "report"),
-    *("export", "adapt", "data", "cost", "fetch", "cache", "deploy"),
+    *("export", "adapt", "data", "cost", "fetch", "cache", "deploy", "serve"),
 )
 
 

@@ -1,0 +1,1 @@
+"""A model behind HTTP: `POST /predict` for a laboratory's system, and a page for its people."""

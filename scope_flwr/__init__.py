@@ -1,7 +1,5 @@
 """Federated learning for sites whose images look different."""
 
-import os
-from collections.abc import Iterable
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,10 +9,10 @@ from scope_flwr.errors import ScopeError
 if TYPE_CHECKING:
     from scope_flwr.api.evaluations import evaluate
     from scope_flwr.api.exports import export
+    from scope_flwr.api.loading import load
     from scope_flwr.api.runs import resume, run
     from scope_flwr.api.sites import adapt
     from scope_flwr.api.studies import study
-    from scope_flwr.prediction import Predictor
     from scope_flwr.report import report
 
 __all__ = [
@@ -35,6 +33,7 @@ _HOMES = {
     "adapt": "sites",
     "evaluate": "evaluations",
     "export": "exports",
+    "load": "loading",
     "resume": "runs",
     "run": "runs",
     "study": "studies",
@@ -56,39 +55,3 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
-
-
-def load(
-    run_folder: str | os.PathLike[str],
-    *,
-    device: str = "auto",
-    model: str | os.PathLike[str] | None = None,
-    adapt: bool = False,
-    site: str | None = None,
-    sensitivity: float | None = None,
-    positive: str | None = None,
-    fast: bool = False,
-    code: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None = None,
-) -> "Predictor":
-    """Open a run's model for prediction.
-
-    `model` says where its backbone is, if that has moved. Each image is answered alone, unless
-    `adapt=True` says that the images of a call are a whole site's, in its usual mix of classes:
-    the model then adapts to them. `site` names a simulated site, for its own model. With two
-    classes, `sensitivity` sets a threshold for naming `positive`, which is otherwise the second.
-    `fast` multiplies in bfloat16 on a GPU, or a CPU that has it, which can change a close call.
-    `code` names the files or modules of your own that the model needs, such as its trainable part.
-    """
-    from scope_flwr.prediction import Predictor
-
-    return Predictor.open(
-        run_folder,
-        device=device,
-        model=model,
-        adapt=adapt,
-        site=site,
-        sensitivity=sensitivity,
-        positive=positive,
-        fast=fast,
-        code=code,
-    )

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,7 +11,7 @@ import zipfile
 import pytest
 from safetensors.numpy import load_file
 
-from tests.helpers import ROOT
+from tests.helpers import ROOT, arguments
 
 pytestmark = [pytest.mark.slow, pytest.mark.flower, pytest.mark.xdist_group("one environment")]
 
@@ -58,6 +59,29 @@ def test_the_demo_runs_from_outside_the_checkout(sources, scripts, tmp_path, kin
     run = [scripts / "scope-flwr", "run", "comm=1", "max_per_class=8", "output_dir=out"]
     subprocess.run(run, cwd=tmp_path, env=os.environ | {"PYTHONPATH": "."}, check=True)
     assert json.loads((tmp_path / "out" / "result.json").read_text())["test_accuracy"] > 0.3
+
+
+def test_the_outside_components_run_against_the_wheel(sources, scripts, tiny, tmp_path):
+    install(scripts, sources["wheel"])
+    folder = shutil.copytree(ROOT / "examples/extensions", tmp_path / "mine")
+
+    def scope_flwr(*words):
+        variables = os.environ | {"PYTHONPATH": ""}
+        subprocess.run([scripts / "scope-flwr", *words], cwd=folder, env=variables, check=True)
+
+    named = {"adapter": "part", "augment": "augmentation", "adaptation": "adaptation"}
+    named["aggregator"] = "aggregator"
+    for key, name in named.items():
+        source = (folder / f"{name}.py").read_text()
+        assert len(source.splitlines()) < 40
+        named[key] = re.search(rf"{key}=\S*?({name}\.py:\w+)", source)[1]
+    scope_flwr("run", *arguments(tiny | named), "secure_aggregation=true", "output_dir=out")
+    result = json.loads((folder / "out/result.json").read_text())
+    assert result["privacy"]["secure_aggregation"] and result["test_accuracy"] > 0.6
+    assert "Prototypes" in result["test_adaptation"]["parts"]
+    code = ["--code", "part.py", "--code", "adaptation.py"]
+    scope_flwr("adapt", "out", tiny["dataset"], "--output", "site", *code)
+    assert (folder / "site/to_label.csv").is_file()
 
 
 def test_the_example_method_and_its_notebook_run_against_the_wheel(sources, scripts, tmp_path):

@@ -1,6 +1,6 @@
 """A test-time adaptation: move the head towards the new site's own class means (as T3A does).
 
-scope-flwr run adaptation=adaptation.py:Prototypes prototype_share=0.3
+scope-flwr run adaptation=examples/extensions/adaptation.py:Prototypes prototype_share=0.3
 """
 
 from dataclasses import dataclass, field

@@ -1,8 +1,8 @@
 """Remember a site's usual images, and tell when recent ones differ from them.
 
-The test is on the recent images' mean feature, in units of the site's own variation. What another mix
-of classes can explain does not count. A new stain or a blur moves the mean where the site's images
-hardly vary, which counts for much.
+The test is on the recent images' mean feature, in units of the site's own variation. What another
+mix of classes can explain does not count. A new stain or a blur moves the mean where the site's
+images hardly vary, which counts for much.
 """
 
 from dataclasses import dataclass

@@ -146,7 +146,8 @@ def test_resume_report_and_onnx(train, outlining, finding, scenes, findings, tmp
     assert "Evaluated on" in (export / "model_card.md").read_text()
     answers = scope_flwr.load(export).predict(images)
     raw = np.stack([decode_image(one.path, 16) for one in answers])
-    (found,) = onnxruntime.InferenceSession(export / "model.onnx").run(None, {"images": raw})
+    session = onnxruntime.InferenceSession(export / "model.onnx")
+    (found,) = session.run(["probabilities"], {"images": raw})
     if task == "segmentation":
         assert (
             np.mean(

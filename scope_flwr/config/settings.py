@@ -227,7 +227,9 @@ class Settings(
             simulated |= {"dataset": NO_DATASET, "data_dir": None, "layout": None}
             simulated |= {key: "auto" for key in SHARED if key.endswith("_column")}
             simulated |= {"mask_classes": None, "ignore_value": "auto"}
-            simulated |= dict.fromkeys(("blank_means", "uncertain_means"), "auto")
+            simulated |= dict.fromkeys(("blank_means", "uncertain_means", "raters"), "auto")
+            simulated |= dict.fromkeys(("mask_overlap", "mask_boxes"), "auto")
+            simulated |= dict.fromkeys(("unlisted_images", "run_lengths"), "auto")
             simulated |= dict.fromkeys(("mask_source", "mask_values", "mask_orientation"), "auto")
         for key, unset in simulated.items():
             if getattr(self, key) != unset:

@@ -35,6 +35,11 @@ class Form:
     mask_source: str = AUTO
     mask_values: str = AUTO
     mask_orientation: str = AUTO
+    raters: str = AUTO
+    mask_overlap: str = AUTO
+    mask_boxes: str = AUTO
+    unlisted_images: str = AUTO
+    run_lengths: str = AUTO
     mask_column: str = AUTO
     mask_classes: str | None = None
     ignore_value: str = AUTO

@@ -9,6 +9,7 @@ from scope_flwr.data.archives import open_archive
 from scope_flwr.data.cache import Cache, Hold
 from scope_flwr.data.catalog import Entry, Problem
 from scope_flwr.data.layouts.mask_pairs import pair_masks
+from scope_flwr.data.masks.drawings import Drawing
 from scope_flwr.data.names import some
 from scope_flwr.data.options import Form
 from scope_flwr.data.readers.base import DataSource, bare_entries
@@ -32,6 +33,7 @@ class Reading:
     holds: list[Hold] = field(default_factory=list)  # They keep unpacked files in the cache.
     archives: dict[Path, Path] = field(default_factory=dict)  # The archive of each such folder.
     class_table: Path | None = None  # A table of the masks' classes that lay among the files.
+    drawings: dict[str, Drawing] = field(default_factory=dict)  # Each image's annotation.
 
     def entries(self, path: Path) -> list[Entry]:
         """List the images of a file, a folder or an archive."""
@@ -74,6 +76,7 @@ class Reading:
         if chosen := readers.readers_for(source):
             entries = [entry for reader in chosen for entry in reader.read(source)]
             self.class_table = source.class_table
+            self.drawings |= source.drawings
             return entries
         if self.labelled:
             raise ScopeError(f"{source.path} is not in a form that is read. Give {FORMATS}.")

@@ -1,13 +1,15 @@
 """Labels, findings and masks under another list of classes, such as a run's or a model's."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from scope_flwr.config.groups.run import MULTILABEL, SEGMENTATION
 from scope_flwr.data.catalog import Catalog, Sample
 from scope_flwr.data.masks.classes import IGNORED, number_of
-from scope_flwr.data.names import Lookup
+from scope_flwr.data.masks.drawn import DrawnMasks
+from scope_flwr.data.names import Lookup, fold
 
 
 @dataclass(frozen=True)
@@ -25,10 +27,12 @@ class Renumbering:
 
     @classmethod
     def of(cls, catalog: Catalog, classes: list[str]) -> "Renumbering":
-        """Match the catalog's classes to `classes` by name, or for masks by their numbers."""
+        """Match the catalog's classes to `classes` by name, or for mask files by their numbers."""
         if catalog.task == SEGMENTATION:
             numbers = {number_of(name): place for place, name in enumerate(classes)}
             places = [numbers.get(number_of(name), -1) for name in catalog.classes]
+            if isinstance(catalog.mask_classes, DrawnMasks):
+                places = list(map(partial(_by_name, classes), catalog.classes, places))
         else:
             places = list(map(Lookup(classes), catalog.classes))
         return cls(catalog.task, np.array(places, np.int64), len(classes))
@@ -55,3 +59,15 @@ class Renumbering:
         table = np.full(256, IGNORED, np.uint8)
         table[: len(self.places)] = np.where(self.places >= 0, self.places, IGNORED)
         return table
+
+
+def _by_name(classes: list[str], name: str, by_number: int) -> int:
+    """Return the place of an export's class, whose number may differ from one export to the next.
+
+    Its number counts only if one of the two sides has no names.
+    """
+    words = [fold(other.partition(" ")[2]) for other in classes]
+    word = fold(name.partition(" ")[2])
+    if not word or not number_of(name) or (by_number >= 0 and words[by_number] in ("", word)):
+        return by_number
+    return words.index(word) if word in words else -1

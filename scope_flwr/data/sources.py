@@ -57,7 +57,9 @@ def open_catalog(source: str, cache: Cache, options: Form = UNSTATED) -> Catalog
         )
     entries = reading.final_names(entries)
     if options.task == SEGMENTATION:
-        catalog = masks_catalog(entries, problems, options, cache, reading.class_table)
+        catalog = masks_catalog(
+            entries, problems, options, cache, reading.class_table, reading.drawings
+        )
     else:
         catalog = (findings_catalog if options.task == MULTILABEL else build_catalog)(
             entries, problems, options

@@ -56,10 +56,17 @@ class ReadingSettings(Group):
         ("unknown", "present", "absent"),
         _has_findings,
     )
+    raters: str = _choice(
+        "Where [an image's rows](multilabel.md#a-row-for-each-finding) disagree: how many raters "
+        "must see a finding. `auto` asks",
+        ("any", "majority", "all"),
+        _has_findings,
+    )
     mask_source: str = setting(
         AUTO,
         "Which of several [sets of masks](segmentation.md#masks) to learn: a folder such as "
-        "`1st_manual`, an ending such as `_gt`, or several as in `left+right`",
+        "`1st_manual`, an ending such as `_gt`, several as in `left+right`, or an export's "
+        "format or file",
         free_text=True,
         read_if=_has_masks,
     )
@@ -75,8 +82,31 @@ class ReadingSettings(Group):
         ("stored", "upright"),
         _has_masks,
     )
+    mask_overlap: str = _choice(
+        "Where [outlined objects](segmentation.md#exports-of-annotation-tools) of two classes "
+        "overlap: whether the `smaller` or the `later` lies on top, or to `ignore` those pixels",
+        ("smaller", "later", "ignore"),
+        _has_masks,
+    )
+    mask_boxes: str = _choice(
+        "Whether to `fill` or to `skip` an object that has only a box. `auto` asks",
+        ("fill", "skip"),
+        _has_masks,
+    )
+    unlisted_images: str = _choice(
+        "Whether images that an export does not annotate are `empty`, or to `skip` them. `auto` "
+        "asks, but is `empty` for YOLO",
+        ("empty", "skip"),
+        _has_masks,
+    )
+    run_lengths: str = _choice(
+        "Whether a table's run lengths go down the columns or along the rows, and whether their "
+        "starts count from 1, from 0 or from the end of the last run",
+        tuple(f"{a}_{b}" for a in ("columns", "rows") for b in ("from_1", "from_0", "relative")),
+        _has_masks,
+    )
     mask_column: str = setting(
-        AUTO, "The column of the masks' paths", free_text=True, read_if=_has_masks
+        AUTO, "The column of the masks' paths or run lengths", free_text=True, read_if=_has_masks
     )
     mask_classes: str | None = setting(
         None,

@@ -19,6 +19,8 @@ from scope_flwr.data.masks.classes import (
     interpret_values,
     named_values,
 )
+from scope_flwr.data.masks.drawings import Drawing
+from scope_flwr.data.masks.drawn import drawn_catalog
 from scope_flwr.data.masks.edges import real_levels
 from scope_flwr.data.masks.sets import UNCLEAR_MASKS
 from scope_flwr.data.masks.survey import MaskReader, MaskSummary, survey_masks
@@ -38,11 +40,13 @@ def masks_catalog(
     options: Form,
     cache: Cache,
     table: Path | None,
+    drawings: Mapping[str, Drawing],
 ) -> Catalog:
     """Build a catalog for segmentation. This reads every mask once, to learn what its values mean.
 
     A domain or a split without any mask is unlabelled. Elsewhere a missing mask is an error.
     `table` is a table of classes that lay among the files, which `mask_classes` overrules.
+    `drawings` has the images' annotations, if the masks come from an annotation tool.
     """
     catalog = build_catalog([replace(entry, label="") for entry in entries], problems, options)
     having = [sample for sample in catalog.samples if sample.masks]
@@ -51,7 +55,7 @@ def masks_catalog(
     if not having:
         message = (
             "No image has a mask. Put masks/X beside images/X, or X_mask beside X, or list them "
-            "in a table's mask column."
+            "in a table's mask column. Exports as COCO, YOLO or CVAT are read too."
         )
         catalog.add([Problem("error", "unlabelled", message)])
         return replace(catalog, task=options.task)
@@ -61,6 +65,10 @@ def masks_catalog(
         for s in catalog.samples
         if not s.masks and (s.domain, s.split) in outlined
     ]
+    if drawings:
+        catalog = drawn_catalog(catalog, drawings, options, cache, bad)
+        catalog.add(Problem("error", BAD_MASK, message) for message in bad)
+        return catalog
     reader = MaskReader(options.mask_orientation, options.rules.doubts_masks, {})
     outcomes = dict(zip(having, survey_masks(having, reader, cache), strict=True))
     bad += [outcome for outcome in outcomes.values() if isinstance(outcome, str)]

@@ -12,9 +12,10 @@ from scope_flwr.config.groups.reading import AUTO, NONE
 from scope_flwr.data.catalog import Masks, Sample
 from scope_flwr.data.masks.survey import MaskReader
 from scope_flwr.data.masks.values import COLOUR, WHITE, channels_of, described
-from scope_flwr.data.names import fold, some
+from scope_flwr.data.names import Names, fold, some
 from scope_flwr.data.options import UNSTATED, Form
 from scope_flwr.data.tables.table import read_tables
+from scope_flwr.data.text import peek, read_text
 from scope_flwr.errors import ScopeError
 from scope_flwr.tasks.segmentation import IGNORED
 
@@ -23,6 +24,10 @@ _VOID = ("void", "ignore", "ignored", "unlabeled", "unlabelled")
 _MANY_GREYS = 20
 # Colours of channels that are each off or full. Red counts 1, green 2 and blue 4.
 _PURE = {1: "red", 2: "green", 3: "yellow", 4: "blue", 5: "magenta", 6: "cyan"}
+
+_LABELMAP_ROW = re.compile(
+    r"^([^#:\n][^:\n]*):\s*(\d+),\s*(\d+),\s*(\d+)\s*(?::.*)?$", re.MULTILINE
+)
 
 Histogram = Mapping[int, int]  # a mask's pixels by value
 
@@ -123,6 +128,71 @@ def interpret_values(
     return MaskClasses(shown, indices, explanation, reader)
 
 
+def numbers_by_name(
+    legends: Sequence[Mapping[str, int]], options: Form
+) -> tuple[dict[str, int], dict[int, str]]:
+    """Number the classes that annotation files name, with 0 for the background.
+
+    `legends` has the numbers that each file gives them. These are kept if all files agree.
+    Otherwise the classes are numbered by their sorted names, or as `mask_classes` says.
+
+    Returns:
+        The number for each spelling, which may be IGNORED, and the name to show for each number.
+    """
+    spellings = {name for legend in legends for name in legend}
+    names = Names(spellings, [] if options.merge_spellings else [spellings])
+    fixed = {name: 0 for name in names.names if fold(name) == "background"}
+    if options.ignore_value == AUTO:
+        fixed |= {name: IGNORED for name in names.names if fold(name) in _VOID}
+    objects = [name for name in names.names if name not in fixed]
+    pairs = {(names.of(name), n) for legend in legends for name, n in legend.items()}
+    numbers = {name: number for name, number in pairs if name not in fixed}
+    is_agreed = len(set(numbers.values())) == len(numbers) == sum(n in numbers for n, _ in pairs)
+    if not (is_agreed and all(0 < number < IGNORED for number in numbers.values())):
+        numbers = {name: number for number, name in enumerate(objects, start=1)}
+    shown = {number: name for name, number in numbers.items() if name != str(number)}
+    shown |= {0: "background"} if shown else {}
+    if options.mask_values == "objects":
+        numbers, shown = dict.fromkeys(objects, 1), {}
+    elif options.mask_classes:
+        shown = _read_table(Path(options.mask_classes))[0]
+        stated = {str(n): n for n in shown} | {fold(name): n for n, name in shown.items()}
+        if lacking := [name for name in objects if fold(name) not in stated]:
+            raise ScopeError(f"{options.mask_classes} lacks the classes {some(lacking, 20)}.")
+        numbers = {name: stated[fold(name)] for name in objects}
+        if first := [name for name in objects if not numbers[name]]:
+            raise ScopeError(f"{options.mask_classes} gives {first[0]} the background's number, 0.")
+    if max(numbers.values(), default=0) >= IGNORED:
+        raise ScopeError(
+            f"The annotations have {len(numbers)} classes, and their numbers must be under "
+            f"{IGNORED}. To learn object against background, give mask_values=objects."
+        )
+    numbers = {n: IGNORED if str(v) == options.ignore_value else v for n, v in numbers.items()}
+    shown = {n: f"{n} {shown[n]}" if n in shown else str(n) for n in (0, *numbers.values())}
+    return {name: (numbers | fixed)[names.of(name)] for name in spellings}, shown
+
+
+def read_labelmap(path: Path) -> tuple[dict[int, str], dict[int, int]]:
+    """Read CVAT's rows of `name:red,green,blue::`, as each number's name and each colour's number.
+
+    The background is 0, and is black unless a row says otherwise. The rest count from 1.
+    """
+    names, numbers = {0: "background"}, dict[int, int]()
+    for line in map(str.strip, read_text(path).split("\n")):
+        if not line or line.startswith("#"):
+            continue
+        if not (row := _LABELMAP_ROW.fullmatch(line)):
+            raise ScopeError(
+                f"{path} needs rows such as 'lesion:255,0,0::', and has '{line[:60]}'."
+            )
+        name, colour = row[1].strip(), _value("+".join(row.groups()[1:]))
+        number = 0 if fold(name) == "background" else len(names)
+        if numbers.setdefault(colour, number) != number:
+            raise ScopeError(f"{path} gives {names[numbers[colour]]} and {name} the same colour.")
+        names[number] = name
+    return names, {0: 0} | numbers
+
+
 def _by_channel(values: Collection[int]) -> dict[int, int]:
     """Number the colours, if each of their channels is a mask by itself, and else return {}.
 
@@ -184,6 +254,8 @@ def _inferred(
 
 def _read_table(path: Path) -> tuple[dict[int, str], dict[int, int]]:
     """Return each number's name, and each value's number. Colours are numbered by their rows."""
+    if _LABELMAP_ROW.search(peek(path)):
+        return read_labelmap(path)
     table = read_tables(path, UNSTATED)[0]
     has_header = not any(_is_value(part) for cell in table.header for part in cell.split())
     rows = table.rows if has_header else [table.header, *table.rows]

@@ -50,6 +50,12 @@ def chosen_masks(files: Sequence[Path], options: Form, problems: list[Problem]) 
     )
 
 
+def set_names(files: Sequence[Path]) -> list[str]:
+    """Return the names by which `mask_source` may choose the usual sets among these files."""
+    masks_of = pair_masks(files).masks_of
+    return sorted({_set_of(mask, image) for image, masks in masks_of.items() for mask in masks})
+
+
 def _set_of(mask: Path, image: Path) -> str:
     if mask.parent == image.parent:
         ending = MASK_ENDING.search(mask.stem)

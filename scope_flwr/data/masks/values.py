@@ -19,13 +19,16 @@ _JPEG_NOISE = 24  # by which the pixels of one class may differ
 _TURNS = {1: (0, 0), 2: (1, 0), 3: (0, 2), 4: (1, 2), 5: (1, 1), 6: (0, 3), 7: (1, 3), 8: (0, 1)}
 
 
-def read_values(paths: Sequence[str], is_strict: bool = True) -> np.ndarray:
+def read_values(
+    paths: Sequence[str], is_strict: bool = True, by_colour: bool = False
+) -> np.ndarray:
     """Read one image's mask files as int32 [height, width], and lay them together.
 
     A value is a grey level, a palette's index, or COLOUR plus 0xRRGGBB. Unless `is_strict`, a
-    JPEG's second class goes unnoticed, as in release 0.2.0.
+    JPEG's second class goes unnoticed, as in release 0.2.0. With `by_colour`, a palette gives its
+    colours, and not its indices.
     """
-    first, *others = (_values(path, is_strict) for path in paths)
+    first, *others = (_values(path, is_strict, by_colour) for path in paths)
     if any(other.shape != first.shape for other in others):
         raise ValueError("its masks differ in size")
     return np.maximum.reduce([first, *others])
@@ -59,11 +62,16 @@ def turned_like(values: np.ndarray, mask: str, image: str) -> np.ndarray:
     """Take the values of the file `mask` back to its stored pixels, and turn them as `image` is."""
     mirrors, turns = _TURNS[orientation_of(mask)]
     values = np.rot90(values, -turns)[:, :: -1 if mirrors else 1]
-    mirrors, turns = _TURNS[orientation_of(image)]
+    return turned(values, orientation_of(image))
+
+
+def turned(values: np.ndarray, orientation: int) -> np.ndarray:
+    """Turn values that lie on stored pixels upright, as an EXIF orientation says."""
+    mirrors, turns = _TURNS[orientation]
     return np.rot90(values[:, :: -1 if mirrors else 1], turns)
 
 
-def _values(path: str, is_strict: bool) -> np.ndarray:
+def _values(path: str, is_strict: bool, by_colour: bool) -> np.ndarray:
     with Path(path).open("rb") as file:
         opened = Image.open(file, formats=_FORMATS)
         image = upright(opened)
@@ -72,7 +80,7 @@ def _values(path: str, is_strict: bool) -> np.ndarray:
             if is_strict and _has_two_objects(colours):
                 raise ValueError("as a JPEG it can hold only black and white. Save masks as PNG")
             return _two_classes(colours.max(axis=2))
-    if image.mode == "P" and not _is_grey_ramp(image):
+    if image.mode == "P" and not (by_colour or _is_grey_ramp(image)):
         return np.asarray(image, np.int32)
     if image.mode == "F" or image.mode.startswith("I"):
         values = np.asarray(image)

@@ -10,6 +10,7 @@ from scope_flwr.config.groups.run import CLASSIFICATION, SEGMENTATION
 from scope_flwr.data.catalog import Entry, Problem
 from scope_flwr.data.layouts.patients import grouped_by_dicom_header, grouped_by_folder
 from scope_flwr.data.layouts.stated import apply_layout
+from scope_flwr.data.masks.drawings import Drawing
 from scope_flwr.data.names import absolute, some
 from scope_flwr.data.options import Form
 from scope_flwr.data.tables.labels import without_hidden_labels
@@ -29,6 +30,7 @@ class DataSource:
         archive: the archive from which the folder was unpacked, if any.
         name: the data set's name on the hub, if it came from there.
         class_table: where a reader leaves a table that names the masks' classes, if it meets one.
+        drawings: where a reader leaves each image's annotation, under the image's path.
     """
 
     path: Path
@@ -39,6 +41,7 @@ class DataSource:
     archive: Path | None = None
     name: str = ""
     class_table: Path | None = None
+    drawings: dict[str, Drawing] = field(default_factory=dict)
 
     @property
     def folder(self) -> Path:
@@ -100,6 +103,11 @@ class Reader(ABC):
     name: ClassVar[str]
     suffixes: ClassVar[tuple[str, ...]] = ()
     is_fallback: ClassVar[bool] = False
+
+    @property
+    def choice(self) -> str:
+        """The setting that chooses this reader where another fits too, or "" if none does."""
+        return ""
 
     def recognises(self, source: DataSource) -> bool:
         """Say whether `source` is in this format. By default, it is if it has such files."""

@@ -1,15 +1,15 @@
 """Images and masks as files, paired by a table's mask column or else by their names."""
 
-import itertools
 from dataclasses import replace
 from pathlib import Path
 
 from scope_flwr.data.catalog import Entry, Problem, note
-from scope_flwr.data.layouts.mask_pairs import IMAGE_FOLDERS, MaskPairs
+from scope_flwr.data.layouts.mask_pairs import MaskPairs
+from scope_flwr.data.layouts.mask_places import domains_of
 from scope_flwr.data.layouts.plausible import check_domains
 from scope_flwr.data.layouts.stated import levels_of
 from scope_flwr.data.masks.sets import chosen_masks
-from scope_flwr.data.names import absolute, domain_from, fold, some, split_of
+from scope_flwr.data.names import absolute, fold, some, split_of
 from scope_flwr.data.readers.base import DataSource, Reader
 from scope_flwr.data.tables.folder_tables import FolderTables
 
@@ -56,22 +56,12 @@ class MaskFolders(Reader):
 
 def _entries(root: Path, paired: MaskPairs, problems: list[Problem]) -> list[Entry]:
     """List paired files. The first level of folders that differs, splits aside, is the domain."""
-    parts = {
-        folder: folder.relative_to(root).parts for folder in {path.parent for path in paired.images}
-    }
-    telling = {
-        folder: [name for name in below if not split_of(name) and fold(name) not in IMAGE_FOLDERS]
-        for folder, below in parts.items()
-    }
-    levels = map(set, zip(*telling.values(), strict=False))
-    wrappers = [min(names) for names in itertools.takewhile(lambda level: len(level) == 1, levels)]
-    only = domain_from([*absolute(root).parts[-2:], *wrappers])
+    domains = domains_of(root, (path.parent for path in paired.images))
     entries = []
     for path in paired.images:
-        domain = next(iter(telling[path.parent][len(wrappers) :]), only)
-        split = next(filter(None, map(split_of, parts[path.parent])), "")
+        split = next(filter(None, map(split_of, path.parent.relative_to(root).parts)), "")
         masks = tuple(map(str, paired.masks_of.get(path, ())))
-        entries.append(Entry(str(path), str(path), domain, "", split, masks=masks))
+        entries.append(Entry(str(path), str(path), domains[path.parent], "", split, masks=masks))
     problems.append(
         note(f"Paired {len(paired.masks_of)} images in {root} with masks by their names.")
     )

@@ -1,4 +1,4 @@
-"""A table that names image files, one in each row."""
+"""A table that names image files, usually one in each row."""
 
 import re
 from collections.abc import Collection
@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from scope_flwr.config.groups.reading import AUTO
-from scope_flwr.config.groups.run import CLASSIFICATION
+from scope_flwr.config.groups.run import CLASSIFICATION, MULTILABEL
 from scope_flwr.data.catalog import Entry, Problem
 from scope_flwr.data.layouts.inferred import place_images
 from scope_flwr.data.names import domain_of_table, fold, split_of_table
 from scope_flwr.data.options import Form
 from scope_flwr.data.tables.columns import Columns, UnclearTable
+from scope_flwr.data.tables.finding_rows import FindingRows
 from scope_flwr.data.tables.labels import check_joined
 from scope_flwr.data.tables.locator import ImagesByName, Locator
 from scope_flwr.data.tables.table import TextTable
@@ -47,6 +48,9 @@ class Manifest:
         if labelled or not (is_given or self._options.levels or self._options.path_column != AUTO):
             columns.require_label()
         locator = self.locator(written)
+        may_join = self._options.task == MULTILABEL and self._options.rules.joins_rows
+        repeats = may_join and columns.has_targets and len(set(written)) < len(written)
+        finding_rows = FindingRows(columns) if repeats else None
         pattern = "" if "path" in columns.used else f", with paths as {self._options.path_column}"
         problems.append(columns.described(f"{table}{pattern}"))
         for number in table.overlong:
@@ -58,7 +62,7 @@ class Manifest:
             domain_of_table(table.path, table.name),
             split_of_table(table.path, table.name),
         )
-        entries = []
+        rows = []
         for index, text in enumerate(written):
             try:
                 self._check_quotes(index, locator)
@@ -83,7 +87,8 @@ class Manifest:
                 "table": str(table),
                 "masks": (str(mask),) if mask else (),
             }
-            entries += [Entry(str(image), str(image), *fields, **more) for image in images]
+            rows += [(index, Entry(str(image), str(image), *fields, **more)) for image in images]
+        entries = finding_rows.joined(rows, problems) if finding_rows else [one for _, one in rows]
         if "label" in columns.used and labelled:
             labels = {entry.label for entry in entries}
             problems += check_joined(

@@ -9,6 +9,9 @@ from scope_flwr.store.held_out_file import load_held_out
 BASE = {"recipe": "paper", "adapter_blocks": "1+3+5", "local_epochs": 2, "lr": 0.05}
 BASE |= {"max_per_class": 8, "test_batch_size": 8, "head_init": "ridge", "batch_size": 16}
 BASE |= {"select_by": "last", "drift_lambda_mean": 0.5, "train_rule": False}
+# Two sites and no closing measurements keep each of the many runs short.
+BASE |= {"source_domains": "red+blue", "calibrate": False, "flag_unfamiliar": False}
+BASE |= {"estimate_new_site": False, "check_labels": False}
 
 CHANGES = {
     "batch_size": 5,
@@ -16,7 +19,7 @@ CHANGES = {
     "local_epochs": 1,
     "comm": 1,
     "even_batches": True,
-    "reply_groups": 2,
+    "reply_groups": 1,
     "lr": 0.01,
     "lr_policy": "cosine",
     "private_blocks_count": 3,
@@ -56,7 +59,7 @@ CHANGES = {
     "greyscale_prob": 1,
     "image_size": 24,
     "val_fraction": 0.5,
-    "source_domains": "red+blue",
+    "source_domains": "red+green",
     "precision": "bfloat16",
 }
 

@@ -44,7 +44,7 @@ def test_three_parabolas_by_hand(kind, rate, expected):
     server.network.start = {name: 0 * own for name, own in server.network.start.items()}
     for centre, step in enumerate(server.round_steps(1), start=1):
         (site,) = server.participants(step)
-        sent = server.request(step, site).sections["model"]
+        sent = server.ask(step, site).sections["model"]
         ended = {name: own - 0.5 * (own - centre) for name, own in sent.items()}
         server.learn(step, [Reply(site, 8, Packet({"model": ended}, {"losses": {"loss": 0}}))])
     np.testing.assert_allclose(server.latest.model["head.0.weight"], expected, rtol=1e-6)

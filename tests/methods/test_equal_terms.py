@@ -17,7 +17,7 @@ from scope_flwr.training.runtime import backbone_of
 from tests.helpers import arguments, command, same, tensors
 from tests.methods.helpers import small, train, write
 
-ONE_ROUND = {"comm": 1, "select_by": "last", "network": "vit_adapters"}
+ONE_ROUND = {"comm": 1, "select_by": "last", "network": "vit_adapters", "local_epochs": 1}
 NORM = "self.network.vit.vit.blocks[1].norm1.weight"
 
 OWN_LOOP = """
@@ -80,9 +80,8 @@ def test_the_extras_act_by_default(tiny, tmp_path, monkeypatch, method):
     )
     method = method if isinstance(method, str) else client(tmp_path, *method)
     rounds = 0 if method == "frozen" else 1
-    folder = train(
-        tiny, tmp_path / "out", method, comm=rounds, network="vit_adapters", recipe_of="scope"
-    )
+    given = {"comm": rounds, "network": "vit_adapters", "recipe_of": "scope", "local_steps": 2}
+    folder = train(tiny, tmp_path / "out", method, **given)
     model, description = load_model(folder.model)
     assert model.centre is not None and bool(batches) == bool(rounds)
     assert description.run_settings().centres and description.run_settings().corrects

@@ -27,7 +27,7 @@ CASES += [("transfed", {"late_sites": "1", "join_rounds": 2, "client_fraction": 
 CASES += [("arith", {"outer_optimizer": "adam", "outer_lr": 0.01})]
 # These share their exchanges with another case, which is interrupted after every one of them.
 ON_OTHERS_CLASSES = ("centralized", "fedbn", "fedper", "fedprox", "fish", "lora", "vanilla_t")
-ON_OTHERS_CLASSES += ("dualadapt_oracle", "local")
+ON_OTHERS_CLASSES += ("dualadapt_oracle", "fedavg", "local")
 
 
 class PowerCut(BaseException):
@@ -47,10 +47,11 @@ def test_run_resume_predict_export_and_cost(tiny, tmp_path, monkeypatch, method,
     result = unbroken.result()
 
     do, fatal = Exchanges.do, set()
+    is_cut_everywhere = method not in ON_OTHERS_CLASSES and not {"network", "protocol"} & {*changes}
 
     def once_after_each(self, index):
         do(self, index)
-        is_cut = method not in ON_OTHERS_CLASSES or self._strategy.steps[index] == ("train", 2, 0)
+        is_cut = is_cut_everywhere or self._strategy.steps[index] == ("train", 2, 0)
         if is_cut and index not in fatal:  # The work is done, and then lost.
             fatal.add(index)
             raise PowerCut

@@ -46,7 +46,7 @@ def example(tmp_path):
 )
 def test_a_loss_is_added_and_at_weight_zero_changes_nothing(tiny, tmp_path, parent, base, network):
     idea = write(tmp_path, f"extends: {parent}\n{WITH_PULL}", SHRINK.format(base=base))
-    options = {"network": network, "select_by": "last"}
+    options = {"network": network, "select_by": "last", "local_epochs": 1}
     plain = tensors(train(tiny, tmp_path / "plain", parent, **options))
     off, on = (train(tiny, tmp_path / str(n), idea, pull=n, **options) for n in (0, 1))
     assert same(tensors(off), plain) and not same(tensors(on), plain)
@@ -72,7 +72,7 @@ def test_the_aggregation_sees_the_round_the_last_model_and_its_state(tiny, tmp_p
             return round.previous | {{"head.bias": round.previous["head.bias"] + total}}
     """
     idea = write(tmp_path, f"extends: {parent.lower()}\nstrategy: idea:Strategy", code)
-    folder = train(tiny, tmp_path / "out", idea, comm=1, select_by="last")
+    folder = train(tiny, tmp_path / "out", idea, comm=1, select_by="last", local_epochs=1)
     first = tensors(folder)["shared/head.bias"]
     last = tensors(resume(folder, comm=3))["shared/head.bias"]
     np.testing.assert_allclose(last - first, 3 + 6, atol=1e-5)
@@ -184,7 +184,7 @@ def test_a_clients_memory_lasts_beside_its_trunk_and_a_term_of_a_known_name_adds
     """
     idea, options = (
         write(tmp_path, "extends: scope\nclient: idea:Client", code),
-        {"lr_policy": "constant"},
+        {"lr_policy": "constant", "local_epochs": 1},
     )
     folder = resume(train(tiny, tmp_path / "out", idea, comm=2, **options), comm=3)
     losses = [event["cross_entropy"] for event in folder.events() if event["event"] == "train"]
@@ -265,7 +265,7 @@ def test_a_mistake_in_the_code_is_named(tiny, tmp_path, body, message):
     code = f"from scope_flwr.{package} import {base}\n\nclass Mine({base}):\n    {body}"
     idea = write(tmp_path, f"extends: scope\n{role}: idea:Mine", code)
     with pytest.raises((ScopeError, ValueError)):
-        train(tiny, tmp_path / "out", idea, comm=1)
+        train(tiny, tmp_path / "out", idea, comm=1, local_epochs=1, head_init="random")
     assert re.search(message, RunFolder(tmp_path / "out").error())
 
 

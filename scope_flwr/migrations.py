@@ -94,8 +94,11 @@ STORED_ONLY = frozenset({"backbone_reading", "data_reading", "label_checks", "pi
 
 
 def as_stored(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Add the settings that did not yet exist when `values` were stored, as they then acted."""
-    return ADDED_SETTINGS | dict(values)
+    """Stored settings in today's keys. Those that did not yet exist are added as they acted."""
+    values = ADDED_SETTINGS | dict(values)
+    if ":" in str(values.get("agg_strategy")):  # A user's rule, which took ELMA's place.
+        values |= {"aggregator": values["agg_strategy"], "agg_strategy": "fedavg"}
+    return values
 
 
 def given_settings(given: Mapping[str, Any], shared_keys: Collection[str]) -> dict[str, Any]:

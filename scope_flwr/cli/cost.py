@@ -9,6 +9,7 @@ from scope_flwr.cli.common import SettingArguments
 from scope_flwr.config import load_settings, read_arguments
 from scope_flwr.config.extensions import code_named_by
 from scope_flwr.errors import ScopeError
+from scope_flwr.migrations import as_stored
 from scope_flwr.protocol.message import Need
 
 
@@ -65,7 +66,7 @@ def cost(arguments: SettingArguments = None) -> None:
 def _refuse_stored_code(arguments: list[str]) -> None:
     """A run's folder may be a stranger's, so only the user's own words can name code to run."""
     stored = [word for word in arguments if Path(word).name == "settings.yaml"]
-    from_run = read_arguments(stored)
+    from_run = as_stored(read_arguments(stored))
     from_user = read_arguments([word for word in arguments if word not in stored])
     if named := [
         f"{key}={from_run[key]}" for key in code_named_by(from_run) if key not in from_user

@@ -130,11 +130,6 @@ class Settings(
         has_users = bool(self.adaptation) and self.protocol == "unseen"
         return self.blends or self.corrects or self.centres or has_users
 
-    @property
-    def averages_uploads(self) -> bool:
-        """Whether nothing needs each site's own upload of a round."""
-        return not self.has_own_rule and self.ttablend_target != "both"
-
     def round_steps(self, images: int, classes: int) -> int:
         """The batches of a round, at a site with that many training images."""
         if self.plans_steps:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -66,7 +66,7 @@ class JobMaker:
         self._study, self._catalog, self._held = study, catalog, held
         self.warnings: dict[str, None] = {}
         self._dataset = functools.cache(self._open_dataset)
-        self._backbone = functools.cache(_backbone)
+        self._backbones: dict[Hashable, tuple[Any, list[Any]]] = {}
         self._overlapping = functools.cache(_overlapping)
         for row in study.rows:
             check_method(row.settings)
@@ -74,8 +74,7 @@ class JobMaker:
 
     def __call__(self, row: int, settings: Settings) -> Job:
         """The job for these settings, in the table's row at place `row`."""
-        named = (settings.network, settings.model, settings.image_size, settings.pretrained)
-        sizes, weights = self._backbone(*named, _facts(settings))
+        sizes, weights = self._backbone(settings)
         if sizes:
             Layout.of(settings, sizes[0], sizes[1], len(self._catalog.classes))
             used_tower(settings, sizes[2])
@@ -103,6 +102,16 @@ class JobMaker:
             for index, row in enumerate(study.rows)
         ]
 
+    def _backbone(self, settings: Settings) -> tuple[Any, list[Any]]:
+        """Its width, depth and text tower if it is frozen, and what identifies its weights."""
+        from scope_flwr.models.opening import backbone_key, open_backbone  # It imports torch.
+
+        if (key := backbone_key(settings)) not in self._backbones:
+            opened = open_backbone(settings)
+            sizes = (opened.width, opened.depth, opened.text) if settings.network == VIT else None
+            self._backbones[key] = sizes, [opened.fingerprint, opened.mean, opened.std]
+        return self._backbones[key]
+
     def _open_dataset(
         self, reading: tuple[Any, ...], domain: str | None, sources: str | None
     ) -> Dataset:
@@ -112,20 +121,6 @@ class JobMaker:
         opened = self._held.enter_context(dataset_of(settings, self._catalog))
         self.warnings.update(dict.fromkeys(problem.message for problem in opened.catalog.problems))
         return opened
-
-
-def _facts(settings: Settings) -> Any:
-    from scope_flwr.models.backbones.facts import Facts
-
-    return Facts.of(settings)
-
-
-def _backbone(network: str, model: str, size: int, pretrained: bool, facts: Any) -> tuple[Any, ...]:
-    from scope_flwr.models.encoders import open_backbone
-
-    opened = open_backbone(network, model, size, pretrained, facts)
-    sizes = (opened.width, opened.depth, opened.text) if network == VIT else None
-    return sizes, [opened.fingerprint, opened.mean, opened.std]
 
 
 def _overlapping(opened: Dataset) -> set[str]:

@@ -13,6 +13,7 @@ from scope_flwr.experiments.extras import lacking
 from scope_flwr.experiments.results import kept_round_0
 from scope_flwr.files import check_version, read_mapping
 from scope_flwr.metrics.scores import NAMES
+from scope_flwr.migrations import as_stored
 from scope_flwr.report.run import StoredRun, read_run
 from scope_flwr.report.words import without_paths
 
@@ -121,7 +122,7 @@ def _add_marks(summary: dict[str, Any], rows: list[StoredRow]) -> None:
         row.summary.update(lacks=[], round_0_kept=counts, unadapted=None)
         if first := next((run for _, run in runs), None):
             # Telling what a row could have had would run the code that a stranger's folder names.
-            if code_named_by(first.settings):
+            if code_named_by(as_stored(first.settings)):
                 continue
             with suppress(ScopeError):  # Its method may no longer be installed.
                 settings = stored_settings(first.settings, first.folder.traits())

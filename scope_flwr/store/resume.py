@@ -105,10 +105,14 @@ def _whole_settings(folder: RunFolder) -> dict[str, Any]:
 
 def _with_moved_code(stored: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """`changes` may say where a method's or a component's file is now. Its name stays the same."""
+
+    def short(reference: Any) -> str:  # Both `rules:median` and `FOLDER/rules.py:median` give one.
+        return Path(str(reference)).name.replace(".py:", ":")
+
     moved = {
         stored[key]: str(changes[key])
         for key in code_named_by(stored)
-        if key in changes and Path(str(changes[key])).name == Path(stored[key]).name
+        if key in changes and short(changes[key]) == short(stored[key])
     }
     return stored | {key: moved.get(stored[key], stored[key]) for key in code_named_by(stored)}
 

@@ -3,7 +3,6 @@ import json
 import shutil
 from contextlib import ExitStack
 
-import numpy as np
 import pytest
 from PIL import Image
 from typer.testing import CliRunner
@@ -19,17 +18,11 @@ from scope_flwr.experiments.study import load_study
 from scope_flwr.experiments.summary import summarise
 from scope_flwr.experiments.tables import cells, write_tables
 from scope_flwr.federation.plan import catalog_of
-from scope_flwr.strategies.custom_rule import apply_rule
 from tests.helpers import arguments, command, write_tiny_vit
 
 RULES = """
-import numpy as np
-def median(models, counts):
-    return {name: np.median([model[name] for model in models], axis=0) for name in models[0]}
-def broken(models, counts):
+def broken(round):
     raise ValueError("no luck")
-def forgetful(models, counts):
-    return {}
 """
 
 
@@ -160,27 +153,13 @@ def test_selection_rules_and_the_oracles_label(tiny):
     assert "Oracle" in summarise(*planned(tiny, "selection=oracle"))["caption"]
 
 
-def test_a_researchers_rule_is_checked(tmp_path, monkeypatch):
-    (tmp_path / "own_rules.py").write_text(RULES)
-    monkeypatch.syspath_prepend(tmp_path)
-    models = [{"w": np.float32([value])} for value in (1, 9, 2)]
-    assert apply_rule("own_rules:median", models, [1, 1, 1])["w"] == 2
-    for name, message in [
-        ("forgetful", "'w' is missing"),
-        ("broken", "no luck"),
-        ("gone", "imported"),
-    ]:
-        with pytest.raises(ScopeError, match=message):
-            apply_rule(f"own_rules:{name}", models, [1, 1, 1])
-
-
 @pytest.mark.flower
 def test_a_study_on_flower_goes_past_a_failure_resumes_and_reports(tiny, tmp_path, monkeypatch):
     (tmp_path / "rules.py").write_text(RULES)
     (tmp_path / "study.yaml").write_text(
         """variants:
-  median: {agg_strategy: "rules:median"}
-  broken: {agg_strategy: "rules:broken"}
+  median: {aggregator: median}
+  broken: {aggregator: "rules.py:broken"}
   baselines: {method: [frozen, fedavg, centralized]}
 """
     )

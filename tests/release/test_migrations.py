@@ -5,6 +5,9 @@ import pytest
 from scope_flwr import migrations
 from scope_flwr.config import resolve
 from scope_flwr.errors import ScopeError
+from scope_flwr.report import read_run
+from scope_flwr.store.folder import RunFolder
+from scope_flwr.store.resume import resumed_settings
 from tests.helpers import ROOT
 
 
@@ -23,6 +26,16 @@ def test_a_first_model_corrected_only_what_it_blended(version, blend, corrects):
 def test_a_method_that_ignored_centring_goes_on_without_it(reads, centres):
     stored = {"protocol": "unseen", "head_init": "ridge", "site_centring": True}
     assert migrations.settings_to_resume(stored, reads)["site_centring"] is centres
+
+
+def test_a_users_rule_becomes_an_aggregator_whose_file_a_resume_can_name(tmp_path):
+    folder = RunFolder(tmp_path / "run")
+    folder.begin(resolve({}).replace(agg_strategy="old_rules:median"))
+    stored = read_run(folder.path).settings_read  # Nothing can import that module.
+    assert stored["agg_strategy"] == "old_rules:median"
+    (tmp_path / "old_rules.py").write_text("def median(round): ...")
+    settings = resumed_settings(folder, {"aggregator": (rule := f"{tmp_path}/old_rules.py:median")})
+    assert (settings.aggregator, settings.agg_strategy) == (rule, "fedavg")
 
 
 def test_only_a_whole_settings_file_gets_the_earlier_defaults():

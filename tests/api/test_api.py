@@ -14,6 +14,7 @@ from scope_flwr.simulation.run import simulate
 from scope_flwr.store.folder import RunFolder
 from tests.experiments.test_study import planned
 from tests.helpers import ROOT, same, tensors
+from tests.report.helpers import undrawn  # noqa: F401
 
 
 @pytest.mark.flower

@@ -26,6 +26,7 @@ from scope_flwr.config.arguments import chooses, with_files
 from scope_flwr.experiments.study import expand_choice, load_study
 from scope_flwr.simulation.run import simulate
 from tests.helpers import ROOT, same, tensors
+from tests.report.helpers import undrawn  # noqa: F401
 from tests.tracking.conftest import in_process  # noqa: F401
 
 PAGES = {page.name: page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}

@@ -13,6 +13,7 @@ from scope_flwr.report.write import write_report
 from scope_flwr.simulation.run import simulate
 from scope_flwr.store.folder import RunFolder
 from tests.helpers import arguments, command
+from tests.report.helpers import undrawn  # noqa: F401
 
 # With the first penalty the head learns next to nothing.
 SWEEP = {"method": "frozen", "head_penalty": "100000,0.001", "site_centring": False}

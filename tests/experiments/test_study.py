@@ -19,6 +19,7 @@ from scope_flwr.experiments.summary import summarise
 from scope_flwr.experiments.tables import cells, write_tables
 from scope_flwr.federation.plan import catalog_of
 from tests.helpers import arguments, command, write_tiny_vit
+from tests.report.helpers import undrawn  # noqa: F401
 
 RULES = """
 def broken(round):

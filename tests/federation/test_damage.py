@@ -117,6 +117,9 @@ def test_a_truncated_history_is_named(folder, cut):
         with pytest.raises(ScopeError, match=r"metrics\.jsonl is damaged"):
             attempt(folder.path)
     assert contents(folder) == before
+
+
+def test_a_run_goes_on_without_its_history_and_says_so(folder):
     folder.metrics.unlink()
     assert (
         "figures of the earlier rounds are missing"
@@ -126,7 +129,7 @@ def test_a_truncated_history_is_named(folder, cut):
 
 @pytest.mark.parametrize("lose", [Path.unlink, flip_last_bit])
 def test_resume_rebuilds_a_lost_model_without_the_data(run, tiny, tmp_path, lose):
-    folder = run(dataset=shutil.copytree(tiny["dataset"], tmp_path / "data"))
+    folder = run(comm=1, dataset=shutil.copytree(tiny["dataset"], tmp_path / "data"))
     before = contents(folder)
     shutil.rmtree(tmp_path / "data")
     lose(folder.model)
@@ -137,7 +140,7 @@ def test_resume_rebuilds_a_lost_model_without_the_data(run, tiny, tmp_path, lose
 
 
 def test_a_model_with_released_trunks_is_rebuilt_with_the_sites(run):
-    folder = run(ttablend_target="both", release_private_trunk=True)
+    folder = run(comm=1, ttablend_target="both", release_private_trunk=True)
     before = tensors(folder)
     folder.model.unlink()
     assert same(tensors(resume(folder)), before)

@@ -28,10 +28,11 @@ def story(folder):
     return [(e["event"], e["round"], e.get("loss"), e.get("accuracy")) for e in kept]
 
 
-def test_a_cut_before_any_write_resumes_to_the_same_tensors(run, tmp_path, monkeypatch):
+@pytest.mark.parametrize("stride", [5, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_cut_before_any_write_resumes_to_the_same_tensors(run, tmp_path, monkeypatch, stride):
     options = {"source_domains": "red+blue", "test_every_round": True}
     unbroken, replace = run(**options), Path.replace
-    for fatal in itertools.count(1):  # write 0 is settings.yaml, which makes the folder a run
+    for fatal in itertools.count(1, stride):  # Write 0 is settings.yaml, which makes it a run.
         folder, writes = RunFolder(tmp_path / str(fatal)), itertools.count()
 
         def cut(path, target, folder=folder, writes=writes, fatal=fatal):
@@ -66,11 +67,11 @@ def test_a_straggler_spares_the_rounds_after_its_own(tmp_path):
 
 
 def test_a_finished_run_trains_on_and_keeps_what_it_had(run):
-    options = {"lr_policy": "constant", "private_dropout": 0}
-    folder, longer = run(**options), run(comm=4, **options)
+    options = {"lr_policy": "constant", "private_dropout": 0, "source_domains": "red+blue"}
+    folder, longer = run(**options), run(comm=3, **options)
     before = folder.model.read_bytes()
     assert is_complete(folder, resumed_settings(folder, {}))
-    resume(folder, comm=4)
+    resume(folder, comm=3)
     assert same(tensors(folder), tensors(longer)) and story(folder) == story(longer)
     assert (folder.path / "earlier/comm-2/model.safetensors").read_bytes() == before
     assert len(list(folder.checkpoints.iterdir())) <= 3
@@ -92,7 +93,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(run, finished, tmp_path, m
 
 
 def test_what_may_change_and_what_may_not(run, tiny, tmp_path, monkeypatch):
-    folder = run(comm=1)
+    folder = run(comm=1, source_domains="red+blue")
     for changes, message in [({"lr": 1}, "another lr"), ({"comm": 0}, "only be raised")]:
         with pytest.raises(ScopeError, match=message):
             resumed_settings(folder, changes)

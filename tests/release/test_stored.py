@@ -17,6 +17,7 @@ from scope_flwr.simulation.run import simulate
 from scope_flwr.store.folder import RunFolder
 from tests.deploy.conftest import Sites
 from tests.helpers import FIRST_DEFAULTS, arguments, as_then, resume, tensors
+from tests.report.helpers import undrawn  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("stored")
 

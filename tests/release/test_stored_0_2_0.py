@@ -26,6 +26,7 @@ from tests.deploy.conftest import Sites
 from tests.experiments.test_study import planned
 from tests.helpers import arguments, as_then, resume, same, tensors
 from tests.release.test_stored import assert_same_models, invoke
+from tests.report.helpers import undrawn  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("stored")
 

@@ -11,6 +11,7 @@ from scope_flwr.report import write_report
 from scope_flwr.store.folder import RunFolder
 from scope_flwr.store.model_file import load_model
 from tests.helpers import resume
+from tests.report.helpers import undrawn  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("stored")
 

@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pytest
 import yaml
 
 from scope_flwr.errors import ScopeError
@@ -15,6 +16,16 @@ from scope_flwr.store.held_out_file import HeldOut, save_held_out
 LABELS = np.array([1, 1, 1, 1, 0, 0, 0, 0, 0, 0])
 SCORES = np.array([0.95, 0.85, 0.65, 0.25, 0.75, 0.55, 0.35, 0.15, 0.05, 0.05])
 PROBABILITIES = np.stack([1 - SCORES, SCORES], axis=1).astype(np.float32)
+
+
+@pytest.fixture(autouse=True)
+def undrawn(monkeypatch):
+    """In a module that imports this, a report's figures are made but not rendered.
+
+    Rendering takes most of a report's time, and tests/report/test_run_report.py covers it.
+    """
+    monkeypatch.setattr("scope_flwr.report.write.as_pdf", lambda figure: b"")
+    monkeypatch.setattr("scope_flwr.report.page.as_svg", lambda figure: "")
 
 
 def make_run(

@@ -159,7 +159,8 @@ def _own_settings(component: Any) -> dict[str, Setting]:
                 f"{component.__name__}.{field.name} is a setting, so it needs a default, and must "
                 "be an int, a float, a bool or a str."
             )
-        rules = {"help": ""} | {key: field.metadata[key] for key in _RULES if key in field.metadata}
+        rules: dict[str, Any] = {"help": ""}
+        rules |= {key: field.metadata[key] for key in _RULES if key in field.metadata}
         is_optional = field.default is None
         declared[field.name] = Setting(field.name, kind, is_optional, field.default, **rules)
     return declared

@@ -32,6 +32,7 @@ class Rules:
     doubts_columns: bool = True  # Bookkeeping, checksums and JSON are not taken for labels.
     looks_for_rival_labels: bool = True  # Files that were not read may overrule the folders.
     groups_by_folder: bool = True  # Folders such as `patient042` are groups.
+    restores_zeros: bool = True  # The id 7 may stand for `007.png`.
     joins_rows: bool = True  # An image may have a row for each finding.
     doubts_masks: bool = True  # Several sets, soft edges, instances and colours are noticed.
     doubts_dicom_headers: bool = True  # Doses are no images, and "Anonymous" is no patient.
@@ -43,6 +44,7 @@ _RELEASE_0_2_0 = Rules(
     doubts_columns=False,
     looks_for_rival_labels=False,
     groups_by_folder=False,
+    restores_zeros=False,
     joins_rows=False,
     doubts_masks=False,
 )

@@ -9,11 +9,13 @@ import pytest
 from PIL import Image
 from pycocotools import mask as coco_mask
 
+import scope_flwr
 from scope_flwr.data.cache import Cache
 from scope_flwr.data.dataset import load_dataset
 from scope_flwr.data.renumbering import Renumbering
 from scope_flwr.data.sources import list_images
 from tests.data.helpers import advised, encode, messages, refusal, settled, write
+from tests.helpers import same, tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")
 
@@ -197,11 +199,28 @@ def test_a_faulty_coco_object_is_named(root, cache, shape, sides, cause):
     assert cause in refusal(root, cache, **TASK)
 
 
+@pytest.mark.parametrize("kept", [0, 150])
+def test_a_split_whose_file_is_cut_short_is_not_taken_as_unlabelled(root, cache, kept):
+    for split in ("train", "valid"):
+        file = write_coco(root / split / "_annotations.coco.json", {"0.png": [(1, [TRIANGLE])]})
+    write(file, file.read_text()[:kept])
+    assert f"{file} is not valid JSON" in refusal(root, cache, **TASK)
+
+
 def test_a_missing_image_is_not_taken_from_another_site(root, cache):
     for site in ("east", "west"):
         write_coco(root / site / "a.json", {f"{n}.png": [(1, [TRIANGLE])] for n in range(2)})
     (root / "east/1.png").unlink()
     assert "east/a.json lists the image 1.png, which is missing" in refusal(root, cache, **TASK)
+
+
+def test_a_site_without_annotations_is_unlabelled_and_a_stray_picture_is_left_out(root, cache):
+    write_coco(root / "east/train/a.json", {"0.png": [(1, [TRIANGLE])]})
+    picture(root / "west/train/0.png")
+    picture(root / "figures/0.png")
+    catalog = masks_of(root, cache)[0]
+    assert [(s.domain, bool(s.masks)) for s in catalog.samples] == [("east", True), ("west", False)]
+    assert "figures/0.png" in messages(catalog.problems, "unlisted")
 
 
 def test_the_stated_size_tells_how_a_turned_image_was_annotated(root, cache):
@@ -328,7 +347,8 @@ def test_each_labelmap_names_its_own_colours(root, cache):
         assert catalog.splits() == {site: {"val": 1, "none": 1} for site in ("east", "west")}
         assert all(np.array_equal(mask, truth) for mask in masks.values())
     write(root / "west/SegmentationClass/one.png", encode(200 * BLOB))
-    assert "no class has its values 200" in refusal(root, cache, **TASK)
+    stated = advised(refusal(root, cache, **TASK), "ignore_value")
+    assert np.array_equal(masks_of(root, cache, **stated)[1]["west/JPEGImages/one.jpg"], 255 * BLOB)
 
 
 def test_nnunets_layout_is_read_in_two_dimensions(root, cache):
@@ -408,3 +428,19 @@ def test_a_cell_of_run_lengths_may_be_very_long(root, cache):
     write(root / "a.png", encode(mask))
     write(root / "masks.csv", f"id,encoding\na,{runs_of(mask, 'rows_from_1')}")
     assert np.array_equal(masks_of(root, cache, run_lengths="rows_from_1")[1]["a.png"], mask)
+
+
+def test_an_export_trains_and_scores_as_its_mask_files_do(scenes, run, root, tmp_path):
+    for site in scenes.iterdir():
+        shutil.copytree(site / "images", root / site.name / "images")
+        picture(root / site.name / "test/unlabelled.png")
+        rows = [
+            f"{path.stem},{runs_of(np.asarray(Image.open(path)) > 0, 'rows_from_0')}"
+            for path in sorted(site.glob("masks/*"))
+        ]
+        write(root / site.name / "masks.csv", "\n".join(["id,rle", *rows]))
+    stated = {"run_lengths": "rows_from_0"}
+    drawn, plain = run(dataset=root, comm=1, **TASK, **stated), run(dataset=scenes, comm=1, **TASK)
+    assert same(tensors(drawn), tensors(plain))
+    scores = scope_flwr.evaluate(drawn.path, root / "grey", **stated)["by_image"]
+    assert scores == scope_flwr.evaluate(drawn.path, scenes / "grey")["by_image"]

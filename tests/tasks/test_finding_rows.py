@@ -64,3 +64,11 @@ def test_a_finding_without_a_row_is_a_blank_if_the_rows_have_values(tmp_path, ca
     root = write_table(tmp_path, rows)
     assert findings_of(root, cache) == [[1, 0], [-1, 1], [0, -1]]
     assert findings_of(root, cache, blank_means="absent") == [[1, 0], [0, 1], [0, 0]]
+
+
+def test_ids_that_lost_their_leading_zeros_still_find_their_images(tmp_path, cache):
+    for name in ("007", "010", "10"):
+        write(tmp_path / f"set/images/{name}.png", encode(pixels(name)))
+    root = write(tmp_path / "set/labels.csv", "image_id,label\n7,a\n10,b").parent
+    names = [sample.path.rsplit("/")[-1] for sample in settled(root, cache).samples]
+    assert names == ["007.png", "10.png"]

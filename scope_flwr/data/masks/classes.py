@@ -69,6 +69,11 @@ def pooled(histograms: Iterable[Histogram]) -> Counter[int]:
     return total
 
 
+def ignored_value(options: Form) -> int | None:
+    """Return the value or colour that the setting `ignore_value` names, if it names one."""
+    return None if options.ignore_value in (AUTO, NONE) else _value(options.ignore_value)
+
+
 def named_values(table: Path | None) -> list[int]:
     """Return the values and colours to which a table of classes gives a name."""
     return list(_read_table(table)[1]) if table else []
@@ -88,7 +93,7 @@ def interpret_values(
     """
     total = pooled(histogram for domain in masks.values() for histogram in domain)
     names, numbers = _read_table(table) if table else ({}, {})
-    stated = None if options.ignore_value in (AUTO, NONE) else _value(options.ignore_value)
+    stated = ignored_value(options)
     ignored = {stated} if stated is not None else set()
     if options.ignore_value == AUTO:
         ignored |= {value for value, number in numbers.items() if fold(names[number]) in _VOID}

@@ -10,6 +10,7 @@ from scope_flwr.config.groups.reading import AUTO
 from scope_flwr.data.cache import file_stamp
 from scope_flwr.data.masks.values import described, read_values
 from scope_flwr.data.names import some
+from scope_flwr.data.options import as_setting
 from scope_flwr.tasks.segmentation import IGNORED
 
 MOST_SHAPES = 20_000  # on one image
@@ -68,13 +69,21 @@ class Drawing:
         picture = (self.file, file_stamp(self.file), self.has_colours) if self.legend else None
         return [shapes, self.size, picture, list(self.legend.items()), self.overlap]
 
-    def from_file(self, numbers: Mapping[str, int]) -> np.ndarray:
-        """Read the mask file as uint8 [height, width], with each class's number in `numbers`."""
+    def from_file(self, numbers: Mapping[str, int], ignored: int | None) -> np.ndarray:
+        """Read the mask file as uint8 [height, width], with each class's number in `numbers`.
+
+        `ignored` is the value that the setting `ignore_value` names, if any.
+        """
         values = read_values([self.file], by_colour=self.has_colours)
         held = np.unique(values)
-        if unnamed := [value for value in held.tolist() if value not in self.legend]:
-            raise ValueError(f"no class has its values {some(map(described, unnamed))}")
-        table = np.array([numbers[self.legend[value]] for value in held.tolist()], np.uint8)
+        known = {value: numbers[name] for value, name in self.legend.items()}
+        known |= {} if ignored is None else {ignored: IGNORED}
+        if unnamed := [described(value) for value in held.tolist() if value not in known]:
+            advice = f". To leave it out, give {as_setting('ignore_value', unnamed[0])}"
+            raise ValueError(
+                f"no class has its values {some(unnamed)}{advice * (len(unnamed) == 1)}"
+            )
+        table = np.array([known[value] for value in held.tolist()], np.uint8)
         return table[np.searchsorted(held, values)]
 
     def paint(

@@ -12,7 +12,7 @@ from scope_flwr.data.cache import Cache, entry_key, file_stamp
 from scope_flwr.data.catalog import Catalog, Masks, Problem, Sample, note
 from scope_flwr.data.images.decode import map_sources, size_of
 from scope_flwr.data.images.raw import check_pixel_count
-from scope_flwr.data.masks.classes import numbers_by_name
+from scope_flwr.data.masks.classes import ignored_value, numbers_by_name
 from scope_flwr.data.masks.drawings import APART, DISPUTED, Drawing
 from scope_flwr.data.masks.values import orientation_of, turned
 from scope_flwr.data.names import absolute, some
@@ -42,7 +42,8 @@ class DrawnMasks(Masks):
     used: Sequence[int] = ()
 
     def key(self, samples: Sequence[Sample]) -> list[object]:
-        rules = (_RULES, self.options.mask_overlap, self.options.mask_orientation)
+        options = self.options
+        rules = (_RULES, options.mask_overlap, options.mask_orientation, options.ignore_value)
         images = [
             (str(absolute(s.path)), file_stamp(s.path), s.masks and self.drawings[s.path].key())
             for s in samples
@@ -59,7 +60,8 @@ class DrawnMasks(Masks):
         drawing, size = self.drawings[sample.path], size_of(sample.path)
         check_pixel_count(size[0] * size[1])
         try:
-            picture = drawing.from_file(self.numbers) if drawing.legend else None
+            ignored = ignored_value(self.options)
+            picture = drawing.from_file(self.numbers, ignored) if drawing.legend else None
             stated = drawing.size if picture is None else (picture.shape[1], picture.shape[0])
             turn = self._turn(sample, size, stated)
             if picture is not None:

@@ -4,6 +4,7 @@ import functools
 import os
 import re
 from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -27,6 +28,8 @@ from scope_flwr.data.text import MOST_TABLE_BYTES, read_text
 from scope_flwr.data.walk import walk
 from scope_flwr.errors import ScopeError
 
+_APART = re.compile("anno|label|json|coco|csv|meta", re.IGNORECASE)  # folders without the images
+
 
 @dataclass(frozen=True)
 class Annotated:
@@ -46,8 +49,8 @@ class Export:
     """The images that belong to some annotation files.
 
     Attributes:
-        root: the folder in which they are. For a single annotation file, it is the one beside it
-            or, if that has no images, the one above.
+        root: the folder in which they are. For a single annotation file, it is that file's folder,
+            or the one above a folder such as `annotations`.
         images: the image files in it, without those that are masks by their names.
     """
 
@@ -56,7 +59,7 @@ class Export:
         self.root, files = self.options.data_folder or source.folder, source.listing.images
         if self.options.data_dir or not source.path.is_dir():
             files = walk(self.root).images
-            if not (files or self.options.data_dir):
+            if not (files or self.options.data_dir) and _APART.search(absolute(self.root).name):
                 self.root = absolute(self.root).parent
                 files = walk(self.root).images
         self.pairs = pair_masks(files)
@@ -106,7 +109,7 @@ class Export:
         """Return the images that fit the longest end of a path, which may be another machine's."""
         parts = re.split(r"[/\\]+", text)
         ends = ("/".join(parts[start:]) for start in range(len(parts)))
-        return next(filter(None, map(self.by_name.files, ends)), [])
+        return next(filter(None, map(self.by_name.files, ends)), self.by_name.with_zeros(text))
 
 
 class AnnotationReader(Reader):
@@ -156,9 +159,9 @@ class AnnotationReader(Reader):
             )
         _settle_boxes(drawings, source)
         empty = sum(not (drawing.shapes or drawing.legend) for drawing in drawings)
-        if drawings and empty == len(drawings) and options.unlisted_images == AUTO:
+        if drawings and empty == len(drawings):
             message = f"{some(map(str, files), 3)} outline no object."
-            source.problems.append(Problem("error", UNCLEAR_MASKS, message))
+            source.problems.append(Problem("warning", "one-class", message))
         rest = f" {empty} of them show no object, and are all background." * bool(empty)
         source.problems.append(
             note(f"Read {self.name} for {len(drawings)} images: {some(map(str, files), 3)}.{rest}")
@@ -201,19 +204,28 @@ class AnnotationReader(Reader):
     def _others(self, listed: list[Annotated], export: Export) -> list[Annotated]:
         """Decide on the images that no annotation mentions.
 
-        Those beside annotated images may show nothing, or may be still to do. A split's folder
-        that has no annotation at all is unlabelled, and any other is left out.
+        Those beside annotated images may show nothing, or may be still to do. A split or a
+        site that has no annotation at all is unlabelled, and any other folder is left out.
         """
-        known, beside = {one.image for one in listed}, {one.image.parent: one for one in listed}
-        beside |= {one.image.parent: one for one in listed if one.drawing}
-        annotated = {export.split_of(one.image) for one in beside.values() if one.drawing}
-        annotated |= {one.split for one in listed if one.drawing}
-        sites = {one.domain for one in listed}
+        known = {one.image for one in listed}
+        beside: dict[Path, list[Annotated]] = defaultdict(list)
+        for one in (one for one in listed if one.drawing):
+            beside[one.image.parent].append(one)
+        folders = {image.parent for image in (*export.images, *known)}
+        sites = {one.domain for one in listed}  # This is {""} unless a table gives the domains.
+        domains = domains_of(export.root, folders, is_plain_in_export) if sites == {""} else {}
+        annotated = {
+            (domains.get(folder), split)
+            for folder, (one, *_) in beside.items()
+            for split in (one.split, export.split_of(one.image), "")
+        }
         unlabelled, unclear, strays = [], [], []
         for image in (image for image in export.images if image not in known):
-            if (neighbour := beside.get(image.parent)) and neighbour.drawing:
+            is_new = (domains.get(image.parent), export.split_of(image)) not in annotated
+            is_data = any(map(is_plain_in_export, image.parent.relative_to(export.root).parts))
+            if image.parent in beside:
                 unclear.append(image)
-            elif export.split_of(image) not in {"", *annotated} and len(sites) == 1:
+            elif is_new and is_data and len(sites) == 1:
                 unlabelled.append(Annotated(image, None, domain=min(sites)))
             else:
                 strays.append(image)
@@ -232,7 +244,7 @@ class AnnotationReader(Reader):
             export.problems.append(
                 Problem("warning" if stated == AUTO else "note", "unlisted", message)
             )
-            unlabelled += [_empty_like(beside[i.parent], i, len(sites) > 1) for i in unclear]
+            unlabelled += _empty(unclear, beside)
         else:
             strays += unclear
         if strays:
@@ -270,12 +282,15 @@ def numbered(ids: Mapping[str, int]) -> dict[str, int]:
     return {name: number + shift for name, number in ids.items()}
 
 
-def _empty_like(neighbour: Annotated, image: Path, has_sites: bool) -> Annotated:
-    if has_sites:
-        raise ScopeError(f"{image} has no row, so its domain is unknown. Give it an empty row.")
-    assert neighbour.drawing
-    drawing = Drawing(neighbour.drawing.file, {}, orientation="upright")
-    return replace(neighbour, image=image, drawing=drawing, group="")
+def _empty(images: list[Path], beside: Mapping[Path, list[Annotated]]) -> Iterator[Annotated]:
+    """Give images an empty mask, and the domain and split of the annotated ones in their folder."""
+    places = {folder: {(one.domain, one.split) for one in ones} for folder, ones in beside.items()}
+    for image in images:
+        domains, splits = map(set, zip(*places[image.parent], strict=True))
+        if len(domains) > 1:
+            raise ScopeError(f"{image} has no row, so its domain is unknown. Give it an empty row.")
+        drawing = Drawing(str(image), {}, orientation="upright")
+        yield Annotated(image, drawing, min(splits) if len(splits) == 1 else "", min(domains))
 
 
 def _names_of(file: Path) -> list[str]:

@@ -37,12 +37,7 @@ class CocoFiles(AnnotationReader):
     lists_images = True
 
     def find(self, source: DataSource) -> list[Path]:
-        starts = ((path, peek(path)) for path in files_ending(source, (".json",)))
-        return [
-            path
-            for path, text in starts
-            if text.lstrip().startswith("{") and _LIST.search(text) and _FIELD.search(text)
-        ]
+        return list(filter(_is_coco, files_ending(source, (".json",))))
 
     def annotated(self, files: list[Path], export: Export) -> Iterator[Annotated]:
         for file in files:
@@ -54,6 +49,13 @@ class CocoFiles(AnnotationReader):
                 raise ScopeError(f"{file} lacks the field {error}, which COCO needs.") from None
             except (TypeError, ValueError, AttributeError, OverflowError) as error:
                 raise ScopeError(f"{file} is not laid out as COCO's files are: {error}.") from None
+
+
+def _is_coco(path: Path) -> bool:
+    """Say whether a file is meant as COCO. A damaged one counts, so that it gets reported."""
+    if not (start := peek(path).strip()):
+        return "coco" in path.name.lower() or path.name.startswith("instances_")
+    return not start.startswith("[") and bool(_LIST.search(start) and _FIELD.search(start))
 
 
 def _read(file: Path, whole: dict[str, Any], export: Export) -> Iterator[Annotated]:
@@ -92,6 +94,8 @@ def _read(file: Path, whole: dict[str, Any], export: Export) -> Iterator[Annotat
 def _categories(categories: list[dict[str, Any]], objects: list[dict[str, Any]]) -> dict[int, str]:
     """Return the names by id, without the parent of them all that Roboflow adds as id 0."""
     names = {int(category["id"]): str(category["name"]) for category in categories}
+    if any(category["name"] in (None, "") for category in categories):
+        raise ValueError("a category has no name")
     parents = {category.get("supercategory") for category in categories if int(category["id"])}
     if 0 in names and names[0] in parents and all(int(one["category_id"]) for one in objects):
         del names[0]

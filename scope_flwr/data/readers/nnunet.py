@@ -36,6 +36,7 @@ class NnUnetFolders(AnnotationReader):
         return [file for file in files if (file.parent / "imagesTr").is_dir()]
 
     def annotated(self, files: list[Path], export: Export) -> Iterator[Annotated]:
+        export.root = export.source.folder
         export.images = []  # Other folders hold nnU-Net's masks and predictions.
         for file in files:
             if volumes := [p for p in file.parent.glob("imagesTr/*") if p.name.endswith(_VOLUMES)]:

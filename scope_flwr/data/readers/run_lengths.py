@@ -26,6 +26,7 @@ from scope_flwr.data.readers.base import DataSource
 from scope_flwr.data.tables.columns import Columns
 from scope_flwr.data.tables.finding_cells import NO_VALUE
 from scope_flwr.data.tables.manifest import Manifest
+from scope_flwr.data.tables.roles import candidates
 from scope_flwr.data.tables.table import TextTable, read_tables
 from scope_flwr.data.text import MOST_TABLE_BYTES
 from scope_flwr.data.walk import IMAGE_SUFFIXES, WORKBOOK_SUFFIXES
@@ -56,9 +57,7 @@ class RunLengthTables(AnnotationReader):
 
     def annotated(self, files: list[Path], export: Export) -> Iterator[Annotated]:
         tables = [table for file in files for table in _tables(file, export.options)]
-        manifests = [Manifest(_with_classes(t), export.options, export.by_name) for t in tables]
-        for manifest in manifests:
-            _choose_masks(manifest.columns)
+        manifests = [_manifest(_with_classes(table), export) for table in tables]
         convention = _convention([manifest.columns for manifest in manifests], export)
         domains = domains_of(export.source.folder, (f.parent for f in files), is_plain_in_export)
         for manifest in manifests:
@@ -91,6 +90,16 @@ def _with_classes(table: TextTable) -> TextTable:
         return table
     rows = [[*m.groups(), *row[1:]] for m, row in zip(matches, table.rows, strict=True) if m]
     return replace(table, header=["image", "class", *table.header[1:]], rows=rows)
+
+
+def _manifest(table: TextTable, export: Export) -> Manifest:
+    """Choose the columns of the masks. A column `id` names the images, if no other clearly does."""
+    options = export.options
+    if options.path_column == AUTO and not candidates("path", table.header, options):
+        options = replace(options, path_column="id" if "id" in map(fold, table.header) else AUTO)
+    manifest = Manifest(table, options, export.by_name)
+    _choose_masks(manifest.columns)
+    return manifest
 
 
 def _choose_masks(columns: Columns) -> None:

@@ -1,6 +1,7 @@
 """YOLO's text files of polygons, as Ultralytics, Roboflow, CVAT and Label Studio write them."""
 
 import functools
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -49,12 +50,12 @@ class YoloFiles(AnnotationReader):
         texts = set(files_ending(source, (".txt",)))
         images = source.listing.images if texts else []
         files = [file for image in images for file in _places(image) if file in texts]
-        first = next(filter(None, (peek(file).strip() for file in files)), "")
-        return files if _LINE.match(first) else []
+        filled = itertools.islice(filter(str.strip, map(peek, files)), 20)
+        return files if any(map(_LINE.match, filled)) else []
 
     def annotated(self, files: list[Path], export: Export) -> Iterator[Annotated]:
         source = export.source
-        listing = source.listing if source.path.is_dir() else walk(export.root)
+        listing = source.listing if export.root == source.path else walk(export.root)
         texts = {path for path in listing.tables if path.suffix == ".txt"}
         yamls = [path for path in listing.others if path.suffix.lower() in (".yaml", ".yml")]
         yamls = [p for p in yamls if _NAMES.search(peek(p))] if source.path.is_dir() else files

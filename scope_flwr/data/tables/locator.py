@@ -37,6 +37,10 @@ class ImagesByName:
             if not folders or list(map(_loose, path.parent.parts[-len(folders) :])) == folders
         ]
 
+    def with_zeros(self, written: str) -> list[Path]:
+        """Return the images named by a number with leading zeros, which a spreadsheet has lost."""
+        return self._by_number.get(written, [])
+
     def in_folder(self, written: str) -> list[Path]:
         """Return the images below the folder of this name, if there is exactly one such folder."""
         *above, name = _loose(written).replace("\\", "/").rstrip("/").split("/")
@@ -69,6 +73,13 @@ class ImagesByName:
         return by_name
 
     @functools.cached_property
+    def _by_number(self) -> dict[str, list[Path]]:
+        by_number = defaultdict(list)
+        for path in (path for path in self._images() if path.stem.isdecimal()):
+            by_number[str(int(path.stem))].append(path)
+        return by_number
+
+    @functools.cached_property
     def _by_folder(self) -> dict[str, dict[Path, list[Path]]]:
         by_folder: dict[str, dict[Path, list[Path]]] = defaultdict(lambda: defaultdict(list))
         for path in self._images():
@@ -86,6 +97,7 @@ class Locator:
         data_dir: the setting of that name.
         stems: the images for which bare ids may stand.
         takes_folders: whether a cell may name a folder, and so stand for all its images.
+        restores_zeros: whether the id 7 may stand for `007.png`, if no image is called 7.
 
     Raises:
         ScopeError: if the paths fit no folder, or several equally well.
@@ -98,7 +110,9 @@ class Locator:
         data_dir: Path | None,
         stems: ImagesByName | None = None,
         takes_folders: bool = False,
+        restores_zeros: bool = False,
     ) -> None:
+        self._restores_zeros = restores_zeros
         self._names: dict[Path, dict[str, list[str]]] = {}
         self._stems, self._takes_folders = stems, takes_folders
         self.base = data_dir or table.parent
@@ -121,7 +135,7 @@ class Locator:
                 )
             self._stems = None  # a file that is missing here is not to be taken from elsewhere
             return
-        if not any(self.find_all(text) or (stems and stems.files(text)) for text in probes):
+        if not any(self.find_all(text) or self._named(text) for text in probes):
             raise ScopeError(
                 f"The images that {table} lists, such as {''.join(written[:1])}, are not in or "
                 f"near {self.base}. Set data_dir to the folder that these paths start from."
@@ -131,7 +145,7 @@ class Locator:
         """Return the one file that a cell names, or None."""
         if path := self._find(self.base, written):
             return path
-        named = self._stems.files(written) if self._stems else []
+        named = self._named(written)
         return Path(os.path.normpath(named[0])) if len(named) == 1 else None
 
     def find_all(self, written: str) -> list[Path]:
@@ -142,12 +156,18 @@ class Locator:
 
     def why_missing(self, written: str) -> str:
         """Explain in a sentence why a cell leads to no file."""
-        if len(named := self._stems.files(written) if self._stems else []) > 1:
+        if len(named := self._named(written)) > 1:
             return (
                 f"{written} could be any of {some(map(str, named), 3)}. Write its folder and "
                 "ending, or choose the folder with data_dir."
             )
         return f"{written} is not in {self.base}."
+
+    def _named(self, written: str) -> list[Path]:
+        if not self._stems:
+            return []
+        named = self._stems.files(written)
+        return self._stems.with_zeros(written) if self._restores_zeros and not named else named
 
     def _find(self, base: Path, written: str) -> Path | None:
         text = written.replace("\\", "/")

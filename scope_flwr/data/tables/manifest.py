@@ -49,7 +49,8 @@ class Manifest:
             columns.require_label()
         locator = self.locator(written)
         may_join = self._options.task == MULTILABEL and self._options.rules.joins_rows
-        repeats = may_join and columns.has_targets and len(set(written)) < len(written)
+        distinct = set(map(tuple, table.rows)) if may_join else ()
+        repeats = columns.has_targets and len(set(written)) < len(distinct)
         finding_rows = FindingRows(columns) if repeats else None
         pattern = "" if "path" in columns.used else f", with paths as {self._options.path_column}"
         problems.append(columns.described(f"{table}{pattern}"))
@@ -130,6 +131,7 @@ class Manifest:
                 options.data_folder,
                 self._stems,
                 options.path_column != AUTO,
+                options.rules.restores_zeros,
             )
         except ScopeError as error:
             raise UnclearTable(f"{error} {self.table.listed_columns()}") from None

@@ -11,7 +11,7 @@ from typing import Any
 
 from scope_flwr import wire
 from scope_flwr.algorithms import Arrays
-from scope_flwr.errors import ScopeError
+from scope_flwr.config.protection import no_secure_sum
 from scope_flwr.protocol.message import Phase
 from scope_flwr.protocol.private import TRAIN as PRIVATE_TRAIN
 from scope_flwr.store.model_file import TrainedModel
@@ -121,7 +121,7 @@ class RoundStrategy(SiteStrategy):
         if not (self.settings.secure_aggregation and sites):
             return False
         if reason := self._why_not_summed:
-            raise ScopeError(f"{reason}, and secure_aggregation=true would give only their sum.")
+            raise no_secure_sum(reason)
         stage = self.stage(step)
         trains = stage.exchange.phase is Phase.ROUND
         return trains or self.scores_now(step) or any(stage.uploads(step, sites[0]).values())

@@ -61,7 +61,15 @@ def _why(method: Method, aggregator: str) -> str | None:
 def check_secure_sums(settings: Settings) -> None:
     """Refuse secure aggregation to a method or an aggregator that needs each site's upload."""
     if settings.secure_aggregation and (reason := why_each_upload(settings)):
-        raise ScopeError(f"{reason}, and secure_aggregation=true would give only their sum.")
+        raise no_secure_sum(reason)
+
+
+def no_secure_sum(reason: str) -> ScopeError:
+    """Return the refusal of secure aggregation, for a reason that `why_each_upload` could give."""
+    return ScopeError(
+        f"{reason}, and secure aggregation would give only their sum. Give "
+        "secure_aggregation=false, which each site of a deployment must allow in its own policy."
+    )
 
 
 def is_plain_method(settings: Settings) -> bool:

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from scope_flwr import wire
 from scope_flwr.algorithms.layout import Shapes
 from scope_flwr.config import Settings
+from scope_flwr.config.protection import why_each_upload
 from scope_flwr.protocol.message import Exchange, Need, Phase
-from scope_flwr.strategies.aggregators import needs_each_upload
 
 _PARTS = {"a": "experts", "b": "experts", "bias": "adapter biases"}
 
@@ -45,14 +45,14 @@ class Uploads:
             self.at_end += sum(sizes.values())
         else:
             draws_anchor = settings.agg_strategy == "elma" and not settings.matches_at_sites
-            reads_each = settings.blends or draws_anchor or needs_each_upload(settings.aggregator)
+            reads_each = settings.blends or draws_anchor or why_each_upload(settings)
             for name, size in sizes.items():
                 declared = exchange.reply.parts().get(name.partition("/")[0])
                 if declared and declared.per_image:
                     self.each_image += size // images
                     continue
                 self.each_round[part := _part(name, settings.adapter == "lora")] += size
-                self.needs[part] = Need.EACH if reads_each else declared and declared.need
+                self.needs[part] = Need.EACH if reads_each or not declared else declared.need
 
 
 def _part(name: str, is_lora: bool) -> str:

@@ -70,10 +70,6 @@ class ScopeSettings(Group):
         read_if=lambda s: s.agg_strategy == "elma" and s.elma_at == "server",
     )
 
-    @property
-    def has_own_rule(self) -> bool:
-        return ":" in self.agg_strategy
-
 
 @dataclass(frozen=True)
 class AdaptationSettings(Group):

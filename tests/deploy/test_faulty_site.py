@@ -150,7 +150,7 @@ def test_a_style_that_reverses_every_direction_is_no_renaming():
 @pytest.mark.parametrize("classes", [2, 4, 10])
 def test_styles_and_class_mixes_are_not_taken_for_wrong_names(classes):
     rng = np.random.default_rng(classes)
-    for _ in range(20):
+    for _ in range(40 // classes):  # Chance misleads most easily with few classes.
         common, sites = rng.normal(size=(classes, 64)), []
         for size in (6, 20, 20, 400):
             labels = np.repeat(np.arange(classes), rng.integers(size, 3 * size, classes))

@@ -7,6 +7,7 @@ import argparse
 import http.client
 import itertools
 import json
+import random
 import statistics
 import subprocess
 import sys
@@ -85,15 +86,18 @@ def measure(
             return calls
 
         with ThreadPoolExecutor(callers) as pool:
-            start, memory = time.perf_counter(), []
+            start, memory, idle = time.perf_counter(), [], sum(server.cpu_times()[:2])
             futures = [pool.submit(call_until, start + seconds, n) for n in range(callers)]
             for _ in range(10):
                 time.sleep(seconds / 10)
                 memory.append(round(server.memory_info().rss / 1e6))
             times, failed, differing = zip(*(c for f in futures for c in f.result()), strict=True)
             served = (len(times) - sum(failed)) / (time.perf_counter() - start)
+            server_cpu = (sum(server.cpu_times()[:2]) - idle) / len(times)
 
+    cpu_start = time.process_time()
     direct = 2 * len(paths) / (before + _timed(predictor.predict, paths)[0])
+    direct_cpu = (time.process_time() - cpu_start) / len(paths)
     return {
         "model_pass_ms": round(1000 * own_pass, 1),
         "lone_request_ms": round(1000 * request, 1),
@@ -108,6 +112,9 @@ def measure(
         "served_per_second": round(served, 1),
         "predict_per_second": round(direct, 1),
         "served_over_predict": round(served / direct, 3),
+        # Unlike the rates, these two hardly depend on what else the machine is doing.
+        "server_cpu_ms_per_image": round(1000 * server_cpu, 1),
+        "predict_cpu_ms_per_image": round(1000 * direct_cpu, 1),
         "server_megabytes_at_each_tenth": memory,
     }
 
@@ -125,7 +132,7 @@ def main() -> None:
     paths = sorted(p for p in given.images.rglob("*") if p.suffix in (".jpg", ".jpeg", ".png"))
     if not paths:
         parser.error(f"{given.images} holds no JPEG or PNG files")
-    paths = paths[: given.most_images]
+    paths = random.Random(0).sample(paths, min(len(paths), given.most_images))
     figures = measure(given.site, paths, given.seconds, given.callers, given.device)
     print(json.dumps(figures, indent=2))
 

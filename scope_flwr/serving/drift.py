@@ -32,12 +32,12 @@ class DriftPoint(BaseModel):
 class Drift(BaseModel):
     """What the most recent images show. The verdicts are null while there is no way to tell."""
 
-    images: int = Field(0, description=f"How many recent images count, at most {WINDOW}.")
+    images: int = Field(default=0, description=f"How many recent images count, at most {WINDOW}.")
     images_changed: bool | None = None
     mix_changed: bool | None = None
-    score: float | None = Field(None, description="The images have changed from 1 upwards.")
+    score: float | None = Field(default=None, description="The images have changed from 1 upwards.")
     summary: str = "No images have been answered yet."
-    answers: dict[str, int] = Field({}, description="How many of them got each class.")
+    answers: dict[str, int] = Field(default={}, description="How many of them got each class.")
     unsure: int = 0
     unfamiliar: int = 0
     history: list[DriftPoint] = []

@@ -64,6 +64,9 @@ def test_by_keyboard_alone_label_update_reload_and_go_back(page, site):
         press(page, "u", "u")
         assert stored(page, site)[:4] == ["down", "", "", ""]
 
+        for keys, classes in ((["Enter", "Enter"], 4), (["Tab", "Enter"], 3)):  # Add, and remove.
+            press(page, "/", *"slip", *keys)
+            expect(page.locator("#classes button")).to_have_count(classes)
         press(page, "ArrowLeft", "Delete", "/")
         page.keyboard.type(MARKUP)
         press(page, "Enter", "Enter", "4")
@@ -136,3 +139,18 @@ def test_on_a_tablet_sign_in_label_findings_and_try_an_image(page, findings_site
         assert page.locator(".answer img").evaluate("image => image.naturalWidth") > 0
         page.get_by_role("link", name="Drift").tap()
         expect(page.locator("#drift-counts")).to_contain_text("None yet")
+
+
+def test_a_run_says_how_to_get_the_rest_and_masks_show_their_overlay(page, finished, mask_site):
+    image = {"name": "a.png", "mimeType": "image/png", "buffer": images(1)[0]}
+    for folder, answer, instead in [
+        (finished.path, "Confidence", "not yet your site's own"),
+        (mask_site, "Share of the image", "nothing to label"),
+    ]:
+        with listening(make_app(folder)) as port:
+            page.goto(f"http://127.0.0.1:{port}")
+            expect(page.locator("#drop")).to_be_visible()
+            page.set_input_files("#files", image)
+            expect(page.locator(".answer")).to_contain_text(answer)
+            page.keyboard.press("l")
+            expect(page.get_by_text(instead)).to_be_visible()

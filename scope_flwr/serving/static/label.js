@@ -60,6 +60,8 @@ function classes() {
 const typed = () => $("class-name").value.trim();
 const matching = () => classes().filter((name) => name.toLowerCase().includes(typed().toLowerCase()));
 const spelledAsTyped = () => classes().find((name) => name.toLowerCase() === typed().toLowerCase());
+const isUnused = (name) =>
+  Boolean(name) && !site.classes.includes(name) && !site.entries.some((entry) => namesIn(entry.label).includes(name));
 
 /** The classes to show as pressed: the label's, or findings that are ticked but not yet saved. */
 const ticked = () => kept.get("drafts", {})[currentId] ?? namesIn(current().label);
@@ -148,7 +150,8 @@ function draw() {
   $("confirm").replaceChildren(el("kbd", {}, "Enter"), pressed.length ? "Save these findings" : "Save as no finding");
   $("cant-tell").ariaPressed = String(entry.label === CANT_TELL);
   $("clear").ariaDisabled = String(!entry.label);
-  $("add-class").disabled = !typed() || Boolean(spelledAsTyped());
+  $("add-class").textContent = isUnused(spelledAsTyped()) ? "Remove" : "Add";
+  $("add-class").disabled = !typed() || (Boolean(spelledAsTyped()) && !isUnused(spelledAsTyped()));
   const last = kept.get("history", []).at(-1);
   $("undo").ariaDisabled = String(!last);
   $("last").textContent = last ? `Last: image ${last.place}, ${last.label ? inWords(last.label) : "cleared"}` : "";
@@ -249,12 +252,13 @@ function step(by) {
   open(all[all.indexOf(current()) + by]);
 }
 
-function addClass() {
+function addOrRemoveClass() {
   const name = typed();
   if (name === CANT_TELL || name.includes("|") || (hasFindings() && name.toLowerCase() === NO_FINDING)) {
     return report(new Error(`A class cannot be called “${name}”. Choose another name, without “|”.`));
   }
-  kept.set("added", [...kept.get("added", []), name]);
+  const [added, known] = [kept.get("added", []), spelledAsTyped()];
+  kept.set("added", known ? added.filter((other) => other !== known) : [...added, name]);
   leaveSearch();
 }
 
@@ -300,7 +304,7 @@ $("cant-tell").onclick = (event) => event.detail < 2 && give(CANT_TELL);
 $("confirm").onclick = (event) => event.detail < 2 && confirmFindings();
 $("clear").onclick = () => give("");
 $("undo").onclick = undo;
-$("add-class").onclick = addClass;
+$("add-class").onclick = addOrRemoveClass;
 $("class-name").oninput = draw;
 $("class-name").onkeydown = (event) => {
   if (event.key === "Escape") leaveSearch();

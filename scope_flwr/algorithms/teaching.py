@@ -14,7 +14,8 @@ from scope_flwr.algorithms.ridge import LOGIT_SCALE
 # A class's unlabelled images together weigh as much as this many of its labels.
 POOL_LABELS = 5
 PENALTY = 0.01  # on the change, where all images together weigh 1
-BORNE_OUT = (0.25, 0.5)  # right answers over those expected, from no trust to full trust
+CONFIDENT = 0.9
+BORNE_OUT = (0.25, 0.4)  # the share of confident answers that are right, from no trust to full
 PASSES = 2  # each fits the answers of the one before, which spreads the labels to similar images
 STAND_INS = 10  # the weight of the made-up images that protect a class, in real classes
 NEW_CLASS_PASSES = 10  # a new class must first win its images from the classes that held them
@@ -74,7 +75,7 @@ def _with_classes(
     if (exposed := _exposure(probabilities, labels)).any():
         penalty += STAND_INS / classes * _stand_in_moments(head, inputs, exposed)
     # Where the labels refute the model's answers, those must not outvote them.
-    trust = _trust(probabilities, rows, labels)
+    trust = _trust(probabilities[rows], labels)
     start, trusted = start * trust.mean(), trust[probabilities.argmax(axis=1)]
     trusted[rows] = 1
     for _ in range(PASSES if classes == known else NEW_CLASS_PASSES):
@@ -88,12 +89,14 @@ def _with_classes(
     return head * LOGIT_SCALE * power_for(answers, probabilities.max(axis=1).mean())
 
 
-def _trust(probabilities: np.ndarray, rows: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Say for each class, from 0 to 1, how far the labels bear out the answers that name it."""
-    named, classes = probabilities[rows].argmax(axis=1), probabilities.shape[1]
-    right = np.bincount(named, named == labels, classes)
-    expected = np.bincount(named, probabilities[rows].max(axis=1), classes)
-    return np.interp((right + 1) / (expected + 1), BORNE_OUT, (0.02, 1))
+def _trust(probabilities: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Say for each class, from about 0 to 1, how far labels bear out its confident answers."""
+    is_confident, classes = probabilities.max(axis=1) >= CONFIDENT, probabilities.shape[1]
+    named = probabilities.argmax(axis=1)[is_confident]
+    right = np.bincount(named, named == labels[is_confident], classes)
+    # The added answer keeps one wrong label from overturning a class.
+    shares = (right + 1) / (np.bincount(named, minlength=classes) + 1)
+    return np.interp(shares, BORNE_OUT, (0.02, 1))
 
 
 def _exposure(probabilities: np.ndarray, labels: np.ndarray) -> np.ndarray:

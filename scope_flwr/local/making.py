@@ -162,4 +162,4 @@ def _evaluation(received: Predictor, catalog: Catalog, answers: Answers) -> Eval
     if received.task != CLASSIFICATION or all(sample.label < 0 for sample in catalog.samples):
         return None
     scored = Scoring(catalog, received.classes, received.threshold).of(answers, catalog.samples)
-    return scored and Evaluation("", received.classes, scored, received.positive)
+    return Evaluation("", received.classes, scored, received.positive) if scored else None

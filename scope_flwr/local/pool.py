@@ -89,7 +89,7 @@ class Pool:
 def units_of(images: list[PoolImage]) -> np.ndarray:
     """A number for each image, shared by the images of one patient and by copies."""
     numbers: dict[tuple[str, str], int] = {}
-    units = []
+    units: list[int] = []
     for image in images:
         keys = [("pixels", image.digest), *([("group", image.group)] if image.group else [])]
         unit = next((numbers[key] for key in keys if key in numbers), len(units))

@@ -284,7 +284,7 @@ class Site:
         ]
         by_pixels = {image.digest: number for number, image in enumerate(grown.images)}
         model, size = self.model.model, self.model.model.settings.image_size
-        joining, features = [], [grown.features[:0]]
+        joining, features, first = list[PoolImage](), [grown.features[:0]], np.zeros(1, int)
         for place, sample, pixels in zip(
             outside, samples, read_images(samples, size, self._intensity), strict=True
         ):
@@ -293,7 +293,7 @@ class Site:
             if (image := PoolImage.of(sample, pixels)).digest not in by_pixels:
                 by_pixels[image.digest] = len(grown.images) + len(joining)
                 joining.append(image)
-                features.append(model.features(Images(pixels[None], *[np.zeros(1, int)] * 2)))
+                features.append(model.features(Images(pixels[None], first, first)))
             numbers[place] = by_pixels[image.digest]
         return grown.with_images(joining, np.concatenate(features)), [n or 0 for n in numbers]
 

@@ -153,13 +153,22 @@ def _agree(members: dict[str, Member], settings: Settings, roster: Roster) -> di
 
 
 def _check_numbers(members: dict[str, Member]) -> None:
-    """A mask's class is its number, so all sites must have one name for each."""
+    """A mask's class is its number, so all sites must have one name for each, and no more."""
     first: dict[str, tuple[str, str]] = {}
     for site, name in ((site, name) for site, member in members.items() for name in member.classes):
         if not (number := name.partition(" ")[0]).isdecimal():
             raise ScopeError(f"{site} names a mask's class '{name}', without its number.")
         if fold((other := first.setdefault(number, (site, name)))[1]) != fold(name):
-            raise ScopeError(
-                f"{other[0]} has the class '{other[1]}', and {site} '{name}'. Give all sites the "
-                "same mask_classes table."
-            )
+            raise _clash(other, (site, name))
+    by_word: dict[str, tuple[str, str]] = {}
+    for site, name in first.values():
+        word = fold(name.partition(" ")[2])
+        if word and (other := by_word.setdefault(word, (site, name)))[0] != site:
+            raise _clash(other, (site, name))
+
+
+def _clash(first: tuple[str, str], second: tuple[str, str]) -> ScopeError:
+    return ScopeError(
+        f"{first[0]} has the class '{first[1]}', and {second[0]} '{second[1]}'. Give all sites the "
+        "same mask_classes table."
+    )

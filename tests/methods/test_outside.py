@@ -298,9 +298,7 @@ def test_a_deployed_site_never_loads_a_file_that_a_run_names(sites, tmp_path, ke
     with pytest.raises(ScopeError, match="only what it has installed"):
         sites.train(**{key: idea})
     sites.tamper = lambda _, ins: rewritten(ins, **{key: idea})
-    with pytest.raises(
-        ScopeError, match=r"At a, b, c: It refuses the settings.*only what it has inst"
-    ):
+    with pytest.raises(ScopeError, match=r"At a, b, c: It runs only what it has installed"):
         sites.train()
     sites.tamper = lambda _, ins: rewritten(ins, **{key: "compact"})
     with pytest.raises(

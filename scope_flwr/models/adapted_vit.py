@@ -1,6 +1,7 @@
 """A frozen ViT with adapters swapped into its own blocks."""
 
 import copy
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -213,11 +214,20 @@ class AdaptedViT(FrozenEncoder):
 
 def frozen_encoder(backbone: Backbone, layout: Layout, values: Arrays) -> FrozenEncoder:
     """Return an encoder that shares the backbone's weights, and leaves the backbone as it is."""
+    if isinstance(backbone, ViTBackbone):
+        return AdaptedViT(dataclasses.replace(backbone, module=_twin(backbone.vit)), layout, values)
     weights = itertools.chain(backbone.module.parameters(), backbone.module.buffers())
-    twin = copy.deepcopy(backbone, {id(one): one for one in weights})
-    if isinstance(twin, ViTBackbone):
-        return AdaptedViT(twin, layout, values)
-    return FrozenEncoder(twin, layout)
+    return FrozenEncoder(copy.deepcopy(backbone, {id(one): one for one in weights}), layout)
+
+
+def _twin(module: nn.Module) -> nn.Module:
+    """Copy a tree of timm's modules but not its tensors, in a fraction of deepcopy's time."""
+    twin = copy.copy(module)
+    # The dictionaries and sets hold its children, parameters, buffers and hooks.
+    vars(twin).update({k: v.copy() for k, v in vars(module).items() if isinstance(v, dict | set)})
+    for name, child in module._modules.items():
+        twin._modules[name] = None if child is None else _twin(child)
+    return twin
 
 
 def _call(run: Callable[[Any, Tensor], Tensor], block: Any, tokens: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ from scope_flwr.models.backbones import (
     transformers_format,
 )
 from scope_flwr.models.backbones.checkpoints import Stored, find_vit
-from scope_flwr.models.backbones.facts import Facts, Findings
+from scope_flwr.models.backbones.facts import Facts, LoadNotes
 from scope_flwr.models.backbones.image_size import size_warning
 from scope_flwr.models.backbones.kinds import Backbone, ViTBackbone
 from scope_flwr.models.backbones.normalisation import NAMED, normalisation
@@ -47,13 +47,13 @@ def load_backbone(model: str, image_size: int, facts: Facts = NO_FACTS) -> Backb
     A fact that changes the features must be in its files or in `facts`. A ScopeError names all
     that are in neither.
     """
-    files, findings = find_weights(model), Findings(facts)
+    files, notes = find_weights(model), LoadNotes(facts)
     try:
-        backbone = _vit_or_pooled(files, image_size, findings)
-        findings.require_stated()
+        backbone = _vit_or_pooled(files, image_size, notes)
+        notes.require_stated()
     except ScopeError as error:
         raise ScopeError(f"model={model} cannot be used. {error}") from None
-    for message in findings.messages():
+    for message in notes.messages():
         log.warning("Warning: model=%s. %s", model, message)
     return backbone
 
@@ -73,18 +73,18 @@ def random_backbone(
 
 
 def _random_vit(files: WeightFiles, image_size: int | None, facts: Facts) -> Backbone:
-    findings, stored = Findings(facts), None
+    notes, stored = LoadNotes(facts), None
     if files.weights:
-        files, stored = _opened(files, findings)
+        files, stored = _opened(files, notes)
     else:
         files = _with_architecture(files, facts)
     config = files.config
     state = _timm_named(stored, config)[0] if stored else {}
     if image_size is None:
-        image_size = 2 * building.empty_vit(config, state, 224, findings).patch_embed.patch_size[0]
+        image_size = 2 * building.empty_vit(config, state, 224, notes).patch_embed.patch_size[0]
     if stored:
-        return dataclasses.replace(_load(files, stored, image_size, findings), text=None)
-    vit = building.empty_vit(config, state, image_size, findings)
+        return dataclasses.replace(_load(files, stored, image_size, notes), text=None)
+    vit = building.empty_vit(config, state, image_size, notes)
     if (width := _projected_width(config)) and facts.projection is not False:
         vit.head = nn.Linear(vit.embed_dim, width)
     if timm_format.is_eva(config):
@@ -95,31 +95,31 @@ def _random_vit(files: WeightFiles, image_size: int | None, facts: Facts) -> Bac
     return ViTBackbone.of(vit.requires_grad_(False).eval(), NAMED["half"], "random")
 
 
-def _vit_or_pooled(files: WeightFiles, image_size: int, findings: Findings) -> Backbone:
+def _vit_or_pooled(files: WeightFiles, image_size: int, notes: LoadNotes) -> Backbone:
     """Any of timm's models that is not a plain ViT is used for its pooled features."""
-    named = _with_architecture(files, findings.facts)
+    named = _with_architecture(files, notes.facts)
     name = str(named.config.get("architecture", ""))
     if not timm.is_model(name):
-        return _load(*_opened(files, findings), image_size, findings)
+        return _load(*_opened(files, notes), image_size, notes)
     if timm_format.may_be_plain(name):
         with contextlib.suppress(building.NotPlainError):
-            return _load(*_opened(files, findings), image_size, findings)
-    return pooled.load_timm(named, image_size, findings)
+            return _load(*_opened(files, notes), image_size, notes)
+    return pooled.load_timm(named, image_size, notes)
 
 
-def _opened(files: WeightFiles, findings: Findings) -> tuple[WeightFiles, Stored]:
+def _opened(files: WeightFiles, notes: LoadNotes) -> tuple[WeightFiles, Stored]:
     """The tensors, and the files with the one config that is about them."""
-    stored, given = find_vit(files.weights, findings), findings.facts
+    stored, given = find_vit(files.weights, notes), notes.facts
     whole = stored.beside("visual", "visual.trunk") or {}
     if OPEN_CLIP in files.config and not given.guesses and _is_open_clips(stored, files.config):
-        files, findings.facts = open_clip_format.applied(files, given)
+        files, notes.facts = open_clip_format.applied(files, given)
         files = dataclasses.replace(files, is_config_borrowed=False)
     else:
         config = {key: value for key, value in files.config.items() if key != OPEN_CLIP}
         files = dataclasses.replace(files, config=config)
     is_projected = whole.keys() & {"visual.proj", "visual.head.proj.weight"}
-    if is_projected and findings.facts.projection is None and not given.guesses:
-        findings.facts = dataclasses.replace(findings.facts, projection=True)
+    if is_projected and notes.facts.projection is None and not given.guesses:
+        notes.facts = dataclasses.replace(notes.facts, projection=True)
     return _with_architecture(files, given), stored
 
 
@@ -129,20 +129,20 @@ def _is_open_clips(stored: Stored, config: dict[str, Any]) -> bool:
     return is_tower or not config.keys() & {"architecture", "model_type"}
 
 
-def _load(files: WeightFiles, stored: Stored, image_size: int, findings: Findings) -> Backbone:
+def _load(files: WeightFiles, stored: Stored, image_size: int, notes: LoadNotes) -> Backbone:
     config = files.config
     state, hashed = _timm_named(stored, config)
     heads = stored.arguments.get("num_heads")
-    if isinstance(heads, int) and not config and findings.facts.heads is None:
-        findings.facts = dataclasses.replace(findings.facts, heads=heads)
+    if isinstance(heads, int) and not config and notes.facts.heads is None:
+        notes.facts = dataclasses.replace(notes.facts, heads=heads)
     from_transformers = transformers_format.is_transformers_state(stored.state)
     resize_as = transformers_format.kind_of(config) if from_transformers else None
-    vit = building.filled_vit(config, state, image_size, findings, resize_as)
+    vit = building.filled_vit(config, state, image_size, notes, resize_as)
     if warning := size_warning(vit, config, state):
-        findings.warnings.append(warning)
+        notes.warnings.append(warning)
     self_supervised = stored.is_self_supervised or bool(stored.arguments)
-    mean, std = normalisation(files, state, self_supervised, findings)
-    fingerprint = _fingerprint(hashed, vit, findings)
+    mean, std = normalisation(files, state, self_supervised, notes)
+    fingerprint = _fingerprint(hashed, vit, notes)
     text = TextTower(files) if _meets_text(config, stored, vit) else None
     return ViTBackbone.of(vit.requires_grad_(False).eval(), (mean, std), fingerprint, text)
 
@@ -198,14 +198,14 @@ def _floats(state: State) -> State:
     return {name: tensor.detach().float() for name, tensor in state.items()}
 
 
-def _fingerprint(hashed: State, vit: Any, findings: Findings) -> str:
+def _fingerprint(hashed: State, vit: Any, notes: LoadNotes) -> str:
     """A ViT that gives its plain class token has its tensors' hash, as in the first release."""
     state = {name: one for name, one in hashed.items() if not name.startswith(building.HEADS)}
     state |= {k: v for k, v in vit.state_dict().items() if k.startswith(building.HEADS)}
-    stated = {k: getattr(findings.facts, k) for k in ("heads", "activation", "norm_eps")}
-    stated["architecture"] = findings.facts.architecture
+    stated = {k: getattr(notes.facts, k) for k in ("heads", "activation", "norm_eps")}
+    stated["architecture"] = notes.facts.architecture
     stated["pooling"] = vit.global_pool != "token" and vit.global_pool
-    if marks := findings.marks | {key: value for key, value in stated.items() if value}:
+    if marks := notes.marks | {key: value for key, value in stated.items() if value}:
         state[json.dumps(marks, sort_keys=True)] = torch.zeros(0)
     return fingerprint_of(state)
 

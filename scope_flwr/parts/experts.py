@@ -14,7 +14,7 @@ SLICES = 64  # p, the number of Kronecker terms
 
 
 @dataclass(frozen=True)
-class Experts(TrainablePart):
+class ExpertMixture(TrainablePart):
     """Several experts (a, b), a cosine router that weighs them for each token, and a bias.
 
     Attributes:
@@ -54,7 +54,7 @@ class Experts(TrainablePart):
 
 
 @dataclass(frozen=True)
-class LowRankExperts(Experts):
+class LowRankExperts(ExpertMixture):
     """Plain low-rank experts, all of which serve every token in the router's proportions."""
 
     router_width = 16  # The published width would cost more than these experts do.
@@ -71,7 +71,7 @@ class LowRankExperts(Experts):
 
 
 @dataclass(frozen=True)
-class KroneckerExperts(Experts):
+class KroneckerExperts(ExpertMixture):
     """The published experts: sums of Kronecker products, of which each token gets the best.
 
     Attributes:

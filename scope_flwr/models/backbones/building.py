@@ -13,7 +13,7 @@ from torch import nn
 from scope_flwr.errors import ScopeError
 from scope_flwr.models.backbones import State, rotary, shapes, timm_format, transformers_format
 from scope_flwr.models.backbones.checkpoints import contents
-from scope_flwr.models.backbones.facts import Findings
+from scope_flwr.models.backbones.facts import LoadNotes
 from scope_flwr.models.backbones.image_size import check_multiple
 from scope_flwr.models.weight_files import OPEN_CLIP
 
@@ -31,7 +31,7 @@ class _Misfit(ScopeError):
 
 
 def filled_vit(
-    config: dict[str, Any], state: State, image_size: int, findings: Findings, resize_as: str | None
+    config: dict[str, Any], state: State, image_size: int, notes: LoadNotes, resize_as: str | None
 ) -> Any:
     """Build the ViT and load `state` into it, with its positions resized to `image_size`.
 
@@ -39,17 +39,17 @@ def filled_vit(
     """
 
     def attempt(changes: dict[str, Any]) -> Any:
-        vit = empty_vit(config, state, image_size, findings, changes)
-        return _fill(vit, config, state, findings, resize_as)
+        vit = empty_vit(config, state, image_size, notes, changes)
+        return _fill(vit, config, state, notes, resize_as)
 
     try:
         return attempt({})
     except _Misfit:
         plain = "architecture" in config and not timm_format.is_eva(config)
-        if not (plain and (changes := _corrections(config, state, findings))):
+        if not (plain and (changes := _corrections(config, state, notes))):
             raise
     vit = attempt(changes)
-    findings.warnings.append(
+    notes.warnings.append(
         f"Its weights are not those of a usual {config['architecture']}, so its layers are taken "
         "from their shapes."
     )
@@ -60,22 +60,22 @@ def empty_vit(
     config: dict[str, Any],
     state: State,
     image_size: int,
-    findings: Findings,
+    notes: LoadNotes,
     changes: dict[str, Any] | None = None,
 ) -> Any:
     """Build the ViT without values, on torch's meta device unless it has tables to compute."""
-    facts = findings.facts
+    facts = notes.facts
     build: Any = VisionTransformer
     try:
         if name := config.get("architecture"):
             timm_format.check_name(name)
             if not timm_format.may_be_plain(name):
                 raise NotPlainError(f"{name} is not one of timm's plain ViTs.")
-            build, arguments = functools.partial(timm.create_model, name), _timm(config, findings)
+            build, arguments = functools.partial(timm.create_model, name), _timm(config, notes)
         elif "model_type" in config:
             arguments = transformers_format.arguments(config)
         else:
-            arguments = _bare(state, findings)
+            arguments = _bare(state, notes)
     except KeyError as error:
         listing = f" {contents(state)}" if state else ""
         raise ScopeError(
@@ -95,53 +95,51 @@ def empty_vit(
     for module in vit.modules():
         if facts.norm_eps and hasattr(module, "eps"):
             module.eps = facts.norm_eps
-    _choose_pooling(vit, config, state, findings)
+    _choose_pooling(vit, config, state, notes)
     return vit
 
 
-def _timm(config: dict[str, Any], findings: Findings) -> dict[str, Any]:
+def _timm(config: dict[str, Any], notes: LoadNotes) -> dict[str, Any]:
     arguments = timm_format.model_arguments(config)
-    hinted = not findings.facts.as_first_release and "act_layer" not in arguments
+    hinted = not notes.facts.as_first_release and "act_layer" not in arguments
     if hinted and timm_format.needs_quick_gelu(config):
-        arguments["act_layer"] = findings.marks["activation"] = "quick_gelu"
+        arguments["act_layer"] = notes.marks["activation"] = "quick_gelu"
     return arguments
 
 
-def _bare(state: State, findings: Findings) -> dict[str, Any]:
+def _bare(state: State, notes: LoadNotes) -> dict[str, Any]:
     """With no config, all that the shapes do not give is assumed."""
     if any("rope" in name or name.endswith("q_bias") for name in state):
         raise KeyError("config.json")
     options = shapes.arguments(state)
-    width, facts = options["embed_dim"], findings.facts
+    width, facts = options["embed_dim"], notes.facts
     heads = first = max(width // 64, 1)
     if not facts.as_first_release and (heads := shapes.usual_heads(width)) != first:
-        findings.marks["heads"] = heads
+        notes.marks["heads"] = heads
     if options["global_pool"] == "avg":
-        findings.assume("pooling", "mean")
-    eps = findings.assume("norm_eps", 1e-5 if options["pre_norm"] else 1e-6)
+        notes.assume("pooling", "mean")
+    eps = notes.assume("norm_eps", 1e-5 if options["pre_norm"] else 1e-6)
     return options | {
-        "num_heads": findings.assume("heads", heads),
-        "act_layer": findings.assume(
-            "activation", "gelu" if options["mlp_layer"] is Mlp else "silu"
-        ),
+        "num_heads": notes.assume("heads", heads),
+        "act_layer": notes.assume("activation", "gelu" if options["mlp_layer"] is Mlp else "silu"),
         "norm_layer": functools.partial(nn.LayerNorm, eps=eps),
     }
 
 
-def _corrections(config: dict[str, Any], state: State, findings: Findings) -> dict[str, Any]:
+def _corrections(config: dict[str, Any], state: State, notes: LoadNotes) -> dict[str, Any]:
     """Some publishers name the nearest architecture, and leave the rest to their users' code."""
     try:
         options = shapes.arguments(state)
     except (KeyError, ValueError):
         return {}
-    named = empty_vit(config, state, 224, Findings(findings.facts))
+    named = empty_vit(config, state, 224, LoadNotes(notes.facts))
     if options["embed_dim"] != named.embed_dim:
-        options["num_heads"] = findings.assume("heads", shapes.usual_heads(options["embed_dim"]))
+        options["num_heads"] = notes.assume("heads", shapes.usual_heads(options["embed_dim"]))
     elif options["depth"] < len(named.blocks) and OPEN_CLIP not in config:
         # More likely a damaged file. OpenCLIP's config has no place for the depth of timm's ViT.
         del options["depth"]
     if options["mlp_layer"] is not Mlp and type(named.blocks[0].mlp) is Mlp:
-        options["act_layer"] = findings.assume("activation", "silu")
+        options["act_layer"] = notes.assume("activation", "silu")
     return options
 
 
@@ -156,8 +154,8 @@ def _check_structure(vit: Any) -> None:
         raise NotPlainError("It is not a ViT with standard blocks.")
 
 
-def _choose_pooling(vit: Any, config: dict[str, Any], state: State, findings: Findings) -> None:
-    facts, has_class_token = findings.facts, vit.cls_token is not None
+def _choose_pooling(vit: Any, config: dict[str, Any], state: State, notes: LoadNotes) -> None:
+    facts, has_class_token = notes.facts, vit.cls_token is not None
     # A config's own `global_pool` is that of the saved model, which timm's loader ignores.
     pooling = config.get("global_pool") or vit.global_pool
     if facts.pooling:
@@ -165,9 +163,7 @@ def _choose_pooling(vit: Any, config: dict[str, Any], state: State, findings: Fi
     elif facts.as_first_release:
         pooling = "token"
     elif not pooling or (pooling == "map" and state and "attn_pool.latent" not in state):
-        pooling = _POOLINGS[
-            findings.assume("pooling", "class_token" if has_class_token else "mean")
-        ]
+        pooling = _POOLINGS[notes.assume("pooling", "class_token" if has_class_token else "mean")]
     if pooling == "token" and not has_class_token:
         raise ScopeError("It has no class token to take the feature from.")
     if pooling == "map" and vit.attn_pool is None:
@@ -180,7 +176,7 @@ def _choose_pooling(vit: Any, config: dict[str, Any], state: State, findings: Fi
 
 
 def _fill(
-    vit: Any, config: dict[str, Any], state: State, findings: Findings, resize_as: str | None
+    vit: Any, config: dict[str, Any], state: State, notes: LoadNotes, resize_as: str | None
 ) -> Any:
     is_eva = isinstance(vit, eva.Eva)
     if not vit.patch_embed.num_patches:  # no positions could be resized to that
@@ -196,7 +192,7 @@ def _fill(
             positions = transformers_format.resize_positions(state["pos_embed"], side, resize_as)
             state["pos_embed"] = positions
         kept: tuple[str, ...] = () if vit.attn_pool is None else ("attn_pool.",)
-        if _is_projected(config, state, findings, resize_as):
+        if _is_projected(config, state, notes, resize_as):
             rows, columns = state["head.weight"].shape
             vit.head = nn.Linear(columns, rows, "head.bias" in state, device="meta")
             kept += ("head.",)
@@ -214,13 +210,13 @@ def _fill(
 
 
 def _is_projected(
-    config: dict[str, Any], state: State, findings: Findings, resize_as: str | None
+    config: dict[str, Any], state: State, notes: LoadNotes, resize_as: str | None
 ) -> bool:
-    facts = findings.facts
+    facts = notes.facts
     if facts.projection and "head.weight" not in state:
         raise ScopeError("backbone_projection=true, but its weights hold no projection.")
     if facts.projection is not None or facts.as_first_release:
         return bool(facts.projection)
     if resize_as is not None:  # Transformers' classifiers have another name
         return "head.weight" in state
-    return timm_format.has_projection(config, state, findings)
+    return timm_format.has_projection(config, state, notes)

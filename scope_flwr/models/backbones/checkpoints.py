@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from scope_flwr.errors import ScopeError, suggest
 from scope_flwr.models.backbones import State
-from scope_flwr.models.backbones.facts import Findings
+from scope_flwr.models.backbones.facts import LoadNotes
 
 # A tensor that each ViT has once: in timm's names, Transformers' two kinds, and OpenAI's.
 _FIRST_LAYERS = (
@@ -73,7 +73,7 @@ def read_weights(files: list[Path]) -> State:
     return _under(everything, _wrapping(everything))
 
 
-def find_vit(files: list[Path], findings: Findings) -> Stored:
+def find_vit(files: list[Path], notes: LoadNotes) -> Stored:
     """Read the files and find the ViT in them. If there are several, `backbone_key` decides."""
     everything, arguments = _read(files)
     if not everything:
@@ -88,8 +88,8 @@ def find_vit(files: list[Path], findings: Findings) -> Stored:
         if f".{name}".endswith(f".{layer}")
         and (layer != "conv1.weight" or name.removesuffix(layer) + "class_embedding" in everything)
     ]
-    key = _choose(keys, findings) if keys else _wrapping(everything)
-    if not keys and findings.facts.key:
+    key = _choose(keys, notes) if keys else _wrapping(everything)
+    if not keys and notes.facts.key:
         raise ScopeError(f"backbone_key names no ViT. {contents(everything)}")
     return Stored(_under(everything, key), key, everything, arguments)
 
@@ -101,9 +101,9 @@ def contents(state: State) -> str:
     return f"Its tensors' names start with {', '.join(starts[:12])}{more}"
 
 
-def _choose(keys: list[str], findings: Findings) -> str:
+def _choose(keys: list[str], notes: LoadNotes) -> str:
     names = [key.rstrip(".") for key in keys]
-    if stated := findings.facts.key:
+    if stated := notes.facts.key:
         fitting = [key for key in keys if f".{stated.strip('.')}." in f".{key}"]
         if len(fitting) != 1:
             raise ScopeError(f"backbone_key={stated} does not name one ViT. {suggest('', names)}")
@@ -116,8 +116,8 @@ def _choose(keys: list[str], findings: Findings) -> str:
     if len(best) > 1:
         raise ScopeError(f"It holds several ViTs. Give backbone_key. {suggest('', names)}")
     if len(keys) > 1:
-        findings.assume("key", best[0].rstrip("."))
-        findings.warnings.append(f"It holds several ViTs: {', '.join(names)}.")
+        notes.assume("key", best[0].rstrip("."))
+        notes.warnings.append(f"It holds several ViTs: {', '.join(names)}.")
     return best[0]
 
 

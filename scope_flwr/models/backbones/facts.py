@@ -36,7 +36,7 @@ class Facts:
 
 
 @dataclass
-class Findings:
+class LoadNotes:
     """What loading one backbone had to assume, and what it should warn of.
 
     Attributes:

@@ -5,7 +5,7 @@ from timm import data as timm_data
 
 from scope_flwr.errors import ScopeError
 from scope_flwr.models.backbones import State, timm_format
-from scope_flwr.models.backbones.facts import Findings
+from scope_flwr.models.backbones.facts import LoadNotes
 from scope_flwr.models.weight_files import OPEN_CLIP, WeightFiles
 
 Normalisation = tuple[tuple[float, ...], tuple[float, ...]]
@@ -18,14 +18,14 @@ NAMED: dict[str, Normalisation] = {
 
 
 def normalisation(
-    files: WeightFiles, state: State, self_supervised: bool, findings: Findings
+    files: WeightFiles, state: State, self_supervised: bool, notes: LoadNotes
 ) -> Normalisation:
     """Return the mean and deviation that the user or the files state, or else a noted guess."""
     stated = _stated(files)
-    if stated and findings.facts.normalisation is None and not files.is_config_borrowed:
+    if stated and notes.facts.normalisation is None and not files.is_config_borrowed:
         return stated
     likely = stated or _usual(files, state, self_supervised)
-    text = findings.assume("normalisation", as_text(likely))
+    text = notes.assume("normalisation", as_text(likely))
     if text in NAMED:
         return NAMED[text]
     mean, std = (tuple(map(float, part.split("+"))) for part in text.split("/"))

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from scope_flwr.errors import ScopeError, explain
 from scope_flwr.models.backbones import State, fingerprint_of, timm_format
 from scope_flwr.models.backbones.checkpoints import read_weights
-from scope_flwr.models.backbones.facts import Findings
+from scope_flwr.models.backbones.facts import LoadNotes
 from scope_flwr.models.backbones.kinds import Backbone
 from scope_flwr.models.backbones.normalisation import NAMED, normalisation
 from scope_flwr.models.weight_files import WeightFiles
@@ -20,10 +20,10 @@ from scope_flwr.models.weight_files import WeightFiles
 _FACTS_OF_VITS = ("key", "heads", "activation", "norm_eps", "pooling", "projection")
 
 
-def load_timm(files: WeightFiles, image_size: int, findings: Findings) -> Backbone:
+def load_timm(files: WeightFiles, image_size: int, notes: LoadNotes) -> Backbone:
     """Load one of timm's models without its classifier. Every other tensor must load."""
     name = files.config["architecture"]
-    if stated := [fact for fact in _FACTS_OF_VITS if getattr(findings.facts, fact)]:
+    if stated := [fact for fact in _FACTS_OF_VITS if getattr(notes.facts, fact)]:
         raise ScopeError(f"backbone_{stated[0]} is for a plain ViT, and {name} is none.")
     model = _empty(files.config, image_size)
     named = model.pretrained_cfg.get("classifier") or ()
@@ -39,7 +39,7 @@ def load_timm(files: WeightFiles, image_size: int, findings: Findings) -> Backbo
     except RuntimeError as error:
         cause = " ".join(str(error).split())[:400]
         raise ScopeError(f"Its weights do not fit {name}: {cause}") from None
-    mean, std = normalisation(files, state, False, findings)
+    mean, std = normalisation(files, state, False, notes)
     width = _tried(model, image_size).shape[1]
     return Backbone(model, mean, std, _fingerprint(state, name), width, code=repr(model))
 
@@ -74,11 +74,12 @@ def users_backbone(maker: Any, image_size: int, code: str) -> Backbone:
 
 def _empty(config: dict[str, Any], image_size: int) -> Any:
     name, arguments = config["architecture"], timm_format.model_arguments(config)
+    arguments["num_classes"] = 0
     if getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False):
         arguments["img_size"] = image_size
     try:
         with torch.random.fork_rng(devices=[]):
-            model = timm.create_model(name, **arguments | {"num_classes": 0})
+            model = timm.create_model(name, **arguments)
     except (TypeError, AssertionError, ValueError) as error:
         raise ScopeError(f"timm cannot build it for image_size={image_size}: {error}.") from None
     return model.requires_grad_(False).eval()

@@ -9,7 +9,7 @@ from timm.models.vision_transformer import _convert_openai_clip
 
 from scope_flwr.errors import ScopeError, suggest
 from scope_flwr.models.backbones import State
-from scope_flwr.models.backbones.facts import Findings
+from scope_flwr.models.backbones.facts import LoadNotes
 
 # What only self-supervised training reads: MAE's decoder and the like.
 _TRAINING_ONLY = ("decoder_", "mask_token", "masked_embed", "dino_head.", "ibot_head.")
@@ -77,7 +77,7 @@ def needs_quick_gelu(config: dict[str, Any]) -> bool:
     return "QuickGELU" in str(notes) and "quickgelu" not in config["architecture"]
 
 
-def has_projection(config: dict[str, Any], state: State, findings: Findings) -> bool:
+def has_projection(config: dict[str, Any], state: State, notes: LoadNotes) -> bool:
     """Whether `head` is CLIP's projection. In any other model it is a classifier."""
     possible = is_clip(config) if "architecture" in config else "norm_pre.weight" in state
     if "head.weight" not in state or not possible or "label_names" in config:
@@ -88,7 +88,7 @@ def has_projection(config: dict[str, Any], state: State, findings: Findings) -> 
     if entry.get("num_classes") == len(state["head.weight"]):
         return True
     # A trained classifier has a bias, and CLIP's projection has none.
-    return findings.assume("projection", "head.bias" not in state or not state["head.bias"].any())
+    return notes.assume("projection", "head.bias" not in state or not state["head.bias"].any())
 
 
 def to_timm_names(state: State) -> State:

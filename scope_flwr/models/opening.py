@@ -27,7 +27,7 @@ class StoredBackbone(NamedTuple):
 def open_backbone(
     settings: Settings, *, model: str | None = None, stored: StoredBackbone | None = None
 ) -> Any:
-    """Return the run's `Backbone` on the CPU, or a `Start` for a network that is trained whole.
+    """Return the run's `Backbone` on the CPU, or the start of a network that is trained whole.
 
     Args:
         settings: The run's settings.

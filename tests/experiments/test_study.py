@@ -18,10 +18,18 @@ from scope_flwr.experiments.study import load_study
 from scope_flwr.experiments.summary import summarise
 from scope_flwr.experiments.tables import cells, write_tables
 from scope_flwr.federation.plan import catalog_of
+from scope_flwr.store.folder import RunFolder
 from tests.helpers import arguments, command, write_tiny_vit
 from tests.report.helpers import undrawn  # noqa: F401
 
 RULES = """
+import json
+
+class Writer:
+    def __call__(self, event):
+        with open("heard.jsonl", "a") as file:
+            print(json.dumps(event), file=file)
+
 def broken(round):
     raise ValueError("no luck")
 """
@@ -154,6 +162,20 @@ def test_selection_rules_and_the_oracles_label(tiny):
     assert "Oracle" in summarise(*planned(tiny, "selection=oracle"))["caption"]
 
 
+def assert_each_event_was_heard_once(root, rows):
+    first, *heard, last = map(json.loads, (root / "heard.jsonl").read_text().splitlines())
+    assert (first["event"], last["status"]) == ("study_start", "failed")
+    assert last["summary"]["rows"] == rows
+    for row in rows:
+        folder = RunFolder(root / "out" / row["runs"][0]["folder"])
+        start, *between, end = heard[: len(folder.events()) + 2]
+        assert (start["study"], start["row"]) == (first["folder"], row["label"])
+        assert between == [event | {"folder": str(folder.path)} for event in folder.events()]
+        assert (end["status"], end["result"]) == (row["runs"][0]["status"], folder.result())
+        heard = heard[len(between) + 2 :]
+    assert not heard
+
+
 @pytest.mark.flower
 def test_a_study_on_flower_goes_past_a_failure_resumes_and_reports(tiny, tmp_path, monkeypatch):
     (tmp_path / "rules.py").write_text(RULES)
@@ -165,12 +187,13 @@ def test_a_study_on_flower_goes_past_a_failure_resumes_and_reports(tiny, tmp_pat
 """
     )
     words = ["benchmark", "study.yaml", *arguments(tiny), "output_dir=out"]
-    done = command(*words, cwd=tmp_path)
+    done = command(*words, "--callback", "rules.py:Writer", cwd=tmp_path)
     assert done.returncode == 1 and "1 of 5 runs failed" in done.stderr, done.stderr
     assert "no luck" in done.stdout and "left)" in done.stdout
     rows = json.loads((tmp_path / "out/summary.json").read_text())["rows"]
     assert [row["complete"] for row in rows] == [True, False, True, True, True]
     assert rows[2]["settings"]["method"] == "frozen" and rows[0]["mean_accuracy"] > 0.9
+    assert_each_event_was_heard_once(tmp_path, rows)
     assert "(0/1 runs)" in (tmp_path / "out/table.md").read_text()
     assert CliRunner().invoke(app, ["report", str(tmp_path / "out")]).exit_code == 0
     assert "no luck" in (tmp_path / "out/report.html").read_text()

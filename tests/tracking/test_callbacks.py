@@ -4,23 +4,11 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugins.hparams import metadata
 from tensorboard.util.tensor_util import make_ndarray
-from typer.testing import CliRunner
 
 import scope_flwr
-from scope_flwr.cli.main import app
 from scope_flwr.errors import ScopeError
 from scope_flwr.store.folder import RunFolder
 from scope_flwr.store.metrics import EventReader
-from tests.helpers import arguments
-
-WRITER = """
-import json
-
-class Writer:
-    def __call__(self, event):
-        with open("heard.jsonl", "a") as file:
-            print(json.dumps(event), file=file)
-"""
 
 
 def lines_of(events):
@@ -87,24 +75,6 @@ def test_a_bad_callback_is_refused_before_the_run(quick, callbacks, message):
     with pytest.raises(ScopeError, match=message):
         scope_flwr.run(**quick, callbacks=callbacks)
     assert not quick["output_dir"].exists()
-
-
-@pytest.mark.flower
-def test_a_study_on_flower_tells_a_callback_that_the_command_names(quick, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "mine.py").write_text(WRITER)
-    words = ["benchmark", *arguments(quick), "comm=0,1", "--callback", "mine.py:Writer"]
-    CliRunner().invoke(app, words, catch_exceptions=False)
-    first, *heard, last = map(json.loads, (tmp_path / "heard.jsonl").read_text().splitlines())
-    assert (first["event"], first["settings"]["comm"]) == ("study_start", "0,1")
-    assert last["summary"] == json.loads((tmp_path / "out/summary.json").read_text())
-    for row in last["summary"]["rows"]:
-        folder = RunFolder(tmp_path / "out" / row["runs"][0]["folder"])
-        start, *between, end = heard[: len(folder.events()) + 2]
-        assert (start["study"], start["row"]) == (first["folder"], row["label"])
-        assert lines_of(between) == folder.events() and end["result"] == folder.result()
-        heard = heard[len(between) + 2 :]
-    assert not heard
 
 
 def test_tensorboard_has_the_settings_and_the_final_scores(finished):

@@ -16,8 +16,8 @@ from torch import Tensor
 from scope_flwr.algorithms import Arrays
 from scope_flwr.algorithms.layout import Layout
 from scope_flwr.algorithms.start import starting_values
-from scope_flwr.clients.base import Site
 from scope_flwr.clients.scope import ScopeClient
+from scope_flwr.clients.site import Site
 from scope_flwr.config import Settings, resolve
 from scope_flwr.errors import ScopeError
 from scope_flwr.models.backbone import load_backbone, random_backbone

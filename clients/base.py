@@ -19,7 +19,7 @@ from scope_flwr.clients.setting_up import SettingUp
 from scope_flwr.clients.site import Site
 from scope_flwr.config import Settings, method_of
 from scope_flwr.errors import SharedError
-from scope_flwr.models.products import roughly
+from scope_flwr.models.products import in_training_precision
 from scope_flwr.protocol import common
 from scope_flwr.protocol.message import Exchange
 from scope_flwr.store.model_file import TrainedModel, describe_model
@@ -89,7 +89,7 @@ class SiteClient(NumPyClient):
         stamp = {"site": self.site.name, "step": list(step)}
         stamp["fingerprint"] = self.backbone.fingerprint
         reply = exchange.reply.of(Packet(fields=stamp))
-        with roughly():
+        with in_training_precision():
             if asked.class_directions:
                 self._reported.check_labels(asked.class_directions, asked.is_in_directions)
             if asked.centring:

@@ -15,7 +15,7 @@ from scope_flwr.errors import SharedError
 from scope_flwr.models.encoding import Encoding
 from scope_flwr.protocol.common import TrainRequest, Update
 from scope_flwr.training import loop
-from scope_flwr.training.course import Course, epoch_by_epoch, one_span, planned
+from scope_flwr.training.course import RoundSchedule, epoch_by_epoch, one_span, planned
 from scope_flwr.training.learner import Losses
 from scope_flwr.training.step import Batch, FastPath, Scored
 from scope_flwr.wire import Step
@@ -84,7 +84,7 @@ class FedAvgClient(SiteClient):
         """What the balanced loss adds to each class's logit at this site."""
         return self.learner.log_prior(self.site.train, evened=self.settings.plans_steps)
 
-    def _course(self, step: Step, request: TrainRequest) -> Course:
+    def _course(self, step: Step, request: TrainRequest) -> RoundSchedule:
         settings, images = self.settings, len(self.site.train)
         usual = step == Step(wire.TRAIN, step.round) and not (request.steps or request.progress)
         if usual and settings.traits.model == "adapters" and not settings.plans_steps:

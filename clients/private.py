@@ -75,7 +75,7 @@ class PrivateClient(SiteClient):
         return self.site.ledger or Ledger(self.site.state.folder, form=Form.of(self.settings))
 
     @property
-    def _plan(self) -> accounting.Plan:
+    def _plan(self) -> accounting.ReleasePlan:
         return accounting.plan(self.settings, len(self._units))
 
     @functools.cached_property

@@ -8,7 +8,7 @@ from typing import Any
 
 
 @dataclass
-class Pass:
+class Progress:
     """One stretch of work, such as a pass over the images, and how far it has got.
 
     Attributes:
@@ -26,17 +26,17 @@ class Pass:
     started: float = field(default_factory=time.monotonic)
 
 
-_passes: list[Pass] = []
+_passes: list[Progress] = []
 
 
 @contextmanager
-def doing(what: str, total: int = 0, *, private: bool = False) -> Iterator[Pass]:
+def doing(what: str, total: int = 0, *, private: bool = False) -> Iterator[Progress]:
     """Mark a block as a pass of `total` steps. Raise the pass's `done` as the work goes on.
 
     Of a `private` pass only the name is told, and nothing of the passes inside it. Their pace would
     show how many images each step of DP-SGD drew.
     """
-    _passes.append(current := Pass(what, total, is_private=private))
+    _passes.append(current := Progress(what, total, is_private=private))
     try:
         yield current
     finally:

@@ -16,7 +16,7 @@ from scope_flwr.protocol.common import TrainRequest, UnsummedUpdate
 from scope_flwr.protocol.message import Exchange
 from scope_flwr.seeding import derive_rng
 from scope_flwr.strategies.base import Training
-from scope_flwr.strategies.context import Record, Task
+from scope_flwr.strategies.context import Record, RunContext
 from scope_flwr.strategies.fedavg import FedAvgStrategy, models_of
 from scope_flwr.strategies.replies import Reply
 from scope_flwr.training.server_optimizer import ServerOptimizer
@@ -43,8 +43,8 @@ class ArithStrategy(FedAvgStrategy):
 
     training = Exchange(wire.TRAIN, TrainRequest, UnsummedUpdate)
 
-    def __init__(self, task: Task, record: Record) -> None:
-        super().__init__(task, record)
+    def __init__(self, context: RunContext, record: Record) -> None:
+        super().__init__(context, record)
         self.add_stage(Chain(self, self.training))
 
     def round_steps(self, number: int) -> list[Step]:
@@ -77,8 +77,8 @@ class ArithStrategy(FedAvgStrategy):
     @property
     def _steps(self) -> int:
         """The same at every site, whatever its size: by default, the mean site's."""
-        images = math.ceil(sum(self.task.sites.values()) / len(self.task.sites))
-        return self.settings.round_steps(images, len(self.task.classes))
+        images = math.ceil(sum(self.context.sites.values()) / len(self.context.sites))
+        return self.settings.round_steps(images, len(self.context.classes))
 
     def _outer_step(self, mean: Arrays, last: Arrays, stages: int) -> Arrays:
         settings, start = self.settings, self.shared_part(self.latest)

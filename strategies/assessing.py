@@ -38,7 +38,7 @@ class Assessing(Stage):
 
     def uploads(self, step: Step, site: str) -> dict[str, Shapes]:
         server, shapes = self.server, {}
-        classes, width = len(server.task.classes), server.feature_width
+        classes, width = len(server.context.classes), server.feature_width
         if self._wants_centre:
             shapes["centred"] = common.centred_shapes(classes, width)
         if server.settings.calibrate:

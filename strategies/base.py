@@ -42,7 +42,7 @@ from scope_flwr.store.model_file import TrainedModel
 from scope_flwr.strategies import aggregation
 from scope_flwr.strategies.aggregation import Round
 from scope_flwr.strategies.aggregators import aggregator_of
-from scope_flwr.strategies.context import Record, Task
+from scope_flwr.strategies.context import Record, RunContext
 from scope_flwr.strategies.replies import Reply, SummedRes, signed_packet, unpacked
 from scope_flwr.strategies.round_log import RoundLog
 from scope_flwr.strategies.selection import Selection, Snapshot
@@ -67,14 +67,16 @@ class SiteStrategy(Strategy):
 
     training: ClassVar[Exchange] = common.TRAIN
 
-    def __init__(self, task: Task, record: Record) -> None:
-        self.task, self.settings, self.record = task, task.settings, record
-        self.members = list(task.sites)
+    def __init__(self, context: RunContext, record: Record) -> None:
+        self.context, self.settings, self.record = context, context.settings, record
+        self.members = list(context.sites)
         self.memory = Packet()
-        self.selection = Selection(task.settings, lambda event: self.record(event), task.validation)
+        self.selection = Selection(
+            context.settings, lambda event: self.record(event), context.validation
+        )
         self.lineage: Callable[[], list[dict[str, Any]] | None] = lambda: None
-        self.aggregator = aggregator_of(task.settings)
-        self._log = RoundLog(TASKS[task.settings.task])
+        self.aggregator = aggregator_of(context.settings)
+        self._log = RoundLog(TASKS[context.settings.task])
         self._stages: dict[str, Stage] = {}
         self._metrics: dict[str, Scalar] = {}
         self._groups: dict[str, int] = {}
@@ -227,7 +229,7 @@ class SiteStrategy(Strategy):
     @property
     def feature_width(self) -> int:
         """The length of the feature vector that the head reads."""
-        backbone = self.task.backbone
+        backbone = self.context.backbone
         dense = backbone.width * taps_of(self.settings)
         return int(dense if self.settings.is_dense else backbone.feature_width)
 
@@ -267,7 +269,7 @@ class SiteStrategy(Strategy):
     def aggregated(self, number: int, replies: list[Reply], models: list[Arrays]) -> Arrays:
         """Call `aggregate` on one model for each reply, keep its state, and check its result."""
         sites = [site for reply in replies for site in reply.by_site]
-        counts = [self.task.sites[site] for site in sites]
+        counts = [self.context.sites[site] for site in sites]
         sums = [reply.count for reply in replies] if replies[0].summed else None
         state = aggregation.load_state(self.memory)
         given = Round(number, sites, models, counts, self.global_model(), state, sums)
@@ -334,12 +336,12 @@ class SiteStrategy(Strategy):
             total = stage.exchange.reply.of(unpacked(result))
             return Reply(site, result.num_examples, total, result.sites)
         packet = stage.exchange.reply.of(signed_packet(step, site, result))
-        self.task.check_fingerprint(packet)
-        if (count := result.num_examples) != (images := self.task.sites[site]):
+        self.context.check_fingerprint(packet)
+        if (count := result.num_examples) != (images := self.context.sites[site]):
             raise Refused(f"it counts {count} training images, but joined with {images}")
         expected = wire.flatten(stage.uploads(step, site))
         check_arrays("array", wire.flatten(packet.sections), expected)
-        packet.check(self.task.sender(site))
+        packet.check(self.context.sender(site))
         self.check_sizes(step, packet, [site])
         if self.scores_now(step) and packet.fields.get("incoming") is None:
             raise Refused("the field 'incoming' is missing")
@@ -351,13 +353,13 @@ class SiteStrategy(Strategy):
 
     def check_sizes(self, step: Step, packet: Packet, sites: list[str]) -> None:
         """Raise Refused if one site's upload, or several sites' sum, is too large to be right."""
-        images = [self.task.sites[site] for site in sites]
+        images = [self.context.sites[site] for site in sites]
         bounds = Bounds(
             images=sum(images),
             head_weight=self._most_head_weight(sum(images)),
             start=self.global_model() if "model" in packet.sections else {},
             steps=most_steps(self.settings, max(images)),
-            scale=self.task.scale,
+            scale=self.context.scale,
             is_plain=is_plain_method(self.settings),
             is_noisy_head=noisy_head_check(self.settings, images),
         )
@@ -370,7 +372,9 @@ class SiteStrategy(Strategy):
         counts = np.array(self.memory.fields["class_counts"])
         heaviest = images * max(1, TASKS[self.settings.task].head_weights(counts).max())
         # The weights are made to add up to all the images. Masks are a sample, which can be off.
-        return min(heaviest, sum(self.task.sites.values()) * (4 if self.settings.is_dense else 1))
+        return min(
+            heaviest, sum(self.context.sites.values()) * (4 if self.settings.is_dense else 1)
+        )
 
     # The bookkeeping of every exchange.
 
@@ -419,7 +423,7 @@ class SiteStrategy(Strategy):
             self._log.note_setup(replies)
         elif phase is Phase.ROUND:
             for reply in replies:
-                self._log.note(reply, self.task.sites)
+                self._log.note(reply, self.context.sites)
         if self.settings.dp_epsilon:
             self.memory.fields.setdefault("spent", {}).update(
                 (site, {key: sent.fields.get(key) for key in ("epsilon", "delta", "unit")})

@@ -15,7 +15,7 @@ Record = Callable[[dict[str, Any]], None]  # It writes one event to metrics.json
 
 
 @dataclass(frozen=True)
-class Task:
+class RunContext:
     """All that a strategy knows of its run. It never sees a site's data.
 
     Attributes:

@@ -28,8 +28,10 @@ class TakingCensus(Stage):
         return common.CensusRequest(shared_classes=np.flatnonzero(self._are_shared).tolist())
 
     def uploads(self, step: Step, site: str) -> dict[str, Shapes]:
-        task = self.server.task
-        shape = small_classes.census_shape(len(task.classes), task.settings.task == MULTILABEL)
+        context = self.server.context
+        shape = small_classes.census_shape(
+            len(context.classes), context.settings.task == MULTILABEL
+        )
         return {"census": {"images": shape}}
 
     def learn(self, step: Step, replies: list[Reply[common.Census]]) -> None:
@@ -39,7 +41,7 @@ class TakingCensus(Stage):
 
     @property
     def _are_shared(self) -> np.ndarray:
-        return np.array(self.server.task.holders) >= protection.FEWEST_SITES
+        return np.array(self.server.context.holders) >= protection.FEWEST_SITES
 
 
 class CountingClasses(Stage):
@@ -48,14 +50,16 @@ class CountingClasses(Stage):
     exchange = common.COUNT
 
     def uploads(self, step: Step, site: str) -> dict[str, Shapes]:
-        task = self.server.task
+        context = self.server.context
         shapes: dict[str, Shapes] = {
-            "counts": {"classes": TASKS[task.settings.task].count_shape(len(task.classes))}
+            "counts": {"classes": TASKS[context.settings.task].count_shape(len(context.classes))}
         }
-        if task.settings.centres:
-            shapes["features"] = {"sums": (len(task.classes), task.backbone.feature_width)}
-        if task.settings.checks_labels:
-            shapes["directions"] = label_check.shapes(len(task.classes), self.server.feature_width)
+        if context.settings.centres:
+            shapes["features"] = {"sums": (len(context.classes), context.backbone.feature_width)}
+        if context.settings.checks_labels:
+            shapes["directions"] = label_check.shapes(
+                len(context.classes), self.server.feature_width
+            )
         return shapes
 
     def learn(self, step: Step, replies: list[Reply[common.ClassCounts]]) -> None:
@@ -73,10 +77,10 @@ class CountingClasses(Stage):
             self.server.memory.sections["centring"] = {"means": centring.class_means(parts)}
 
     def _say_what_is_withheld(self, counts: np.ndarray) -> None:
-        task, fewest = self.server.task, protection.FEWEST_IMAGES
-        if not task.sites_withhold:
+        context, fewest = self.server.context, protection.FEWEST_IMAGES
+        if not context.sites_withhold:
             return
-        if task.settings.task == MULTILABEL and counts[1].any():
+        if context.settings.task == MULTILABEL and counts[1].any():
             counts = counts[1]  # A finding that no image has cannot be learnt either.
         are_known = np.asarray(np.atleast_2d(counts).any(axis=0))
         if not are_known.any():
@@ -85,11 +89,11 @@ class CountingClasses(Stage):
                 "the closed-form head cannot be solved. Give more images, or head_init=random."
             )
         if lacking := [
-            name for name, is_in in zip(task.classes, are_known, strict=True) if not is_in
+            name for name, is_in in zip(context.classes, are_known, strict=True) if not is_in
         ]:
             learnt = (
                 "Only the rounds of training teach it"
-                if task.settings.comm
+                if context.settings.comm
                 else ("This run has no rounds of training, so the model does not learn it")
             )
             text = (

@@ -13,7 +13,7 @@ from scope_flwr.algorithms import Arrays, mixtures
 from scope_flwr.algorithms.layout import Shapes
 from scope_flwr.protocol import dualadapt
 from scope_flwr.seeding import derive_seed
-from scope_flwr.strategies.context import Record, Task
+from scope_flwr.strategies.context import Record, RunContext
 from scope_flwr.strategies.replies import Reply
 from scope_flwr.strategies.source_only import SourceOnlyStrategy
 from scope_flwr.training.batches import to_pixels
@@ -28,10 +28,10 @@ class DualAdaptStrategy(SourceOnlyStrategy):
 
     training = dualadapt.TRAIN
 
-    def __init__(self, task: Task, record: Record) -> None:
-        super().__init__(task, record)
+    def __init__(self, context: RunContext, record: Record) -> None:
+        super().__init__(context, record)
         # The sites fit their mixtures in the space of the extractor that they were sent.
-        self._as_sent = Learner(self.settings, len(task.classes), task.backbone)
+        self._as_sent = Learner(self.settings, len(context.classes), context.backbone)
 
     def helpers(self, number: int) -> list[str]:
         return self.round_sites(number)
@@ -46,7 +46,7 @@ class DualAdaptStrategy(SourceOnlyStrategy):
         model, self._losses = self.train_on_source(number)
         self._broadcast = {"model": model}
         if settings.mixture_weighting:
-            chunks = self.task.source[0].chunks(self.learner.task.chunk)
+            chunks = self.context.source[0].chunks(self.learner.task.chunk)
             parts = (self.learner.features(chunk).cpu().numpy() for chunk in chunks)
             features = np.concatenate(list(map(mixtures.some_rows, parts)))
             reduction = mixtures.fit_reduction(features, settings.pca_dim)
@@ -64,7 +64,7 @@ class DualAdaptStrategy(SourceOnlyStrategy):
     def uploads(self, step: Step, site: str) -> dict[str, Shapes]:
         shapes = {"model": self.network.shapes(self.network.part("local_head"))}
         if reduction := self._broadcast.get("reduction"):
-            rows = self.task.sites[site] * (mixtures.CELLS if self.settings.is_dense else 1)
+            rows = self.context.sites[site] * (mixtures.CELLS if self.settings.is_dense else 1)
             sizes = (rows, self._components, len(reduction["axes"]))
             shapes["mixture"] = mixtures.mixture_shapes(*sizes, self.settings.mixture_covariance)
         return shapes
@@ -122,14 +122,14 @@ class DualAdaptStrategy(SourceOnlyStrategy):
 
     @property
     def _components(self) -> int:
-        return self.settings.mixture_components or 2 * len(self.task.classes)
+        return self.settings.mixture_components or 2 * len(self.context.classes)
 
 
 class OracleStrategy(DualAdaptStrategy):
     """It aligns on each site's real images, to show the most that mixed ones could give."""
 
     def alignment(self, batch: Batch) -> Scored:
-        images = dict(zip(self.task.sites, self.task.source[2:], strict=True))
+        images = dict(zip(self.context.sites, self.context.source[2:], strict=True))
         parts = []
         for site, (head, _) in zip(self.latest.sites, self._sites, strict=True):
             drawn = torch.randperm(len(images[site]))[: len(batch.pixels)].numpy()

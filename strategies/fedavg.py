@@ -5,7 +5,7 @@ from scope_flwr.algorithms.layout import Shapes
 from scope_flwr.config import method_of
 from scope_flwr.protocol import common
 from scope_flwr.store.model_file import TrainedModel
-from scope_flwr.strategies.context import Record, Task
+from scope_flwr.strategies.context import Record, RunContext
 from scope_flwr.strategies.replies import Reply
 from scope_flwr.strategies.rounds import RoundStrategy
 from scope_flwr.strategies.selection import Snapshot
@@ -18,9 +18,9 @@ class FedAvgStrategy(RoundStrategy):
 
     training = common.TRAIN
 
-    def __init__(self, task: Task, record: Record) -> None:
-        super().__init__(task, record)
-        self.learner = Learner(self.settings, len(task.classes), task.backbone)
+    def __init__(self, context: RunContext, record: Record) -> None:
+        super().__init__(context, record)
+        self.learner = Learner(self.settings, len(context.classes), context.backbone)
         self.network = self.learner.network
         self.shared = self.network.besides(method_of(self.settings).private)
 

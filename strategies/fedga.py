@@ -17,7 +17,7 @@ class FedGaStrategy(FedAvgStrategy):
 
     def learn(self, step: Step, replies: list[Reply[fedga.GapUpdate]]) -> None:
         """The last average's losses come with these replies, in time to weight the next one."""
-        settings, memory, sites = self.settings, self.memory.fields, list(self.task.sites)
+        settings, memory, sites = self.settings, self.memory.fields, list(self.context.sites)
         heard = {reply.site: reply.packet.validation_losses for reply in replies}
         before = memory.get("local_losses", {})
         gaps = [

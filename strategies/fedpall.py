@@ -17,7 +17,7 @@ from scope_flwr.models.network import Mlp, seeded
 from scope_flwr.protocol import fedpall
 from scope_flwr.seeding import derive_rng
 from scope_flwr.strategies.base import Stage
-from scope_flwr.strategies.context import Record, Task
+from scope_flwr.strategies.context import Record, RunContext
 from scope_flwr.strategies.fedavg import FedAvgStrategy
 from scope_flwr.strategies.replies import Reply
 from scope_flwr.training.batches import round_batches
@@ -42,7 +42,7 @@ class Mixing(Stage):
         return fedpall.MixRequest(prototypes=self.server.memory.sections["prototypes"])
 
     def uploads(self, step: Step, site: str) -> dict[str, Shapes]:
-        images = self.server.task.sites[site]
+        images = self.server.context.sites[site]
         return {"mixed": {"features": (images, self.server.network.width), "labels": (images,)}}
 
     def learn(self, step: Step, replies: list[Reply[fedpall.MixedFeatures]]) -> None:
@@ -54,8 +54,8 @@ class FedPallStrategy(FedAvgStrategy):
 
     training = fedpall.TRAIN
 
-    def __init__(self, task: Task, record: Record) -> None:
-        super().__init__(task, record)
+    def __init__(self, context: RunContext, record: Record) -> None:
+        super().__init__(context, record)
         self.add_stage(Mixing(self))
         settings = self.settings
         # Only what a loss will read is trained. With neither, no feature leaves a site.
@@ -65,7 +65,7 @@ class FedPallStrategy(FedAvgStrategy):
             self._models["head"] = self.network.head
         if settings.kl_weight:
             with seeded(settings.seed, "amplifier"):
-                amplifier = Mlp(self.network.width, settings.head_width, len(task.sites), False)
+                amplifier = Mlp(self.network.width, settings.head_width, len(context.sites), False)
             self._models["amplifier"] = amplifier.to(self.learner.device)
         self._start = {name: model.arrays() for name, model in self._models.items()}
 
@@ -76,11 +76,11 @@ class FedPallStrategy(FedAvgStrategy):
         request = fedpall.FedPallRequest.of(Packet(self._start | self.latest.sections))
         if head := self._models.get("head"):
             request.head = {name: request.head[name] for name in head.of_layers(nn.Linear)}
-        request.sites = len(self.task.sites)
+        request.sites = len(self.context.sites)
         return request
 
     def uploads(self, step: Step, site: str) -> dict[str, Shapes]:
-        classes, width = len(self.task.classes), self.network.width
+        classes, width = len(self.context.classes), self.network.width
         return {"prototypes": {"means": (classes, width)}, "counts": {"classes": (classes,)}}
 
     def learn(self, step: Step, replies: list[Reply[fedpall.Prototypes]]) -> None:
@@ -95,7 +95,7 @@ class FedPallStrategy(FedAvgStrategy):
         """Train the global head on the mixed features' labels, and the amplifier on their sites."""
         sections, event = {"prototypes": self.memory.sections.pop("prototypes")}, {}
         if replies:
-            sites = [list(self.task.sites).index(reply.site) for reply in replies]
+            sites = [list(self.context.sites).index(reply.site) for reply in replies]
             targets = {
                 "head": np.concatenate([reply.packet.mixed["labels"] for reply in replies]),
                 "amplifier": np.repeat(sites, [reply.count for reply in replies]),

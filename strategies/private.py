@@ -23,8 +23,8 @@ class SolvingPrivateHead(SolvingHead):
         return self.exchange.request()
 
     def uploads(self, step: Step, site: str) -> dict[str, Shapes]:
-        task = self.server.task
-        return {"head": head.shapes(len(task.classes), task.backbone.feature_width)}
+        context = self.server.context
+        return {"head": head.shapes(len(context.classes), context.backbone.feature_width)}
 
     def learn(self, step: Step, replies: list[Reply]) -> None:
         server = self.server

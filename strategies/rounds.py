@@ -19,7 +19,7 @@ from scope_flwr.strategies import aggregators, earlier_model, private, stages, t
 from scope_flwr.strategies.aggregation import OnlyTheSum, Round
 from scope_flwr.strategies.assessing import Assessing
 from scope_flwr.strategies.base import SiteStrategy, Training
-from scope_flwr.strategies.context import Record, Task
+from scope_flwr.strategies.context import Record, RunContext
 from scope_flwr.strategies.counting import CountingClasses, TakingCensus
 from scope_flwr.strategies.selection import Snapshot
 from scope_flwr.wire import Packet, Step
@@ -39,8 +39,8 @@ class Outcome:
 class RoundStrategy(SiteStrategy):
     """A strategy with the stages that every run has, in their order, and with checkpoints."""
 
-    def __init__(self, task: Task, record: Record) -> None:
-        super().__init__(task, record)
+    def __init__(self, context: RunContext, record: Record) -> None:
+        super().__init__(context, record)
         self._assessing = Assessing(self)
         for stage in (TakingCensus, CountingClasses, stages.SolvingHead):
             self.add_stage(stage(self))
@@ -48,7 +48,7 @@ class RoundStrategy(SiteStrategy):
         self.add_stage(stages.ScoringLastRound(self))
         self.add_stage(self._assessing)
         self.add_stage(stages.Finishing(self))
-        if task.settings.dp_epsilon:
+        if context.settings.dp_epsilon:
             self.add_stage(private.SolvingPrivateHead(self))
             self.add_stage(private.TrainingPrivately(self, PRIVATE_TRAIN))
             self.add_stage(private.FinishingPrivately(self))
@@ -65,7 +65,7 @@ class RoundStrategy(SiteStrategy):
         else:
             setup = [wire.COUNT] * (settings.solves_head or settings.centres)
             setup += [wire.HEAD] * settings.solves_head
-            if setup and settings.secure_aggregation and self.task.holders:
+            if setup and settings.secure_aggregation and self.context.holders:
                 setup.insert(0, wire.CENSUS)
             closing = [wire.SCORE, *[wire.ASSESS] * settings.assesses]
         ending = [Step(kind, last) for kind in (*closing, wire.FINISH)]
@@ -74,12 +74,12 @@ class RoundStrategy(SiteStrategy):
     def prepare(self, step: Step) -> None:
         settings, started = self.settings, "first_head" in self.memory.sections
         if settings.init_from and step.round and not self.latest.has_model:
-            earlier = earlier_model.read_earlier(settings, self.task.backbone.fingerprint)
+            earlier = earlier_model.read_earlier(settings, self.context.backbone.fingerprint)
             means = self.memory.sections.get("centring", {}).get("means")
             like = self.global_model()
-            self.adopt(earlier_model.starting_model(earlier, self.task.classes, like, means))
+            self.adopt(earlier_model.starting_model(earlier, self.context.classes, like, means))
         elif settings.head_init == "text" and not (started or settings.init_from):
-            self.start_from(text_head.zero_shot_head(self.task))
+            self.start_from(text_head.zero_shot_head(self.context))
         super().prepare(step)
 
     def outcome(self) -> Outcome:
@@ -145,10 +145,10 @@ class RoundStrategy(SiteStrategy):
         is_the_mean = type(self).aggregate is SiteStrategy.aggregate
         if not settings.comm or (is_the_mean and settings.aggregator == "mean"):
             return None
-        trial = type(self)(self.task, lambda event: None)  # The call must leave no trace here.
-        model, counts = trial.global_model(), list(self.task.sites.values())
+        trial = type(self)(self.context, lambda event: None)  # The call must leave no trace here.
+        model, counts = trial.global_model(), list(self.context.sites.values())
         try:
-            trial.aggregate(Round(1, list(self.task.sites), [model], counts, model, {}, [1]))
+            trial.aggregate(Round(1, list(self.context.sites), [model], counts, model, {}, [1]))
         except OnlyTheSum:
             name = settings.aggregator
             reader = f"{type(self).__name__}.aggregate" if name == "mean" else f"aggregator={name}"

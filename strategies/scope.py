@@ -16,7 +16,7 @@ from scope_flwr.algorithms.start import starting_values
 from scope_flwr.metrics.scores import scores
 from scope_flwr.protocol import scope
 from scope_flwr.store.model_file import Source, TrainedModel
-from scope_flwr.strategies.context import Record, Task
+from scope_flwr.strategies.context import Record, RunContext
 from scope_flwr.strategies.replies import Reply
 from scope_flwr.strategies.rounds import Outcome, RoundStrategy
 from scope_flwr.strategies.selection import Snapshot
@@ -29,10 +29,10 @@ class ScopeStrategy(RoundStrategy):
 
     training = scope.TRAIN
 
-    def __init__(self, task: Task, record: Record) -> None:
-        super().__init__(task, record)
-        backbone = task.backbone
-        sizes = (backbone.width, backbone.depth, len(task.classes), backbone.feature_width)
+    def __init__(self, context: RunContext, record: Record) -> None:
+        super().__init__(context, record)
+        backbone = context.backbone
+        sizes = (backbone.width, backbone.depth, len(context.classes), backbone.feature_width)
         self.layout = Layout.of(self.settings, *sizes)
         self._closing = ReleasingTrunks(self, self.layout)
         if not self.settings.is_protected:
@@ -94,7 +94,7 @@ class ScopeStrategy(RoundStrategy):
         # The start supplies what was never sent: a fixed rule, and all adapters if comm=0.
         arrays = {name: array for name, array in self._start.items() if name not in private}
         sections = snapshot.sections
-        sources = snapshot.groups or {site: self.task.sites[site] for site in snapshot.sites}
+        sources = snapshot.groups or {site: self.context.sites[site] for site in snapshot.sites}
         library = [
             Source(name, count, sections.get(f"library/{index}", {}), moments)
             for index, (name, count) in enumerate(sources.items())

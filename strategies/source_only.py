@@ -3,7 +3,7 @@
 from scope_flwr import wire
 from scope_flwr.algorithms import Arrays
 from scope_flwr.strategies.base import Training
-from scope_flwr.strategies.context import Record, Task
+from scope_flwr.strategies.context import Record, RunContext
 from scope_flwr.strategies.fedavg import FedAvgStrategy
 from scope_flwr.training.course import one_span
 from scope_flwr.training.loop import train
@@ -26,8 +26,8 @@ class ServerFirst(Training):
 class SourceOnlyStrategy(FedAvgStrategy):
     """Round 1 pretrains, and each later round makes `server_epochs` passes."""
 
-    def __init__(self, task: Task, record: Record) -> None:
-        super().__init__(task, record)
+    def __init__(self, context: RunContext, record: Record) -> None:
+        super().__init__(context, record)
         self.add_stage(ServerFirst(self, self.training))
 
     def schedule(self) -> list[Step]:
@@ -49,7 +49,7 @@ class SourceOnlyStrategy(FedAvgStrategy):
         self, number: int, changes: Arrays | None = None
     ) -> tuple[Arrays, dict[str, float]]:
         """Go on from the latest model, with `changes`."""
-        settings, images = self.settings, self.task.source[0]
+        settings, images = self.settings, self.context.source[0]
         self.network.load(self.shared_part(self.latest) | (changes or {}))
         if number == 1 and settings.head_init == "ridge":
             self.network.load(self.learner.solved_head(images))
@@ -80,5 +80,5 @@ class SourceOnlyStrategy(FedAvgStrategy):
     def validate(self) -> None:
         """The sites have no labels, so only the source can say how the model does."""
         self.network.load(self.latest.model)
-        self.latest.tallies = {"source": self.learner.score(self.task.source[1]).tolist()}
+        self.latest.tallies = {"source": self.learner.score(self.context.source[1]).tolist()}
         self.selection.judge()

@@ -27,16 +27,16 @@ class SolvingHead(Stage):
 
     def prepare(self, step: Step) -> None:
         """A fault in the class names then shows before the sites have done their work."""
-        self._text = text_head.class_weights(self.server.task)
+        self._text = text_head.class_weights(self.server.context)
 
     def ask(self, step: Step, site: str) -> Packet:
         weights = TASKS[self.server.settings.task].head_weights(self._counts)
         return common.HeadRequest(class_weights=weights.tolist())
 
     def uploads(self, step: Step, site: str) -> dict[str, Shapes]:
-        task = self.server.task
+        context = self.server.context
         size = self.server.feature_width + 1
-        return {"head": {"gram": (size, size), "cross": (size, len(task.classes))}}
+        return {"head": {"gram": (size, size), "cross": (size, len(context.classes))}}
 
     def learn(self, step: Step, replies: list[Reply[common.HeadSums]]) -> None:
         parts = [reply.packet.head for reply in replies]
@@ -91,7 +91,7 @@ class Finishing(Stage):
     exchange = common.FINISH
 
     def participants(self, step: Step) -> list[str]:
-        return list(self.server.task.sites)
+        return list(self.server.context.sites)
 
     def ask(self, step: Step, site: str) -> Packet:
         return common.Request(model=self.server.model_for(self.server.chosen, site))

@@ -9,24 +9,26 @@ from scope_flwr.algorithms.layout import HEAD_BIAS, HEAD_WEIGHT
 from scope_flwr.config.descriptions import sentences
 from scope_flwr.config.text_use import used_tower
 from scope_flwr.errors import ScopeError
-from scope_flwr.strategies.context import Task
+from scope_flwr.strategies.context import RunContext
 
 
-def class_weights(task: Task) -> np.ndarray | None:
+def class_weights(context: RunContext) -> np.ndarray | None:
     """Return the text tower's vector for each class, or None if the run does not use one."""
-    tower = used_tower(task.settings, task.backbone.text)
-    return tower and tower.class_weights(sentences(task.settings.class_descriptions, task.classes))
+    tower = used_tower(context.settings, context.backbone.text)
+    return tower and tower.class_weights(
+        sentences(context.settings.class_descriptions, context.classes)
+    )
 
 
-def zero_shot_head(task: Task) -> Arrays:
+def zero_shot_head(context: RunContext) -> Arrays:
     """Return the head that gives the backbone's own zero-shot logits.
 
     With `head_init=text` a feature has the length √width, which the weights divide out.
     """
-    weight = class_weights(task)
+    weight = class_weights(context)
     assert weight is not None
     first: dict[bytes, str] = {}
-    for name, row in zip(task.classes, weight, strict=True):
+    for name, row in zip(context.classes, weight, strict=True):
         if (twin := first.setdefault(row.tobytes(), name)) != name:
             raise ScopeError(
                 f"The text tower reads the classes '{twin}' and '{name}' as the same words. "

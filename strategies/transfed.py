@@ -20,7 +20,7 @@ from scope_flwr.protocol.common import TrainRequest, UnsummedUpdate
 from scope_flwr.protocol.message import Exchange, Phase
 from scope_flwr.seeding import derive_rng
 from scope_flwr.strategies.base import Stage
-from scope_flwr.strategies.context import Record, Task
+from scope_flwr.strategies.context import Record, RunContext
 from scope_flwr.strategies.fedavg import FedAvgStrategy, models_of
 from scope_flwr.strategies.replies import Reply
 from scope_flwr.strategies.rounds import Outcome
@@ -59,12 +59,12 @@ class TransFedStrategy(FedAvgStrategy):
 
     training = Exchange(wire.TRAIN, TrainRequest, UnsummedUpdate)
 
-    def __init__(self, task: Task, record: Record) -> None:
-        super().__init__(task, record)
+    def __init__(self, context: RunContext, record: Record) -> None:
+        super().__init__(context, record)
         self.add_stage(Joining(self))
         settings, start = self.settings, self.network.start
-        self.late = late_sites(settings.late_sites, list(task.sites), settings.seed)
-        self.members = [site for site in task.sites if site not in self.late]
+        self.late = late_sites(settings.late_sites, list(context.sites), settings.seed)
+        self.members = [site for site in context.sites if site not in self.late]
         self._generated, self.shared = (
             self.network.part("projections"),
             self.network.besides("projections"),

@@ -24,7 +24,7 @@ class ReleasingTrunks(Finishing):
         self._trunks: dict[str, Arrays] = {}
 
     def needed(self, step: Step) -> int:
-        return len(self.server.task.sites) if self._wanted else super().needed(step)
+        return len(self.server.context.sites) if self._wanted else super().needed(step)
 
     def ask(self, step: Step, site: str) -> Packet:
         request = scope.ReleaseRequest.of(super().ask(step, site))

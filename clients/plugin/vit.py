@@ -10,7 +10,7 @@ from timm.layers import Attention
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
-from scope_flwr.algorithms.elma import ExpertLayer
+from scope_flwr.algorithms.elma import ExpertAxes
 from scope_flwr.algorithms.layout import Layout, Slot
 from scope_flwr.algorithms.start import fixed_rule, starting_values
 from scope_flwr.errors import ScopeError
@@ -65,12 +65,12 @@ class ScopeViT(AdaptedViT):
         return Output(logits, named, balance_loss(torch.stack(loads)))
 
     @property
-    def expert_layers(self) -> list[ExpertLayer]:
+    def expert_layers(self) -> list[ExpertAxes]:
         """The shared adapters, under the names of `shared_state_dict`."""
         slots = self.layout.shared_slots
         paths = {s.array(f): f"{_path(s)}.{f}" for s in slots for f in AdapterWeights._fields}
         return [
-            ExpertLayer(
+            ExpertAxes(
                 layer.name,
                 paths[layer.signatures],
                 {paths[name]: axis for name, axis in layer.axes.items()},

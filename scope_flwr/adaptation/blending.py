@@ -14,7 +14,7 @@ from scope_flwr.config.groups import AdaptationSettings
 from scope_flwr.data.row_file import RowFile
 from scope_flwr.inference.answers import SiteImages
 from scope_flwr.inference.model import Model
-from scope_flwr.models.adapted_vit import Pass
+from scope_flwr.models.adapted_vit import BlockOutputs
 from scope_flwr.store.model_file import Source
 from scope_flwr.training.batches import Images, in_order
 from scope_flwr.training.learner import Learner
@@ -146,19 +146,19 @@ class _Passes:
             features.extend(self._finish(below, blend))
         return weights
 
-    def _lower_blocks(self, images: Images) -> Iterator[Pass]:
+    def _lower_blocks(self, images: Images) -> Iterator[BlockOutputs]:
         learner, vit = self._learner, self._vit
         for pixels in in_order(images, learner.settings.test_batch_size, learner.device):
             with learner.runtime.autocast(), vit.using([]):
                 below = vit.through(vit.embed(pixels), last=self._first - 1)
             yield below
 
-    def _probe(self, below: Pass) -> Tensor:
+    def _probe(self, below: BlockOutputs) -> Tensor:
         with self._learner.runtime.autocast(), self._vit.using(self._vit.layout.shared_slots):
             above = self._vit.through(below.tokens, self._first, self._library.last_block)
         return torch.stack(below.summaries + above.summaries).float()
 
-    def _finish(self, below: Pass, blend: dict[str, Tensor]) -> np.ndarray:
+    def _finish(self, below: BlockOutputs, blend: dict[str, Tensor]) -> np.ndarray:
         learner, vit = self._learner, self._vit
         with (
             learner.runtime.autocast(),

@@ -31,7 +31,7 @@ class Aggregate:
 
 def aggregate(
     uploads: Sequence[Upload],
-    layers: Sequence[elma.ExpertLayer] | None,
+    layers: Sequence[elma.ExpertAxes] | None,
     previous: Arrays | None,
     *,
     temperature: float,

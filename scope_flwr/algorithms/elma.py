@@ -11,7 +11,7 @@ from scope_flwr.algorithms.averaging import weighted_mean
 
 
 @dataclass(frozen=True)
-class ExpertLayer:
+class ExpertAxes:
     """The arrays of one mixture-of-experts layer that have an expert axis.
 
     `axes` maps each of them, `signatures` included, to that axis.
@@ -42,7 +42,7 @@ def draw_anchor(accuracies: Sequence[float], temperature: float, rng: np.random.
     return int(rng.choice(len(odds), p=odds / odds.sum()))
 
 
-def match(anchor: Arrays, model: Arrays, layers: Sequence[ExpertLayer]) -> Orders:
+def match(anchor: Arrays, model: Arrays, layers: Sequence[ExpertAxes]) -> Orders:
     """Find each layer's π that maximises Σ_e cos(anchor's signature e, model's signature π(e))."""
     orders = {}
     for layer in layers:
@@ -51,7 +51,7 @@ def match(anchor: Arrays, model: Arrays, layers: Sequence[ExpertLayer]) -> Order
     return orders
 
 
-def permute(model: Arrays, layers: Sequence[ExpertLayer], orders: Orders) -> Arrays:
+def permute(model: Arrays, layers: Sequence[ExpertAxes], orders: Orders) -> Arrays:
     """Renumber the experts. Signatures and experts move alike, so the output is unchanged."""
     moved = {
         name: np.take(model[name], orders[layer.name], axis=axis)
@@ -64,7 +64,7 @@ def permute(model: Arrays, layers: Sequence[ExpertLayer], orders: Orders) -> Arr
 def merge(
     models: Sequence[Arrays],
     weights: Sequence[float],
-    layers: Sequence[ExpertLayer],
+    layers: Sequence[ExpertAxes],
     anchor: int,
     previous: Arrays | None = None,
 ) -> Merged:
@@ -85,7 +85,7 @@ def merge(
     )
 
 
-def _unit_signatures(model: Arrays, layer: ExpertLayer) -> np.ndarray:
+def _unit_signatures(model: Arrays, layer: ExpertAxes) -> np.ndarray:
     signatures = np.moveaxis(model[layer.signatures], layer.axes[layer.signatures], 0)
     rows = signatures.reshape(len(signatures), -1).astype(np.float64)
     return rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from scope_flwr.algorithms.elma import ExpertLayer
+from scope_flwr.algorithms.elma import ExpertAxes
 from scope_flwr.config import Settings
 from scope_flwr.errors import ScopeError
 from scope_flwr.parts import TrainablePart, part_of
@@ -177,13 +177,13 @@ class Layout:
         """Return the shapes of DRIFT's moments, which have a row for each shared block."""
         return dict.fromkeys(("mean", "var"), (self.depth - self.private_blocks, self.width))
 
-    def expert_layers(self, slots: Iterable[Slot]) -> list[ExpertLayer]:
+    def expert_layers(self, slots: Iterable[Slot]) -> list[ExpertAxes]:
         """Return what ELMA matches in these adapters, which is nothing without experts."""
         if not (axes := self.part.expert_axes):
             return []
         compared = next(iter(axes))
         return [
-            ExpertLayer(slot.name, slot.array(compared), {slot.array(k): axes[k] for k in axes})
+            ExpertAxes(slot.name, slot.array(compared), {slot.array(k): axes[k] for k in axes})
             for slot in slots
         ]
 
@@ -245,15 +245,3 @@ def decoder_shapes(width: int, channels: int, classes: int, deep: bool) -> Shape
         shapes[f"decoder.{name}.weight"] = (outputs, inputs, side, side)
         shapes[f"decoder.{name}.bias"] = (outputs,)
     return shapes
-
-
-def expert_layers(slots: Iterable[Slot]) -> list[ExpertLayer]:
-    """Return what ELMA matches in adapters that hold our own experts."""
-    return [
-        ExpertLayer(
-            slot.name,
-            slot.array("signatures"),
-            {slot.array("a"): 0, slot.array("b"): 0, slot.array("signatures"): 1},
-        )
-        for slot in slots
-    ]

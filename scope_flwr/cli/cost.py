@@ -10,7 +10,6 @@ from scope_flwr.config import load_settings, read_arguments
 from scope_flwr.config.extensions import code_named_by
 from scope_flwr.errors import ScopeError
 from scope_flwr.migrations import as_stored
-from scope_flwr.protocol.message import Need
 
 
 def cost(arguments: SettingArguments = None) -> None:
@@ -32,7 +31,6 @@ def cost(arguments: SettingArguments = None) -> None:
 
     def add(label: str, values: int, last: bool = False) -> None:
         need = uploads.needs.get(label.lower())
-        need = need and (Need.SUM if settings.is_protected else need)
         table.add_row(
             label,
             f"{values:,}",

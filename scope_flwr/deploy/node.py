@@ -218,7 +218,7 @@ class _Request:
             self._about["epsilon_of_all_runs"] = self._ledger.spent()
 
     def _work(self) -> FitRes:
-        from scope_flwr.clients.base import Site
+        from scope_flwr.clients.site import Site
         from scope_flwr.federation.upload_check import checked
 
         config, run, classes = self._config, self._run, self._classes

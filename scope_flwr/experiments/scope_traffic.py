@@ -6,11 +6,12 @@ A test holds these figures to those that `traffic` counts on a real client.
 import math
 from dataclasses import dataclass
 
-from scope_flwr.algorithms.layout import SLICES, Layout, Slot
+from scope_flwr.algorithms.layout import Layout, Slot
 from scope_flwr.config import VIT, Settings, method_of
 from scope_flwr.config.registry import is_ours
 from scope_flwr.experiments.uploads import Uploads
-from scope_flwr.strategies.context import Task
+from scope_flwr.parts.experts import SLICES
+from scope_flwr.strategies.context import RunContext
 from scope_flwr.strategies.scope import ScopeStrategy
 
 
@@ -47,7 +48,9 @@ def worked_out(settings: Settings, classes: int) -> Uploads | None:
         return None
     if settings.ttablend_target == "both" or settings.backbone_architecture or settings.backbone:
         return None
-    task = Task(settings.replace(comm=min(settings.comm, 1)), {"site": 1}, [""] * classes, sizes)
+    task = RunContext(
+        settings.replace(comm=min(settings.comm, 1)), {"site": 1}, [""] * classes, sizes
+    )
     strategy, uploads = ScopeStrategy(task, lambda event: None), Uploads()
     for step in strategy.steps:
         stage = strategy.stage(step)

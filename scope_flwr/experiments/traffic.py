@@ -20,7 +20,7 @@ from scope_flwr.federation.methods import client_class, strategy_class
 from scope_flwr.models.opening import backbone_for_counting
 from scope_flwr.protocol.message import Phase
 from scope_flwr.store.site_state import SiteState
-from scope_flwr.strategies.context import Task
+from scope_flwr.strategies.context import RunContext
 from scope_flwr.training.batches import Images
 
 
@@ -59,7 +59,7 @@ def _run_once(settings: Settings, classes: int, full_size: bool) -> Uploads:
     labels = np.eye(classes, dtype=np.int64)[labels] if settings.task == MULTILABEL else labels
     images = Images(pixels, np.arange(count), labels, masks=masks)
     names = [str(number) for number in range(classes)]
-    task = Task(settings, {"site": count}, names, backbone, (images,) * 3)
+    task = RunContext(settings, {"site": count}, names, backbone, (images,) * 3)
     strategy = strategy_class(settings)(task, lambda event: None)
     strategy.needed = lambda step: 1  # type: ignore[method-assign]  # There is only one site.
     uploads = Uploads()

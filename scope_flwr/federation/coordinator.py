@@ -16,7 +16,7 @@ from scope_flwr.store.folder import RunFolder
 from scope_flwr.store.metrics import EventWriter, describe
 from scope_flwr.store.model_file import describe_model, save_model
 from scope_flwr.store.resume import last_checkpoint
-from scope_flwr.strategies.base import Record, Task
+from scope_flwr.strategies.context import Record, RunContext
 from scope_flwr.strategies.rounds import Outcome, RoundStrategy
 from scope_flwr.training.runtime import backbone_of
 from scope_flwr.training.scale import scale_of
@@ -142,7 +142,9 @@ def _strategy(
     clients = federation["clients"]
     train, val = ({site: clients[site][part] for site in clients} for part in ("train", "val"))
     known = (scale_of(settings.on_server(), backbone), federation.get("holders"))
-    task = Task(settings.on_server(), train, federation["classes"], backbone, source, val, *known)
+    task = RunContext(
+        settings.on_server(), train, federation["classes"], backbone, source, val, *known
+    )
     strategy = strategy_class(settings)(task, record)
     if checkpoint:
         strategy.restore(checkpoint.state, checkpoint.snapshots)
@@ -152,7 +154,7 @@ def _strategy(
 def _save_outcome(
     folder: RunFolder, settings: Settings, strategy: RoundStrategy, federation: dict[str, Any]
 ) -> Outcome:
-    outcome, task = strategy.outcome(), strategy.task
+    outcome, task = strategy.outcome(), strategy.context
     facts = {
         "privacy": outcome.summary["privacy"],
         "lineage": _lineage(folder, settings, federation),

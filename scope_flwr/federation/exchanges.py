@@ -54,7 +54,7 @@ class Exchanges:
     def __init__(self, strategy: RoundStrategy, link: Link, run: str) -> None:
         self._strategy, self._link, self._run = strategy, link, run
         manager = SimpleClientManager()
-        for site in strategy.task.sites:
+        for site in strategy.context.sites:
             manager.register(_SiteProxy(site, link))
         self._server = Server(client_manager=manager, strategy=strategy)
         self._server.set_max_workers(link.at_once)

@@ -49,7 +49,7 @@ def grouped_sums(
                 total[name] = np.add(array, total.get(name, 0), out=array)
             heard[site] = Packet(fields=reply.packet.fields)
         if heard:
-            images, (first, *others) = sum(strategy.task.sites[site] for site in heard), heard
+            images, (first, *others) = sum(strategy.context.sites[site] for site in heard), heard
             name = f"{first} to {others[-1]}" if others else first
             sums[name] = SummedRes.of(summands.pooled(total, images, kind), images, heard)
     return sums, causes

@@ -267,16 +267,9 @@ def count_clients(settings: Settings, catalog: Catalog) -> int:
 def check_backbone(settings: Settings, loaded: Any = None) -> str:
     """Fetch the weights, see that they load and suit the settings, and give their fingerprint."""
     from scope_flwr.config.text_use import used_tower
-    from scope_flwr.models.backbones.facts import Facts
-    from scope_flwr.models.encoders import open_backbone
+    from scope_flwr.models.opening import open_backbone
 
-    backbone = loaded or open_backbone(
-        settings.network,
-        settings.model,
-        settings.image_size,
-        settings.pretrained,
-        Facts.of(settings),
-    )
+    backbone = loaded or open_backbone(settings)
     if settings.network == VIT:
         Layout.of(settings, backbone.width, backbone.depth, classes=2)
         used_tower(settings, backbone.text)

@@ -52,16 +52,16 @@ def secure_sum(
         expected = wire.flatten(stage.uploads(step, site))
         if arrays != expected or shapes.get("scores/sums", (3,)) != (3,):
             raise Refused("its vector does not have the parts that were asked for")
-        strategy.task.check_fingerprint(packet)
+        strategy.context.check_fingerprint(packet)
         kind = Spent if strategy.settings.dp_epsilon else Answer
-        kind.of(packet).check(strategy.task.sender(site))
+        kind.of(packet).check(strategy.context.sender(site))
 
     first = requests[min(requests)]
     request = Request.of(wire.unpack(parameters_to_ndarrays(first.parameters), first.config))
     exchange = SecureExchange(send, at_once, run, step, secure.topics(step, request), check)
     total = exchange.do(requests, strategy.needed(step))
     sites = sorted(total.in_clear)
-    images = sum(strategy.task.sites[site] for site in sites)
+    images = sum(strategy.context.sites[site] for site in sites)
     packet = summands.pooled(total.arrays, images, stage.exchange.reply)
     try:
         strategy.check_sizes(step, packet, sites)

@@ -8,7 +8,7 @@ from scope_flwr.config import Settings
 from scope_flwr.federation.methods import client_class
 
 if TYPE_CHECKING:
-    from scope_flwr.clients.base import Site
+    from scope_flwr.clients.site import Site
 
 
 def fit(settings: Settings, site: "Site", ins: FitIns) -> FitRes:

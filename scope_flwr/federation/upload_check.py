@@ -4,7 +4,7 @@ import numpy as np
 from flwr.common import FitIns, FitRes, parameters_to_ndarrays
 
 from scope_flwr import wire
-from scope_flwr.clients.base import Site
+from scope_flwr.clients.site import Site
 from scope_flwr.config import Settings
 from scope_flwr.config.groups.run import CLASSIFICATION
 from scope_flwr.config.protection import is_plain_method

@@ -9,7 +9,6 @@ import numpy as np
 from scope_flwr.config.groups.run import MULTILABEL, SEGMENTATION
 from scope_flwr.data.catalog import Catalog, Sample
 from scope_flwr.data.dataset import group_numbers
-from scope_flwr.data.masks.catalog import read_mask
 from scope_flwr.data.renumbering import Renumbering
 from scope_flwr.inference.answers import AnswerBatch, Answers
 from scope_flwr.inference.thresholds import Decision, decided
@@ -90,7 +89,7 @@ class Scoring:
             for n, row in enumerate(part.rows.tolist()):
                 if (sample := by_row[row]).label < 0:
                     continue
-                truth = numbers.of_masks[read_mask(sample, self.catalog.mask_classes)]
+                truth = numbers.of_masks[self.catalog.mask_classes.read(sample)]
                 predicted = mask_at(part.probabilities[n], (truth.shape[1], truth.shape[0]))
                 counts = PixelCounts.of(truth, predicted, len(self.classes))
                 total = counts if total is None else PixelCounts.total([total, counts])

@@ -24,7 +24,7 @@ from scope_flwr.parts.experts import KroneckerExperts, LowRankExperts
 FEWEST_THINNED = 64  # With fewer patches, each holds too much of the image to be left out.
 
 
-class Pass(NamedTuple):
+class BlockOutputs(NamedTuple):
     """What a run through some blocks gives.
 
     Attributes:
@@ -167,7 +167,7 @@ class AdaptedViT(FrozenEncoder):
         kept = torch.rand(patches.shape[:2], device=tokens.device).topk(self._kept).indices
         return torch.cat([prefix, patches.take_along_dim(kept[:, :, None], dim=1)], dim=1)
 
-    def through(self, tokens: Tensor, first: int = 1, last: int | None = None) -> Pass:
+    def through(self, tokens: Tensor, first: int = 1, last: int | None = None) -> BlockOutputs:
         """Run the tokens through blocks `first` to `last`, counted from 1."""
         layout, summaries, taps = self.layout, [], []
         shortcut = not layout.needs_all_tokens
@@ -181,7 +181,7 @@ class AdaptedViT(FrozenEncoder):
                 if number > layout.private_blocks:
                     summaries.append(self.summary(tokens))
                 taps += [tokens] * layout.tapped_blocks[:-1].count(number)
-            return Pass(tokens, summaries, self.take_loads(), taps)
+            return BlockOutputs(tokens, summaries, self.take_loads(), taps)
 
     def pool(self, tokens: Tensor, taps: Sequence[Tensor] = ()) -> Tensor:
         """Return what the head reads, from the last block's tokens and a pass's `taps`."""

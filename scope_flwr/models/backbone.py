@@ -22,7 +22,7 @@ from scope_flwr.models.backbones import (
     transformers_format,
 )
 from scope_flwr.models.backbones.checkpoints import Stored, find_vit
-from scope_flwr.models.backbones.facts import Facts, LoadNotes
+from scope_flwr.models.backbones.facts import LoadNotes, StatedFacts
 from scope_flwr.models.backbones.image_size import size_warning
 from scope_flwr.models.backbones.kinds import Backbone, ViTBackbone
 from scope_flwr.models.backbones.normalisation import NAMED, normalisation
@@ -38,10 +38,10 @@ _SAME_ARCHITECTURE = {
     "google/vit-base-patch16-224": "vit_base_patch16_224",
     "google/siglip-base-patch16-224": "vit_base_patch16_siglip_224",
 }
-NO_FACTS = Facts()
+NO_FACTS = StatedFacts()
 
 
-def load_backbone(model: str, image_size: int, facts: Facts = NO_FACTS) -> Backbone:
+def load_backbone(model: str, image_size: int, facts: StatedFacts = NO_FACTS) -> Backbone:
     """Load `model` on the CPU in float32, for square images of `image_size`.
 
     A fact that changes the features must be in its files or in `facts`. A ScopeError names all
@@ -59,7 +59,7 @@ def load_backbone(model: str, image_size: int, facts: Facts = NO_FACTS) -> Backb
 
 
 def random_backbone(
-    model: str, image_size: int | None = None, facts: Facts = NO_FACTS, smallest: bool = False
+    model: str, image_size: int | None = None, facts: StatedFacts = NO_FACTS, smallest: bool = False
 ) -> Backbone:
     """Build the architecture of `model` with random weights, for counting and timing only.
 
@@ -72,7 +72,7 @@ def random_backbone(
         return pooled.random_timm(_with_architecture(files, facts).config, image_size or 224)
 
 
-def _random_vit(files: WeightFiles, image_size: int | None, facts: Facts) -> Backbone:
+def _random_vit(files: WeightFiles, image_size: int | None, facts: StatedFacts) -> Backbone:
     notes, stored = LoadNotes(facts), None
     if files.weights:
         files, stored = _opened(files, notes)
@@ -157,7 +157,7 @@ def _meets_text(config: dict[str, Any], stored: Stored, vit: Any) -> bool:
     return bool(vit.global_pool == "map")
 
 
-def _with_architecture(files: WeightFiles, facts: Facts) -> WeightFiles:
+def _with_architecture(files: WeightFiles, facts: StatedFacts) -> WeightFiles:
     if not facts.architecture:
         return files
     name = facts.architecture.partition(".")[0]

@@ -9,13 +9,10 @@ from timm import data as timm_data
 from timm.models.resnet import ResNet
 from torch import Tensor, nn
 
-from scope_flwr.config import VIT, Settings
-from scope_flwr.config.groups.run import FROM_TIMM
+from scope_flwr.config import Settings
 from scope_flwr.errors import ScopeError
-from scope_flwr.models.backbone import NO_FACTS, load_backbone
 from scope_flwr.models.backbones import State, fingerprint_of
 from scope_flwr.models.backbones.checkpoints import read_weights
-from scope_flwr.models.backbones.facts import Facts
 from scope_flwr.models.deeplab import MobileFeatures
 from scope_flwr.models.encoding import Encoder, Encoding, compiled
 from scope_flwr.models.focalnet import FocalNet
@@ -23,7 +20,7 @@ from scope_flwr.models.weight_files import find_weights
 
 
 @dataclass(frozen=True, eq=False)
-class Start:
+class InitialWeights:
     """What a network that is trained whole starts from. It stands in for a frozen `Backbone`."""
 
     fingerprint: str = "random"
@@ -33,16 +30,7 @@ class Start:
     weights: State | None = None
 
 
-def open_backbone(
-    network: str, model: str, image_size: int, pretrained: bool, facts: Facts = NO_FACTS
-) -> Any:
-    """A `Backbone` or a `Start`. Both have a fingerprint, a mean and a deviation."""
-    if network == VIT:
-        return load_backbone(model, image_size, facts)
-    return timm_start(network, model, pretrained) if network in FROM_TIMM else Start()
-
-
-def timm_start(network: str, model: str, pretrained: bool) -> Start:
+def timm_start(network: str, model: str, pretrained: bool) -> InitialWeights:
     """Read the ResNet or MobileNet that `model` names, with its weights if `pretrained`."""
     checkpoint = find_weights(model, weights=pretrained)
     name = checkpoint.config.get("architecture", "")
@@ -58,7 +46,7 @@ def timm_start(network: str, model: str, pretrained: bool) -> Start:
     mean = tuple(stated.get("mean", timm_data.IMAGENET_DEFAULT_MEAN))
     std = tuple(stated.get("std", timm_data.IMAGENET_DEFAULT_STD))
     if not pretrained:
-        return Start(f"random {name}", mean, std, name)
+        return InitialWeights(f"random {name}", mean, std, name)
     weights = {
         k: v
         for k, v in read_weights(checkpoint.weights).items()
@@ -69,13 +57,13 @@ def timm_start(network: str, model: str, pretrained: bool) -> Start:
     except RuntimeError as error:
         cause = " ".join(str(error).split())[:400]
         raise ScopeError(f"The weights of model={model} do not fit {name}: {cause}") from None
-    return Start(fingerprint_of(weights), mean, std, name, weights)
+    return InitialWeights(fingerprint_of(weights), mean, std, name, weights)
 
 
 class WholeEncoder(Encoder):
     """A network whose every weight is trained."""
 
-    def __init__(self, body: nn.Module, width: int, start: Start) -> None:
+    def __init__(self, body: nn.Module, width: int, start: InitialWeights) -> None:
         super().__init__(width, start)
         self.body = body
 
@@ -88,7 +76,7 @@ def _call(body: nn.Module, pixels: Tensor) -> Tensor:
     return body(pixels)
 
 
-def whole_encoder(settings: Settings, backbone: Start) -> WholeEncoder:
+def whole_encoder(settings: Settings, backbone: InitialWeights) -> WholeEncoder:
     """Build the network that the settings name, from torch's seeded generator."""
     width, depth = settings.network_width, settings.network_depth
     if settings.network == "focalnet":

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from scope_flwr.algorithms import Arrays
-from scope_flwr.algorithms.elma import ExpertLayer
+from scope_flwr.algorithms.elma import ExpertAxes
 from scope_flwr.algorithms.layout import RULE_U, RULE_V, Layout, Shapes, Slot
 from scope_flwr.algorithms.start import starting_values
 from scope_flwr.config import VIT, Settings
@@ -170,7 +170,7 @@ class Network(Named):
         return self.encoder
 
     @property
-    def expert_layers(self) -> list[ExpertLayer]:
+    def expert_layers(self) -> list[ExpertAxes]:
         """What ELMA matches among the shared adapters, which is nothing without experts."""
         return self.frozen.layout.expert_layers(self.shared_slots) if self.shared_slots else []
 

@@ -8,11 +8,11 @@ from scope_flwr.config import VIT, Settings, extensions
 from scope_flwr.config.groups.run import FROM_TIMM
 from scope_flwr.errors import ScopeError
 from scope_flwr.models.backbone import load_backbone, random_backbone
-from scope_flwr.models.backbones.facts import Facts
+from scope_flwr.models.backbones.facts import StatedFacts
 from scope_flwr.models.backbones.kinds import Backbone, ViTBackbone
 from scope_flwr.models.backbones.normalisation import as_text
 from scope_flwr.models.backbones.pooled import users_backbone
-from scope_flwr.models.encoders import Start, timm_start
+from scope_flwr.models.encoders import InitialWeights, timm_start
 
 
 class StoredBackbone(NamedTuple):
@@ -38,9 +38,13 @@ def open_backbone(
     model = model or settings.model
     if settings.network != VIT:
         if stored:  # All its weights are in the model file.
-            return Start(*stored)
+            return InitialWeights(*stored)
         is_timms = settings.network in FROM_TIMM
-        return timm_start(settings.network, model, settings.pretrained) if is_timms else Start()
+        return (
+            timm_start(settings.network, model, settings.pretrained)
+            if is_timms
+            else InitialWeights()
+        )
     if settings.backbone:
         backbone = _users(settings)
         if stored and backbone.fingerprint != stored.fingerprint:
@@ -49,7 +53,7 @@ def open_backbone(
                 "trained on."
             )
         return backbone
-    facts = Facts.of(settings)
+    facts = StatedFacts.of(settings)
     if stored:
         facts = dataclasses.replace(facts, normalisation=as_text((stored.mean, stored.std)))
     backbone = load_backbone(model, settings.image_size, facts)
@@ -69,7 +73,7 @@ def backbone_key(settings: Settings) -> Hashable:
         values = tuple(getattr(settings, field.name) for field in fields if field.init)
         return settings.backbone, _digest(settings), values, settings.image_size
     named = (settings.network, settings.model, settings.image_size, settings.pretrained)
-    return *named, Facts.of(settings)
+    return *named, StatedFacts.of(settings)
 
 
 def backbone_for_counting(settings: Settings, full_size: bool) -> tuple[Any, int]:
@@ -82,7 +86,9 @@ def backbone_for_counting(settings: Settings, full_size: bool) -> tuple[Any, int
         return open_backbone(settings.replace(pretrained=False)), size if full_size else 8
     if settings.backbone:
         return _users(settings), size
-    backbone = random_backbone(settings.model, size, Facts.of(settings), smallest=not full_size)
+    backbone = random_backbone(
+        settings.model, size, StatedFacts.of(settings), smallest=not full_size
+    )
     is_vit = isinstance(backbone, ViTBackbone)
     return backbone, backbone.module.patch_embed.img_size[0] if is_vit else size
 

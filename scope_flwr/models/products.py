@@ -40,7 +40,7 @@ def mkl_is_slow() -> bool:
 
 
 @contextmanager
-def roughly() -> Iterator[None]:
+def in_training_precision() -> Iterator[None]:
     """Give passes that train nothing the lower precision of training. It is not for answers."""
     before = _is_rough.set(True)
     try:

@@ -31,7 +31,7 @@ class Release(NamedTuple):
     steps: int = 1
 
 
-class Plan(NamedTuple):
+class ReleasePlan(NamedTuple):
     """All that one site releases in one run: the `head`'s sums once, and `round` in each round."""
 
     head: Release | None
@@ -72,16 +72,16 @@ def head_release(settings: Settings) -> Release | None:
     return Release(whole / math.sqrt(settings.dp_head_share if settings.comm else 1))
 
 
-def plan(settings: Settings, units: int) -> Plan:
+def plan(settings: Settings, units: int) -> ReleasePlan:
     """Return the releases with which a site of `units` images or groups spends dp_epsilon."""
     assert settings.dp_epsilon
     head = head_release(settings)
     if not settings.comm:
-        return Plan(head, None, 0)
+        return ReleasePlan(head, None, 0)
     rate = min(1.0, settings.batch_size / units)
     steps = settings.local_steps or (settings.local_epochs or 1) * -(-units // settings.batch_size)
     noise = _calibrated(head, rate, steps * settings.comm, settings.dp_epsilon, settings.dp_delta)
-    return Plan(head, Release(noise, rate, steps), settings.comm)
+    return ReleasePlan(head, Release(noise, rate, steps), settings.comm)
 
 
 @functools.lru_cache(maxsize=256)

@@ -12,7 +12,7 @@ from scope_flwr.federation.plan import Plan
 from scope_flwr.inference.answers import Answers, SiteImages
 from scope_flwr.inference.model import Model
 from scope_flwr.metrics.scores import scores, tally
-from scope_flwr.models.products import roughly
+from scope_flwr.models.products import in_training_precision
 from scope_flwr.seeding import derive_rng
 from scope_flwr.store.folder import RunFolder
 from scope_flwr.store.held_out_file import SCORING_VERSION, HeldOut, save_held_out
@@ -57,7 +57,7 @@ class HeldOutDomain:
         samples = {}
         for domain, indices in self._source_samples().items():
             source = self.plan.images(indices)
-            with roughly():  # they are only drawn
+            with in_training_precision():  # they are only drawn
                 samples[domain] = (model.features(source), source.labels)
         shown, encoded = slice(FEATURES_PER_DOMAIN), answers.site.features(answers.model)
         samples[str(split.test_domain)] = (encoded[shown], images.labels[shown])

@@ -101,7 +101,7 @@ def _train_and_score(
     if settings.test_every_round:
         strategy.selection.watch = score_round
     write_sites(folder, plan, coordinator.run, "holders" in federation and not settings.dp_epsilon)
-    link = VirtualLink(settings, coordinator.run, list(strategy.task.sites), nodes)
+    link = VirtualLink(settings, coordinator.run, list(strategy.context.sites), nodes)
     outcome = coordinator.train(strategy, link, federation)
 
     if len(split.test) >= LONG_TEST:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from scope_flwr.algorithms import Arrays
-from scope_flwr.clients.base import Site
+from scope_flwr.clients.site import Site
 from scope_flwr.errors import ScopeError
 from scope_flwr.federation.plan import Plan
 from scope_flwr.store import tensor_file

@@ -32,7 +32,7 @@ class Span:
 
 
 @dataclass(frozen=True)
-class Course:
+class RoundSchedule:
     """Everything that is decided about one site's round before it trains.
 
     Attributes:
@@ -58,7 +58,7 @@ def one_span(
     steps: int | None,
     stretch: tuple[float, float],
     name: Name,
-) -> Course:
+) -> RoundSchedule:
     """Plan `steps` shuffled batches, or else `epochs` passes, over `images` images.
 
     `stretch` holds the shares of the run's training that are done before and after them.
@@ -66,12 +66,12 @@ def one_span(
     rng = derive_rng(settings.seed, *name)
     batches = round_batches(images, settings.batch_size, epochs, steps, rng)
     progress = stretch[0] + (stretch[1] - stretch[0]) * np.arange(len(batches)) / len(batches)
-    return Course([Span(batches, progress, np.ones(len(batches), bool), rng)], name)
+    return RoundSchedule([Span(batches, progress, np.ones(len(batches), bool), rng)], name)
 
 
 def planned(
     labels: np.ndarray, settings: Settings, steps: int, stretch: tuple[float, float], name: Name
-) -> Course:
+) -> RoundSchedule:
     """Plan the tuned recipe's round, in which the classes take turns in the batches.
 
     `stretch` holds the shares of the run's training that are done before and after it.
@@ -84,10 +84,10 @@ def planned(
     progress = np.linspace(*stretch, steps, endpoint=False)
     with_private = rng.random(steps) >= settings.private_dropout
     span = Span(batches, progress, with_private, rng)
-    return Course([span], name, _token_keep(settings, stretch[1]))
+    return RoundSchedule([span], name, _token_keep(settings, stretch[1]))
 
 
-def epoch_by_epoch(images: int, settings: Settings, number: int, site: str) -> Course:
+def epoch_by_epoch(images: int, settings: Settings, number: int, site: str) -> RoundSchedule:
     """Plan SCOPE's round `number` with a span for each epoch, as DRIFT uses the last one's."""
     epochs = settings.local_epochs or 1
     first, spans = (number - 1) * epochs, []
@@ -101,7 +101,9 @@ def epoch_by_epoch(images: int, settings: Settings, number: int, site: str) -> C
         progress = epochs_done / (settings.comm * epochs)
         with_private = rng.random(len(batches)) >= settings.private_dropout
         spans.append(Span(batches, progress, with_private, rng))
-    return Course(spans, ("router", number, site), _token_keep(settings, number / settings.comm))
+    return RoundSchedule(
+        spans, ("router", number, site), _token_keep(settings, number / settings.comm)
+    )
 
 
 def _token_keep(settings: Settings, done: float) -> float:

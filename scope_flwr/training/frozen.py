@@ -89,7 +89,7 @@ class FrozenFeatures:
             raw = np.asarray(pixels[np.resize(part, max(len(part), min(size, _STEADY_ROWS)))])
             return self._encode(to_pixels(torch.from_numpy(raw)))[: len(part)]
 
-        pool = ThreadPoolExecutor(threads)  # outside a caller's `roughly`, as the cache needs
+        pool = ThreadPoolExecutor(threads)  # Its threads keep full precision, as the cache needs.
         try:
             yield from pool.map(encode, range(0, len(rows), size))
         finally:

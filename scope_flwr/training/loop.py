@@ -13,7 +13,7 @@ from scope_flwr.errors import SharedError
 from scope_flwr.models.network import seeded
 from scope_flwr.training.augment import Augmentation
 from scope_flwr.training.batches import Images, prefetch
-from scope_flwr.training.course import Course, Span
+from scope_flwr.training.course import RoundSchedule, Span
 from scope_flwr.training.learner import Learner, Losses
 from scope_flwr.training.moments import Moments
 from scope_flwr.training.optimizer import Optimizer
@@ -40,7 +40,7 @@ def train(
     learner: Learner,
     images: Images,
     objectives: Sequence[Objective],
-    course: Course,
+    course: RoundSchedule,
     fast: FastPath,
 ) -> Seen:
     """Train the learner's network in place, and return what the last span saw.
@@ -77,7 +77,7 @@ def _train_span(
     steps: list[TrainStep],
     optimizer: Optimizer,
     span: Span,
-    progress: activity.Pass,
+    progress: activity.Progress,
 ) -> Seen:
     def read(batch: np.ndarray) -> list[np.ndarray]:
         return [images.read(batch), augmentation.draw(len(batch), span.rng), images.targets(batch)]

@@ -15,7 +15,7 @@ MARGIN = 4
 
 
 def check_expert_layers(
-    layers: Sequence[elma.ExpertLayer],
+    layers: Sequence[elma.ExpertAxes],
     arrays: Mapping[str, Any],
     forward: Callable[[Arrays], Any],
     *,
@@ -112,7 +112,7 @@ def _rounding(arrays: Sequence[np.ndarray]) -> float:
     return max(steps, default=0.0) ** 0.5 / 4
 
 
-def _identical(stacked: Arrays, layer: elma.ExpertLayer, cycle: elma.Orders) -> bool:
+def _identical(stacked: Arrays, layer: elma.ExpertAxes, cycle: elma.Orders) -> bool:
     moved = elma.permute(stacked, [layer], cycle)
     names = [name for name in layer.axes if name != layer.signatures]
     return all(np.array_equal(moved[name], stacked[name]) for name in names)

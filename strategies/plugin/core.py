@@ -21,7 +21,7 @@ class Core:
     def __init__(
         self,
         attendance: Attendance,
-        expert_layers: Sequence[elma.ExpertLayer],
+        expert_layers: Sequence[elma.ExpertAxes],
         drift_features: Mapping[str, int] | None,
         elma_temp: float,
         seed: int,

@@ -14,7 +14,7 @@ NUMBER = "{}"
 
 
 @dataclass(frozen=True)
-class ExpertLayer(elma.ExpertLayer):
+class ExpertLayer(elma.ExpertAxes):
     """Everything that moves when the experts of one layer are renumbered.
 
     `signatures` names the array that tells the experts apart, usually the router's weight.
@@ -28,9 +28,9 @@ class ExpertLayer(elma.ExpertLayer):
     per_expert: Sequence[str] = ()
 
 
-def layer_list(layers: Sequence[elma.ExpertLayer]) -> list[elma.ExpertLayer]:
+def layer_list(layers: Sequence[elma.ExpertAxes]) -> list[elma.ExpertAxes]:
     """Return the user's declarations as a list, or raise if they are something else."""
-    if isinstance(layers, Sequence) and all(isinstance(one, elma.ExpertLayer) for one in layers):
+    if isinstance(layers, Sequence) and all(isinstance(one, elma.ExpertAxes) for one in layers):
         return list(layers)
     raise ScopeError("The expert layers must be a list of ExpertLayer.")
 
@@ -38,8 +38,8 @@ def layer_list(layers: Sequence[elma.ExpertLayer]) -> list[elma.ExpertLayer]:
 class Experts:
     """Declarations that are known to fit a model. An expert's own arrays are stacked on axis 0."""
 
-    def __init__(self, layers: Sequence[elma.ExpertLayer], model: Arrays) -> None:
-        self.layers: list[elma.ExpertLayer] = []
+    def __init__(self, layers: Sequence[elma.ExpertAxes], model: Arrays) -> None:
+        self.layers: list[elma.ExpertAxes] = []
         self.sizes: dict[str, int] = {}
         self._members: dict[str, list[str]] = {}
         self._names = list(model)
@@ -69,7 +69,7 @@ class Experts:
             model |= {member: stacked[name][number, ...] for number, member in enumerate(members)}
         return {name: model[name] for name in self._names}
 
-    def _add(self, layer: elma.ExpertLayer, model: Arrays) -> list[str]:
+    def _add(self, layer: elma.ExpertAxes, model: Arrays) -> list[str]:
         """Check one layer, and return the names of its arrays."""
         if layer.name in self.sizes:
             raise ScopeError("another layer has the same name.")
@@ -92,7 +92,7 @@ class Experts:
                 )
         if size < 2:
             raise ScopeError(f"'{layer.signatures}' has fewer than two experts. Check its axis.")
-        self.layers.append(elma.ExpertLayer(layer.name, layer.signatures, axes))
+        self.layers.append(elma.ExpertAxes(layer.name, layer.signatures, axes))
         self.sizes[layer.name] = size
         return names
 

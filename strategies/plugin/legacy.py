@@ -50,7 +50,7 @@ class LegacyElmaDrift(Strategy):
         *,
         initial_parameters: Parameters,
         array_names: Sequence[str] | None = None,
-        expert_layers: Sequence[elma.ExpertLayer] = (),
+        expert_layers: Sequence[elma.ExpertAxes] = (),
         drift_features: Mapping[str, int] | None = None,
         elma_temp: float = 0.5,
         seed: int = 0,

@@ -42,7 +42,7 @@ class ElmaDrift(Strategy):
     def __init__(
         self,
         *,
-        expert_layers: Sequence[elma.ExpertLayer] = (),
+        expert_layers: Sequence[elma.ExpertAxes] = (),
         drift_features: Mapping[str, int] | None = None,
         elma_temp: float = 0.5,
         seed: int = 0,

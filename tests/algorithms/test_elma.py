@@ -8,11 +8,10 @@ from hypothesis import strategies as st
 
 from scope_flwr.algorithms import elma
 from scope_flwr.algorithms.averaging import weighted_mean
-from scope_flwr.algorithms.layout import expert_layers
 from scope_flwr.config import resolve
 from tests.helpers import random_network, random_values, same
 
-LAYER = elma.ExpertLayer("layer", "s", {"s": 1, "w": 0})
+LAYER = elma.ExpertAxes("layer", "s", {"s": 1, "w": 0})
 CYCLE = np.array([1, 2, 0, 3])  # unlike a swap, it differs from its inverse
 
 
@@ -35,7 +34,7 @@ def output(model, values):
 
 @pytest.mark.parametrize("order", [CYCLE, [1, 0, 2, 3], [3, 2, 0, 1]])
 def test_permuting_a_client_changes_plain_averaging_but_not_elma(model, order):
-    layers = expert_layers(model.vit.layout.slots)
+    layers = model.vit.layout.expert_layers(model.vit.layout.slots)
     first, second = random_values(model.vit.layout, 1), random_values(model.vit.layout, 2)
     permuted = elma.permute(second, layers, {layer.name: np.array(order) for layer in layers})
     assert not same(second, permuted)

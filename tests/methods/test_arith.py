@@ -8,10 +8,10 @@ from scope_flwr.algorithms.arith import arithmetic_direction, uniform_direction
 from scope_flwr.config import resolve
 from scope_flwr.errors import ScopeError
 from scope_flwr.flower.messages import failure
-from scope_flwr.models.encoders import Start
+from scope_flwr.models.encoders import InitialWeights
 from scope_flwr.simulation import node
 from scope_flwr.strategies.arith import ArithStrategy, FishStrategy
-from scope_flwr.strategies.context import Task
+from scope_flwr.strategies.context import RunContext
 from scope_flwr.strategies.replies import Reply
 from scope_flwr.wire import Packet
 from tests.helpers import same, tensors
@@ -40,7 +40,10 @@ def test_the_closed_forms_are_the_weighted_sums(n):
 )
 def test_three_parabolas_by_hand(kind, rate, expected):
     settings = resolve({"method": "arith", "outer_lr": rate, "network_width": 2, "device": "cpu"})
-    server = kind(Task(settings, dict.fromkeys("abc", 8), ["x", "y"], Start()), lambda event: None)
+    server = kind(
+        RunContext(settings, dict.fromkeys("abc", 8), ["x", "y"], InitialWeights()),
+        lambda event: None,
+    )
     server.network.start = {name: 0 * own for name, own in server.network.start.items()}
     for centre, step in enumerate(server.round_steps(1), start=1):
         (site,) = server.participants(step)

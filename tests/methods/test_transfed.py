@@ -4,10 +4,10 @@ import torch
 from timm.models.focalnet import FocalModulation as TimmModulation
 
 from scope_flwr.config import resolve
-from scope_flwr.models.encoders import Start
+from scope_flwr.models.encoders import InitialWeights
 from scope_flwr.models.focalnet import FocalModulation
 from scope_flwr.store.folder import RunFolder
-from scope_flwr.strategies.context import Task
+from scope_flwr.strategies.context import RunContext
 from scope_flwr.strategies.replies import Reply
 from scope_flwr.strategies.transfed import TransFedStrategy, projection_loss
 from scope_flwr.training.server_optimizer import ServerOptimizer
@@ -21,7 +21,7 @@ PLAIN = {"server_optimizer": "sgd", "server_momentum": 0, "server_weight_decay":
 
 def server_of(**changes):
     given = {"method": "transfed", "network_width": 4, "embedding_size": 6, "device": "cpu"}
-    task = Task(resolve(given | changes), COUNTS, ["x", "y"], Start())
+    task = RunContext(resolve(given | changes), COUNTS, ["x", "y"], InitialWeights())
     return TransFedStrategy(task, lambda event: None)
 
 

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from scope_flwr.config.groups import SHARED
 from scope_flwr.errors import ScopeError
 from scope_flwr.models.backbone import load_backbone
-from scope_flwr.models.backbones.facts import Facts
+from scope_flwr.models.backbones.facts import StatedFacts
 
 SIZES = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 VISION = SIZES | {"image_size": 24, "patch_size": 8, "intermediate_size": 80}
@@ -98,7 +98,7 @@ def pixels(size=16):
 @torch.no_grad()
 def features(model, size=16, **facts):
     """By the steps that training takes, the last block's shortcut included."""
-    backbone = load_backbone(str(model), size, Facts(**facts))
+    backbone = load_backbone(str(model), size, StatedFacts(**facts))
     vit, family = backbone.vit, backbone.family
     tokens = family.embed(vit, pixels(size))
     for block in vit.blocks[:-1]:

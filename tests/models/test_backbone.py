@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from scope_flwr.errors import ScopeError
 from scope_flwr.models.backbone import load_backbone
-from scope_flwr.models.backbones.facts import Facts
+from scope_flwr.models.backbones.facts import StatedFacts
 from scope_flwr.models.weight_files import find_weights
 from tests.models.helpers import likely_facts, save_transformers
 
@@ -56,7 +56,7 @@ def test_the_papers_clip_architecture_loads_from_a_bare_file(tmp_path, stem):
     save_file(reference.state_dict(), tmp_path / f"{stem}.safetensors")
     file = tmp_path / f"{stem}.safetensors"
     facts = likely_facts(file, 32) if stem == "weights" else {}
-    backbone = load_backbone(str(file), 32, Facts(**facts))
+    backbone = load_backbone(str(file), 32, StatedFacts(**facts))
     file.unlink()
     pixels = torch.randn(1, 3, 32, 32)
     with torch.no_grad():

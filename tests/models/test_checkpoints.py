@@ -15,7 +15,7 @@ import scope_flwr
 from scope_flwr.config import resolve
 from scope_flwr.errors import ScopeError
 from scope_flwr.models.backbone import fingerprint_of, load_backbone
-from scope_flwr.models.backbones.facts import Facts
+from scope_flwr.models.backbones.facts import StatedFacts
 from scope_flwr.store import model_file
 from tests.models.helpers import assert_close, features, likely_facts, pixels, save_timm, timm_model
 
@@ -63,7 +63,7 @@ def test_the_vit_is_found_in_a_training_checkpoint(tmp_path, layout):
     file = saved(tmp_path, LAYOUTS[layout](model))
     assert_close(features(file, **(facts := likely_facts(file))), model(pixels()))
     mean = IMAGENET if layout in ("teacher", "moco", "mae") else (0.5,) * 3
-    assert load_backbone(str(file), 16, Facts(**facts)).mean == mean
+    assert load_backbone(str(file), 16, StatedFacts(**facts)).mean == mean
 
 
 def test_one_of_several_is_named_or_asked_for(tmp_path):
@@ -152,10 +152,14 @@ def test_an_unstated_fact_is_refused_until_it_is_given(tmp_path, arguments, fact
     file = saved(tmp_path, model.state_dict())
     likely = likely_facts(file)
     with pytest.raises(ScopeError, match=printed):
-        load_backbone(str(file), 16, Facts(**{k: v for k, v in likely.items() if k not in facts}))
+        load_backbone(
+            str(file), 16, StatedFacts(**{k: v for k, v in likely.items() if k not in facts})
+        )
     eps = {"norm_eps": 1e-6} if "pre_norm" in arguments else {}
     assert_close(features(file, **likely | facts | eps), model(pixels()))
-    wrong, right = (load_backbone(str(file), 16, Facts(**likely | own)) for own in ({}, facts))
+    wrong, right = (
+        load_backbone(str(file), 16, StatedFacts(**likely | own)) for own in ({}, facts)
+    )
     assert wrong.fingerprint != right.fingerprint
 
 

@@ -10,7 +10,7 @@ from scope_flwr.config import resolve
 from scope_flwr.errors import ScopeError
 from scope_flwr.experiments.traffic import count_uploads
 from scope_flwr.models.backbone import fingerprint_of, load_backbone
-from scope_flwr.models.backbones.facts import Facts
+from scope_flwr.models.backbones.facts import StatedFacts
 from scope_flwr.store import model_file
 from tests.helpers import random_network, tensors
 from tests.models.helpers import (
@@ -129,7 +129,7 @@ def test_a_model_of_the_first_release_keeps_its_reading(tiny, run, tmp_path, nam
 
     # Its fingerprint was that of the tensors alone, less the head.
     headless = {k: v for k, v in model.state_dict().items() if not k.startswith("head.")}
-    old = load_backbone(str(folder), 16, Facts(reading="first_release")).fingerprint
+    old = load_backbone(str(folder), 16, StatedFacts(reading="first_release")).fingerprint
     assert old == fingerprint_of(headless) != load_backbone(str(folder), 16).fingerprint
 
     changes = {"method": "frozen", "adapter_blocks": "none", "comm": 0, "private_blocks_count": 0}

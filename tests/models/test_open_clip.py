@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 import scope_flwr
 from scope_flwr.errors import ScopeError
 from scope_flwr.models.backbone import fingerprint_of, load_backbone
-from scope_flwr.models.backbones.facts import Facts
+from scope_flwr.models.backbones.facts import StatedFacts
 from tests.models.helpers import TIMM, assert_close, features, pixels, timm_model
 
 PIXELS = {"mean": [0.1, 0.2, 0.3], "std": [0.4, 0.5, 0.6]}
@@ -96,7 +96,7 @@ def test_what_its_config_lacks_or_we_cannot_build_is_refused(tmp_path):
     write_trunk(tmp_path, preprocess={})
     with pytest.raises(ScopeError, match=r"backbone_normalisation=0\.48145466\+"):
         features(tmp_path)
-    assert load_backbone(str(tmp_path), 16, Facts(normalisation="clip")).mean == (
+    assert load_backbone(str(tmp_path), 16, StatedFacts(normalisation="clip")).mean == (
         timm.data.OPENAI_CLIP_MEAN
     )
     write_trunk(tmp_path, timm_proj="mlp")
@@ -112,7 +112,7 @@ def test_an_earlier_releases_model_keeps_its_guesses_and_fingerprint(tmp_path):
     assert_close(features(file, guesses=True), guessed(pixels()))
     whole = {f"visual.trunk.{key}": one for key, one in guessed.state_dict().items()}
     whole |= {"visual.head.proj.weight": PROJECTION, "logit_scale": torch.ones(())}
-    then = load_backbone(str(file), 16, Facts(guesses=True))
+    then = load_backbone(str(file), 16, StatedFacts(guesses=True))
     assert (then.fingerprint, then.mean) == (fingerprint_of(whole), (0.5, 0.5, 0.5))
 
 

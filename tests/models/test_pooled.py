@@ -14,7 +14,7 @@ import scope_flwr
 from scope_flwr.config import resolve
 from scope_flwr.errors import ScopeError
 from scope_flwr.models.backbone import load_backbone
-from scope_flwr.models.backbones.facts import Facts
+from scope_flwr.models.backbones.facts import StatedFacts
 from scope_flwr.models.network import Network
 from scope_flwr.models.opening import StoredBackbone, backbone_for_counting, open_backbone
 from scope_flwr.training.runtime import backbone_of
@@ -85,7 +85,7 @@ def test_the_features_are_timms_at_one_length_even_in_training(tmp_path, name):
 def test_a_cnn_loads_whole_and_with_a_stated_normalisation_or_not_at_all(tmp_path):
     saved(tmp_path)
     with pytest.raises(ScopeError, match="backbone_heads is for a plain ViT"):
-        load_backbone(str(tmp_path), 32, Facts(heads=2))
+        load_backbone(str(tmp_path), 32, StatedFacts(heads=2))
     config = {"architecture": "resnet10t", "model_args": SMALL["resnet10t"]}
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert likely_facts(tmp_path) == {"normalisation": "0.485+0.456+0.406/0.229+0.224+0.225"}

@@ -16,7 +16,7 @@ from scope_flwr.clients import drift_targets, reply_fields
 from scope_flwr.config import resolve
 from scope_flwr.errors import ScopeError
 from scope_flwr.flower.messages import failure
-from scope_flwr.strategies.context import Task
+from scope_flwr.strategies.context import RunContext
 from scope_flwr.strategies.scope import ScopeStrategy
 from scope_flwr.wire import Packet, Step
 from tests.helpers import random_values, same
@@ -34,7 +34,7 @@ def strategy(**changes):
         | {"adapter_blocks": "odd"}
     )
     backbone = SimpleNamespace(width=64, feature_width=64, depth=4, fingerprint="abc")
-    server = ScopeStrategy(Task(settings, COUNTS, ["x", "y"], backbone), lambda event: None)
+    server = ScopeStrategy(RunContext(settings, COUNTS, ["x", "y"], backbone), lambda event: None)
     server.events = []
     server.record = server.events.append
     return server
@@ -135,7 +135,7 @@ def test_a_bad_reply_is_named_and_never_averaged(damage, message):
 
 def test_a_site_cannot_claim_more_validation_images_than_it_joined_with():
     server = strategy(quorum=0.5)
-    server.task.validation.update(a=4, b=4, c=5)
+    server.context.validation.update(a=4, b=4, c=5)
     server.aggregate_fit(1, [reply(server, site, 1) for site in COUNTS], [])
     assert list(server.events[0]["causes"]) == ["c"]
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import torch
 
-from scope_flwr.clients.base import Site
 from scope_flwr.clients.scope import ScopeClient
+from scope_flwr.clients.site import Site
 from scope_flwr.config import resolve
 from scope_flwr.errors import ScopeError
 from scope_flwr.models import adapted_vit

@@ -10,7 +10,7 @@ Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
-class Facts:
+class StatedFacts:
     """The `backbone_*` settings, without their prefix. One that is given wins over the files."""
 
     architecture: str | None = None
@@ -25,7 +25,7 @@ class Facts:
     reading: str = "own"
 
     @classmethod
-    def of(cls, settings: Settings) -> "Facts":
+    def of(cls, settings: Settings) -> "StatedFacts":
         """Take them from a run's settings."""
         return cls(**{one.name: getattr(settings, f"backbone_{one.name}") for one in fields(cls)})
 
@@ -44,7 +44,7 @@ class LoadNotes:
         assumed: The guesses for the facts that neither the user nor the files state.
     """
 
-    facts: Facts
+    facts: StatedFacts
     assumed: dict[str, Any] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     # What changes the features although the tensors are the same. It joins the fingerprint.

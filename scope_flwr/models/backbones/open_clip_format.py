@@ -7,13 +7,13 @@ import torch
 
 from scope_flwr.errors import ScopeError
 from scope_flwr.models.backbones import State
-from scope_flwr.models.backbones.facts import Facts
+from scope_flwr.models.backbones.facts import StatedFacts
 from scope_flwr.models.weight_files import OPEN_CLIP, WeightFiles
 
 _POOLINGS = {"tok": "class_token", "token": "class_token", "avg": "mean", "map": "attention"}
 
 
-def applied(files: WeightFiles, facts: Facts) -> tuple[WeightFiles, Facts]:
+def applied(files: WeightFiles, facts: StatedFacts) -> tuple[WeightFiles, StatedFacts]:
     """Restate OpenCLIP's config as timm's config and as facts. A fact that is given wins.
 
     A key that the tower's config leaves out has the default of OpenCLIP's `CLIPVisionCfg`.
@@ -64,7 +64,7 @@ def _timm_arguments(tower: dict[str, Any]) -> dict[str, Any]:
     return arguments
 
 
-def _timm_facts(tower: dict[str, Any], facts: Facts) -> dict[str, Any]:
+def _timm_facts(tower: dict[str, Any], facts: StatedFacts) -> dict[str, Any]:
     projection, pooling = tower.get("timm_proj", "linear"), tower.get("timm_pool", "avg")
     if projection == "mlp" and facts.projection is not False:
         raise ScopeError(

@@ -7,14 +7,14 @@ from scope_flwr.algorithms.averaging import weighted_mean
 from scope_flwr.clients.fedavg import FedAvgClient
 from scope_flwr.models.network import seeded
 from scope_flwr.seeding import derive_rng
-from scope_flwr.strategies.base import Record, Reply, Task
+from scope_flwr.strategies.base import Record, Reply, RunContext
 from scope_flwr.strategies.fedavg import FedAvgStrategy, models_of
 from scope_flwr.training.learner import Losses
 from scope_flwr.wire import Packet, Step
 
 
 class Strategy(FedAvgStrategy):
-    def __init__(self, task: Task, record: Record):
+    def __init__(self, task: RunContext, record: Record):
         super().__init__(task, record)
 
     def round_steps(self, number):

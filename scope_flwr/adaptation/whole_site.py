@@ -33,6 +33,7 @@ class Centring:
     name = "site centring"
 
     def fit(self, model: Model, images: SiteImages) -> Model:
+        """Return the model with the shift taken out, as far as that cannot be a mix of classes."""
         centre, features = model.trained.centre, images.features(model)
         if centre is None or not np.isfinite(features).all():
             return model
@@ -49,6 +50,7 @@ class Correcting:
     name: str = "the correction"
 
     def fit(self, model: Model, images: SiteImages) -> Model:
+        """Return the model with a correction, unless the images are too few or give it no work."""
         features, is_calibrated = images.features(model), model.trained.calibration is not None
         uncentre = self.received.head[1] - model.head[1] if model.has_linear_head else np.zeros(1)
         correction = fit_correction(features, model.logits(features), is_calibrated, uncentre)
@@ -65,6 +67,7 @@ class Outside:
         self.name = str(model.settings.adaptation).rpartition(":")[2]
 
     def fit(self, model: Model, images: SiteImages) -> Model:
+        """Return what the user's `fit` gives."""
         try:
             fitted = self._adaptation.fit(model, images)
             if not (isinstance(fitted, Model) and fitted.classes == model.classes):

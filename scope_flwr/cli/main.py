@@ -73,6 +73,7 @@ def _options(
 
 
 def main() -> None:
+    """Run the command line. A problem that the user can fix is printed without a traceback."""
     if sys.platform == "win32":
         sys.exit("scope-flwr runs on Linux and macOS. On Windows, run it under WSL 2.")
     os.environ.update(switches())

@@ -14,6 +14,7 @@ from scope_flwr.errors import ScopeError
 
 
 def check_picture_folder(folder: Path) -> None:
+    """Raise if the folder holds anything."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise ScopeError(f"{folder} is already in use. Name a new or an empty folder.")
 
@@ -34,5 +35,6 @@ def picture_paths(samples: Sequence[Sample], folder: Path) -> list[Path]:
 
 
 def save_picture(picture: Image.Image, path: Path) -> None:
+    """Write it, with any folders that it needs."""
     path.parent.mkdir(parents=True, exist_ok=True)
     picture.save(path)

@@ -25,19 +25,22 @@ class Threshold:
     def of(
         cls, trained: TrainedModel, classes: list[str], sensitivity: float, positive: str | None
     ) -> "Threshold":
+        """The threshold that gives this sensitivity on the model's validation images."""
         if len(classes) != 2:
             raise ScopeError(f"A sensitivity needs two classes, and this model has {len(classes)}.")
         _check(trained, sensitivity)
         assert trained.calibration and trained.calibration.ranks is not None
         index = positive_class(classes, positive)
-        if (found := trained.calibration.threshold(index, sensitivity)) is None:
+        if (edge := trained.calibration.threshold(index, sensitivity)) is None:
             raise _too_few(sensitivity, classes[index], trained.calibration.ranks[index].sum())
-        return cls(index, found[0], sensitivity, found[1])
+        return cls(index, edge[0], sensitivity, edge[1])
 
     def described(self, classes: list[str]) -> dict[str, Any]:
+        """As a card and evaluation.json give it."""
         return asdict(self) | {"positive": classes[self.positive]}
 
     def labels(self, probabilities: np.ndarray) -> np.ndarray:
+        """Each image's class number, from images × 2 probabilities."""
         return np.where(
             probabilities[:, self.positive] >= self.value, self.positive, 1 - self.positive
         )
@@ -54,6 +57,7 @@ class FindingThresholds:
     def of(
         cls, trained: TrainedModel, classes: list[str], sensitivity: float | None
     ) -> "FindingThresholds":
+        """Those that give this sensitivity, or without one those that weigh both errors alike."""
         ranks = trained.calibration.ranks if trained.calibration else None
         if sensitivity is None:
             values = (
@@ -62,19 +66,21 @@ class FindingThresholds:
             return cls(np.array(values), None)
         _check(trained, sensitivity)
         assert ranks is not None
-        found = [ranking.threshold_for(own, sensitivity) for own in ranks]
-        for name, own, value in zip(classes, ranks, found, strict=True):
+        edges = [ranking.threshold_for(counts, sensitivity) for counts in ranks]
+        for name, counts, value in zip(classes, ranks, edges, strict=True):
             if value is None:
-                raise _too_few(sensitivity, name, own[1].sum())
-        return cls(np.array(found), sensitivity)
+                raise _too_few(sensitivity, name, counts[1].sum())
+        return cls(np.array(edges), sensitivity)
 
     def described(self, classes: list[str]) -> dict[str, Any]:
+        """As a card and evaluation.json give them."""
         return {
             "sensitivity": self.sensitivity,
             "values": dict(zip(classes, self.values.tolist(), strict=True)),
         }
 
     def labels(self, probabilities: np.ndarray) -> np.ndarray:
+        """Whether each finding is named, as images × findings."""
         return probabilities >= self.values
 
 
@@ -88,6 +94,7 @@ def threshold_of(
     sensitivity: float | None = None,
     positive: str | None = None,
 ) -> Decision | None:
+    """The model's rule for naming classes or findings. None stands for the likeliest class."""
     if task != CLASSIFICATION and (positive or (task == SEGMENTATION and sensitivity)):
         raise ScopeError(
             f"A model of task={task} takes no {'positive class' if positive else 'sensitivity'}."
@@ -98,7 +105,7 @@ def threshold_of(
 
 
 def positive_class(classes: list[str], name: str | None) -> int:
-    """Without a name, the second."""
+    """The number of the positive one of two classes. Without a `name`, it is the second."""
     if name is not None and len(classes) != 2:
         raise ScopeError(f"A positive class is one of two, and this model has {len(classes)}.")
     if (index := 1 if name is None else Lookup(classes)(name)) < 0:
@@ -107,6 +114,7 @@ def positive_class(classes: list[str], name: str | None) -> int:
 
 
 def decided(probabilities: np.ndarray, threshold: Decision | None) -> np.ndarray:
+    """Each image's class number, or for findings whether each is named."""
     return threshold.labels(probabilities) if threshold else probabilities.argmax(axis=1)
 
 

@@ -8,7 +8,6 @@ from PIL import Image, ImageFilter, ImageOps
 
 from scope_flwr.data.cache import Cache
 from scope_flwr.data.dataset import load_dataset
-from scope_flwr.data.masks.catalog import read_mask
 from tests.data.helpers import advised, encode, refusal, settled, write
 
 TASK = {"task": "segmentation"}
@@ -38,7 +37,7 @@ def write_set(root, mask, sites=("east", "west"), place="{d}/masks/{n}.png", kin
 
 def masks_of(root, cache, **stated):
     catalog = settled(root, cache, **TASK, **stated)
-    return catalog.classes, [read_mask(sample, catalog.mask_classes) for sample in catalog.samples]
+    return catalog.classes, [catalog.mask_classes.read(sample) for sample in catalog.samples]
 
 
 def blurred(values, how=Image.Resampling.BILINEAR):

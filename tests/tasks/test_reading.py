@@ -7,7 +7,6 @@ from PIL import Image
 from scope_flwr.config import resolve
 from scope_flwr.data.cache import Cache
 from scope_flwr.data.dataset import load_dataset
-from scope_flwr.data.masks.catalog import read_mask
 from scope_flwr.errors import ScopeError
 from scope_flwr.federation.plan import catalog_of, make_plan
 from tests.data.helpers import advised, encode, messages, pixels, refusal, settled, write
@@ -41,7 +40,7 @@ def assert_masks(root, cache, wanted, **stated):
     catalog = settled(root, cache, task="segmentation", **stated)
     assert catalog.domains == ["east", "west"] and len(catalog.samples) == 6
     for sample in catalog.samples:
-        np.testing.assert_array_equal(read_mask(sample, catalog.mask_classes), wanted)
+        np.testing.assert_array_equal(catalog.mask_classes.read(sample), wanted)
     with load_dataset(catalog, 8, cache) as dataset:
         np.testing.assert_array_equal(np.load(dataset.masks_path), [wanted[2::4, 2::4]] * 6)
     return catalog

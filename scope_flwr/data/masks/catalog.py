@@ -141,11 +141,6 @@ def _soft_levels(
     return by_image
 
 
-def read_mask(sample: Sample, masks: Masks) -> np.ndarray:
-    """Return a sample's class indices as uint8 [height, width], at the mask's full size."""
-    return masks.read(sample)
-
-
 def cached_masks(
     samples: Sequence[Sample], masks: Masks, size: int, cache: Cache
 ) -> tuple[Hold, list[str]]:

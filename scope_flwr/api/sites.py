@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -43,6 +43,7 @@ def adapt(
         images: The whole site's images, in its usual mix of classes. They need no labels.
         labels: Tables with `path` and `label`, or folders with one subfolder for each class.
         accuracy: What the answers that are not marked `unsure` are to reach, such as 0.95.
+            It stands until another is stated, and 0 takes it back.
         new_classes: Names in the labels that are meant as new classes, though like known ones.
         onnx: Also write model.onnx.
         reading: The settings that say what files mean, such as `path_column`.
@@ -52,7 +53,7 @@ def adapt(
     from scope_flwr import exporting
     from scope_flwr.inference.opening import as_paths
     from scope_flwr.local.making import digest_of
-    from scope_flwr.local.site import Site
+    from scope_flwr.local.site import Site, check_accuracy
     from scope_flwr.prediction import Predictor
 
     source, form = Path(run_folder).expanduser().absolute(), Form.given(reading)
@@ -60,10 +61,15 @@ def adapt(
     # With labels, the columns that are named are those of their table.
     of_images = replace(form, path_column="auto", label_column="auto") if labels else form
     paths = list(map(Path, as_paths(images)))
+    # Adapting takes minutes, so what can be refused at once is.
+    check_accuracy(accuracy)
+    for table in (tables := as_paths(labels)):
+        if not Path(table).expanduser().exists():
+            raise ScopeError(f"There is no file or folder '{table}' to read labels from.")
 
     if Site.is_site(source):
         if paths:
-            _check_same_images(Site(source, device, code=code), paths, of_images)
+            Site(source, device, code=code).find_images(paths, of_images)
         if target != source:
             exporting.check_target(target)
             shutil.copytree(source, target, dirs_exist_ok=True)
@@ -73,7 +79,11 @@ def adapt(
             "`scope-flwr adapt MODEL IMAGES --output SITE`."
         )
     else:
-        goes_on = Site.is_site(target) and bool(labels)
+        if (goes_on := Site.is_site(target)) and not labels:
+            raise ScopeError(
+                f"{target} holds a site's model already, and adapting never overwrites one. Go on "
+                f"with `scope-flwr adapt {target}`, or name a new folder."
+            )
         if not goes_on:
             exporting.check_target(target)
         received = Predictor.open(source, device=device, model=model, adapt=True, code=code)
@@ -81,18 +91,30 @@ def adapt(
             earlier = Site(target, device, code=code)
             if earlier.pool.origin["model"] != digest_of(received):
                 raise ScopeError(f"{target} was made from another model. Name a new folder.")
-            _check_same_images(earlier, paths, of_images)
+            earlier.find_images(paths, of_images)
         else:
             exported, scores = exporting.for_export(received, source, None, library=True)
             first = adapted_site(received, exported, paths, of_images, skip_bad_images)
             with exporting.new_folder(exported, target) as partial:
                 first.write(partial, target.name, scores, onnx=False)
     site = Site(target, device, code=code)
-    for table in as_paths(labels):
-        if not site.add_labels(table, form, new_classes):
-            raise ScopeError(f"{table} holds no label. The site's model is in {target}.")
-    if site.has_new_labels or accuracy is not None:
-        site.update(accuracy, new_classes)
+    try:
+        for table in tables:
+            if not site.add_labels(table, form, new_classes):
+                raise ScopeError(f"{table} holds no label.")
+        # Asking for an ONNX file does not undo going back.
+        stays = onnx and not tables and not site.versions()[-1].is_current
+        if (site.has_new_labels and not stays) or accuracy is not None:
+            warn(_lost_labels(site))
+            site.update(accuracy, new_classes)
+    except ScopeError as error:
+        if target == source:
+            raise
+        raise ScopeError(
+            f"{error}\n{target} holds the site's model all the same. Go on from there, as in "
+            f"`scope-flwr adapt {target} --labels TABLE`."
+        ) from None
+    warn(_unread_copies(target) if not tables else [])
     if onnx and not (target / "model.onnx").exists():
         site.add_onnx()
     return site
@@ -116,13 +138,19 @@ def adapted_site(
     return make_site(described, paths, form or stated, warn, skip_bad)
 
 
-def _check_same_images(site: "Site", paths: list[Path], form: Form) -> None:
-    """Images that are named again must be those that the site's model was adapted to."""
-    from scope_flwr.data.names import absolute
-
-    listed = {str(absolute(one.path)) for one in site.model.listed(paths, form)[0].samples}
-    if site.pool.images[0].path not in listed:
-        raise ScopeError(
-            f"{site.folder} was adapted to other images. To adapt to these, start from the model "
-            "that you received, and name a new folder. --labels can bring the old labels along."
+def _lost_labels(site: "Site") -> Iterator[str]:
+    """A spreadsheet that was open while the page labelled saves over those labels."""
+    count, table = site.lost_labels()
+    if count:
+        yield (
+            f"to_label.csv no longer has {count} of the last version's labels. If you did not take "
+            f"them back, add `--labels {table}`."
         )
+
+
+def _unread_copies(folder: Path) -> Iterator[str]:
+    """A spreadsheet offers to save in its own format, which leaves to_label.csv as it was."""
+    table = folder / "to_label.csv"
+    for copy in filter(Path.exists, map(table.with_suffix, (".xlsx", ".xls", ".ods"))):
+        if not table.exists() or copy.stat().st_mtime > table.stat().st_mtime:
+            yield f"{copy} is not read. Save it as {table.name}, or name it with --labels."

@@ -10,13 +10,12 @@ from rich.table import Table
 
 from scope_flwr.api.output import console
 from scope_flwr.cli.common import Device, MovedBackbone, OwnCode, SkipBad
-from scope_flwr.config.groups.run import SEGMENTATION
 from scope_flwr.data.options import UNSTATED, paths_and_form
 from scope_flwr.errors import ScopeError
 from scope_flwr.imports import load_torch
 
 if TYPE_CHECKING:
-    from scope_flwr.local.site import Site
+    from scope_flwr.local.site import Entry, Site
 
 
 def adapt(
@@ -33,7 +32,8 @@ def adapt(
         typer.Option(help="A table with `path` and `label`, or a folder of class folders."),
     ] = None,
     accuracy: Annotated[
-        float | None, typer.Option(help="Mark answers `unsure`, so that the rest reach this.")
+        float | None,
+        typer.Option(help="Mark answers `unsure`, so that the rest reach this. 0 ends that."),
     ] = None,
     new_class: Annotated[
         list[str] | None, typer.Option(help="A new class, though its name is like a known one.")
@@ -49,7 +49,7 @@ def adapt(
 ) -> None:
     """Make your site's own model from its images. Run it on that folder to teach it labels."""
     paths, form = paths_and_form(images or [])
-    if go_back is not None and (paths or output or labels or accuracy):
+    if go_back is not None and (paths or output or labels or new_class or accuracy is not None):
         raise ScopeError("--go-back goes alone, as in `scope-flwr adapt SITE --go-back 1`.")
     load_torch()
     from scope_flwr.api import sites
@@ -73,6 +73,8 @@ def adapt(
         )
     else:
         (site := Site(received, device, code=code)).go_back(go_back)
+        if onnx:
+            site.add_onnx()
     _show(site, output or received, console())
 
 
@@ -89,9 +91,22 @@ def _show(site: "Site", folder: Path, out: Console) -> None:
         for row in block.rows:
             table.add_row(*row)
         out.print(table)
-    if model.task != SEGMENTATION and not (local.get("taught") and local.get("check")):
+    if not (newest := site.versions()[-1]).is_current:
         out.print(
-            f"Next, fill in {folder / 'to_label.csv'}: the rows marked `teach`, and then those "
-            f"marked `check`, from the top. Then run `scope-flwr adapt {folder}`. "
+            f"Your labels are kept. `--go-back {newest.number}` returns to the newest version, and "
+            f"`scope-flwr adapt {folder}` learns from them again."
+        )
+        return
+    entries = site.entries()
+    wanted = [f"`{purpose}`" for purpose in ("teach", "check") if _is_untouched(entries, purpose)]
+    if wanted:
+        out.print(
+            f"Next, fill in the rows marked {' and then '.join(wanted)} in "
+            f"{folder / 'to_label.csv'}, from the top. Then run `scope-flwr adapt {folder}`. "
             f"`scope-flwr serve {folder}` gives you a page for both."
         )
+
+
+def _is_untouched(entries: "list[Entry]", purpose: str) -> bool:
+    labels = [entry.label for entry in entries if entry.purpose == purpose]
+    return bool(labels) and not any(labels)

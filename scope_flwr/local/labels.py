@@ -27,6 +27,9 @@ _COLUMNS = ("path", "label", "purpose")
 _PATH_NAMES = ("path", "file", "filename", "filepath", "image", "imagepath")
 _LABEL_NAMES = ("label", "labels", "class", "diagnosis", "finding", "findings")
 _CANNOT_TELL = ("?", "can't tell", "can’t tell", "cant tell", "cannot tell")
+# People write these where they have no label, so none is taken for a class unless it is meant.
+_NO_ANSWERS = ("n/a", "na", "#n/a", "x", "skip", "unknown", "unsure", "unclear", "none")
+_IF_NEW = "If this is a new class, say so with --new-class, or new_classes= in Python."
 
 
 class Given(NamedTuple):
@@ -183,17 +186,25 @@ def refuse_slips(names: Sequence[str], classes: Sequence[str], meant: Sequence[s
     for place, name in enumerate(names):
         if Lookup(meant)(name) >= 0:
             continue
+        if fold(name) in _NO_ANSWERS or not any(map(str.isalnum, name)):
+            hint = f"Write {CANT_TELL} where you cannot tell."
+            raise ScopeError(f"The model has no class '{name}'. {hint} {_IF_NEW}")
         # Names such as grade2 and grade3 are alike on purpose.
         digits, earlier = re.findall(r"\d", name), (*classes, *names[:place])
         others = {fold(other): other for other in earlier if re.findall(r"\d", other) == digits}
         near = difflib.get_close_matches(fold(name), others, n=1, cutoff=0.8)
-        near += [other for other in others if len(name) > 2 and other.startswith(fold(name))]
+        near += [other for other in others if other.startswith(fold(name))]
         if near or (name.isdigit() and not any(map(str.isdigit, classes))):
             hint = f"Did you mean '{others[near[0]]}'?" if near else f"It has {some(classes, 10)}."
-            raise ScopeError(
-                f"The model has no class '{name}'. {hint} If this is a new class, say so with "
-                "--new-class, or new_classes= in Python."
-            )
+            raise ScopeError(f"The model has no class '{name}'. {hint} {_IF_NEW}")
+
+
+def refuse_unknown_doubts(labels: Iterable[str], findings: Sequence[str]) -> None:
+    """Raise if `?name` names no finding, since the one that was meant would count as absent."""
+    known = Lookup(findings)
+    for name in (name for label in labels for name in names_in(label, has_findings=True)):
+        if known(name.removeprefix(CANT_TELL)) < 0:
+            raise ScopeError(f"'{name}' names none of the findings {some(findings, 20)}.")
 
 
 def as_targets(labels: Sequence[str], classes: Sequence[str], has_findings: bool) -> np.ndarray:

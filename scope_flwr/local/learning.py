@@ -12,7 +12,7 @@ from scope_flwr.inference.model import Model
 from scope_flwr.inference.predictions import confidences
 from scope_flwr.inference.thresholds import decided
 from scope_flwr.local.labels import as_targets, new_classes, tells
-from scope_flwr.local.pool import Pool, units_of
+from scope_flwr.local.pool import Pool
 from scope_flwr.metrics import checking
 from scope_flwr.metrics.calibration import Calibration
 from scope_flwr.prediction import Predictor
@@ -31,9 +31,9 @@ class Labelled:
 def divided(pool: Pool, labels: dict[int, str]) -> tuple[Labelled, Labelled]:
     """The images that teach, and those that check. No patient has images in both."""
     telling = {number: label for number, label in sorted(labels.items()) if tells(label)}
-    units, checked = units_of(pool.images), [n for n in pool.to_check.tolist() if n in telling]
-    set_apart = set(units[checked].tolist())
-    taught = [number for number in telling if units[number] not in set_apart]
+    checked = [number for number in pool.to_check.tolist() if number in telling]
+    set_apart = pool.related_to(checked)
+    taught = [number for number in telling if not set_apart[number]]
     teach, check = (
         Labelled(np.array(p, np.int64), [telling[n] for n in p]) for p in (taught, checked)
     )
@@ -63,13 +63,21 @@ def learn(
     try:
         learnt = Predictor.of(calibrated, description, unlabelled.backbone_name)
     except ScopeError as error:
+        if not has_findings and (added := model.classes[len(unlabelled.classes) :]):
+            raise ScopeError(
+                f"This model answers by a threshold between its two classes, so it cannot learn "
+                f"'{added[0]}'. Change that label, or adapt a model without a threshold."
+            ) from None
         raise ScopeError(
             f"This model answers by a threshold for a sensitivity of {sensitivity:g}, which the "
-            "random sample must set again once labels have taught it. Label more of that sample, "
-            f"or adapt a model without a threshold. {str(error).partition(', and the sites')[0]}"
+            "random sample must set again once labels have taught it. Your labels are kept. "
+            "Label more of the rows marked `check`, or adapt a model without a threshold. "
+            f"{str(error).partition(', and the sites')[0]}"
         ) from None
     outcome: dict[str, Any] = {"taught": len(teach.labels) * is_taught, "accuracy": accuracy}
     outcome |= {"unused": len(teach.labels) * (not is_taught), "check": None}
+    outcome["set_apart"] = sum(map(tells, labels.values())) - len(teach.labels) - len(check.labels)
+    outcome["new_classes"] = classes[len(unlabelled.classes) :]
     if not check.labels:
         return learnt, outcome
     places = [pool.to_check.tolist().index(number) for number in check.numbers.tolist()]
@@ -88,6 +96,8 @@ def learn(
     report["more_labels_to_halve"] = checking.labels_to_halve(len(truth), int(are_right.sum()))
     report["left_to_label"] = sum(not labels.get(number) for number in pool.to_check.tolist())
     report["could_not_tell"] = len(pool.to_check) - report["left_to_label"] - len(truth)
+    report["skipped"] = sum(not labels.get(n) for n in pool.to_check[: max(places)].tolist())
+    report["has_set_threshold"] = bool(is_taught and sensitivity)
     report["unsure"] = None
     if accuracy is not None:
         least = checking.sure_from(confidences(after, named), are_right, accuracy)

@@ -54,6 +54,9 @@ class FirstModel:
             for key, value in scores.result.items()
             if key.startswith(kept) and "_by_" not in key
         }
+        if estimate := scores.result.get("new_site_estimate"):  # It has each source's score too.
+            means = {key: value for key, value in estimate.items() if isinstance(value, float)}
+            result["new_site_estimate"] = means
         origin = self.pool.origin | {"result": result, "run_adapts": scores.run_adapts}
         replace(self.pool, origin=origin).save(folder)
         if self.predictor.task != SEGMENTATION:

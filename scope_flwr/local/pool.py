@@ -2,6 +2,7 @@
 
 import hashlib
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +12,8 @@ import numpy as np
 from scope_flwr.algorithms.asking import most_teaching
 from scope_flwr.data.catalog import Sample
 from scope_flwr.data.names import absolute
+from scope_flwr.data.readers import READERS
+from scope_flwr.data.readers.packed import PackedReader
 from scope_flwr.store import tensor_file
 
 FILE_NAME, FORMAT_VERSION = "site.safetensors", 1
@@ -68,8 +71,28 @@ class Pool:
         parts = {TEACH: first, MORE: rest, CHECK: self.to_check}
         return {number: purpose for purpose, part in parts.items() for number in part.tolist()}
 
+    def to_show(self, number: int) -> Sample:
+        """An image as the readers take it, with the function that fetches it from its shard."""
+        sample = self.images[number].sample
+        for reader in READERS if sample.row >= 0 else ():
+            if isinstance(reader, PackedReader) and sample.path.lower().endswith(reader.suffixes):
+                return replace(sample, unpack=reader.images)
+        return sample
+
+    def related_to(self, numbers: Iterable[int]) -> np.ndarray:
+        """Say for each image whether it shares its pixels or its patient with one of these."""
+        return _related(self.images, numbers)
+
     def with_images(self, images: list[PoolImage], features: np.ndarray) -> "Pool":
         """The pool with further images, which came with their labels."""
+        # `layout=group/*` is not stated again, so a patient's folder speaks for its further files.
+        groups = defaultdict(set)
+        for image in self.images:
+            groups[Path(image.path).parent].add(image.group)
+        known = {folder: one.pop() for folder, one in groups.items() if len(one) == 1}
+        images = [
+            one._replace(group=one.group or known.get(Path(one.path).parent, "")) for one in images
+        ]
         more = np.concatenate([self.features, features])
         return replace(self, images=self.images + images, features=more)
 
@@ -86,7 +109,14 @@ class Pool:
         return cls([PoolImage(*one) for one in header["images"]], **arrays, origin=header["origin"])
 
 
-def units_of(images: list[PoolImage]) -> np.ndarray:
+def _related(images: list[PoolImage], numbers: Iterable[int]) -> np.ndarray:
+    chosen = [images[number] for number in numbers]
+    groups = {image.group for image in chosen} - {""}
+    digests = {image.digest for image in [*chosen, *(one for one in images if one.group in groups)]}
+    return np.array([image.digest in digests for image in images], bool)
+
+
+def _units(images: list[PoolImage]) -> np.ndarray:
     """A number for each image, shared by the images of one patient and by copies."""
     numbers: dict[tuple[str, str], int] = {}
     units: list[int] = []
@@ -106,12 +136,12 @@ def choose(
     The sample has one image each of up to a third of the patients, so that its intervals count
     independent cases. No other image of those patients teaches.
     """
-    rng, units, members = np.random.default_rng(seed), units_of(images), defaultdict(list)
+    rng, units, members = np.random.default_rng(seed), _units(images), defaultdict(list)
     for number, unit in enumerate(units.tolist()):
         members[unit].append(number)
     drawn = rng.permutation(list(members))[: min(len(members) // 3, MOST_TO_CHECK)]
     to_check = np.array([rng.choice(members[unit]) for unit in drawn], np.int64)
     distinct = np.unique([image.digest for image in images], return_index=True)[1]
-    others = np.sort(distinct[~np.isin(units[distinct], drawn)])
+    others = np.sort(distinct[~_related(images, to_check)[distinct]])
     best = most_teaching(features[others], probabilities[others], MOST_TO_TEACH, seed)
     return others[best], to_check

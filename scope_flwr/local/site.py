@@ -19,6 +19,7 @@ from scope_flwr.data.catalog import Sample
 from scope_flwr.data.images import contrast
 from scope_flwr.data.images.decode import map_sources, open_image, read_images
 from scope_flwr.data.images.intensity import Intensity
+from scope_flwr.data.names import absolute
 from scope_flwr.data.options import UNSTATED, Form
 from scope_flwr.data.sources import list_images
 from scope_flwr.errors import ScopeError
@@ -98,6 +99,29 @@ class Site:
         """The images that the model was adapted to."""
         return self._cached(self.folder / pool.FILE_NAME, lambda: Pool.load(self.folder))
 
+    def find_images(self, paths: Sequence[PathLike], form: Form = UNSTATED) -> None:
+        """Recognise the site's images in `paths` by their pixels, and show them from there.
+
+        They keep their names in to_label.csv. Raise if most of them are not there.
+        """
+        catalog, intensity = self.model.listed(paths, form)
+        if self.pool.images[0].path in {str(absolute(one.path)) for one in catalog.samples}:
+            return
+        read, moved = self.model.answers_for(catalog, intensity, skip_bad=True).images, {}
+        for place, row in enumerate(read.rows):
+            image = PoolImage.of(catalog.samples[row], read.read(np.array([place])))
+            moved[image.digest] = image
+        with self._turn("labels"):
+            earlier = self.pool.images
+            if 2 * sum(one.digest in moved for one in earlier) <= len(earlier):
+                raise ScopeError(
+                    f"{self.folder} was adapted to other images. To adapt to these, start from the "
+                    "model that you received, and name a new folder. --labels can bring the old "
+                    "labels along."
+                )
+            now = [moved.get(i.digest, i)._replace(name=i.name, group=i.group) for i in earlier]
+            replace(self.pool, images=now).save(self.folder)
+
     # Labels.
 
     def entries(self) -> list[Entry]:
@@ -110,10 +134,13 @@ class Site:
 
     def picture(self, id: int) -> bytes:
         """An image as the model's rule for brightness shows it, as PNG."""
-        sample, rule = self._image(id).sample, self._intensity
+        self._image(id)
+        sample, rule = self.pool.to_show(id), self._intensity
         (image,) = map_sources([sample], lambda _, source: open_image(source, rule))
         if isinstance(image, ScopeError):
-            raise image
+            raise ScopeError(
+                f"{image} If the images have moved, run `scope-flwr adapt {self.folder} IMAGES`."
+            )
         image.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
         image.save(encoded := io.BytesIO(), "PNG", compress_level=1)
         return encoded.getvalue()
@@ -168,6 +195,11 @@ class Site:
         """Whether the labels differ from those that made the current model."""
         return _digest(self._sheet) != self._local(self.model).get("labels", _digest(Sheet()))
 
+    def lost_labels(self) -> tuple[int, Path]:
+        """Count the newest version's labels that to_label.csv lacks, and name their table."""
+        table = making.version_path(self.folder, self.versions()[-1].number).with_suffix(".csv")
+        return len(Sheet.read(table, self.pool).labels.keys() - self._sheet.labels.keys()), table
+
     # Models.
 
     def update(self, accuracy: float | None = None, new_classes: Sequence[str] = ()) -> None:
@@ -175,19 +207,18 @@ class Site:
 
         Args:
             accuracy: What the answers that are not `unsure` are to reach. Without it, the last
-                one that was stated stands.
+                one that was stated stands, and 0 takes that back.
             new_classes: Names that are meant as new classes, though they are like known ones.
         """
-        if accuracy is not None and not 0 < accuracy < 1:
-            raise ScopeError(f"An accuracy is between 0 and 1, as in 0.95, not {accuracy:g}.")
+        check_accuracy(accuracy)
         with self._turn("model"):
             with self._turn("labels"):
                 sheet, images = self._sheet, self.pool
                 self._refuse_slips(sheet, new_classes)
-            accuracy = accuracy or self._local(self.model).get("accuracy")
-            first = self._model_in(making.version_path(self.folder, 0))
-            learnt, outcome = learning.learn(first, images, sheet.labels, accuracy)
-            number = max(version.number for version in self.versions()) + 1
+            number = self.versions()[-1].number + 1
+            if accuracy is None:  # The newest version has it, also after going back.
+                accuracy = _header(making.version_path(self.folder, number - 1)).get("accuracy")
+            learnt, outcome = learning.learn(self._first, images, sheet.labels, accuracy or None)
             local = making.stamp(number) | outcome | {"labels": _digest(sheet)}
             learnt = replace(learnt, description=replace(learnt.description, local=local))
             sheet.write(making.version_path(self.folder, number).with_suffix(".csv"), images)
@@ -227,6 +258,10 @@ class Site:
             predictor.task, origin["result"], None, origin["run_adapts"], is_adapted=True
         )
         exporting.write_model(predictor, self.folder, self.folder.name, scores, onnx)
+
+    @property
+    def _first(self) -> Predictor:
+        return self._model_in(making.version_path(self.folder, 0))
 
     def _model_in(self, path: Path) -> Predictor:
         def read() -> Predictor:
@@ -298,14 +333,14 @@ class Site:
         return grown.with_images(joining, np.concatenate(features)), [n or 0 for n in numbers]
 
     def _new_classes(self, given: Iterable[str]) -> list[str]:
-        first = self._model_in(making.version_path(self.folder, 0))
-        return labels.new_classes(given, first.classes, self._has_findings)
+        return labels.new_classes(given, self._first.classes, self._has_findings)
 
     def _refuse_slips(self, sheet: Sheet, meant: Sequence[str]) -> None:
-        first = self._model_in(making.version_path(self.folder, 0))
-        labels.refuse_slips(
-            self._new_classes(sheet.labels.values()), first.classes, [*self._meant, *meant]
-        )
+        known, added = self._first.classes, self._new_classes(sheet.labels.values())
+        labels.refuse_slips(added, known, [*self._meant, *meant])
+        if self._has_findings:
+            findings = list(dict.fromkeys([*self.model.classes, *added]))
+            labels.refuse_unknown_doubts(sheet.labels.values(), findings)
         self._vouch_for(meant)
 
     @property
@@ -330,6 +365,12 @@ class Site:
         """One writer at a time, among threads and processes. Labelling goes on in an update."""
         with self._locks[what], FileLock(self.folder / f".{what}.lock"):
             yield
+
+
+def check_accuracy(accuracy: float | None) -> None:
+    """Raise unless it can be stated as the accuracy that a site needs."""
+    if accuracy is not None and not 0 <= accuracy < 1:
+        raise ScopeError(f"An accuracy is between 0 and 1, as in 0.95, not {accuracy:g}.")
 
 
 def _header(path: Path) -> dict[str, Any]:

@@ -22,6 +22,15 @@ def check_in_words(check: dict[str, Any], task: str) -> list[str]:
         f"About {check['more_labels_to_halve']:,} more labels would halve the interval's width. "
         f"The random sample has {check['left_to_label']:,} left to label.",
     ]
+    if skipped := check.get("skipped"):
+        sentences[0] += (
+            f" These scores may mislead, since the labels skip {counted(skipped, 'row')} of the "
+            "random sample. Label it from the top, with ? where you cannot tell."
+        )
+    if check.get("has_set_threshold"):
+        sentences.append(
+            "The threshold was set on these same images, so the sensitivity here is no test of it."
+        )
     if left_out := check["could_not_tell"]:
         sentences.append(
             f"The scores leave out {counted(left_out, 'image')} that nobody could tell, and such "
@@ -36,11 +45,16 @@ def check_in_words(check: dict[str, Any], task: str) -> list[str]:
         return sentences
     wanted, least = percent(unsure["accuracy"]), unsure["from_confidence"]
     if least is None:
+        fewest = fewest_to_show(unsure["accuracy"])
+        advice = (
+            f"That takes {fewest} labels at the least, and more where the model makes mistakes."
+        )
+        if check["images"] >= fewest:
+            advice = "Teach it more labels, check more images, or state a lower accuracy."
         return [
             *sentences,
             f"The sample cannot show that any of the answers reach an accuracy of {wanted}, so all "
-            f"are marked unsure. That takes {fewest_to_show(unsure['accuracy'])} labels at the "
-            "least, and more where the model makes mistakes.",
+            f"are marked unsure. {advice}",
         ]
     return [
         *sentences,
@@ -75,6 +89,11 @@ def blocks(local: dict[str, Any], task: str) -> list[Text | Table]:
         else "no label taught it"
     )
     parts: list[Text | Table] = [Text(f"This is version {local['version']}, and {taught}.")]
+    if added := local.get("new_classes"):
+        parts.append(Text(f"These labels are new to the model: {', '.join(added)}."))
+    if apart := local.get("set_apart"):
+        words = f"It left out {counted(apart, 'label')} of checked patients or of copies."
+        parts.append(Text(words))
     if local.get("unused"):
         parts.append(Text("Its head is not one linear layer, so labels can only check it."))
     if not (check := local.get("check")):

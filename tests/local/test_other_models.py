@@ -31,6 +31,12 @@ def test_findings_are_taught_from_either_form_of_table(run, findings, tmp_path):
     assert joined.check()["images"] == 13 and joined.check()["after"]["auroc"]["value"] > 0.9
     assert not all(one.unsure for one in joined.model.predict(images))
 
+    slip = write_table(
+        tmp_path / "slip.csv", [{"path": images / rows[0]["path"], "label": "?gren"}]
+    )
+    with pytest.raises(ScopeError, match="names none of the findings"):
+        scope_flwr.adapt(joined, labels=[slip], output=tmp_path / "slip")
+
     # A new finding: any colour at all.
     named = [
         row | {"labels": row["labels"] + "|stained" * (row["labels"] != "none")} for row in rows

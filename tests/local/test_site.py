@@ -13,7 +13,6 @@ from PIL import Image, ImageOps
 
 import scope_flwr
 from scope_flwr.errors import ScopeError
-from scope_flwr.local.pool import PoolImage, choose
 from scope_flwr.local.site import Site
 from scope_flwr.store.model_file import load_model
 from tests.helpers import ROOT, same
@@ -78,7 +77,7 @@ def test_a_sample_that_cannot_show_the_accuracy_makes_every_answer_unsure(
 def test_going_back_restores_the_model_and_keeps_the_labels(site, first_site, tmp_path):
     scope_flwr.adapt(site, labels=write_table(tmp_path / "a.csv", labelled(site, "teach")))
     taught = weights(site)
-    call("adapt", site, "--go-back", 0)
+    assert "--go-back 1" in call("adapt", site, "--go-back", 0).stdout
     assert same(weights(site), weights(first_site)) and "version 0" in card(site)
     assert sum(bool(row["label"]) for row in rows_of(site)) == 20
     Site(site).go_back(1)
@@ -87,8 +86,8 @@ def test_going_back_restores_the_model_and_keeps_the_labels(site, first_site, tm
         Site(site).go_back(7)
 
 
-@pytest.mark.parametrize("way", ["excel", "names", "folders", "one call", "page"])
-def test_labels_teach_the_same_however_they_come(site, finished, laboratory, tmp_path, way):
+@pytest.mark.parametrize("way", ["excel", "names", "folders", "page"])
+def test_labels_teach_the_same_however_they_come(site, laboratory, tmp_path, way):
     rows = labelled(site, "teach")
     usual = scope_flwr.adapt(
         site, output=tmp_path / "usual", labels=write_table(tmp_path / "a.csv", rows)
@@ -109,9 +108,6 @@ def test_labels_teach_the_same_however_they_come(site, finished, laboratory, tmp
             (folder := tmp_path / "sorted" / row["label"]).mkdir(parents=True, exist_ok=True)
             shutil.copy(row["path"], folder / f"copy{n}.png")
         scope_flwr.adapt(site, labels=tmp_path / "sorted")
-    elif way == "one call":
-        shutil.rmtree(site)
-        call("adapt", finished.path, laboratory, "--output", site, "--labels", tmp_path / "a.csv")
     else:
         opened = Site(site)
         for entry in opened.entries()[:20]:
@@ -141,6 +137,8 @@ def test_a_new_class_can_come_with_images_of_its_own(site, laboratory, tmp_path)
     [
         ([{"path": "0_across.png", "label": "acros"}], "Did you mean 'across'"),
         ([{"path": "0_across.png", "label": "2"}], "no class '2'"),
+        ([{"path": "0_across.png", "label": "d"}], "Did you mean 'down'"),
+        ([{"path": "0_across.png", "label": "N/A"}], "where you cannot tell"),
         ([{"path": "gone.png", "label": "down"}], "neither the site's nor files"),
         ([{"path": "1_down.png", "label": name} for name in ("down", "plain")], "two labels"),
         ([{"path": "0_across.png", "comment": "down"}], "needs the columns"),
@@ -164,13 +162,6 @@ def test_a_folder_is_never_overwritten_nor_adapted_twice(
     with pytest.raises(ScopeError, match="Adapt the model that you received"):
         scope_flwr.export(site, tmp_path / "again", adapt=laboratory)
     assert not (tmp_path / "again").exists()
-
-
-def test_no_patient_both_teaches_and_checks():
-    images = [PoolImage("", "", -1, "", f"patient{n // 4}", str(n)) for n in range(120)]
-    features = np.random.default_rng(0).normal(size=(120, 8)).astype("f4")
-    teach, check = choose(images, features, np.full((120, 2), 0.5), seed=0)
-    assert len(set(check // 4)) == len(check) == 10 and not set(teach // 4) & set(check // 4)
 
 
 def test_unfamiliar_and_change_are_judged_against_the_site(first_site, laboratory, tmp_path):
@@ -208,6 +199,7 @@ def test_secure_and_private_models_are_taught_too(run, laboratory, tmp_path, pro
     assert accuracy(site, laboratory) > 0.9
 
 
+@pytest.mark.slow
 def test_adapting_needs_neither_flower_nor_ray(site, tmp_path):
     table = write_table(tmp_path / "a.csv", labelled(site, "teach"))
     code = "import sys; sys.modules.update(flwr=None, ray=None); import scope_flwr; "

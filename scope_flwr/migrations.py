@@ -85,6 +85,11 @@ _ADDED_IN_0_3_0: dict[str, Any] = {
     "trim_share": 0.2,
     "backbone": None,
     "adaptation": None,
+    "scan_column": "auto",
+    "views": None,
+    "view_planes": "auto",
+    "view_pooling": "mean",
+    "train_views": 6,
 }
 ADDED_SETTINGS = _ADDED_IN_0_2_0 | _ADDED_IN_0_3_0
 

@@ -9,11 +9,12 @@ import numpy as np
 from PIL import Image
 
 from scope_flwr.data.catalog import Catalog, Masks, Sample
-from scope_flwr.data.images.decode import attempt, read_images
+from scope_flwr.data.images.decode import attempt
 from scope_flwr.data.images.intensity import Intensity
 from scope_flwr.data.images.survey import spread
 from scope_flwr.data.masks.classes import IGNORED
-from scope_flwr.data.walk import IMAGE_SUFFIXES
+from scope_flwr.data.scans.views import read_samples, side_by_side
+from scope_flwr.data.walk import IMAGE_SUFFIXES, stem_of
 from scope_flwr.errors import ScopeError
 from scope_flwr.inference.mask_pictures import overlay
 from scope_flwr.inference.picture_folder import check_picture_folder, save_picture
@@ -34,7 +35,8 @@ def write_preview(catalog: Catalog, size: int, rule: Intensity, folder: Path) ->
     """Write `<domain>/<class>/<name>.png` under `folder`, and return the number of pictures.
 
     An image with masks or findings goes under the classes that it shows. Its mask is tinted and
-    outlined, and pixels that do not count are hatched. An unreadable image is passed over.
+    outlined, and pixels that do not count are hatched. A scan's views lie side by side. An
+    unreadable image is passed over.
     """
     targets: dict[Sample, list[Path]] = defaultdict(list)
     taken: set[str] = set()
@@ -44,10 +46,10 @@ def write_preview(catalog: Catalog, size: int, rule: Intensity, folder: Path) ->
         for sample in sorted(spread(samples, PER_CLASS), key=_position):
             targets[sample].append(_unused(place, _stem(sample), taken, ".png"))
     chosen, written = sorted(targets, key=_position), 0
-    for sample, pixels in zip(chosen, read_images(chosen, size, rule), strict=True):
+    for sample, pixels in zip(chosen, read_samples(chosen, size, rule), strict=True):
         if isinstance(pixels, ScopeError):
             continue
-        picture = Image.fromarray(pixels)
+        picture = side_by_side(pixels)
         if sample.masks and catalog.mask_classes:
             picture = _with_mask(picture, sample, catalog.mask_classes)
         for path in targets[sample]:
@@ -94,7 +96,9 @@ def _stem(sample: Sample) -> str:
     path = Path(sample.path)
     if sample.row >= 0:
         return f"{path.stem}-row-{sample.row}"
-    return path.stem if path.name.lower().endswith(IMAGE_SUFFIXES) else path.name
+    if sample.parts:
+        return path.parent.name
+    return stem_of(path) if path.name.lower().endswith(IMAGE_SUFFIXES) else path.name
 
 
 def _unused(parent: Path, name: str, taken: set[str], ending: str = "") -> Path:

@@ -57,7 +57,8 @@ def data(
             raise
         catalog = Catalog([], [], [], [Problem("error", "source", str(error))])
     unseen, unused = domains_apart(settings, catalog) if catalog.samples else ([], [])
-    fitted = fit_intensity(catalog.samples, Intensity.from_settings(settings), unseen + unused)
+    rule = Intensity.from_settings(settings).for_scans(catalog.has_scans)
+    fitted = fit_intensity(catalog.samples, rule, unseen + unused)
     catalog.add(fitted.problems)
     if settings.check_contrast:
         catalog.add(check_contrast(catalog.samples, fitted.applied, unused))
@@ -107,7 +108,8 @@ def _show(catalog: "Catalog") -> None:
             listed = ", ".join(f"{name} {count:,}" for name, count in splits.items())
             console.print(_text(f"Splits of {domain}: {listed}."), soft_wrap=True)
     console.print(
-        f"Images: {len(catalog.samples):,}. Domains: {len(catalog.domains)}. "
+        f"{'Scans' if catalog.has_scans else 'Images'}: {len(catalog.samples):,}. "
+        f"Domains: {len(catalog.domains)}. "
         f"Classes: {len(catalog.classes)}. Groups: {_groups(catalog) or 'none'}. "
         f"Problems: {len(catalog.problems) or 'none'}."
     )

@@ -28,6 +28,7 @@ class Settings(
     groups.BackboneSettings,
     groups.ModelSettings,
     groups.AugmentationSettings,
+    groups.ScanSettings,
     groups.ReadingSettings,
     groups.DataSettings,
     groups.RunSettings,

@@ -146,7 +146,7 @@ class Cache:
             others = f", and {held / GB:.3g} GB of it is in use" if held else ""
             raise ScopeError(
                 f"This data needs {size / GB:.3g} GB in the cache, but cache_gb is "
-                f"{self.max_gb:g}{others}. Raise cache_gb, or lower image_size."
+                f"{self.max_gb:g}{others}. Raise cache_gb, or lower image_size or views."
             )
         used = sum(sizes.values())
         for entry in unheld:

@@ -35,6 +35,7 @@ class Sample:
         present: with findings or masks, a signed byte for each class: 1, 0, or −1 for unknown.
         masks: the files of its mask.
         unpack: the function that fetches images from its shard, if it is in one.
+        parts: if it is a scan of several files, all of them in order. `path` is the first.
     """
 
     name: str
@@ -48,6 +49,7 @@ class Sample:
     present: bytes = b""
     masks: tuple[str, ...] = ()
     unpack: Unpack | None = field(default=None, repr=False, compare=False)
+    parts: tuple[str, ...] = ()
 
 
 class Masks(Protocol):
@@ -88,6 +90,7 @@ class Catalog:
         problems: the errors and warnings that came up while it was read.
         notes: sentences that say how the files were understood.
         mask_classes: gives the samples' masks, if the task is segmentation.
+        has_scans: whether each sample is read as a set of views.
     """
 
     domains: list[str]
@@ -99,6 +102,7 @@ class Catalog:
     notes: list[str] = field(default_factory=list)
     task: str = CLASSIFICATION
     mask_classes: Masks | None = None
+    has_scans: bool = False
 
     def add(self, problems: Iterable[Problem]) -> None:
         """Add the notes among `problems` to `notes`, and the errors and warnings to `problems`."""
@@ -167,6 +171,7 @@ class Entry:
         file_name: what an image in a shard was called before it was packed.
         findings: each finding's name and value, where a table has a column for each.
         table: the table that lists it, for messages.
+        scan: the id that it shares with the other files of its scan, if the user has given one.
     """
 
     name: str
@@ -183,12 +188,14 @@ class Entry:
     masks: tuple[str, ...] = ()
     table: str = ""
     unpack: Unpack | None = None
+    scan: str = ""
+    parts: tuple[str, ...] = ()
 
     def as_sample(self, domain: str, label: int) -> Sample:
         """Return the sample, given its domain's chosen spelling and its class's index."""
         split = "" if self.split == "full" else self.split
         place = (self.path, self.row, self.column)
-        rest = (self.present, self.masks, self.unpack)
+        rest = (self.present, self.masks, self.unpack, self.parts)
         return Sample(self.name, domain, label, split, self.group, *place, *rest)
 
 

@@ -6,9 +6,10 @@ from dataclasses import replace
 
 from scope_flwr.config.groups.run import CLASSIFICATION, MULTILABEL, SEGMENTATION
 from scope_flwr.data.catalog import Catalog, Problem, Sample
-from scope_flwr.data.images.decode import pixel_digest, read_images
+from scope_flwr.data.images.decode import pixel_digest
 from scope_flwr.data.images.intensity import Intensity
 from scope_flwr.data.names import some
+from scope_flwr.data.scans.views import read_samples
 from scope_flwr.errors import ScopeError
 
 _CHECK_SIZE = 64
@@ -68,7 +69,7 @@ def unrelated_domains(classes: Mapping[str, Sequence[str]]) -> str:
 def check_images(catalog: Catalog, intensity: Intensity) -> list[Problem]:
     """Decode everything, without the cache, and report bad images and duplicates."""
     problems, good, digests = [], [], []
-    images = read_images(catalog.samples, _CHECK_SIZE, intensity)
+    images = read_samples(catalog.samples, _CHECK_SIZE, intensity)
     for sample, pixels in zip(catalog.samples, images, strict=True):
         if isinstance(pixels, ScopeError):
             problems.append(Problem("error", "bad-image", str(pixels)))

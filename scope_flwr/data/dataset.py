@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -16,11 +17,12 @@ from scope_flwr.data.cache import Cache, Hold, entry_key, file_stamp, write_rows
 from scope_flwr.data.catalog import Catalog, Problem, Sample, raise_errors
 from scope_flwr.data.checks import check_duplicates
 from scope_flwr.data.images.contrast import check_contrast
-from scope_flwr.data.images.decode import DECODE_RULES, pixel_digest, read_images
+from scope_flwr.data.images.decode import DECODE_RULES, pixel_digest
 from scope_flwr.data.images.intensity import Intensity
 from scope_flwr.data.images.survey import fit_intensity
 from scope_flwr.data.masks.catalog import BAD_MASK, MASKS_FILE, cached_masks
 from scope_flwr.data.names import absolute, fold, some
+from scope_flwr.data.scans.views import VIEW_RULES, read_samples, shape_of
 from scope_flwr.errors import ScopeError
 from scope_flwr.files import write_json
 
@@ -42,12 +44,13 @@ class Dataset:
     Sample `i` of the catalog is `np.load(images_path, mmap_mode="r")[rows[i]]`.
 
     Attributes:
-        images_path: a file of uint8 [images, size, size, 3].
+        images_path: a file of uint8 [images, size, size, 3], or [scans, views, size, size, 3].
         labels: each sample's `label`.
         digests: a hash of each sample's pixels.
         fingerprint: a hash of all pixels, labels, domains, splits and groups, but of no path.
         window: the setting `window`, with any ranges that were fitted to the images.
         masks_path: a file of uint8 [images, size, size] with the same rows, if there are masks.
+        views: the number of each scan's views, or None for single images.
     """
 
     catalog: Catalog
@@ -59,6 +62,7 @@ class Dataset:
     window: str = AUTO
     masks_path: Path | None = None
     holds: list[Hold] = field(default_factory=list, repr=False)
+    views: int | None = None
 
     def group_numbers(self, indices: np.ndarray) -> np.ndarray | None:
         """Return `group_numbers` of the samples at `indices`."""
@@ -116,6 +120,7 @@ def load_dataset(
     by_place = {(sample.path, sample.row): sample for sample in catalog.samples}
     stored = [by_place[place] for place in sorted(by_place)]
     row_of = {(sample.path, sample.row): row for row, sample in enumerate(stored)}
+    rule = rule.for_scans(catalog.has_scans)
     fitted, catalog = fit_intensity(stored, rule, [*unseen, *unused]), replace(catalog)
     blank = check_contrast(catalog.samples, fitted.applied, unused) if check else []
     catalog.add([*fitted.problems, *blank])
@@ -157,6 +162,7 @@ def load_dataset(
         window=str(fitted.saved),
         masks_path=holds[1].path / MASKS_FILE if catalog.mask_classes else None,
         holds=holds,
+        views=rule.views or None,
     )
 
 
@@ -167,13 +173,17 @@ def _decoded(
     stamps = {path: file_stamp(path) for path in {sample.path for sample in samples}}
     files = [(str(absolute(s.path)), s.row, s.column, stamps[s.path]) for s in samples]
     rule = (str(intensity), intensity.channels, intensity.version)
-    key = entry_key("images", [size, DECODE_RULES, *rule, PIL.__version__, files])
-    pixel_bytes = len(samples) * size * size * 3
+    depends_on = [size, DECODE_RULES, *rule, PIL.__version__, files]
+    if intensity.views:
+        parts = [[(str(absolute(part)), file_stamp(part)) for part in s.parts] for s in samples]
+        depends_on += [VIEW_RULES, intensity.views, intensity.view_planes, *parts]
+    key = entry_key("images", depends_on)
+    pixel_bytes = len(samples) * math.prod(shape_of(size, intensity.views))
     for _ in range(_ATTEMPTS):
         hold = cache.get(key, partial(_write, samples, size, intensity), lambda: pixel_bytes)
         if digests := _read_digests(hold.path, len(samples)):
             failed = [sample for sample, digest in zip(samples, digests, strict=True) if not digest]
-            again = read_images(failed, size, intensity)
+            again = read_samples(failed, size, intensity)
             bad = [str(item) for item in again if isinstance(item, ScopeError)]
             if len(bad) == len(failed):
                 return hold, digests, list(zip(failed, bad, strict=True))
@@ -197,23 +207,27 @@ def _read_digests(entry: Path, count: int) -> list[str]:
         return []
     stamps = (entry, *file_stamp(entry / _IMAGES), *file_stamp(entry / _DIGESTS))
     if stamps not in _VERIFIED:
-        rows = zip(images, digests, strict=True)
-        if any(digest and pixel_digest(pixels) != digest for pixels, digest in rows):
-            return []
+        # Plain reads, because the pages of a memory map would count as this process's memory.
+        with (entry / _IMAGES).open("rb") as file:
+            file.seek(images.offset)
+            rows = (np.frombuffer(file.read(images[0].nbytes), np.uint8) for _ in digests)
+            pairs = zip(rows, digests, strict=True)
+            if any(digest and pixel_digest(pixels) != digest for pixels, digest in pairs):
+                return []
         _VERIFIED.add(stamps)
     return digests
 
 
 def _write(samples: Sequence[Sample], size: int, intensity: Intensity, folder: Path) -> None:
-    digests = []
+    digests, shape = [], shape_of(size, intensity.views)
 
     def rows() -> Iterator[np.ndarray]:
-        blank = np.zeros((size, size, 3), np.uint8)
-        for pixels in read_images(samples, size, intensity):
+        blank = np.zeros(shape, np.uint8)
+        for pixels in read_samples(samples, size, intensity):
             digests.append("" if isinstance(pixels, ScopeError) else pixel_digest(pixels))
             yield blank if isinstance(pixels, ScopeError) else pixels
 
-    write_rows(folder / _IMAGES, (len(samples), size, size, 3), rows())
+    write_rows(folder / _IMAGES, (len(samples), *shape), rows())
     write_json(folder / _DIGESTS, digests)
 
 

@@ -30,6 +30,7 @@ class Form:
     domain_column: str = AUTO
     group_column: str = AUTO
     split_column: str = AUTO
+    scan_column: str = AUTO
     blank_means: str = AUTO
     uncertain_means: str = AUTO
     mask_source: str = AUTO
@@ -53,6 +54,7 @@ class Form:
     channels: str = AUTO
     check_contrast: bool = True
     pixel_rule: int = PIXEL_RULE
+    views: int | None = None
 
     @classmethod
     def of(cls, settings: Settings) -> "Form":
@@ -81,6 +83,16 @@ class Form:
         return self.layout.rstrip("/").split("/") if self.layout else []
 
     @property
+    def reads_scans(self) -> bool:
+        """Whether files may be read as scans. A stored run of an earlier release has none."""
+        return self.pixel_rule == PIXEL_RULE
+
+    @property
+    def states_scans(self) -> bool:
+        """Whether the user has said that the data holds scans."""
+        return bool(self.views) or "scan" in self.levels or self.scan_column not in (AUTO, "none")
+
+    @property
     def data_folder(self) -> Path | None:
         """The setting `data_dir` as a path."""
         return Path(self.data_dir).expanduser() if self.data_dir else None
@@ -93,7 +105,7 @@ class Form:
 
 _ALL_KEYS = tuple(field.name for field in dataclasses.fields(Form))
 # A model keeps the settings about pixels, and a study may sweep them.
-_PIXEL_KEYS = ("window", "channels", "check_contrast", "pixel_rule")
+_PIXEL_KEYS = ("window", "channels", "check_contrast", "pixel_rule", "views")
 KEYS = tuple(key for key in _ALL_KEYS if key not in _PIXEL_KEYS)
 UNSTATED = Form()
 

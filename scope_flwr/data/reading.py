@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from scope_flwr.config.groups.run import SEGMENTATION
 from scope_flwr.data import readers
 from scope_flwr.data.archives import open_archive
 from scope_flwr.data.cache import Cache, Hold
@@ -13,7 +14,15 @@ from scope_flwr.data.masks.drawings import Drawing
 from scope_flwr.data.names import some
 from scope_flwr.data.options import Form
 from scope_flwr.data.readers.base import DataSource, bare_entries
-from scope_flwr.data.walk import ARCHIVE_SUFFIXES, TABLE_SUFFIXES, Listing, is_junk, walk
+from scope_flwr.data.walk import (
+    ARCHIVE_SUFFIXES,
+    NO_VOLUME_MASKS,
+    SCAN_SUFFIXES,
+    TABLE_SUFFIXES,
+    Listing,
+    is_junk,
+    walk,
+)
 from scope_flwr.errors import ScopeError
 
 FORMATS = (
@@ -44,7 +53,13 @@ class Reading:
                 tables=[path] * name.endswith(TABLE_SUFFIXES),
             )
             return self._read(self._source(path, listing))
-        listing = walk(path, claimed, self.options.rules.knows_later_formats)
+        options = self.options
+        scans = (options.states_scans or None) if options.reads_scans else False
+        listing = walk(path, claimed, options.rules.knows_later_formats, scans)
+        if options.task == SEGMENTATION and any(
+            image.name.lower().endswith(SCAN_SUFFIXES) for image in listing.images
+        ):
+            raise ScopeError(NO_VOLUME_MASKS)
         self.problems += listing.problems
         if listing.archives:
             return [entry for archive in listing.archives for entry in self.entries(archive)]

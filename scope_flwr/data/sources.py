@@ -24,6 +24,7 @@ from scope_flwr.data.masks.catalog import masks_catalog
 from scope_flwr.data.names import Lookup, absolute, some
 from scope_flwr.data.options import UNSTATED, Form
 from scope_flwr.data.reading import FORMATS, Reading
+from scope_flwr.data.scans.listing import as_scans
 from scope_flwr.data.tables.findings import findings_catalog
 from scope_flwr.errors import ScopeError
 from scope_flwr.files import default_cache_dir
@@ -50,6 +51,7 @@ def open_catalog(source: str, cache: Cache, options: Form = UNSTATED) -> Catalog
         entries = reading.hub_entries(source.split("/")[1], *fetch_dataset(source, options))
     else:
         entries = reading.entries(_existing(source))
+    entries, has_scans = as_scans(entries, options, reading.problems)
     problems = reading.final_problems()
     if not entries and not any(problem.level == "error" for problem in problems):
         raise ScopeError(
@@ -70,7 +72,7 @@ def open_catalog(source: str, cache: Cache, options: Form = UNSTATED) -> Catalog
     catalog.add(
         p for p in check_catalog(catalog) if not (is_explained and p.kind == "no-shared-class")
     )
-    catalog.holds = reading.holds
+    catalog.holds, catalog.has_scans = reading.holds, has_scans
     return catalog
 
 
@@ -93,9 +95,12 @@ def list_images(
         for entry in reading.entries(root := _existing(path)):
             if not entry.domain:  # no table or layout has spoken for it
                 entry = replace(entry, domain="images", label=_class_folder(entry, root, lookup))
+            elif entry.scan and not entry.label:
+                entry = replace(entry, label=_class_folder(entry, root, lookup))
             by_place[entry.path, entry.row] = entry
+    entries, has_scans = as_scans(list(by_place.values()), options, reading.problems)
     problems = reading.final_problems()
-    entries = with_groups(reading.final_names(list(by_place.values())), options, problems)
+    entries = with_groups(reading.final_names(entries), options, problems)
     raise_errors(problems)
     if not entries:
         raise ScopeError(f"Found no images in {some(map(str, paths))}.{_listed(problems)}")
@@ -108,7 +113,7 @@ def list_images(
         )
         problems.append(Problem("warning", "unlabelled", message))
     domains = sorted({sample.domain for sample in samples})
-    catalog = Catalog(domains, list(classes), samples, holds=reading.holds)
+    catalog = Catalog(domains, list(classes), samples, holds=reading.holds, has_scans=has_scans)
     catalog.add(problems)
     return catalog
 

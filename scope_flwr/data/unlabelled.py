@@ -37,6 +37,7 @@ def open_with_plain_sites(
         data_reading=options.data_reading,
         label_checks=options.label_checks,
         pixel_rule=options.pixel_rule,
+        views=options.views,
     )
     for child in sites:
         site = list_images([child], catalog.classes, plain, cache)

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from scope_flwr.config.groups.scans import USUAL_VIEWS
 from scope_flwr.data.catalog import Problem
 from scope_flwr.data.names import some
 from scope_flwr.errors import ScopeError
@@ -16,7 +17,12 @@ _FIRST_IMAGES = (
     *(".ppm", ".pgm", ".pbm"),
 )
 DICOM_SUFFIXES = (".dcm", ".dicom", ".ima")
-IMAGE_SUFFIXES = (*_FIRST_IMAGES, *DICOM_SUFFIXES, ".heic", ".heif")
+SCAN_SUFFIXES = (
+    *(".nii", ".nii.gz", ".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm"),
+    *(".mpg", ".mpeg", ".wmv", ".ogv"),
+)
+SLIDE_SUFFIXES = (".svs", ".ndpi", ".mrxs", ".scn", ".vms", ".vmu", ".bif", ".svslide", ".isyntax")
+IMAGE_SUFFIXES = (*_FIRST_IMAGES, *DICOM_SUFFIXES, ".heic", ".heif", *SCAN_SUFFIXES)
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 ARROW_SUFFIXES = (".parquet", ".arrow")
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
@@ -24,6 +30,11 @@ JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 LIST_SUFFIXES = (".txt", ".lst", ".list")
 _FIRST_TABLES = (".csv", ".tsv", *LIST_SUFFIXES)
 TABLE_SUFFIXES = (*_FIRST_TABLES, *WORKBOOK_SUFFIXES, *JSON_SUFFIXES)
+
+NO_VOLUME_MASKS = (
+    "task=segmentation learns the masks of single images, and the data holds volumes or clips. "
+    "Save each slice and its mask as a picture, and give those."
+)
 
 DEEPEST = 64  # folders
 MOST_WAYS = 16  # by which links lead to one folder
@@ -66,6 +77,11 @@ def is_junk(name: str) -> bool:
     return hidden or name.lower() in _JUNK
 
 
+def stem_of(path: Path) -> str:
+    """Return a file's name without its ending, which for `.nii.gz` has two parts."""
+    return path.name[: -len(".nii.gz")] if path.name.lower().endswith(".nii.gz") else path.stem
+
+
 def is_dicom(path: str | Path) -> bool:
     """Say whether a file is DICOM, by its ending or, as scanners often give none, by its mark."""
     name = str(path).lower()
@@ -78,16 +94,26 @@ def is_dicom(path: str | Path) -> bool:
     return False
 
 
-def walk(root: Path, claimed: tuple[str, ...] = (), later_formats: bool = True) -> Listing:
+def walk(
+    root: Path, claimed: tuple[str, ...] = (), later_formats: bool = True, scans: bool | None = None
+) -> Listing:
     """Sort the files under `root`, following links. What is not read is counted in a warning.
 
     Args:
         claimed: the endings that belong to readers.
         later_formats: false to know only the formats of release 0.1.0.
+        scans: whether NIfTI and video files are listed among the images. With None they are,
+            unless they are only strays among more single images.
     """
     walker = _Walker(root, claimed, later_formats)
     walker.visit(root, frozenset())
     listing, unread = walker.listing, walker.unread
+    of_scans = [path for path in listing.images if path.name.lower().endswith(SCAN_SUFFIXES)]
+    gifs = sum(path.suffix.lower() == ".gif" for path in listing.images) if of_scans else 0
+    are_strays = 2 * len(of_scans) < len(listing.images) - gifs or bool(listing.claimed)
+    if of_scans and not (scans or (scans is None and not are_strays)):
+        listing.images = [p for p in listing.images if not p.name.lower().endswith(SCAN_SUFFIXES)]
+        unread = sorted(unread + of_scans)
     if later_formats and not (listing.images or listing.claimed):
         listing.archives = [path for path in unread if path.name.lower().endswith(ARCHIVE_SUFFIXES)]
         unread = sorted(set(unread) - set(listing.archives))
@@ -99,6 +125,10 @@ def walk(root: Path, claimed: tuple[str, ...] = (), later_formats: bool = True) 
             f"({some(f'{count} {kind}' for kind, count in kinds.most_common())}): "
             f"{some(map(str, unread), 3)}. Convert any images among them to PNG or JPEG."
         )
+        if any(path.name.lower().endswith(SLIDE_SUFFIXES) for path in unread):
+            message += " Whole slides are not read: give each one's tiles in a folder, as a scan."
+        if of_scans and scans is None and are_strays:
+            message += f" To read the volumes and videos too, give views={USUAL_VIEWS}."
         listing.problems.append(Problem("warning", "unread-format", message))
     if walker.hidden:
         message = f"Hidden folders with images are left out: {some(map(str, walker.hidden))}."

@@ -13,8 +13,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from scope_flwr.data.images.decode import read_images
 from scope_flwr.data.options import Form
+from scope_flwr.data.scans.views import read_samples
 from scope_flwr.data.sources import list_images
 from scope_flwr.data.text import decoded
 from tests.data.helpers import (
@@ -262,7 +262,7 @@ def test_medmnists_arrays(tmp_path, cache):
     order = [13, 17, 2, 11, 12]
     assert [catalog.samples[i].label for i in order] == [1, 1, 0, 1, 0]
     np.testing.assert_array_equal(
-        list(read_images([catalog.samples[i] for i in order], SIZE)), images[order]
+        list(read_samples([catalog.samples[i] for i in order], SIZE)), images[order]
     )
     np.savez(path, train_images=np.zeros((2, 8, 8, 8)), train_labels=labels[:2])
     assert "Volumes are not read" in refusal(path, cache)

@@ -8,8 +8,8 @@ import pytest
 
 from scope_flwr.data import readers
 from scope_flwr.data.catalog import Entry
-from scope_flwr.data.images.decode import read_images
 from scope_flwr.data.readers.base import DataSource, Reader
+from scope_flwr.data.scans.views import read_samples
 from scope_flwr.data.sources import list_images
 from tests.data.helpers import (
     CLASSES,
@@ -71,7 +71,7 @@ def test_two_readers_that_both_fit_are_refused_by_name(tmp_path, cache):
     assert_clean(shard, cache)
     stored = list_images([shard], CLASSES, cache=cache).samples
     copied = pickle.loads(pickle.dumps(stored))  # A study sends samples to its workers so.
-    assert np.array_equal(next(read_images(copied, SIZE)), pixels(*ITEMS[0]))
+    assert np.array_equal(next(read_samples(copied, SIZE)), pixels(*ITEMS[0]))
 
 
 def test_a_stored_run_still_reads_parquet_and_npz_files_together(tmp_path, cache):

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from scope_flwr.data.dataset import load_dataset
-from scope_flwr.data.images.decode import read_images
 from scope_flwr.data.options import Form
+from scope_flwr.data.scans.views import read_samples
 from scope_flwr.data.sources import open_catalog
 from scope_flwr.errors import ScopeError
 from tests.data.helpers import (
@@ -130,7 +130,7 @@ def test_shards_match_a_clean_copy(tree, tmp_path, cache):
 def test_rows_can_be_read_in_any_order(tmp_path, cache):
     samples = open_catalog(str(write_shard(tmp_path / "a.parquet")), cache).samples
     order = [9, 17, 2, 2, 3, 0]
-    for row, image in zip(order, read_images([samples[i] for i in order], SIZE), strict=True):
+    for row, image in zip(order, read_samples([samples[i] for i in order], SIZE), strict=True):
         np.testing.assert_array_equal(image, pixels(*ITEMS[row]))
 
 

@@ -8,6 +8,7 @@ from scope_flwr.config.groups.model import ModelSettings
 from scope_flwr.config.groups.privacy import PrivacySettings
 from scope_flwr.config.groups.reading import ReadingSettings
 from scope_flwr.config.groups.run import RunSettings
+from scope_flwr.config.groups.scans import ScanSettings
 from scope_flwr.config.groups.scope import AdaptationSettings, ScopeSettings
 from scope_flwr.config.groups.training import ServerTrainingSettings, TrainingSettings
 
@@ -15,6 +16,7 @@ GROUPS: tuple[type[Group], ...] = (
     RunSettings,
     DataSettings,
     ReadingSettings,
+    ScanSettings,
     AugmentationSettings,
     ModelSettings,
     BackboneSettings,

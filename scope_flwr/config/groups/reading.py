@@ -12,7 +12,7 @@ AUTO, NONE = "auto", "none"
 _NUMBER = r"-?\d+(\.\d+)?(e[-+]?\d+)?"
 _RANGE = rf"{_NUMBER}\.\.{_NUMBER}"
 _KIND = rf"(integer|float|hounsfield|ct_values):{_RANGE}"
-_LEVEL = r"(domain|class|split|group|\*)"
+_LEVEL = r"(domain|class|split|group|scan|\*)"
 
 
 def _column(what: str) -> Any:
@@ -44,6 +44,7 @@ class ReadingSettings(Group):
     domain_column: str = _column("the domains")
     group_column: str = _column("the patients or objects. `none` also ignores DICOM's patient ids")
     split_column: str = _column("the splits")
+    scan_column: str = _column("the ids by which images make one [scan](scans.md), if it is named")
     blank_means: str = _choice(
         "What a blank says of a [finding](multilabel.md#the-table). `auto` is unknown if blanks "
         "are few, and otherwise asks",
@@ -125,7 +126,7 @@ class ReadingSettings(Group):
     layout: str | None = setting(
         None,
         "What each level of folders means, as in `class/group` or `split/class/*`",
-        pattern=(rf"{_LEVEL}(/{_LEVEL})*/?", "domain, class, split, group or *, joined by /"),
+        pattern=(rf"{_LEVEL}(/{_LEVEL})*/?", "domain, class, split, group, scan or *, joined by /"),
         read_if=has_data,
     )
     merge_spellings: bool = setting(

@@ -15,11 +15,13 @@ from scope_flwr.config import Settings
 from scope_flwr.config.groups.reading import AUTO
 from scope_flwr.data.catalog import Catalog, Problem, Sample, note, raise_errors
 from scope_flwr.data.images.channels import looks_like_alpha
-from scope_flwr.data.images.decode import in_rgb, inspect_images
+from scope_flwr.data.images.decode import in_rgb
 from scope_flwr.data.images.intensity import Intensity, covering, rounded, written
 from scope_flwr.data.images.raw import FLOAT, HOUNSFIELD, Range, Raw, Unreadable, span
 from scope_flwr.data.images.survey import FIRST_ROWS, by_domain, spread
 from scope_flwr.data.options import Form
+from scope_flwr.data.scans.views import inspect_samples
+from scope_flwr.errors import ScopeError
 
 KIND = "contrast"
 _FEW_LEVELS = 20  # of 255. Twelve bits that are taken for sixteen give 16
@@ -67,10 +69,14 @@ def check_contrast(
 
 
 def rule_for_call(settings: Settings, options: Form) -> Intensity:
-    """Return a model's rule, with any `window` or `channels` that the caller has stated."""
+    """Return a model's rule, with any `window`, `channels` or `views` that the caller states."""
     window = settings.window if options.window == AUTO else options.window
     channels = settings.channels if options.channels == AUTO else options.channels
-    rule = Intensity.of(window, channels, settings.pixel_rule)
+    rule = Intensity.from_settings(settings.replace(window=window, channels=channels))
+    if rule.views and options.views:
+        rule = replace(rule, views=options.views)
+    elif options.states_scans and not rule.views:
+        raise ScopeError("The model was trained on single images, so it cannot answer for scans.")
     return rule if options.channels == AUTO else replace(rule, version=Intensity().version)
 
 
@@ -107,10 +113,10 @@ def _check(
         return []
     look = functools.partial(_look, rule=rule, is_site=is_site)
     first = samples[:FIRST_ROWS] if samples[0].row >= 0 else spread(samples, FIRST_ROWS)
-    looks = list(inspect_images(first, rule, look))
+    looks = list(inspect_samples(first, rule, look))
     is_plain = all(seen.values is None for _, seen in looks)
     if len(samples) > len(first) and (not is_plain or _cause([seen for _, seen in looks], rule)):
-        looks = list(inspect_images(spread(samples, _JUDGED), rule, look))
+        looks = list(inspect_samples(spread(samples, _JUDGED), rule, look))
     judged = [seen for _, seen in looks]
     if not (cause := _cause(judged, rule)):
         count = max((seen.channels for seen in judged), default=0)

@@ -26,12 +26,19 @@ from scope_flwr.data.images.channels import (
     looks_like_alpha,
     raw_of,
 )
-from scope_flwr.data.images.dicom import read_dicom
+from scope_flwr.data.images.dicom import has_mark, read_dicom
 from scope_flwr.data.images.dicom_values import raw_of_dicom
 from scope_flwr.data.images.intensity import Intensity
-from scope_flwr.data.images.raw import MAX_PIXELS, Raw, Unreadable, check_pixel_count
+from scope_flwr.data.images.raw import (
+    MAX_PIXELS,
+    SEVERAL_FRAMES,
+    WHOLE_SLIDE,
+    Raw,
+    Unreadable,
+    check_pixel_count,
+)
 from scope_flwr.data.images.rows import RowCursor
-from scope_flwr.data.walk import DICOM_SUFFIXES
+from scope_flwr.data.walk import SCAN_SUFFIXES, SLIDE_SUFFIXES
 from scope_flwr.errors import ScopeError
 
 DECODE_RULES: dict[str, str | int] = {
@@ -62,13 +69,6 @@ def decode_image(image: ImageLike, size: int, intensity: Intensity = _PER_IMAGE)
     if isinstance(result, ScopeError):
         raise result
     return result
-
-
-def read_images(
-    samples: Sequence[Sample], size: int, intensity: Intensity = _PER_IMAGE
-) -> Iterator[np.ndarray | ScopeError]:
-    """Decode in order, on the CPUs given to this process. A bad image yields its error."""
-    return map_sources(samples, lambda _, source: resized(open_image(source, intensity), size))
 
 
 def map_sources(
@@ -103,7 +103,7 @@ def inspect_images(
     """
 
     def looked_at(sample: Sample) -> Result:
-        with _opened(cursor.fetch(sample), intensity) as image:
+        with opened_image(cursor.fetch(sample), intensity) as image:
             return look(image)
 
     cursor = RowCursor()
@@ -115,7 +115,7 @@ def inspect_images(
 
 def open_image(source: ImageLike, intensity: Intensity) -> Image.Image:
     """Return the image upright and in RGB, at its full size."""
-    with _opened(source, intensity) as image:
+    with opened_image(source, intensity) as image:
         return in_rgb(image, intensity)
 
 
@@ -139,9 +139,9 @@ def size_of(source: ImageLike) -> tuple[int, int]:
     """Return an image's width and height when upright, if possible from its header alone."""
     with ExitStack() as held:
         try:
-            image = held.enter_context(_opened(source, Intensity()))
+            image = held.enter_context(opened_image(source, Intensity()))
         except Unreadable:  # the settings may choose a page, and decoding refuses what they do not
-            image = held.enter_context(_opened(source, Intensity(version=PIXEL_RULE - 1)))
+            image = held.enter_context(opened_image(source, Intensity(version=PIXEL_RULE - 1)))
         if isinstance(image, Raw):
             return image.values.shape[1], image.values.shape[0]
         # A PNG would be decoded for this, and rarely has any.
@@ -184,7 +184,7 @@ def attempt(name: str, work: Callable[[], Result]) -> Result | ScopeError:
 
 
 @contextmanager
-def _opened(source: ImageLike, intensity: Intensity) -> Iterator[Image.Image | Raw]:
+def opened_image(source: ImageLike, intensity: Intensity) -> Iterator[Image.Image | Raw]:
     """Open an ordinary picture as a Pillow image, and any other as its raw values."""
     if isinstance(source, np.ndarray):
         yield _from_array(source, intensity)
@@ -203,9 +203,9 @@ def _from_file(file: IO[bytes], name: str, intensity: Intensity) -> Image.Image 
     if not (start := file.read(132)):
         raise ValueError("the file is empty")
     file.seek(0)
-    # Old DICOM files lack the mark, and begin with an element of group 2 or 8.
-    is_old = name.lower().endswith(DICOM_SUFFIXES) and start[:2] in (b"\2\0", b"\10\0", b"\0\10")
-    if start[128:] == b"DICM" or is_old:
+    if name.lower().endswith((*SCAN_SUFFIXES, *SLIDE_SUFFIXES)) and not intensity.is_earlier:
+        raise Unreadable(WHOLE_SLIDE if name.lower().endswith(SLIDE_SUFFIXES) else SEVERAL_FRAMES)
+    if has_mark(start, name):
         if intensity.is_earlier:
             return read_dicom(file, earlier_pixels.raw_of_dicom, any_class=True)
         return read_dicom(file, functools.partial(raw_of_dicom, channels=intensity.channels))
@@ -218,7 +218,7 @@ def _from_file(file: IO[bytes], name: str, intensity: Intensity) -> Image.Image 
         return _from_pillow(image, intensity)
     # A camera's JPEG may hold a preview as a second frame, and a TIFF a thumbnail.
     if image.format in ("GIF", "PNG", "WEBP") and getattr(image, "is_animated", False):
-        raise Unreadable("it has several frames. Save the one to classify as a file of its own")
+        raise Unreadable(SEVERAL_FRAMES)
     if (values := _deep_colour(image, file, start)) is not None:
         return raw_of(values, intensity.channels, has_alpha=values.shape[2] in (2, 4))
     return _from_pillow(image, intensity)
@@ -260,10 +260,16 @@ def _from_pillow(image: Image.Image, intensity: Intensity) -> Image.Image | Raw:
     return raw_of(np.asarray(image), intensity.channels)
 
 
+def is_one_image(shape: tuple[int, ...]) -> bool:
+    """Say whether an array's shape is [height, width], or that with the channels last."""
+    if len(shape) != 3:
+        return len(shape) == 2
+    return shape[2] in (1, 3, 4) or shape[2] < min(*shape[:2], MOST_CHANNELS)
+
+
 def _from_array(array: np.ndarray, intensity: Intensity) -> Image.Image | Raw:
     count = array.shape[2] if array.ndim == 3 else 1
-    is_last = count in (1, 3, 4) or count < min(*array.shape[:2], MOST_CHANNELS)
-    if not array.size or array.ndim not in (2, 3) or not is_last:
+    if not array.size or not is_one_image(array.shape):
         raise ValueError(f"its shape is {array.shape}, not [height, width] with the channels last")
     if intensity.is_earlier:
         return earlier_pixels.from_array(array)

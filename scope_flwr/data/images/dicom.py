@@ -4,13 +4,15 @@ import functools
 import logging
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from scope_flwr.data.images.raw import Raw, Unreadable, check_pixel_count
+from scope_flwr.data.images.raw import SEVERAL_FRAMES, Raw, Unreadable, check_pixel_count
+from scope_flwr.data.walk import DICOM_SUFFIXES
 
 _LOSSLESS_JPEG = ("1.2.840.10008.1.2.4.57", "1.2.840.10008.1.2.4.70")
 _BASELINE_JPEG, _EXTENDED_JPEG = "1.2.840.10008.1.2.4.50", "1.2.840.10008.1.2.4.51"
@@ -36,15 +38,50 @@ def read_dicom(
     Raises:
         Unreadable: if it is damaged, has several frames, or, without `any_class`, is no image.
     """
-    try:
+    with quietly():
         data = _open(file, defer_size="1 MB")
-        if not any_class and not _is_image(data):
-            raise Unreadable("it is a DICOM object that is no image, such as a dose or a report")
+        if not any_class:
+            check_is_image(data)
         return meaning(_stored_values(data), data)
+
+
+def has_mark(start: bytes, name: str) -> bool:
+    """Say by a file's first 132 bytes whether it is DICOM."""
+    # Old files lack the mark, and begin with an element of group 2 or 8.
+    is_old = name.lower().endswith(DICOM_SUFFIXES) and start[:2] in (b"\2\0", b"\10\0", b"\0\10")
+    return start[128:132] == b"DICM" or is_old
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Turn pydicom's errors, which quote the header, into one that names only their type."""
+    try:
+        yield
     except (Unreadable, MemoryError, FileNotFoundError, PermissionError):
         raise
-    except Exception as error:  # pydicom's messages quote the header
+    except Exception as error:
         raise Unreadable(f"it is a damaged DICOM file ({type(error).__name__})") from None
+
+
+def whole_header(file: str | IO[bytes]) -> Any:
+    """Read all of a file but its pixels. Call it inside `quietly`."""
+    return _open(file, stop_before_pixels=True)
+
+
+def check_is_image(header: Any) -> None:
+    """Refuse a DICOM object that is no image."""
+    if not _is_image(header):
+        raise Unreadable("it is a DICOM object that is no image, such as a dose or a report")
+
+
+def frames(file: IO[bytes], header: Any, places: Sequence[int]) -> Iterator[np.ndarray]:
+    """Yield the stored values of some frames, without loading the others where that can be."""
+    file.seek(0)
+    source, syntax = file, header.file_meta.get("TransferSyntaxUID")
+    if syntax is None or (syntax.is_transfer_syntax and syntax.is_deflated):
+        source = header = _with_syntax(_open(file))
+    plugin = _plugin(header)
+    return _pydicom().pixels.iter_pixels(source, indices=places, decoding_plugin=plugin)
 
 
 @functools.cache
@@ -95,22 +132,26 @@ def _is_image(header: Any) -> bool:
 
 
 def _stored_values(data: Any) -> np.ndarray:
-    pydicom = _pydicom()
     if "Rows" not in data or not any(f"{k}PixelData" in data for k in ("", "Float", "DoubleFloat")):
         raise Unreadable("it is no DICOM image, or is cut short before its pixels")
     check_pixel_count(data.Rows * data.Columns)
     if int(data.get("NumberOfFrames") or 1) > 1:
-        raise Unreadable("it has several frames. Save the one to classify as a file of its own")
+        raise Unreadable(SEVERAL_FRAMES)
+    plugin = _plugin(_with_syntax(data))
+    return _pydicom().pixels.pixel_array(data, index=0, decoding_plugin=plugin)
+
+
+def _with_syntax(data: Any) -> Any:
     if "TransferSyntaxUID" not in data.file_meta:  # as old scanners wrote it
         implicit, little = data.original_encoding
-        uids = pydicom.uid
+        uids = _pydicom().uid
         explicit = uids.ExplicitVRLittleEndian if little else uids.ExplicitVRBigEndian
         data.file_meta.TransferSyntaxUID = uids.ImplicitVRLittleEndian if implicit else explicit
-    return _pixels(data)
+    return data
 
 
-def _pixels(data: Any) -> np.ndarray:
-    """Decode the pixels, with one fixed decoder for each compression.
+def _plugin(data: Any) -> str:
+    """Name the one fixed decoder for the file's compression.
 
     GDCM can end the process on a damaged file, so it gets only what no other library here reads.
     """
@@ -132,4 +173,4 @@ def _pixels(data: Any) -> np.ndarray:
         raise Unreadable(
             "its compression, 12-bit lossy JPEG, needs `pip install pylibjpeg-libjpeg`"
         )
-    return pydicom.pixels.pixel_array(data, index=0, decoding_plugin=plugin)
+    return plugin

@@ -13,6 +13,7 @@ import numpy as np
 from scope_flwr.config import Settings
 from scope_flwr.config.groups.data import PIXEL_RULE
 from scope_flwr.config.groups.reading import AUTO
+from scope_flwr.config.groups.scans import USUAL_VIEWS
 from scope_flwr.data.images.channels import mixed
 from scope_flwr.data.images.raw import (
     BYTE,
@@ -44,6 +45,8 @@ class Intensity:
         per_image: whether each image is scaled by its own depth.
         channels: the setting `channels`.
         version: the setting `pixel_rule`.
+        views: the number of views of each scan, or 0 for single images.
+        view_planes: the setting of that name.
     """
 
     ranges: Mapping[str, Range] = field(default_factory=dict)
@@ -51,6 +54,8 @@ class Intensity:
     per_image: bool = False
     channels: str = AUTO
     version: int = PIXEL_RULE
+    views: int = 0
+    view_planes: str = AUTO
 
     @classmethod
     def of(cls, window: str, channels: str = AUTO, version: int = PIXEL_RULE) -> "Intensity":
@@ -66,7 +71,12 @@ class Intensity:
     @classmethod
     def from_settings(cls, settings: Settings) -> "Intensity":
         """Make the rule of a run or a model."""
-        return cls.of(settings.window, settings.channels, settings.pixel_rule)
+        rule = cls.of(settings.window, settings.channels, settings.pixel_rule)
+        return replace(rule, views=settings.views or 0, view_planes=settings.view_planes)
+
+    def for_scans(self, has_scans: bool) -> "Intensity":
+        """Return the rule with the usual number of views, if there are scans and it has none."""
+        return replace(self, views=self.views or USUAL_VIEWS * has_scans)
 
     def __str__(self) -> str:
         if self.per_image or self.stated:

@@ -10,6 +10,11 @@ Range = tuple[float, float]  # the values that become black and white
 BYTE: Range = (0, 255)
 MAX_PIXELS = 250_000_000  # phone cameras reach 200 million
 AIR = -1024  # in Hounsfield units. What lies below is outside the scanner's field of view
+SEVERAL_FRAMES = (
+    "it has several frames or slices. To train on such files as scans, give views=18. Otherwise "
+    "save the one to classify as a file of its own"
+)
+WHOLE_SLIDE = "it is a whole slide. Cut it into tiles, and give their folder as one scan"
 
 _OUTLIERS = 0.002  # of an image's pixels at either end, such as metal in a CT slice
 _SAMPLED = 100_000  # pixels

@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 from scope_flwr.data.catalog import Problem, Sample, note
 from scope_flwr.data.images import earlier_pixels
-from scope_flwr.data.images.decode import inspect_images
 from scope_flwr.data.images.intensity import (
     CT_VALUES,
     FAR_WIDER,
@@ -21,6 +20,7 @@ from scope_flwr.data.images.intensity import (
     rounded,
 )
 from scope_flwr.data.images.raw import HOUNSFIELD, Range, Raw, span
+from scope_flwr.data.scans.views import inspect_samples
 
 _LOOKED_AT = 200  # images of each domain
 _MEASURED = 64  # high-bit images of each domain
@@ -96,7 +96,7 @@ def spread(samples: Sequence[Sample], count: int) -> list[Sample]:
 
 
 def _high_bit(samples: Sequence[Sample], rule: Intensity) -> Iterator[Raw]:
-    opened = inspect_images(samples, rule, lambda image: image)
+    opened = inspect_samples(samples, rule, lambda image: image)
     return (image for _, image in opened if isinstance(image, Raw))
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from scope_flwr.data.names import fold
+from scope_flwr.data.walk import stem_of
 
 IMAGE_FOLDERS = frozenset({"image", "images", "img", "imgs", "jpegimages", "pngimages"})
 _MASK_FOLDER = re.compile(
@@ -42,19 +43,20 @@ def pair_masks(files: Sequence[Path]) -> MaskPairs:
         for top in (folder, *folder.parents)
         if top in twins
     }
-    stems = {(path.parent, path.stem.lower()) for path in files}
+    stems = {(path.parent, stem_of(path).lower()) for path in files}
     images, masks, by_stem = [], [], defaultdict(list)
     for path in files:
-        stem, home = path.stem.lower(), homes.get(path.parent)
+        stem, home = stem_of(path).lower(), homes.get(path.parent)
         bare = MASK_ENDING.sub("", stem)
-        if home or (bare != stem and (path.parent, bare) in stems):
+        is_volume = ".nii" in path.name.lower()  # Its scans may be named X_t1 and X_flair.
+        if home or (bare != stem and (is_volume or (path.parent, bare) in stems)):
             masks.append(path)
             by_stem[(home, stem) if (home, stem) in stems else (home or path.parent, bare)].append(
                 path
             )
         else:
             images.append(path)
-    by_image = {path: by_stem.get((path.parent, path.stem.lower())) for path in images if masks}
+    by_image = {path: by_stem.get((path.parent, stem_of(path).lower())) for path in images if masks}
     return MaskPairs(
         images, masks, {path: its_masks for path, its_masks in by_image.items() if its_masks}
     )

@@ -40,6 +40,8 @@ def apply_layout(
                 f"layout={'/'.join(levels)} takes '{by_role['split']}' in {entry.name} "
                 f"for a split. {suggest(by_role['split'], SPLITS)}"
             )
+        if levels == ["scan"] and not below:  # The folder that was named is itself the scan.
+            below = (top.name,)
         if len(below) < needed:
             shallow.append(entry.name)
             continue
@@ -54,6 +56,9 @@ def apply_layout(
                 label=by_role.get("class", entry.label),
                 split=split_of(by_role["split"]) if "split" in by_role else entry.split,
                 group=by_role.get("group", entry.group),
+                scan=str(top.joinpath(*below[: levels.index("scan") + 1]))
+                if "scan" in levels
+                else entry.scan,
             )
         )
     if shallow:

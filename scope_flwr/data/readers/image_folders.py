@@ -30,7 +30,7 @@ class ImageFolders(Reader):
         folder, options, problems = source.path, source.options, source.problems
         listing = source.listing
         tables = FolderTables(folder, listing, options, source.labelled)
-        columns = {options.column(role) for role in ("path", "label", "group")}
+        columns = {options.column(role) for role in ("path", "label", "group", "scan")}
         if "class" in options.levels and columns <= {AUTO, NONE}:
             problems += tables.unused("the folders")
             return _by_stated_layout(source)

@@ -24,7 +24,7 @@ _MOST_IMAGE_BYTES = 750_000_000
 
 
 class NpzFiles(PackedReader):
-    """Reads arrays of images × height × width, with any channels last. A file is a domain."""
+    """Reads arrays of images or of volumes, with any channels last. A file is a domain."""
 
     name = ".npz files"
     suffixes = (".npz",)
@@ -108,11 +108,12 @@ def _shape(file: IO[bytes], path: str | Path) -> tuple[tuple[int, ...], np.dtype
     is_first = formats.read_magic(file) == (1, 0)
     read = formats.read_array_header_1_0 if is_first else formats.read_array_header_2_0
     shape, by_column, dtype = read(file)
-    is_flat = len(shape) == 3 or (len(shape) == 4 and shape[3] in (1, 3, 4))
+    has_known_axes = len(shape) in (3, 4) or (len(shape) == 5 and shape[4] in (1, 3, 4))
     too_large = math.prod(shape[1:]) * dtype.itemsize > _MOST_IMAGE_BYTES
-    if not is_flat or by_column or dtype.kind not in "uif" or too_large:
+    if not has_known_axes or by_column or dtype.kind not in "uif" or too_large:
         raise ScopeError(
             f"{path} holds images of shape {shape} and type {dtype}. They must be numbers in C "
-            "order, as images × height × width, with 1, 3 or 4 channels last. Volumes are not read."
+            "order, as images × height × width or volumes × depth × height × width, with any "
+            "channels last."
         )
     return shape, dtype

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from scope_flwr.config.groups.reading import AUTO, NONE
 from scope_flwr.config.groups.run import SEGMENTATION
 from scope_flwr.data.catalog import Entry, Problem
 from scope_flwr.data.names import absolute, domain_from, some, split_of, split_of_table
@@ -69,6 +70,8 @@ class PackedReader(Reader):
             raise ScopeError(
                 f"task=segmentation needs images and masks as files, and not in {paths[0]}."
             )
+        if options.scan_column not in (AUTO, NONE) or "scan" in options.levels:
+            raise ScopeError(f"The rows of {paths[0]} cannot be joined into scans. Give files.")
         for gap in missing_shards(paths) if source.path.is_dir() else []:
             problems.append(Problem("error", "missing-file", f"{gap} is missing."))
         entries: list[Entry] = []

@@ -37,6 +37,7 @@ class RowCells:
     group: str | None
     mask: str | None
     findings: tuple[tuple[str, int], ...]  # by column, as in `finding_cells`
+    scan: str = ""
 
 
 @dataclass
@@ -99,7 +100,7 @@ class Columns:
         if self.options.rules.doubts_columns:
             self._check_label_cells()
             self._check_one_mask_column()
-        for role in ("domain", "split", "group"):
+        for role in ("domain", "split", "group", "scan"):
             self.choose(role)
         for index in self.used.get("split", []):
             if (values := self._values(index)) and not any(map(split_of, values)):
@@ -171,9 +172,10 @@ class Columns:
                 f"{where(index)}: {odd[0]} must be 1, 0, -1 or blank. If it is no finding, name "
                 "those that are with label_column=a+b."
             )
-        return RowCells(
-            label, cells.get("domain"), cells.get("split"), group, cells.get("mask"), known
-        )
+        if cells.get("scan") == "":
+            raise ScopeError(f"{where(index)} does not say which scan it is of.")
+        rest = (group, cells.get("mask"), known, cells.get("scan", ""))
+        return RowCells(label, cells.get("domain"), cells.get("split"), *rest)
 
     def described(self, name: str) -> Problem:
         """Return a note that says which columns of the table `name` were used for what."""

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from scope_flwr.data.names import some
-from scope_flwr.data.walk import IMAGE_SUFFIXES, is_junk
+from scope_flwr.data.walk import IMAGE_SUFFIXES, is_junk, stem_of
 from scope_flwr.errors import ScopeError
 
 _PROBES = 24  # paths tried against each folder that might hold the images
@@ -69,7 +69,7 @@ class ImagesByName:
         for path in self._images():
             by_name[_loose(path.name)].append(path)
             if path.name.lower().endswith(IMAGE_SUFFIXES):
-                by_name[_loose(path.stem)].append(path)
+                by_name[_loose(stem_of(path))].append(path)
         return by_name
 
     @functools.cached_property

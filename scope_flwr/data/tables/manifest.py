@@ -86,6 +86,7 @@ class Manifest:
             more: dict[str, Any] = {
                 "findings": cells.findings,
                 "table": str(table),
+                "scan": cells.scan,
                 "masks": (str(mask),) if mask else (),
             }
             rows += [(index, Entry(str(image), str(image), *fields, **more)) for image in images]
@@ -130,7 +131,7 @@ class Manifest:
                 named,
                 options.data_folder,
                 self._stems,
-                options.path_column != AUTO,
+                options.path_column != AUTO or options.states_scans,
                 options.rules.restores_zeros,
             )
         except ScopeError as error:

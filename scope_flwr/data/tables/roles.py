@@ -13,6 +13,7 @@ PLAIN_NAMES = {
     "label": ("label", "class", "classname", "labels", "category"),
     "domain": ("domain", "site"),
     "split": ("split",),
+    "scan": (),  # Only the user can say that images belong together.
     "group": ("group", "groupid", "patient", "patientid"),
     "mask": (
         "mask",
@@ -34,6 +35,7 @@ OTHER_NAMES = {
     "label": ("dx", "diagnosis", "target", "finelabel", "finding", "findings", "findinglabels"),
     "domain": ("hospital", "center", "centre", "institution", "clinic", "siteid", "hospitalid"),
     "split": (),
+    "scan": (),
     "mask": (),
     "group": ("subject", "subjectid", "caseid", "lesionid", "studyid", "slideid"),
 }
@@ -49,7 +51,7 @@ def candidates(role: str, header: Sequence[str], options: Form) -> list[int]:
     folded = [fold(name) for name in header]
     if stated != AUTO:
         return [index for index, name in enumerate(folded) if name == fold(stated)]
-    taken = {fold(options.column(other)) for other in PLAIN_NAMES}
+    taken = {fold(options.column(other)) for other in PLAIN_NAMES if other != "scan"}
     for name in PLAIN_NAMES[role]:
         if name in folded and name not in taken:
             return [index for index, cell in enumerate(folded) if cell == name]

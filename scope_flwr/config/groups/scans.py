@@ -1,0 +1,50 @@
+"""How a scan becomes views, and how the views become one answer."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from scope_flwr.config.declaration import Group, setting
+
+USUAL_VIEWS = 18
+ATTENTION = "attention"
+_PLANE = "(axial|coronal|sagittal)"
+
+
+def _classifies(s: Any) -> bool:
+    return not s.is_dense
+
+
+@dataclass(frozen=True)
+class ScanSettings(Group):
+    """For [volumes, clips and sets of tiles](scans.md) that have one label each."""
+
+    title = "Scans"
+
+    views: int | None = setting(
+        None,
+        f"The views that the model sees of each scan. Without it, {USUAL_VIEWS} if the data holds "
+        "scans. Once it is given, each DICOM series is one scan",
+        at_least=1,
+        at_most=512,
+    )
+    view_planes: str = setting(
+        "auto",
+        "The planes in which a volume is cut, as in `axial` or `axial+coronal`. `auto` is all "
+        "three, or only the slices of a stack that has fewer than 16",
+        choices=("auto",),
+        pattern=(rf"{_PLANE}(\+{_PLANE})*", "axial, coronal or sagittal, joined by +"),
+        read_if=_classifies,
+    )
+    view_pooling: str = setting(
+        "mean",
+        "How a scan's views are joined. `attention` learns to weigh them, for findings that few "
+        "views show",
+        choices=("mean", ATTENTION),
+        read_if=_classifies,
+    )
+    train_views: int = setting(
+        6,
+        "The views of each scan that one step of training draws",
+        at_least=1,
+        read_if=lambda s: _classifies(s) and s.comm,
+    )

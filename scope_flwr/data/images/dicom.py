@@ -4,7 +4,7 @@ import functools
 import logging
 import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -74,14 +74,16 @@ def check_is_image(header: Any) -> None:
         raise Unreadable("it is a DICOM object that is no image, such as a dose or a report")
 
 
-def frames(file: IO[bytes], header: Any, places: Sequence[int]) -> Iterator[np.ndarray]:
+def frames(
+    file: IO[bytes], header: Any, places: Sequence[int]
+) -> Generator[np.ndarray, None, None]:
     """Yield the stored values of some frames, without loading the others where that can be."""
     file.seek(0)
     source, syntax = file, header.file_meta.get("TransferSyntaxUID")
     if syntax is None or (syntax.is_transfer_syntax and syntax.is_deflated):
         source = header = _with_syntax(_open(file))
     plugin = _plugin(header)
-    return _pydicom().pixels.iter_pixels(source, indices=places, decoding_plugin=plugin)
+    yield from _pydicom().pixels.iter_pixels(source, indices=places, decoding_plugin=plugin)
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """DICOM series and multi-frame files. No value from a header gets into a message or a name."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing
 from functools import partial
 from typing import IO, Any
 
@@ -38,12 +39,13 @@ def multiframe_views(file: IO[bytes], header: Any, rule: Intensity) -> Iterator[
     """Yield the views of a file of several frames: a volume if they have places, else a clip."""
 
     def read(places: Sequence[int]) -> Iterator[Raw]:
-        for place, stored in zip(places, dicom.frames(file, header, places), strict=True):
+        decoded = held.enter_context(closing(dicom.frames(file, header, places)))
+        for place, stored in zip(places, decoded, strict=True):
             if frames:  # Each frame of an enhanced file may have its own scale and window.
                 header.PerFrameFunctionalGroupsSequence = [frames[place]]
             yield raw_of_dicom(stored, header, rule.channels)
 
-    with dicom.quietly():
+    with dicom.quietly(), ExitStack() as held:
         if header.get("SOPClassUID") == _WHOLE_SLIDE_CLASS:
             raise Unreadable(WHOLE_SLIDE)
         dicom.check_is_image(header)

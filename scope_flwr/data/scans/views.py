@@ -2,8 +2,8 @@
 
 import functools
 import io
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, NamedTuple, TypeVar
@@ -130,9 +130,15 @@ def _opened(source: Source, rule: Intensity) -> Iterator[Iterator[View]]:
         with _as_file(source) as file:
             read = _reader(file, source, rule, is_stated=True)
             file.seek(0)
-            yield iter(read()) if read else _of_images([source], rule, lambda _: "the image")
+            views = read() if read else _of_images([source], rule, lambda _: "the image")
+            with closing(_each(views)) as started:  # A reader must end before its file does.
+                yield started
     else:
         yield _of_images([source], rule, lambda _: "the image")
+
+
+def _each(views: Iterable[View]) -> Generator[View, None, None]:
+    yield from views
 
 
 def _as_file(source: str | Path | bytes) -> IO[bytes]:
@@ -141,7 +147,7 @@ def _as_file(source: str | Path | bytes) -> IO[bytes]:
 
 def _reader(
     file: IO[bytes], source: str | Path | bytes, rule: Intensity, is_stated: bool
-) -> Callable[[], Iterator[View] | list[View]] | None:
+) -> Callable[[], Iterable[View]] | None:
     """Return the function that reads a file's views, or None if it holds a single image."""
     start, name = file.read(_START), "" if isinstance(source, bytes) else str(source)
     file.seek(0)

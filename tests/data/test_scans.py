@@ -2,6 +2,8 @@
 
 import gzip
 import json
+import shutil
+from pathlib import Path
 
 import nibabel
 import numpy as np
@@ -128,6 +130,16 @@ def test_a_folder_of_dicom_files_is_sorted_into_its_series(tmp_path, cache):
     unstated = open_catalog(str(tmp_path / "data"), cache, Form(layout="class/*"))
     assert not unstated.has_scans
     assert "give views=18" in messages(unstated)
+
+
+def test_an_uploaded_zip_holds_one_series(tmp_path):
+    def zipped():
+        return Path(shutil.make_archive(tmp_path / "upload", "zip", folder)).read_bytes()
+
+    expected = views_of(folder := write_series(tmp_path / "s", head()))
+    assert np.array_equal(decode_views(zipped(), SIZE, RULE).pixels, expected)
+    write_series(folder, head(1), prefix="other")
+    assert "holds 2 DICOM series" in str(attempt("It", lambda: decode_views(zipped(), SIZE, RULE)))
 
 
 def test_slices_at_one_place_are_refused(tmp_path):

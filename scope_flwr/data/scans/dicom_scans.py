@@ -16,6 +16,7 @@ from scope_flwr.data.scans.volume import Volume, in_one_range, volume_views
 _WHOLE_SLIDE_CLASS = "1.2.840.10008.5.1.4.1.1.77.1.6"
 
 Read = Callable[[Sequence[int]], Iterator[Raw]]
+Opener = Callable[[str], str | IO[bytes]]  # Given a name, it gives a path or an open file.
 
 
 def frame_count(header: Any) -> int:
@@ -23,15 +24,15 @@ def frame_count(header: Any) -> int:
     return int(header.get("NumberOfFrames") or 1)
 
 
-def series_views(paths: Sequence[str], rule: Intensity) -> Iterator[View]:
+def series_views(paths: Sequence[str], rule: Intensity, opener: Opener = str) -> Iterator[View]:
     """Yield the views of a series, which has a file for each slice."""
     meaning = partial(raw_of_dicom, channels=rule.channels)
 
     def read(places: Sequence[int]) -> Iterator[Raw]:
-        return (dicom.read_dicom(paths[place], meaning) for place in places)
+        return (dicom.read_dicom(opener(paths[place]), meaning) for place in places)
 
     with dicom.quietly():
-        planes = [plane_of(header := dicom.whole_header(path)) for path in paths]
+        planes = [plane_of(header := dicom.whole_header(opener(path))) for path in paths]
         yield from _views(header, planes, read, rule)
 
 

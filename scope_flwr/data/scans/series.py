@@ -10,7 +10,7 @@ from scope_flwr.data.catalog import Entry
 from scope_flwr.data.images import dicom
 from scope_flwr.data.images.raw import Unreadable
 from scope_flwr.data.names import sort_key
-from scope_flwr.data.scans.dicom_scans import frame_count
+from scope_flwr.data.scans.dicom_scans import Opener, frame_count
 from scope_flwr.data.scans.geometry import Plane, count_places, is_localiser, plane_of
 
 _FEW = 8  # Fewer slices than this, beside others of another direction, only plan the scan.
@@ -48,11 +48,11 @@ class Sorted:
     extras: list[Entry] = field(default_factory=list)
 
 
-def slice_of(entry: Entry) -> Slice | None:
+def slice_of(entry: Entry, opener: Opener) -> Slice | None:
     """Read a file's header, or return None if it is damaged, which decoding reports later."""
     try:
         with dicom.quietly():
-            header = dicom.whole_header(entry.path)
+            header = dicom.whole_header(opener(entry.path))
             frames = header.get("PerFrameFunctionalGroupsSequence") or [None]
             return Slice(
                 entry,
@@ -69,11 +69,11 @@ def slice_of(entry: Entry) -> Slice | None:
         return None
 
 
-def sort_into_series(entries: Sequence[Entry]) -> Sorted:
+def sort_into_series(entries: Sequence[Entry], opener: Opener = str) -> Sorted:
     """Sort DICOM files by their headers. A series keeps to one folder, or to one stated scan."""
     result, by_series = Sorted(), defaultdict(list)
     for entry in entries:
-        one = slice_of(entry)
+        one = slice_of(entry, opener)
         if one and one.is_localiser:
             result.localisers.append(entry)
         elif one and one.frames == 1:

@@ -26,7 +26,7 @@ from scope_flwr.data.images.decode import (
 from scope_flwr.data.images.intensity import Intensity
 from scope_flwr.data.images.raw import WHOLE_SLIDE, Raw, Unreadable
 from scope_flwr.data.images.rows import RowCursor
-from scope_flwr.data.scans import dicom_scans, nifti, stacks, video
+from scope_flwr.data.scans import dicom_scans, nifti, stacks, video, zipped
 from scope_flwr.data.scans.choice import View, of_frames
 from scope_flwr.data.scans.volume import volume_views
 from scope_flwr.data.walk import SLIDE_SUFFIXES, is_dicom
@@ -130,11 +130,11 @@ def _opened(source: Source, rule: Intensity) -> Iterator[Iterator[View]]:
         with _as_file(source) as file:
             read = _reader(file, source, rule, is_stated=True)
             file.seek(0)
-            views = read() if read else _of_images([source], rule, lambda _: "the image")
+            views = read() if read else _of_images(["the image"], lambda _: source, rule)
             with closing(_each(views)) as started:  # A reader must end before its file does.
                 yield started
     else:
-        yield _of_images([source], rule, lambda _: "the image")
+        yield _of_images(["the image"], lambda _: source, rule)
 
 
 def _each(views: Iterable[View]) -> Generator[View, None, None]:
@@ -166,6 +166,8 @@ def _reader(
         if not getattr(Image.open(file, formats=("GIF", "PNG", "WEBP")), "is_animated", False):
             return None
         return lambda: stacks.animation_views(Image.open(file), rule.views)
+    if start[:4] == zipped.SIGNATURE and isinstance(source, bytes):
+        return lambda: _of_zip(zipped.ZippedScan(file), rule)
     if nifti.is_nifti(start):
         return lambda: volume_views(nifti.open_nifti(file, rule.channels), rule)
     return None
@@ -174,18 +176,25 @@ def _reader(
 def _of_files(paths: tuple[str, ...], rule: Intensity) -> Iterator[View]:
     if is_dicom(paths[0]):
         return dicom_scans.series_views(paths, rule)
-    return _of_images(paths, rule, lambda place: Path(paths[place]).name)
+    return _of_images(paths, str, rule)
+
+
+def _of_zip(scan: zipped.ZippedScan, rule: Intensity) -> Iterator[View]:
+    names, are_dicom = scan.parts()
+    if are_dicom:
+        return dicom_scans.series_views(names, rule, scan.open)
+    return _of_images(names, scan.read, rule)
 
 
 def _of_images(
-    sources: Sequence[ImageLike], rule: Intensity, name: Callable[[int], str]
+    names: Sequence[str], fetch: Callable[[str], ImageLike], rule: Intensity
 ) -> Iterator[View]:
     def read(places: list[int]) -> Iterator[Image.Image | Raw]:
         for place in places:
-            with opened_image(sources[place], rule) as image:
+            with opened_image(fetch(names[place]), rule) as image:
                 yield image
 
-    return of_frames(len(sources), rule.views, read, name)
+    return of_frames(len(names), rule.views, read, lambda place: Path(names[place]).name)
 
 
 def _square(view: View, size: int, rule: Intensity) -> np.ndarray:

@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 
 from scope_flwr.config import VIT
 from scope_flwr.config.groups.run import FROM_TIMM
+from scope_flwr.data.scans.views import shape_of
 from scope_flwr.errors import ScopeError
 from scope_flwr.files import write_atomically, write_json
 from scope_flwr.inference import onnx_graph, opening
@@ -123,9 +124,11 @@ def _write_onnx(predictor: Predictor, folder: Path) -> None:
     backbone = opening.backbone_of(predictor.description, settings, predictor.backbone_name)
     facts = {"classes": json.dumps(predictor.classes), "window": settings.window}
     facts |= {"channels": settings.channels, "task": settings.task}
+    if settings.views:
+        facts |= {"views": str(settings.views), "view_planes": settings.view_planes}
     stated = {"threshold": predictor.described_threshold, "unsure": predictor.unsure_rule}
     facts |= {key: json.dumps(value) for key, value in stated.items() if value}
-    shape = (_TRIED_IMAGES, settings.image_size, settings.image_size, 3)
+    shape = (_TRIED_IMAGES, *shape_of(settings.image_size, settings.views))
     raw = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
     with tempfile.TemporaryDirectory(prefix=".onnx.", dir=folder) as scratch:
         model = replace(predictor.model, settings=settings, backbone=backbone)

@@ -17,14 +17,15 @@ from scope_flwr.config.extensions import ADAPTATIONS, BACKBONES, PARTS
 from scope_flwr.config.groups.run import CLASSIFICATION, MULTILABEL, SEGMENTATION
 from scope_flwr.data.catalog import Catalog
 from scope_flwr.data.images import contrast
-from scope_flwr.data.images.decode import attempt, map_sources, open_image, resized
+from scope_flwr.data.images.decode import attempt, is_one_image, map_sources, open_image
 from scope_flwr.data.images.intensity import Intensity
 from scope_flwr.data.masks.classes import number_of
 from scope_flwr.data.options import Form
+from scope_flwr.data.scans.views import decode_views, source_of
 from scope_flwr.data.sources import list_images, open_catalog, unbounded_cache
 from scope_flwr.errors import ScopeError
 from scope_flwr.inference import heatmaps, mask_pictures, opening
-from scope_flwr.inference.account import Account, change_in_words, unfamiliar_warning
+from scope_flwr.inference.account import change_in_words, unfamiliar_warning
 from scope_flwr.inference.answers import AnswerBatch, Answers, SiteImages, staged
 from scope_flwr.inference.model import Model
 from scope_flwr.inference.opening import PathLike
@@ -39,6 +40,7 @@ from scope_flwr.training.runtime import for_answers
 
 ImageLike = PathLike | bytes | Image.Image | np.ndarray
 RECENT_IMAGES = 100  # This many of a call are compared with a site's baseline.
+NAMED_VIEWS = 3  # of a scan, in its prediction
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +52,7 @@ class Decoded(NamedTuple):
     size: tuple[int, int]
     name: str | None
     source: Any
+    views: tuple[str, ...] = ()  # Their names, if it is a scan.
 
 
 class Answered(NamedTuple):
@@ -159,6 +162,7 @@ class Predictor:
         a `Prediction`, or for the other tasks `Findings` or an `Outline`.
         """
         form, names, sizes = Form.given(reading), list[str | None](), list[tuple[int, int]]()
+        views: list[tuple[str, ...]] = []
 
         def pixels() -> Iterator[np.ndarray | ScopeError]:
             for image in itertools.chain(*(self._decoded(item, form) for item in items)):
@@ -167,11 +171,13 @@ class Predictor:
                     continue
                 names.append(image.name)
                 sizes.append(image.size)
+                views.append(image.views)
                 yield image.pixels
 
-        if not (items := _as_list(images)):
+        if not (items := _as_list(images, bool(self.model.settings.views))):
             return []
         answers = self._meeting(staged(pixels(), self.model.settings, skip_bad=False))
+        answers = replace(answers, view_names=views)
         predictions = [one for _, one in self.predictions(answers, names, sizes)]
         warnings = unfamiliar_warning(sum(bool(one.unfamiliar) for one in predictions), len(names))
         if (change := self.change_in(answers)) and change.images_changed:
@@ -192,14 +198,18 @@ class Predictor:
         """Answer for decoded images, each alone. Nothing is written to disk."""
         rows, pixels = np.arange(len(images)), np.stack([image.pixels for image in images])
         answers = Answers.alone(self.model, Images(pixels, rows, rows))
+        answers = replace(answers, view_names=[image.views for image in images])
         answers.site.keep(self.model, self.model.features(answers.images))
         names, sizes = [one.name for one in images], [one.size for one in images]
         batch = answers.all()
-        predictions = [one for _, one in self._worded(batch, answers.account, names, sizes)]
+        predictions = [one for _, one in self._worded(batch, answers, names, sizes)]
         return Answered(predictions, answers.site.features(self.model), batch.probabilities)
 
     def heatmap(self, image: Decoded) -> Image.Image:
         """The image beside a map of where the model looked, or with its mask laid over it."""
+        if image.views:
+            (label,) = self.drawn_labels(self.answers([image]).probabilities)
+            return heatmaps.of_scan(self.model, image.pixels, label)
         whole = open_image(image.source, contrast.rule_for_call(self.model.settings, Form()))
         shown, answered = heatmaps.shrunk(whole), self.answers([image])
         if self.task == SEGMENTATION:
@@ -232,7 +242,8 @@ class Predictor:
 
         Findings and masks are read only `to_score` the model.
         """
-        form = replace(form, task=self.task)
+        rule = contrast.rule_for_call(self.model.settings, form)
+        form = replace(form, task=self.task, views=rule.views)
         if not to_score or self.task == CLASSIFICATION:
             catalog = list_images(list(map(Path, paths)), self.classes, form)
         elif len(paths) != 1:
@@ -245,16 +256,22 @@ class Predictor:
 
     def answers_for(self, catalog: Catalog, intensity: Intensity, skip_bad: bool) -> Answers:
         """Decode the `listed` images, and adapt to them if they are a whole site's."""
-        decoded = self._of_files(catalog, intensity)
-        pixels = (one if isinstance(one, ScopeError) else one.pixels for one in decoded)
-        return self._meeting(staged(pixels, self.model.settings, skip_bad))
+        views: list[tuple[str, ...]] = []
+
+        def pixels() -> Iterator[np.ndarray | ScopeError]:
+            for one in self._of_files(catalog, intensity):
+                views.append(() if isinstance(one, ScopeError) else one.views)
+                yield one if isinstance(one, ScopeError) else one.pixels
+
+        answers = self._meeting(staged(pixels(), self.model.settings, skip_bad))
+        return replace(answers, view_names=views)
 
     def predictions(
         self, answers: Answers, names: Sequence[str | None], sizes: Sequence[tuple[int, int]] = ()
     ) -> Iterator[tuple[int, Any]]:
         """Yield each prediction with its place among `names`. An unreadable image has none."""
         for batch in answers:
-            yield from self._worded(batch, answers.account, names, sizes)
+            yield from self._worded(batch, answers, names, sizes)
 
     def _meeting(self, images: Images) -> Answers:
         if self.whole_site:
@@ -264,11 +281,12 @@ class Predictor:
     def _worded(
         self,
         batch: AnswerBatch,
-        account: Account,
+        answers: Answers,
         names: Sequence[str | None],
         sizes: Sequence[tuple[int, int]],
     ) -> Iterator[tuple[int, Any]]:
-        rule = self.unsure_rule
+        rule, account = self.unsure_rule, answers.account
+        weightiest = self._weightiest(batch, answers)
         for n, row in enumerate(batch.rows.tolist()):
             flag = None if batch.unfamiliar is None else bool(batch.unfamiliar[n])
             remarks, shares = (flag, account.adapted, account.reason), batch.probabilities[n]
@@ -281,25 +299,38 @@ class Predictor:
             if rule:
                 least = rule["from_confidence"]
                 unsure = least is None or confidence < least or bool(flag)
+            more = (unsure, weightiest[n])
             if self.task == CLASSIFICATION:
                 label = self.classes[named[0]]
-                yield row, Prediction(names[row], label, confidence, by_class, *remarks, unsure)
+                yield row, Prediction(names[row], label, confidence, by_class, *remarks, *more)
             else:
                 labels = list(itertools.compress(self.classes, named[0]))
-                yield row, Findings(names[row], labels, by_class, *remarks, unsure)
+                yield row, Findings(names[row], labels, by_class, *remarks, *more)
+
+    def _weightiest(self, batch: AnswerBatch, answers: Answers) -> Sequence[list[str] | None]:
+        """Name the views that weighed most in each answer for a scan."""
+        if not (answers.view_names and self.model.settings.views):
+            return [None] * len(batch.rows)
+        scans = replace(answers.images, rows=batch.rows, labels=batch.rows)
+        ranked = answers.model.ranked_views(scans, self.drawn_labels(batch.probabilities))
+        return [
+            list(dict.fromkeys(answers.view_names[row][place] for place in places))[:NAMED_VIEWS]
+            for row, places in zip(batch.rows, ranked, strict=True)
+        ]
 
     def _mask(self, probabilities: np.ndarray, size: tuple[int, int]) -> np.ndarray:
         numbers = np.array(list(map(number_of, self.classes)), np.uint8)
         return numbers[mask_at(probabilities, size)]
 
     def _sized(self, source: Any, name: str | None, intensity: Intensity) -> Decoded:
-        image = open_image(source, intensity)
-        return Decoded(resized(image, self.model.settings.image_size), image.size, name, source)
+        pixels, views, size = decode_views(source, self.model.settings.image_size, intensity)
+        return Decoded(pixels, size, name, source, views)
 
     def _of_files(self, catalog: Catalog, intensity: Intensity) -> Iterator[Decoded | ScopeError]:
         # As a generator it keeps the catalog alive, and with it any archive that was unpacked.
         yield from map_sources(
-            catalog.samples, lambda sample, source: self._sized(source, sample.name, intensity)
+            catalog.samples,
+            lambda sample, one: self._sized(source_of(sample, one), sample.name, intensity),
         )
 
     def _decoded(self, item: ImageLike, form: Form) -> Iterator[Decoded | ScopeError]:
@@ -314,9 +345,10 @@ class Predictor:
         yield from self._of_files(catalog, intensity)
 
 
-def _as_list(images: ImageLike | Iterable[ImageLike]) -> list[ImageLike]:
-    if isinstance(images, np.ndarray):
-        return list(images) if images.ndim == 4 else [images]
+def _as_list(images: ImageLike | Iterable[ImageLike], are_scans: bool) -> list[ImageLike]:
+    if isinstance(images, np.ndarray):  # For a model of scans, frames in colour are one clip.
+        is_clip = are_scans and images.ndim == 4 and is_one_image(images.shape[1:])
+        return list(images) if images.ndim >= 4 and not is_clip else [images]
     if isinstance(images, str | os.PathLike | bytes | Image.Image):
         return [images]
     return list(images)

@@ -125,17 +125,18 @@ class _Passes:
     def __init__(self, learner: Learner, library: Library) -> None:
         self._learner, self._library, self._vit = learner, library, learner.network.vit
         self._first = library.slots[0].block
+        self._views = 0  # of each scan. They pass the blocks as images do.
 
     def encode(self, images: Images, features: RowFile) -> Tensor:
         """Add each image's features to `features`, and return the mean blending weights."""
         library, settings = self._library, self._learner.settings
-        batches = self._lower_blocks(images)
+        batches, self._views = self._lower_blocks(images), images.views
         if settings.tta_scope == "batch":
             shares = []
             for below in batches:
                 weights = library.weights(self._probe(below))
                 features.extend(self._finish(below, library.blend(weights)))
-                shares.append(weights * len(below.tokens) / len(images))
+                shares.append(weights * len(below.tokens) / len(images) / (self._views or 1))
             return torch.stack(shares).sum(dim=0)
         probed = deque(islice(batches, -(-PROBE_IMAGES // settings.test_batch_size)))
         weights = library.weights(torch.cat([self._probe(below) for below in probed], dim=1))
@@ -150,13 +151,14 @@ class _Passes:
         learner, vit = self._learner, self._vit
         for pixels in in_order(images, learner.settings.test_batch_size, learner.device):
             with learner.runtime.autocast(), vit.using([]):
-                below = vit.through(vit.embed(pixels), last=self._first - 1)
+                below = vit.through(vit.embed(pixels.flatten(0, -4)), last=self._first - 1)
             yield below
 
     def _probe(self, below: BlockOutputs) -> Tensor:
         with self._learner.runtime.autocast(), self._vit.using(self._vit.layout.shared_slots):
             above = self._vit.through(below.tokens, self._first, self._library.last_block)
-        return torch.stack(below.summaries + above.summaries).float()
+        summaries = torch.stack(below.summaries + above.summaries).float()
+        return summaries.unflatten(1, (-1, self._views)).mean(dim=2) if self._views else summaries
 
     def _finish(self, below: BlockOutputs, blend: dict[str, Tensor]) -> np.ndarray:
         learner, vit = self._learner, self._vit
@@ -166,4 +168,7 @@ class _Passes:
             learner.network.holding(blend),
         ):
             above = vit.through(below.tokens, self._first)
-            return vit.pool(above.tokens, below.taps + above.taps).cpu().numpy()
+            features = vit.pool(above.tokens, below.taps + above.taps)
+        if self._views:
+            features = learner.network.pooled(features.unflatten(0, (-1, self._views)))
+        return features.cpu().numpy()

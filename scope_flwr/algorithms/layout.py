@@ -17,6 +17,7 @@ from scope_flwr.parts.norms import NormTuning
 DEEP_TAPS = 3  # The blocks that a deep decoder reads, and its head too.
 SUBCELLS = 4  # The decoder unfolds each patch into this many cells a side.
 HEAD_WEIGHT, HEAD_BIAS, RULE_U, RULE_V = "head.weight", "head.bias", "rule.u", "rule.v"
+POOLING = "pooling.weight"
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -55,6 +56,7 @@ class Layout:
         dense: Whether the head reads each patch, to segment.
         decoder_width: The channels of a segmentation's decoder, or 0 without one.
         taps: The number of blocks whose tokens are the features, side by side.
+        has_attention: Whether a scan's views are weighed by a trained vector.
     """
 
     width: int
@@ -70,6 +72,7 @@ class Layout:
     dense: bool = False
     decoder_width: int = 0
     taps: int = 1
+    has_attention: bool = False
 
     @classmethod
     def of(
@@ -104,6 +107,7 @@ class Layout:
             dense=settings.is_dense,
             decoder_width=settings.decoder_width * settings.is_dense,
             taps=taps_of(settings),
+            has_attention=settings.has_attention,
         )
         for slot in layout.slots[: len(layout.part.layers)]:
             _check_arrays(layout.part, layout.fields(slot), settings.adapter)
@@ -169,6 +173,8 @@ class Layout:
         shapes = self.adapter_shapes(self.shared_slots)
         shapes |= {HEAD_WEIGHT: (self.classes, self.head_inputs), HEAD_BIAS: (self.classes,)}
         shapes |= self.decoder_shapes
+        if self.has_attention:
+            shapes[POOLING] = (self.head_inputs,)
         if self.train_rule:
             shapes |= dict.fromkeys((RULE_U, RULE_V), (SLICES, SLICES))
         return shapes

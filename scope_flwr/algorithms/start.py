@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from scope_flwr.algorithms import Arrays
-from scope_flwr.algorithms.layout import HEAD_BIAS, HEAD_WEIGHT, RULE_U, RULE_V, Layout
+from scope_flwr.algorithms.layout import HEAD_BIAS, HEAD_WEIGHT, POOLING, RULE_U, RULE_V, Layout
 from scope_flwr.errors import SharedError
 from scope_flwr.parts.experts import SLICES
 from scope_flwr.seeding import derive_rng
@@ -35,6 +35,8 @@ def starting_values(layout: Layout, seed: int, owner: str = "") -> Arrays:
     for name, shape in layout.decoder_shapes.items():
         is_zero = name.startswith("decoder.out") or name.endswith("bias")
         values[name] = uniform(name, shape, 0 if is_zero else math.sqrt(6 / math.prod(shape[1:])))
+    if layout.has_attention:
+        values[POOLING] = np.zeros(layout.head_inputs)
     if layout.train_rule:
         values |= {name: uniform(name, (SLICES, SLICES), 0.01) for name in (RULE_U, RULE_V)}
     elif layout.has_rule:

@@ -65,7 +65,8 @@ def write_predictions(
             seen.update(unfamiliar=bool(prediction.unfamiliar), unsure=bool(prediction.unsure))
             yield prediction
 
-    lines = table.lines(counted(), predictor.classes, predictor.task, bool(predictor.unsure_rule))
+    columns = (bool(predictor.unsure_rule), catalog.has_scans)
+    lines = table.lines(counted(), predictor.classes, predictor.task, *columns)
     if output:
         table.write_table(
             output, lines, [samples[row].name for row in np.sort(answers.images.rows)]
@@ -100,6 +101,11 @@ def _draw(
     targets = picture_paths(catalog.samples, folder)
     for part in answers:
         labels = predictor.drawn_labels(part.probabilities)
+        if catalog.has_scans:
+            for row, label in zip(part.rows, labels, strict=True):
+                (raw,) = answers.images.pixels[row[None]]
+                save_picture(heatmaps.of_scan(answers.model, raw, label), targets[row])
+            continue
         images = map_sources(
             [catalog.samples[row] for row in part.rows],
             lambda _, source: heatmaps.shrunk(open_image(source, intensity)),

@@ -1,5 +1,6 @@
 """All of a run's settings under their flat keys, and the rules that tie several together."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -137,6 +138,10 @@ class Settings(
             return -(-planned_images(images, classes) // self.batch_size)
         return self.local_steps or (self.local_epochs or 1) * -(-images // self.batch_size)
 
+    def with_fitted(self, fitted: Mapping[str, Any]) -> "Settings":
+        """Take from `fitted` the settings that a run's data decides, where it has them."""
+        return self.replace(**{key: fitted[key] for key in ("window", "views") if key in fitted})
+
     def on_server(self) -> "Settings":
         """The settings with the server's own device.
 
@@ -185,6 +190,13 @@ class Settings(
         if self.init_from and (not self.comm or self.protocol != "unseen"):
             raise ScopeError(
                 "init_from needs rounds to train in, and the one global model of protocol=unseen."
+            )
+        if self.is_dense and (self.views or self.has_attention):
+            raise ScopeError(f"task={self.task} learns the masks of single images, not of scans.")
+        if self.has_attention and not self.comm:
+            raise ScopeError(
+                "view_pooling=attention is learnt in rounds. To leave the backbone frozen, give "
+                "method=fedavg adapter_blocks=none."
             )
         if self.head_init == "text" and self.protocol == "unlabelled":
             raise ScopeError("head_init=text does not go with protocol=unlabelled.")

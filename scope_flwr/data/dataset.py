@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import PIL
@@ -63,6 +63,11 @@ class Dataset:
     masks_path: Path | None = None
     holds: list[Hold] = field(default_factory=list, repr=False)
     views: int | None = None
+
+    @property
+    def fitted(self) -> dict[str, Any]:
+        """The settings that the data has decided, and that a model must keep."""
+        return {"window": self.window} | ({"views": self.views} if self.views else {})
 
     def group_numbers(self, indices: np.ndarray) -> np.ndarray | None:
         """Return `group_numbers` of the samples at `indices`."""

@@ -85,7 +85,7 @@ class Form:
     @property
     def reads_scans(self) -> bool:
         """Whether files may be read as scans. A stored run of an earlier release has none."""
-        return self.pixel_rule == PIXEL_RULE
+        return self.pixel_rule == PIXEL_RULE and self.views != 0
 
     @property
     def states_scans(self) -> bool:

@@ -127,7 +127,9 @@ def walk(
         )
         if any(path.name.lower().endswith(SLIDE_SUFFIXES) for path in unread):
             message += " Whole slides are not read: give each one's tiles in a folder, as a scan."
-        if of_scans and scans is None and are_strays:
+        if of_scans and scans is False:
+            message += " Volumes and videos need a run or a model of scans."
+        elif of_scans and scans is None and are_strays:
             message += f" To read the volumes and videos too, give views={USUAL_VIEWS}."
         listing.problems.append(Problem("warning", "unread-format", message))
     if walker.hidden:

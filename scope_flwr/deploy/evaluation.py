@@ -67,7 +67,7 @@ class SiteEvaluation:
         self._name, self._result, self._sites = folder.path.name, result, sites
         self._trained, description = model_file.load_model(folder.model)
         self._classes, self._fingerprint = description.classes, description.backbone["fingerprint"]
-        self._settings = _as_sent(folder, sites, description.run_settings().window)
+        self._settings = _as_sent(folder, sites, description.settings)
         self._as_validated = _centring_of(folder, result["selected_round"])
         self._positive, self._sensitivity = positive_class(self._classes, positive), sensitivity
         self._kind = TASKS[self._settings.task].counts_type
@@ -280,7 +280,7 @@ def _centring_of(folder: RunFolder, selected: int) -> Arrays:
     return {"means": means, "shift": shift.astype(np.float32)}
 
 
-def _as_sent(folder: RunFolder, sites: list[str], window: str) -> Settings:
+def _as_sent(folder: RunFolder, sites: list[str], of_the_model: dict[str, Any]) -> Settings:
     settings = stored_settings(read_mapping(folder.settings), folder.traits())
     if not settings.sites:
         raise ScopeError(
@@ -288,4 +288,6 @@ def _as_sent(folder: RunFolder, sites: list[str], window: str) -> Settings:
             "`scope-flwr evaluate`."
         )
     everyone = "+".join(dict.fromkeys([*settings.site_names, *sites]))
-    return settings.replace(sites=everyone, window=window).without_places()
+    settings = settings.replace(sites=everyone).with_fitted(of_the_model)
+    # A model of single images must not meet scans at a new site.
+    return settings.replace(views=settings.views or 0).without_places()

@@ -163,8 +163,10 @@ class _Request:
             units = len(data.split.train) if data.groups is None else len(set(data.groups.tolist()))
             self._ledger.check_unit(data.groups)
             self._ledger.check_room(self._run.run, accounting.plan(settings, units).releases)
+        # The server answers this likewise, with a number of views for all the sites.
+        has_new_scans = bool(data.dataset.views) and not settings.views
         # A wrong backbone is for the server to name, and must not bind the site to it.
-        if fingerprint == self._fields["fingerprint"] and is_settled:
+        if fingerprint == self._fields["fingerprint"] and is_settled and not has_new_scans:
             self._run.check_same(config.name, settings, data.dataset.fingerprint, fingerprint)
         hello: dict[str, Any] = {
             "site": config.name,
@@ -173,6 +175,7 @@ class _Request:
         }
         hello |= {"val": len(data.split.val), "consent": config.release_private_trunk}
         hello |= {} if is_settled else {"window": data.dataset.window}
+        hello |= {"scans": True} if has_new_scans else {}
         _, header = wire.pack(Packet(fields=hello | {"fewest": config.min_class_images}))
         return FitRes(Status(Code.OK, ""), Parameters([], ""), len(data.split.train), header)
 

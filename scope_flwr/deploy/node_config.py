@@ -45,6 +45,7 @@ class NodeConfig(
     domain_column: str = Field("", description=_TEXT)
     group_column: str = Field("", description=_TEXT)
     split_column: str = Field("", description=_TEXT)
+    scan_column: str = Field("", description=_TEXT)
     mask_column: str = Field("", description=_TEXT)
     blank_means: str = Field("", description=_TEXT)
     uncertain_means: str = Field("", description=_TEXT)

@@ -3,9 +3,10 @@
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 from flwr.common import Code, FitIns, FitRes, ndarrays_to_parameters
 
@@ -36,6 +37,7 @@ class Member:
         val: The number of its validation images.
         fewest: Its policy's min_class_images.
         intensity: The ranges that its high-bit images need, if the run's window lacks them.
+        has_scans: Whether it holds scans, though the run's settings give no `views`.
     """
 
     site: str
@@ -44,6 +46,7 @@ class Member:
     val: int
     fewest: int
     intensity: Intensity
+    has_scans: bool = False
 
 
 class Roster:
@@ -117,10 +120,10 @@ class Roster:
                 del self._greeted[node]
                 self._admit(node, result)
 
-    def use_window(self, window: str) -> None:
-        """Set the run's window. The sites' splits follow their pixels, so they must join again."""
-        if window != self._settings.window:
-            self._settings = self._settings.replace(window=window)
+    def use_fitted(self, fitted: Mapping[str, Any]) -> None:
+        """Set the window and the views. Splits follow the pixels, so sites must join again."""
+        if (settings := self._settings.with_fitted(fitted)) != self._settings:
+            self._settings = settings
             self._members.clear()
 
     def cause(self, site: str) -> str:
@@ -199,7 +202,7 @@ class Roster:
                 classes = [str(name) for name in greeting["classes"]]
                 sizes = (result.num_examples, int(greeting["val"]), int(greeting["fewest"]))
                 SHARED["window"].check(window := str(greeting.get("window", "auto")))
-                member = Member(site, classes, *sizes, Intensity.of(window))
+                member = Member(site, classes, *sizes, Intensity.of(window), "scans" in greeting)
                 cause = self._objection(
                     member, greeting["fingerprint"], greeting["consent"] is True
                 )

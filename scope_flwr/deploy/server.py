@@ -8,6 +8,7 @@ from flwr.serverapp import Grid
 
 from scope_flwr.config import NO_DATASET, Settings
 from scope_flwr.config.groups.run import MULTILABEL
+from scope_flwr.config.groups.scans import USUAL_VIEWS
 from scope_flwr.data.checks import unrelated_domains
 from scope_flwr.data.images.intensity import Intensity, joined
 from scope_flwr.data.names import Names, fold, some
@@ -47,7 +48,7 @@ def deploy(settings: Settings, grid: Grid, *, begun: bool = False) -> RunFolder:
             coordinator.checkpoint.check(*fingerprints.values())
             federation = coordinator.checkpoint.federation
             roster.classes = federation["classes"]
-            roster.use_window(federation.get("window", settings.window))
+            roster.use_fitted(federation)
             newcomers = _join(
                 roster, [s for s in settings.site_names if s not in federation["clients"]]
             )
@@ -56,24 +57,34 @@ def deploy(settings: Settings, grid: Grid, *, begun: bool = False) -> RunFolder:
                     f"{', '.join(high)} cannot join: its images have values of more than 8 bits, "
                     "for which this run has no range. Convert them to 8 bits, or start a new run."
                 )
+            if scans := [site for site, entry in newcomers.items() if entry.has_scans]:
+                raise ScopeError(
+                    f"{', '.join(scans)} cannot join: it holds scans, and this run is on single "
+                    "images."
+                )
             federation["clients"] = dict(
                 sorted((federation["clients"] | _sizes(newcomers)).items())
             )
         else:
-            roster.use_window(window := plan.dataset.window if plan else settings.window)
+            fitted = plan.dataset.fitted if plan else {"window": settings.window}
+            roster.use_fitted(fitted)
             members = _join(roster, settings.site_names)
+            if any(entry.has_scans for entry in members.values()):
+                roster.use_fitted(fitted := fitted | {"views": USUAL_VIEWS})
+                note(f"The sites hold scans. The model sees {USUAL_VIEWS} views of each.")
+                members = _join(roster, settings.site_names)
             if ranges := joined(entry.intensity.ranges for entry in members.values()):
-                roster.use_window(window := str(Intensity(ranges)))
-                note(f"High-bit values are shown through window={window}.")
+                roster.use_fitted(fitted := fitted | {"window": str(Intensity(ranges))})
+                note(f"High-bit values are shown through window={fitted['window']}.")
                 members = _join(roster, settings.site_names)
             agreed = (
                 {"classes": roster.classes, "warnings": plan.warnings}
                 if plan
                 else _agree(members, settings, roster)
             )
-            federation = agreed | fingerprints | {"clients": _sizes(members), "window": window}
+            federation = agreed | fingerprints | {"clients": _sizes(members)} | fitted
             roster.classes = federation["classes"]
-        coordinator.settings = settings.replace(window=federation.get("window", settings.window))
+        coordinator.settings = settings.with_fitted(federation)
         sites = {name: entry["train"] for name, entry in federation["clients"].items()}
         strategy = coordinator.strategy(federation, backbone, plan.source() if plan else ())
         note(

@@ -136,7 +136,7 @@ def _check_layout(catalog: Catalog, root: Path, levels: list[str]) -> None:
 
 def form_at(config: NodeConfig, settings: Settings) -> Form:
     """Return the node config's reading options, with the few that a run sets."""
-    keys = ("task", "group_pattern", "data_reading", "label_checks", "pixel_rule")
+    keys = ("task", "group_pattern", "data_reading", "label_checks", "pixel_rule", "views")
     of_the_run = {key: getattr(settings, key) for key in keys}
     return dataclasses.replace(config.form, **of_the_run)
 

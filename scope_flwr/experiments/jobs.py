@@ -21,7 +21,15 @@ from scope_flwr.migrations import is_scored_the_old_way
 from scope_flwr.store.folder import RunFolder
 from scope_flwr.store.held_out_file import SCORING_VERSION
 
-_READING = ("image_size", "skip_bad_images", "window", "channels", "check_contrast", "pixel_rule")
+_READING: tuple[str, ...] = (
+    "image_size",
+    "skip_bad_images",
+    "window",
+    "channels",
+    "check_contrast",
+    "pixel_rule",
+)
+_READING += ("views", "view_planes")
 
 
 @dataclasses.dataclass(frozen=True)

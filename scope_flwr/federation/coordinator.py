@@ -125,7 +125,7 @@ def rebuild_model(folder: RunFolder, settings: Settings) -> bool:
             return False
         backbone, federation = backbone_of(settings.on_server()), checkpoint.federation
         checkpoint.check(backbone.fingerprint, federation.get("data_fingerprint"))
-        settings = settings.replace(window=federation.get("window", settings.window))
+        settings = settings.with_fitted(federation)
         strategy = _strategy(settings, federation, backbone, (), lambda event: None, checkpoint)
         _save_outcome(folder, settings, strategy, federation)
     return True

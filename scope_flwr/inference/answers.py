@@ -1,7 +1,7 @@
 """Answer for any number of images in bounded memory, in the order in which they were given."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -79,12 +79,14 @@ class Answers:
         site: The images.
         account: Whether it was adapted to them, and why.
         received: The model before that, if it was to be adapted.
+        view_names: For scans, the names of each one's views, in the order that they were given.
     """
 
     model: Model
     site: SiteImages
     account: Account
     received: Model | None = None
+    view_names: Sequence[Sequence[str]] = ()
 
     @classmethod
     def alone(cls, model: Model, images: Images) -> "Answers":
@@ -129,9 +131,10 @@ def staged(
     for row, image in enumerate(decoded):
         if isinstance(image, ScopeError):
             problems.append(str(image))
-            image = np.zeros((settings.image_size, settings.image_size, 3), np.uint8)
-        else:
-            keys[row] = hashlib.sha256(str(settings.seed).encode() + image.tobytes()).digest()
+            continue
+        keys[row] = hashlib.sha256(str(settings.seed).encode() + image.tobytes()).digest()
+        while len(pixels) < row:  # Those that could not be read keep their rows.
+            pixels.extend(np.zeros_like(image)[None])
         pixels.extend(image[None])
     if not keys or (problems and not skip_bad):
         heading = f"{len(problems)} of the {len(problems) + len(keys)} images cannot be read:"

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from scope_flwr.config.groups.run import CLASSIFICATION
 from scope_flwr.inference.model import Model
-from scope_flwr.training.batches import to_pixels
+from scope_flwr.training.batches import Images, to_pixels
 
 LONGEST_SIDE = 512
 _SHORTEST = 224  # a smaller image is enlarged
@@ -25,6 +25,14 @@ def relevance(model: Model, raw: np.ndarray, labels: np.ndarray) -> np.ndarray:
             return logits[np.arange(len(labels)), labels].sum()
 
         return learner.network.encoder.relevance(margins).cpu().numpy()
+
+
+def of_scan(model: Model, raw: np.ndarray, label: int) -> Image.Image:
+    """Draw the view that weighed most in the answer for one scan's views × size × size × 3."""
+    labels = np.array([label])
+    best = model.ranked_views(Images(raw[None], np.zeros(1, int), labels), labels)[0, 0]
+    heat = relevance(model, raw[None, best], labels)[0]
+    return drawn(shrunk(Image.fromarray(raw[best])), heat)
 
 
 def shrunk(image: Image.Image) -> Image.Image:

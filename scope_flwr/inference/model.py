@@ -83,6 +83,21 @@ class Model:
         with self.running() as learner, torch.no_grad(), explain_out_of_memory("test_batch_size"):
             return learner.features(images).cpu().numpy()
 
+    def ranked_views(self, scans: Images, labels: np.ndarray) -> np.ndarray:
+        """Return each scan's views by their weight in its answer, as scans × views places.
+
+        A view's weight is its share in the pooling, times how strongly it alone speaks for the
+        scan's entry in `labels`. With a linear head, the weights add up to the scan's own logit.
+        """
+        with self.running() as learner, torch.no_grad():
+            features, network = learner.view_features(scans), learner.network
+            logits = network.head(features.flatten(0, 1)).unflatten(0, features.shape[:2])
+            if self.settings.task == CLASSIFICATION:  # What speaks for all speaks for none.
+                logits = logits - logits.mean(dim=2, keepdim=True)
+            for_label = logits[torch.arange(len(scans)), :, torch.as_tensor(labels)]
+            weights = network.pooling.shares(features) * for_label
+        return np.argsort(-weights.cpu().numpy(), axis=1, kind="stable")
+
     def logits(self, features: np.ndarray) -> np.ndarray:
         """Return the head's outputs, images × classes, before any correction or calibration."""
         with self.running() as learner, torch.no_grad():

@@ -73,13 +73,14 @@ class _Graph(nn.Module):
         self.flag = _Flag(trained.baseline.familiarity) if trained.baseline else None
         # The network hides the frozen weights among its parameters, so its parts are held.
         self.parts = nn.ModuleDict(dict(network.named_children()))
+        self._encode = network.encode
         self._probabilities, self._task = network.probabilities, model.settings.task
         self.correction = _Correction(trained.correction) if trained.correction else None
         self._power = float(trained.calibration.power[0]) if trained.calibration else None
 
     def forward(self, images: Tensor) -> Tensor | tuple[Tensor, Tensor]:
         pixels = to_pixels(images)
-        features = self.parts["encoder"](pixels).features
+        features = self._encode(pixels).features
         probabilities = self._answers(features, pixels)
         return (probabilities, self.flag(features)) if self.flag else probabilities
 

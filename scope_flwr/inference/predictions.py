@@ -18,6 +18,7 @@ class Prediction:
         adapted: Whether the model adapted to the other images of the call.
         adaptation: A sentence that says why, or why not.
         unsure: Whether to pass the answer to a person, if the model has been given an accuracy.
+        views: For a scan, the names of the views that weighed most, the weightiest first.
     """
 
     path: str | None
@@ -28,6 +29,7 @@ class Prediction:
     adapted: bool = False
     adaptation: str = ""
     unsure: bool | None = None
+    views: list[str] | None = None
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Findings:
     adapted: bool = False
     adaptation: str = ""
     unsure: bool | None = None
+    views: list[str] | None = None
 
 
 @dataclass(frozen=True, eq=False)

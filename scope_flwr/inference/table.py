@@ -19,13 +19,18 @@ FLAGS = {True: "true", False: "false", None: ""}
 
 
 def lines(
-    predictions: Iterable[Prediction | Findings], classes: list[str], task: str, has_unsure: bool
+    predictions: Iterable[Prediction | Findings],
+    classes: list[str],
+    task: str,
+    has_unsure: bool,
+    has_views: bool = False,
 ) -> Iterator[str]:
     """Yield the header and a line for each image. Findings are as a table of findings has them."""
     flags = _FLAG_COLUMNS[: 1 + has_unsure]
+    last = [*["views"] * has_views, *flags]
     first = ["path", "labels"] if task == MULTILABEL else _FIRST_COLUMNS
-    names = [_column(spreadsheet_text(name), [*_FIRST_COLUMNS, *first, *flags]) for name in classes]
-    yield line([*first, *names, *flags])
+    names = [_column(spreadsheet_text(name), [*_FIRST_COLUMNS, *first, *last]) for name in classes]
+    yield line([*first, *names, *last])
     for one in predictions:
         if isinstance(one, Findings):
             answer, numbers = "|".join(one.labels) or "none", []
@@ -33,6 +38,7 @@ def lines(
             answer, numbers = one.label, [one.confidence]
         cells = [*map(spreadsheet_text, (one.path or "", answer))]
         cells += [f"{value:.6f}" for value in (*numbers, *one.probabilities.values())]
+        cells += [spreadsheet_text("|".join(one.views or ()))] * has_views
         yield line([*cells, *(FLAGS[getattr(one, flag)] for flag in flags)])
 
 

@@ -87,6 +87,7 @@ class Finder:
     def __init__(self, pool: Pool) -> None:
         self._images = pool.images
         self._by_name = {image.name: number for number, image in enumerate(pool.images)}
+        self._by_name |= {part: n for n, image in enumerate(pool.images) for part in image.parts}
         self._by_file_name = defaultdict(list)
         for number, image in enumerate(pool.images):
             self._by_file_name[PurePosixPath(image.name).name].append(number)

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -30,19 +30,22 @@ class PoolImage(NamedTuple):
     column: str
     group: str
     digest: str
+    parts: Sequence[str] = ()  # The files of a scan that has several.
 
     @classmethod
     def of(cls, sample: Sample, pixels: np.ndarray) -> "PoolImage":
         """A file goes by its whole path, so that a table of labels can lie anywhere."""
         path, digest = str(absolute(sample.path)), hashlib.sha256(pixels.tobytes()).hexdigest()[:24]
         is_file = sample.row < 0 and Path(sample.name).exists()
-        name = path if is_file else sample.name
-        return cls(name, path, sample.row, sample.column, sample.group, digest)
+        name = str(absolute(sample.name if sample.parts else path)) if is_file else sample.name
+        parts = [str(absolute(part)) for part in sample.parts]
+        return cls(name, path, sample.row, sample.column, sample.group, digest, parts)
 
     @property
     def sample(self) -> Sample:
         """As the readers take it."""
-        return Sample(self.name, "", -1, path=self.path, row=self.row, column=self.column)
+        sample = Sample(self.name, "", -1, path=self.path, row=self.row, column=self.column)
+        return replace(sample, parts=tuple(self.parts))
 
 
 @dataclass(frozen=True)

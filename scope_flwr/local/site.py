@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,10 +18,11 @@ from scope_flwr import exporting
 from scope_flwr.config.groups.run import MULTILABEL, SEGMENTATION
 from scope_flwr.data.catalog import Sample
 from scope_flwr.data.images import contrast
-from scope_flwr.data.images.decode import map_sources, open_image, read_images
+from scope_flwr.data.images.decode import attempt, map_sources, open_image
 from scope_flwr.data.images.intensity import Intensity
 from scope_flwr.data.names import absolute
 from scope_flwr.data.options import UNSTATED, Form
+from scope_flwr.data.scans.views import holds_scan, read_samples, side_by_side
 from scope_flwr.data.sources import list_images
 from scope_flwr.errors import ScopeError
 from scope_flwr.files import read_mapping, write_json
@@ -133,10 +135,14 @@ class Site:
         ]
 
     def picture(self, id: int) -> bytes:
-        """An image as the model's rule for brightness shows it, as PNG."""
+        """An image as the model's rule for brightness shows it, or a scan's views, as PNG."""
         self._image(id)
         sample, rule = self.pool.to_show(id), self._intensity
-        (image,) = map_sources([sample], lambda _, source: open_image(source, rule))
+        if rule.views:
+            (views,) = read_samples([sample], LONGEST_SIDE // 6, rule)
+            image = views if isinstance(views, ScopeError) else side_by_side(views)
+        else:
+            (image,) = map_sources([sample], lambda _, source: open_image(source, rule))
         if isinstance(image, ScopeError):
             raise ScopeError(
                 f"{image} If the images have moved, run `scope-flwr adapt {self.folder} IMAGES`."
@@ -311,6 +317,13 @@ class Site:
                 f"files, such as {missing[0]}."
             )
         files = [labels.file_of(rows[place]) for place in outside]
+        rule = self._intensity
+        for file in filter(None, files if rule.views > 1 else ()):
+            if attempt("", partial(holds_scan, file, rule.channels, True)) is False:
+                raise ScopeError(
+                    f"{file} is a single image, and of none of the site's scans. A scan of several "
+                    "files can be labelled only if the site was adapted to it."
+                )
         # The readers find a DICOM file's patient, who must not both teach and check.
         listed = list_images(list(filter(None, files)), []).samples if files else []
         groups = {sample.path: sample.group for sample in listed}
@@ -321,7 +334,7 @@ class Site:
         model, size = self.model.model, self.model.model.settings.image_size
         joining, features, first = list[PoolImage](), [grown.features[:0]], np.zeros(1, int)
         for place, sample, pixels in zip(
-            outside, samples, read_images(samples, size, self._intensity), strict=True
+            outside, samples, read_samples(samples, size, self._intensity), strict=True
         ):
             if isinstance(pixels, ScopeError):
                 raise pixels

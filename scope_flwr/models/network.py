@@ -20,8 +20,9 @@ from scope_flwr.models.adapted_vit import AdaptedViT, frozen_encoder
 from scope_flwr.models.decoder import Decoder, resized
 from scope_flwr.models.deeplab import PyramidHead
 from scope_flwr.models.encoders import whole_encoder
-from scope_flwr.models.encoding import Encoder, FrozenEncoder
+from scope_flwr.models.encoding import Encoder, Encoding, FrozenEncoder
 from scope_flwr.models.focalnet import PROJECTIONS
+from scope_flwr.models.pooling import ViewPooling
 from scope_flwr.seeding import derive_seed
 
 CNN_HEAD_WIDTH = 64
@@ -148,6 +149,7 @@ class Network(Named):
             self.width = self.encoder.width
             self.head = _head(settings, self.width, classes)
             self.decoder = Decoder(decoder_shapes) if decoder_shapes else None
+        self.pooling = ViewPooling(self.width, settings.has_attention)
         self.local_head = None
         if self._follows_layout:
             self.load(values)
@@ -205,6 +207,27 @@ class Network(Named):
         """Unless `wanted`, skip the private adapters, as a site that took no part does."""
         return nullcontext() if wanted or not self.trunk else self.frozen.using(self.shared_slots)
 
+    def encode(self, inputs: Tensor) -> Encoding:
+        """Give each sample one row of features, and of each block's summary.
+
+        Args:
+            inputs: Batch × 3 × size × size pixels of single images, batch × views × 3 × size ×
+                size pixels of scans, or batch × views × width features of their views.
+        """
+        if inputs.ndim == 4:
+            return self.encoder(inputs)
+        if inputs.ndim == 3:
+            return Encoding(self.pooled(inputs))
+        views, shape = self.encoder(inputs.flatten(0, 1)), (-1, inputs.shape[1])
+        blocks = None if views.blocks is None else views.blocks.unflatten(1, shape).mean(dim=2)
+        return Encoding(self.pooled(views.features.unflatten(0, shape)), blocks, views.loads)
+
+    def pooled(self, features: Tensor) -> Tensor:
+        """Turn batch × views × width into batch × width, of the length that the head expects."""
+        joined = self.pooling(features)
+        is_frozen = isinstance(self.encoder, FrozenEncoder)
+        return self.frozen.with_length(joined) if is_frozen else joined
+
     def logits(
         self, features: Tensor, pixels: Tensor | None, heads: Sequence[nn.Module]
     ) -> list[Tensor]:
@@ -253,6 +276,7 @@ class Network(Named):
 
     def _heads(self) -> dict[str, nn.Module]:
         heads = {"head": self.head, "local_head": self.local_head, "decoder": self.decoder}
+        heads["pooling"] = self.pooling
         return {name: head for name, head in heads.items() if head is not None}
 
 

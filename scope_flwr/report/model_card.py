@@ -21,6 +21,13 @@ image = Image.open("a.png").convert("RGB").resize(({size}, {size}), Image.BICUBI
 session = onnxruntime.InferenceSession("model.onnx")
 (probabilities,) = session.run(["probabilities"], {{"images": np.asarray(image)[None]}})
 ```"""
+_SCAN_EXAMPLE = """```python
+import onnxruntime, scope_flwr
+
+views = scope_flwr.load(".").decode("scan.nii.gz").pixels
+session = onnxruntime.InferenceSession("model.onnx")
+(probabilities,) = session.run(["probabilities"], {{"images": views[None]}})
+```"""
 
 
 @dataclass(frozen=True)
@@ -96,6 +103,14 @@ class Card:
             "An image is turned upright, laid on white and converted to RGB. It is then resized to "
             f"{size} × {size} with Pillow's bicubic filter, and not cropped. {brightness}"
         ]
+        views = f"{settings.views} × " if settings.views else ""
+        if views:
+            planes = "" if settings.view_planes == "auto" else f" ({settings.view_planes})"
+            found[0] = (
+                f"It takes scans. It sees {settings.views} views of each{planes}, at {size} × "
+                f"{size}, and joins them by {'attention' if settings.has_attention else 'the mean'}"
+                f". MR is scaled by each scan's own values. {brightness}"
+            )
         if self.has_onnx:
             same = "`scope-flwr predict` on this folder"
             if settings.is_dense:
@@ -105,9 +120,9 @@ class Card:
             if self.model.baseline:
                 flag = "Its second output, `unfamiliar`, is that command's flag."
             found += [
-                f"`model.onnx` takes those bytes as `images`, batch × {size} × {size} × 3, and "
-                f"normalises them itself. It gives the `probabilities` of {same}. {flag}",
-                _EXAMPLE.format(size=size),
+                f"`model.onnx` takes those bytes as `images`, batch × {views}{size} × {size} × 3, "
+                f"and normalises them itself. It gives the `probabilities` of {same}. {flag}",
+                (_SCAN_EXAMPLE if views else _EXAMPLE).format(size=size),
             ]
         return found
 

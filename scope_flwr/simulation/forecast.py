@@ -23,16 +23,19 @@ def forecast(settings: Settings, images: list[int], classes: int, backbone: Any)
     steps = [settings.round_steps(count, classes) for count in images]
     fewest, most = min(steps), max(steps)
     each = f"{fewest:,}" if fewest == most else f"{fewest:,} to {most:,}"
-    plan = f"plan: a site takes {each} steps of {settings.batch_size} images in a round"
+    views = min(settings.views or 1, settings.train_views)
+    samples = "scans" if settings.views else "images"
+    plan = f"plan: a site takes {each} steps of {settings.batch_size} {samples} in a round"
     if (
         choose_runtime(settings.on_server().device).device.type != "cpu"
         or settings.device == "cuda"
         or not backbone.depth
+        or (settings.has_attention and settings.adapter_blocks == "none")
     ):
         return plan
     kept = 1 if settings.is_dense or backbone.tokens < FEWEST_THINNED else settings.token_keep
     share = settings.client_fraction * (EARLY_ROUNDS * kept + 1 - EARLY_ROUNDS)
-    tokens = share * settings.comm * sum(steps) * settings.batch_size * backbone.tokens
+    tokens = share * settings.comm * sum(steps) * settings.batch_size * views * backbone.tokens
     # A block has 12 width² weights, and each is multiplied forwards and backwards.
     products = tokens * backbone.depth * 24 * backbone.width**2
     return f"{plan}. On this CPU, expect {duration(_OVERHEAD * products / _products_a_second())}"

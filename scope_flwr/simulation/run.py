@@ -63,14 +63,14 @@ def _holders(plan: Plan) -> list[int]:
 def _train_and_score(
     coordinator: Coordinator, plan: Plan, backbone: Any, nodes: Nodes | None
 ) -> dict[str, Any]:
-    settings = coordinator.settings = coordinator.settings.replace(window=plan.dataset.window)
+    settings = coordinator.settings = coordinator.settings.with_fitted(plan.dataset.fitted)
     folder, split = coordinator.folder, plan.split
     federation = {
         "classes": split.classes,
         "clients": {c.name: {"train": len(c.train), "val": len(c.val)} for c in split.clients},
         "splits": split.used,
         **({"holders": _holders(plan)} if settings.secure_aggregation else {}),
-        "window": settings.window,
+        **plan.dataset.fitted,
         "data_fingerprint": plan.dataset.fingerprint,
         "backbone_fingerprint": backbone.fingerprint,
     }

@@ -100,8 +100,16 @@ class Augmentation:
     def __call__(self, raw: Tensor, draws: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Turn batch × size × size × 3 bytes into batch × 3 × size × size pixels in [0, 1].
 
-        Targets that are masks move with their images.
+        Targets that are masks move with their images. A scan's views, on an axis after the batch's,
+        all get the same changes. Stored features, as batch × views × width, get none.
         """
+        if raw.ndim == 3:
+            return raw, targets
+        if raw.ndim == 5:
+            views = raw.shape[1]
+            of_views = (one[:, None].expand(-1, views, *one.shape[1:]) for one in (draws, targets))
+            pixels, changed = self(*(one.flatten(0, 1) for one in (raw, *of_views)))
+            return pixels.unflatten(0, (-1, views)), changed[::views]
         changes, has_masks = self.changes, targets.ndim == 3
         first, *rest = draws.split([_CROP_AND_COLOUR + self.turns, *(c.width for c in changes)], 1)
         pixels = augment(raw, first)

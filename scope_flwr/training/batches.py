@@ -82,6 +82,26 @@ class Images:
         """Return the bytes of the images at these positions, as images × size × size × 3."""
         return np.asarray(self.pixels[self.rows[indices]])
 
+    @property
+    def views(self) -> int:
+        """The number of each scan's views, or 0 for single images, which have no such axis."""
+        shape = self.pixels[self.rows[:1]].shape
+        return shape[1] if len(shape) == 5 else 0
+
+    def drawn(self, indices: np.ndarray, most: int, rng: np.random.Generator) -> np.ndarray:
+        """As `read`, with at most `most` views of a scan: one from each of that many stretches."""
+        raw = self.read(indices)
+        if raw.ndim < 5 or (views := raw.shape[1]) <= most:
+            return raw
+        edges = np.arange(most + 1) * views // most
+        chosen = rng.integers(edges[:-1], edges[1:], (len(raw), most))
+        return raw[np.arange(len(raw))[:, None], chosen]
+
+    def each_view(self) -> "Images":
+        """Return the views of cached scans as single images, scan by scan."""
+        rows = (self.rows[:, None] * self.views + np.arange(self.views)).ravel()
+        return Images(self.pixels.reshape(-1, *self.pixels.shape[2:]), rows, rows, self.file)
+
 
 def epoch_batches(count: int, batch_size: int, rng: np.random.Generator) -> np.ndarray:
     """Shuffle into steps × batch indices, filling the last batch up from the first.
@@ -123,16 +143,19 @@ def even_batches_of(
 
 
 def in_order(images: Images, batch_size: int, device: torch.device) -> Iterator[Tensor]:
-    """Yield unaugmented batches of pixels in [0, 1]."""
-    indices = np.arange(len(images))
+    """Yield unaugmented batches of pixels in [0, 1]. Each view of a scan counts as an image."""
+    indices, batch_size = np.arange(len(images)), max(1, batch_size // (images.views or 1))
     batches = (indices[start : start + batch_size] for start in range(0, len(images), batch_size))
     for (raw,) in prefetch(batches, lambda batch: [images.read(batch)], device):
         yield to_pixels(raw)
 
 
 def to_pixels(raw: Tensor) -> Tensor:
-    """Turn batch × size × size × 3 bytes into batch × 3 × size × size floats in [0, 1]."""
-    return raw.permute(0, 3, 1, 2).float() / 255
+    """Turn batch × size × size × 3 bytes into batch × 3 × size × size floats in [0, 1].
+
+    An axis of views stays after that of the batch.
+    """
+    return raw.movedim(-1, -3).float() / 255
 
 
 def prefetch(

@@ -52,8 +52,8 @@ def _measure(images: Images) -> float:
 
 def _colours(raw: np.ndarray) -> np.ndarray:
     """The percentiles of each image's colour along four directions of the plane of hues."""
-    stride = -(-raw.shape[1] // MOST_SIDE)
-    chroma = raw[:, ::stride, ::stride].reshape(len(raw), -1, 3) @ TO_YIQ[1:].T
+    stride = -(-raw.shape[-2] // MOST_SIDE)
+    chroma = raw[..., ::stride, ::stride, :].reshape(len(raw), -1, 3) @ TO_YIQ[1:].T
     angles = np.arange(4) * np.pi / 4
     along = chroma @ np.stack([np.cos(angles), np.sin(angles)])
     return np.percentile(along, PERCENTILES, axis=1).transpose(1, 0, 2).reshape(len(raw), -1)

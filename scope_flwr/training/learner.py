@@ -29,6 +29,7 @@ Losses = dict[str, Tensor]
 # A trained model is described by a quarter of a site's images, within these bounds.
 FEWEST_MEASURED, MOST_MEASURED = 128, 1024
 MEASURED_A_CLASS = 8
+_SCANS_AT_ONCE = 256
 
 
 class Learner:
@@ -48,9 +49,9 @@ class Learner:
         self.backbone = backbone
 
     def encode(self, pixels: Tensor) -> Encoding:
-        """Encode batch × 3 × size × size pixels in [0, 1], in the run's precision."""
+        """Encode pixels in [0, 1], shaped as for `Network.encode`, in the run's precision."""
         with self.runtime.autocast():
-            return self.network.encoder(pixels)._replace(pixels=pixels)
+            return self.network.encode(pixels)._replace(pixels=pixels)
 
     def log_prior(self, images: Images, evened: bool = False) -> Tensor:
         """Return what the balanced loss adds to the logits, for plain or `evened` batches."""
@@ -92,9 +93,28 @@ class Learner:
     def features(self, images: Images) -> Tensor:
         """Return the images' features on the device. The bare backbone's come from the cache."""
         if len(images) and images.file and self.is_bare and not self.settings.is_dense:
-            return self._frozen.of(images)
+            if not images.views:
+                return self._frozen.of(images)
+            with torch.no_grad():
+                chunks = map(self.view_features, images.chunks(_SCANS_AT_ONCE))
+                return torch.cat([self.network.pooled(views) for views in chunks])
         parts = [encoding.features for encoding in self.encodings(images)]
         return torch.cat(parts) if parts else torch.zeros(0, self.network.width, device=self.device)
+
+    @property
+    def only_pools(self) -> bool:
+        """Whether it trains nothing before the attention, and so can train on stored features."""
+        is_frozen = self.settings.network == VIT and not self.network.frozen.layout.slots
+        return is_frozen and self.settings.has_attention
+
+    def view_features(self, scans: Images) -> Tensor:
+        """Return the features of each view, as scans × views × width."""
+        if scans.file and self.is_bare:
+            return self._frozen.of(scans.each_view()).unflatten(0, (len(scans), -1))
+        with torch.no_grad(), explain_out_of_memory("test_batch_size"):
+            batches = in_order(scans, self.settings.test_batch_size, self.device)
+            parts = [self.encode(pixels.flatten(0, 1)).features for pixels in batches]
+        return torch.cat(parts).unflatten(0, (len(scans), -1))
 
     def moments(self, images: Images) -> Arrays:
         """Return the mean and variance of each shared block's summary of the images."""

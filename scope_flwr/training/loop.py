@@ -79,8 +79,16 @@ def _train_span(
     span: Span,
     progress: activity.Progress,
 ) -> Seen:
+    used, stored = np.unique(span.batches), None
+    if learner.only_pools and images.file and images.views:
+        stored = learner.view_features(images.some(used)).cpu().numpy()
+
     def read(batch: np.ndarray) -> list[np.ndarray]:
-        return [images.read(batch), augmentation.draw(len(batch), span.rng), images.targets(batch)]
+        if stored is None:
+            raw = images.drawn(batch, learner.settings.train_views, span.rng)
+        else:
+            raw = stored[np.searchsorted(used, batch)]
+        return [raw, augmentation.draw(len(batch), span.rng), images.targets(batch)]
 
     seen = Seen()
     totals: Losses = {}

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from scope_flwr.algorithms.layout import POOLING
 from scope_flwr.config import Settings
 from scope_flwr.config.groups import TrainingSettings
 from scope_flwr.models.adapted_vit import AdaptedViT
@@ -62,6 +63,7 @@ class Optimizer:
             for name in parameters
             if name.startswith(("head.", "decoder."))
         }
+        scales[POOLING] = 1  # It starts from nothing, where the head is already solved.
         if settings.relative_lr and isinstance(network.encoder, AdaptedViT):
             scales |= {network.stored_name(k): v for k, v in _relative_rates(network.vit).items()}
         if settings.optimizer == "muon":

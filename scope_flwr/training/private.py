@@ -118,7 +118,8 @@ class PrivateTraining:
         """Of a fresh sample of the unit's images. A small group's come more than once."""
         learner, part = self._learner, np.resize(self._rng.permutation(unit), self._pass_size)
         draws = self._augmentation.draw(len(part), self._rng)
-        inputs = (self._images.read(part), draws, self._images.labels[part])
+        raw = self._images.drawn(part, learner.settings.train_views, self._rng)
+        inputs = (raw, draws, self._images.labels[part])
         pixels, labels = self._augmentation(
             *(torch.from_numpy(a).to(learner.device) for a in inputs)
         )

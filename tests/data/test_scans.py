@@ -116,7 +116,7 @@ def test_a_folder_of_dicom_files_is_sorted_into_its_series(tmp_path, cache):
         fields = {"SeriesInstanceUID": "1.2.4", "EchoNumbers": echo}
         write_series(tmp_path / "data" / "well" / "ben", head(echo), prefix=f"e{echo}-", **fields)
 
-    catalog = open_catalog(str(tmp_path / "data"), cache, Form(views=6, layout="class/*"))
+    catalog = open_catalog(str(tmp_path / "data"), cache, Form(layout="class/*"))
     assert [len(sample.parts) for sample in catalog.samples] == [20, 19, 20, 20]
     assert len({sample.name for sample in catalog.samples}) == 4
     assert len({sample.group for sample in catalog.samples}) == 2
@@ -127,9 +127,17 @@ def test_a_folder_of_dicom_files_is_sorted_into_its_series(tmp_path, cache):
     assert np.array_equal(first, echoes[0])
     assert np.abs(with_gap.astype(int) - echoes[1]).mean() < 1
 
-    unstated = open_catalog(str(tmp_path / "data"), cache, Form(layout="class/*"))
-    assert not unstated.has_scans
-    assert "give views=18" in messages(unstated)
+
+def test_slices_stay_single_images_if_they_have_their_own_labels_or_are_asked_for(tmp_path, cache):
+    def count(**options):
+        return len(open_catalog(str(tmp_path / "data"), cache, Form(**options)).samples)
+
+    ill = write_series(tmp_path / "data" / "ill", head())
+    assert (count(), count(views=0), count(pixel_rule=2)) == (1, 20, 20)
+    ill.with_name("well").mkdir()
+    for path in sorted(ill.iterdir())[:9]:
+        path.rename(ill.with_name("well") / path.name)
+    assert count() == 20
 
 
 def test_an_uploaded_zip_holds_one_series(tmp_path):

@@ -68,7 +68,7 @@ def test_a_model_of_volumes_answers_alike_for_every_format(of_volumes, volumes, 
 
 
 def test_models_refuse_the_other_kind_of_sample(of_volumes, finished, volumes, tiny):
-    with pytest.raises(ScopeError, match="trained on single images"):
+    with pytest.raises(ScopeError, match="a model of scans"):
         scope_flwr.load(finished.path).predict(volumes / "d")
     with pytest.raises(ScopeError, match="layout=class/scan"):
         scope_flwr.load(of_volumes.path).predict(f"{tiny['dataset']}/grey")
@@ -78,7 +78,7 @@ def test_models_refuse_the_other_kind_of_sample(of_volumes, finished, volumes, t
         resolve({"method": "frozen", "view_pooling": "attention"})
 
 
-def test_attention_finds_the_one_tile_that_tells(run, tmp_path):
+def test_an_answer_names_the_one_tile_that_tells(run, tmp_path):
     rng = np.random.default_rng(0)
     for site, label, number in np.ndindex(3, 2, 20):
         (folder := tmp_path / "abc"[site] / CLASSES[label] / f"n{number}").mkdir(parents=True)
@@ -89,7 +89,7 @@ def test_attention_finds_the_one_tile_that_tells(run, tmp_path):
             Image.fromarray(pixels.astype(np.uint8)).save(folder / f"{tile}.png")
     given = {"dataset": str(tmp_path), "test_domain": "c", "layout": "domain/class/scan"}
     given |= {"method": "fedavg", "adapter_blocks": "none", "private_blocks_count": 0}
-    trained = run(**given, views=8, view_pooling="attention", comm=6, local_epochs=4, select_by="last")
+    trained = run(**given, views=8, view_pooling="attention", comm=2, select_by="last")
     answers = scope_flwr.load(trained.path).predict(tmp_path / "c/lesion", layout="scan")
     found = [one.views[0] == f"{int(one.path.rpartition('n')[2]) % 8}.png" for one in answers]
     assert len(found) == 20
@@ -127,7 +127,6 @@ def test_other_ways_to_train_take_scans(tiny, volumes, tmp_path, given):
 
 
 def test_sites_agree_on_scans_and_a_new_one_adapts_and_serves(tiny, volumes, tmp_path, monkeypatch):
-    """Site c has DICOM series, which it reads as scans once the others have said what they hold."""
     images = tmp_path / "images"
     for name in "ab":
         shutil.copytree(volumes / name, images / name)
@@ -136,6 +135,7 @@ def test_sites_agree_on_scans_and_a_new_one_adapts_and_serves(tiny, volumes, tmp
         write_series(tmp_path / "new" / f"m{number}", volume(number % 2, 50 + number))
     sites = Sites(tmp_path, tiny, images, policy={})
     monkeypatch.setattr(server, "Mailbox", lambda grid, pause: sites)
+    sites.configs[0]["layout"] = "class/scan"  # c's
     result = sites.train(comm=1, train_views=3).result()
     assert (result["views"], sum(result["clients"]["c"].values())) == (18, 14)
     assert result["privacy"]["secure_aggregation"]

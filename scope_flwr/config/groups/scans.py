@@ -23,8 +23,8 @@ class ScanSettings(Group):
     views: int | None = setting(
         None,
         f"The views that the model sees of each scan. Without it, {USUAL_VIEWS} if the data holds "
-        "scans. Once it is given, each DICOM series is one scan",
-        at_least=1,
+        "scans. 0 reads single images only, so that each slice of a DICOM series is one",
+        at_least=0,
         at_most=512,
     )
     view_planes: str = setting(
@@ -48,3 +48,8 @@ class ScanSettings(Group):
         at_least=1,
         read_if=lambda s: _classifies(s) and s.comm,
     )
+
+    @property
+    def has_attention(self) -> bool:
+        """Whether the model learns to weigh a scan's views."""
+        return self.view_pooling == ATTENTION

@@ -67,6 +67,8 @@ def read_folders(
             levels := with_group(root, nested, levels_of(root, nested[0], several))
         ):
             message += f" If those folders are patients, give {as_advice(levels)}."
+            as_scans = ["scan" if level == "group" else level for level in levels]
+            message += f" If each is one scan, give {as_advice(as_scans)}."
         problems.append(Problem("warning", "nested", message))
     if entries and listing.empty_folders:
         message = f"Folders with no images: {some(map(str, listing.empty_folders))}."

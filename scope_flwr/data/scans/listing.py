@@ -15,8 +15,9 @@ from scope_flwr.data.images.raw import Unreadable
 from scope_flwr.data.images.rows import RowCursor
 from scope_flwr.data.names import fold, some, sort_key
 from scope_flwr.data.options import Form
+from scope_flwr.data.scans.choice import evenly
 from scope_flwr.data.scans.geometry import count_places, stacked
-from scope_flwr.data.scans.series import Slice, planes_of, sort_into_series
+from scope_flwr.data.scans.series import Slice, Sorted, planes_of, sort_into_series
 from scope_flwr.data.scans.views import holds_scan
 from scope_flwr.data.walk import NO_VOLUME_MASKS, SCAN_SUFFIXES, is_dicom
 from scope_flwr.errors import ScopeError
@@ -31,7 +32,8 @@ def as_scans(
 ) -> tuple[list[Entry], bool]:
     """Return an entry for each sample, and whether the samples are scans.
 
-    They are if the settings say so, or if at least half of the files each hold a scan.
+    They are if the settings say so, if at least half of the files each hold a scan, or if most
+    are the slices of DICOM series that have one label each.
 
     Raises:
         ScopeError: for scans with `task=segmentation`.
@@ -39,12 +41,18 @@ def as_scans(
     if not (entries and options.reads_scans):
         return entries, False
     is_stated = bool(options.views) or any(entry.scan for entry in entries)
-    if not is_stated and _share_of_scans(entries, options, is_stated) < 0.5:
-        problems += _unread_series(entries) if options.task != SEGMENTATION else []
-        return entries, False
-    if options.task == SEGMENTATION:
+    is_known = is_stated or _share_of_scans(entries, options, is_stated) >= 0.5
+    if is_known and options.task == SEGMENTATION:
         raise ScopeError(NO_VOLUME_MASKS)
-    scans = _gathered(entries, problems)
+    if not is_known and (options.task == SEGMENTATION or not _are_mostly_series(entries)):
+        return entries, False
+    entries = [_grouped(entry) for entry in entries]
+    files = sort_into_series([entry for entry in entries if _is_dicom(entry)])
+    if not is_known and _have_their_own_labels(files.series):
+        message = "The slices of a DICOM series differ in their labels, so each is one image."
+        problems.append(note(message))
+        return entries, False
+    scans = _gathered([entry for entry in entries if not _is_dicom(entry)], files, problems)
     if (options.views or 0) > 1 and len(scans) == len(entries) > 1:
         is_unsaid = not any(entry.scan or is_dicom(entry.path) for entry in entries)
         if is_unsaid and not _share_of_scans(entries, options, is_stated):
@@ -55,6 +63,8 @@ def as_scans(
                 "give views=1."
             )
             problems.append(Problem("error", KIND, message))
+    # What was said of the slices' folders no longer holds.
+    problems[:] = [problem for problem in problems if problem.kind != "nested" or not files.series]
     joined = [len(scan.parts) for scan in scans if scan.parts]
     how = f", {len(joined):,} of them from {sum(joined):,} files" if joined else ""
     views = options.views or USUAL_VIEWS
@@ -75,37 +85,48 @@ def _share_of_scans(entries: Sequence[Entry], options: Form, is_stated: bool) ->
     return sum(attempt("", partial(is_scan, entry)) is True for entry in probed) / len(probed)
 
 
-def _unread_series(entries: Sequence[Entry]) -> list[Problem]:
-    """Warn if the single images are the slices of DICOM series."""
-    middle = entries[len(entries) // 2]
-    if middle.row >= 0 or not is_dicom(middle.path):
-        return []
-    folder = os.path.dirname(middle.path)  # noqa: PTH120 - much faster, for many files
-    beside = [entry for entry in entries if os.path.dirname(entry.path) == folder]  # noqa: PTH120
-    series = sort_into_series(beside[: 4 * _PROBED]).series
-    if not any(len(planes_of(one)) >= _CLEAR_SERIES for one in series):
-        return []
-    message = (
-        f"The DICOM files, such as those in {folder}, are slices of series, and each is read as "
-        f"an image of its own. If a label is a whole scan's, give views={USUAL_VIEWS}."
-    )
-    return [Problem("warning", "series", message)]
+def _is_dicom(entry: Entry) -> bool:
+    return entry.row < 0 and is_dicom(entry.path)
 
 
-def _gathered(entries: list[Entry], problems: list[Problem]) -> list[Entry]:
-    scans, dicoms, stated = [], [], defaultdict(list)
-    for entry in entries:
-        if entry.scan and not entry.group:  # The id may yet turn out to hold several series.
-            entry = replace(entry, group=f"{entry.domain}/{entry.label}/{Path(entry.scan).name}")
-        if entry.row < 0 and is_dicom(entry.path):
-            dicoms.append(entry)
-        elif entry.scan and entry.row < 0 and not entry.path.lower().endswith(SCAN_SUFFIXES):
+def _are_mostly_series(entries: Sequence[Entry]) -> bool:
+    """Say whether half of a few probed files lie among the slices of a series."""
+
+    def is_in_series(place: int) -> bool:
+        if not _is_dicom(entries[place]):
+            return False
+        near = entries[max(0, place - _PROBED) : place + _PROBED]
+        stacks = map(planes_of, sort_into_series(list(filter(_is_dicom, near))).series)
+        return any(planes and count_places(planes) >= _CLEAR_SERIES for planes in stacks)
+
+    return sum(map(is_in_series, evenly(len(entries), 4))) >= 2
+
+
+def _have_their_own_labels(series: Sequence[Sequence[Slice]]) -> bool:
+    """Say whether the slices of any series differ in their labels, also across class folders."""
+    labels = defaultdict(set)
+    for one in (one for slices in series for one in slices):
+        entry = one.entry
+        labels[entry.domain, entry.group, one.series].add((fold(entry.label), entry.findings))
+    return any(len(different) > 1 for different in labels.values())
+
+
+def _grouped(entry: Entry) -> Entry:
+    """Make a stated scan a group too, because it may turn out to hold several series."""
+    if entry.group or not entry.scan:
+        return entry
+    return replace(entry, group=f"{entry.domain}/{entry.label}/{Path(entry.scan).name}")
+
+
+def _gathered(others: list[Entry], files: Sorted, problems: list[Problem]) -> list[Entry]:
+    scans, stated = [], defaultdict(list)
+    for entry in others:
+        if entry.scan and entry.row < 0 and not entry.path.lower().endswith(SCAN_SUFFIXES):
             stated[fold(entry.domain), entry.scan].append(entry)
         else:
             scans.append(entry)
     for members in stated.values():
         scans.append(_joined(sorted(members, key=lambda e: sort_key(e.path)), problems))
-    files = sort_into_series(dicoms)
     for left_out, what in (
         (files.localisers, "localisers"),
         (files.extras, "single pictures beside their study's series"),

@@ -31,10 +31,11 @@ async function explain(files) {
 }
 
 function answerCard({ prediction, picture, areas }) {
-  const { path, label, labels, confidence, probabilities, unsure, unfamiliar } = prediction;
+  const { path, label, labels, confidence, probabilities, unsure, unfamiliar, views } = prediction;
   const caption = areas
     ? "The image with the model's mask laid over it."
-    : "The image, and where the model looked. Bright parts spoke most for the answer.";
+    : `${views ? `The view "${views[0]}"` : "The image"}, and where the model looked. ` +
+      "Bright parts spoke most for the answer.";
   const answer = areas ? "Share of the image" : (label ?? (labels.join(", ") || "No finding"));
   const warning = (text) => el("p", { className: "note warn" }, text);
   return el(
@@ -52,6 +53,7 @@ function answerCard({ prediction, picture, areas }) {
       el("bdi", { className: "quiet" }, path),
       el("bdi", { className: "big" }, answer),
       confidence !== undefined && el("p", {}, `Confidence ${percent(confidence)}`),
+      views && el("p", {}, `These views weighed most: ${views.join(", ")}.`),
       unsure && warning("Unsure: pass this image to a person."),
       unfamiliar && warning("Unfamiliar: this image is unlike those that the model knows."),
       bars(Object.entries(areas ?? probabilities)),

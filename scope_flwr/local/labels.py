@@ -222,7 +222,8 @@ def as_targets(labels: Sequence[str], classes: Sequence[str], has_findings: bool
 
 
 def _files(root: Path) -> list[Path]:
-    return [absolute(sample.path) for sample in list_images([root], []).samples]
+    samples = list_images([root], []).samples
+    return [absolute(path) for sample in samples for path in sample.parts or [sample.path]]
 
 
 def _column(table: TextTable, stated: str, usual: Sequence[str]) -> int | None:

@@ -326,7 +326,7 @@ class Site:
                 )
         # The readers find a DICOM file's patient, who must not both teach and check.
         listed = list_images(list(filter(None, files)), []).samples if files else []
-        groups = {sample.path: sample.group for sample in listed}
+        groups = {path: one.group for one in listed for path in one.parts or [one.path]}
         samples = [
             Sample(name, "", -1, group=groups.get(name, ""), path=name) for name in map(str, files)
         ]

@@ -76,7 +76,7 @@ def test_a_stated_layout_passes_wrappers_and_names_what_does_not_fit(tmp_path, c
     assert "for a split" in refusal(root, cache, layout="*/class/split")
     assert "not as deep" in refusal(root, cache, layout="*/*/*/*/class")
     assert "names class twice" in refusal(root, cache, layout="class/class")
-    with pytest.raises(ScopeError, match="domain, class, split, group or"):
+    with pytest.raises(ScopeError, match="domain, class, split, group, scan or"):
         Form.given({"layout": "class/patient"})
     found = list_images([root], CLASSES, Form(layout="*/class/*/group")).samples
     assert [(s.label, s.group) for s in found[:2]] == [(0, "p0"), (0, "p1")]

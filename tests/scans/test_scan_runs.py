@@ -3,6 +3,7 @@
 import csv
 import io
 import shutil
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -144,12 +145,11 @@ def test_sites_agree_on_scans_and_a_new_one_adapts_and_serves(tiny, volumes, tmp
     site = scope_flwr.adapt(sites.folder.path, tmp_path / "new", tmp_path / "site")
     client = TestClient(make_app(site.folder, device="cpu"), base_url="http://localhost")
     upload = shutil.make_archive(tmp_path / "upload", "zip", tmp_path / "new/m1")
-    with open(upload, "rb") as file:  # noqa: PTH123
-        reply = client.post("/predict", content=file.read())
+    reply = client.post("/predict", content=Path(upload).read_bytes())
     assert reply.status_code == 200, reply.text
     assert " of 16" in reply.text
     entry = site.entries()[0]
-    assert Image.open(io.BytesIO(site.picture(entry.id))).size == (510, 255)
+    assert Image.open(io.BytesIO(site.picture(entry.id))).size == (6 * 341, 3 * 341)
     shutil.copytree(tmp_path / "new/m1", tmp_path / "labels/lesion/m1")
     with pytest.raises(ScopeError, match="none of the site's scans"):
         site.add_labels(tmp_path / "labels")

@@ -151,7 +151,7 @@ def _joined(members: list[Entry], problems: list[Problem]) -> Entry:
     if len({(fold(e.label), e.findings, e.split) for e in members}) > 1:
         message = (
             f"The files of one scan in {name}, such as {first.name}, differ in their labels or "
-            "splits. Give them all the scan's, or read them as single images."
+            "splits. Give them all the scan's, or read them as single images with views=0."
         )
         problems.append(Problem("error", KIND, message))
     return replace(first, name=name, parts=parts)

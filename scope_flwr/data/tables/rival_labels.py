@@ -152,7 +152,8 @@ def path_advice(table: TextTable, by_folder: Sequence[Entry]) -> str:
     """Return a sentence that suggests a `path_column` for the table, or ""."""
     if (index := folder_column(table, by_folder)) is not None:
         given = as_setting("path_column", table.header[index])
-        return f" Its rows seem to name folders: give {given}."
+        as_scans = as_setting("scan_column", table.header[index])
+        return f" Its rows seem to name folders: give {given}, or {as_scans} if each is one scan."
     if pattern := _name_pattern(table, [Path(entry.path).stem for entry in by_folder]):
         return f" The files' names seem to follow {as_setting('path_column', pattern)}."
     return ""

@@ -15,9 +15,9 @@ from scope_flwr.adaptation.whole_site import adapted
 from scope_flwr.algorithms.baseline import Comparison
 from scope_flwr.config.extensions import ADAPTATIONS, BACKBONES, PARTS
 from scope_flwr.config.groups.run import CLASSIFICATION, MULTILABEL, SEGMENTATION
+from scope_flwr.data import contrast
 from scope_flwr.data.catalog import Catalog
-from scope_flwr.data.images import contrast
-from scope_flwr.data.images.decode import attempt, is_one_image, map_sources, open_image
+from scope_flwr.data.images.decode import attempt, map_sources, open_image
 from scope_flwr.data.images.intensity import Intensity
 from scope_flwr.data.masks.classes import number_of
 from scope_flwr.data.options import Form
@@ -347,7 +347,7 @@ class Predictor:
 
 def _as_list(images: ImageLike | Iterable[ImageLike], are_scans: bool) -> list[ImageLike]:
     if isinstance(images, np.ndarray):  # For a model of scans, frames in colour are one clip.
-        is_clip = are_scans and images.ndim == 4 and is_one_image(images.shape[1:])
+        is_clip = are_scans and images.ndim == 4 and images.shape[3] in (1, 3, 4)
         return list(images) if images.ndim >= 4 and not is_clip else [images]
     if isinstance(images, str | os.PathLike | bytes | Image.Image):
         return [images]

@@ -11,9 +11,9 @@ from PIL import Image
 from scope_flwr.data.catalog import Catalog, Masks, Sample
 from scope_flwr.data.images.decode import attempt
 from scope_flwr.data.images.intensity import Intensity
-from scope_flwr.data.images.survey import spread
 from scope_flwr.data.masks.classes import IGNORED
 from scope_flwr.data.scans.views import read_samples, side_by_side
+from scope_flwr.data.survey import spread
 from scope_flwr.data.walk import IMAGE_SUFFIXES, stem_of
 from scope_flwr.errors import ScopeError
 from scope_flwr.inference.mask_pictures import overlay

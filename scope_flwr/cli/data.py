@@ -41,9 +41,9 @@ def data(
     from scope_flwr.api.previews import check_preview_folder, write_preview
     from scope_flwr.data.catalog import Catalog, Problem, note
     from scope_flwr.data.checks import check_images
-    from scope_flwr.data.images.contrast import check_contrast
+    from scope_flwr.data.contrast import check_contrast
     from scope_flwr.data.images.intensity import Intensity
-    from scope_flwr.data.images.survey import fit_intensity
+    from scope_flwr.data.survey import fit_intensity
     from scope_flwr.federation.plan import catalog_as_read, domains_apart
 
     options = {"dataset": path, "data_dir": data_dir, "group_pattern": group_pattern}

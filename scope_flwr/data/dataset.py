@@ -16,13 +16,13 @@ from scope_flwr.config.groups.reading import AUTO
 from scope_flwr.data.cache import Cache, Hold, entry_key, file_stamp, write_rows
 from scope_flwr.data.catalog import Catalog, Problem, Sample, raise_errors
 from scope_flwr.data.checks import check_duplicates
-from scope_flwr.data.images.contrast import check_contrast
+from scope_flwr.data.contrast import check_contrast
 from scope_flwr.data.images.decode import DECODE_RULES, pixel_digest
 from scope_flwr.data.images.intensity import Intensity
-from scope_flwr.data.images.survey import fit_intensity
 from scope_flwr.data.masks.catalog import BAD_MASK, MASKS_FILE, cached_masks
 from scope_flwr.data.names import absolute, fold, some
 from scope_flwr.data.scans.views import VIEW_RULES, read_samples, shape_of
+from scope_flwr.data.survey import fit_intensity
 from scope_flwr.errors import ScopeError
 from scope_flwr.files import write_json
 

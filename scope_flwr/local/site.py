@@ -16,8 +16,8 @@ from filelock import FileLock
 
 from scope_flwr import exporting
 from scope_flwr.config.groups.run import MULTILABEL, SEGMENTATION
+from scope_flwr.data import contrast
 from scope_flwr.data.catalog import Sample
-from scope_flwr.data.images import contrast
 from scope_flwr.data.images.decode import attempt, map_sources, open_image
 from scope_flwr.data.images.intensity import Intensity
 from scope_flwr.data.names import absolute

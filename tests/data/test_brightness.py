@@ -6,8 +6,8 @@ import pytest
 import tifffile
 
 from scope_flwr.config import resolve
+from scope_flwr.data.contrast import checked_rule
 from scope_flwr.data.dataset import BlankImages
-from scope_flwr.data.images.contrast import checked_rule
 from scope_flwr.data.images.decode import decode_image
 from scope_flwr.data.images.intensity import Intensity
 from scope_flwr.data.options import Form

@@ -264,8 +264,8 @@ def test_medmnists_arrays(tmp_path, cache):
     np.testing.assert_array_equal(
         list(read_samples([catalog.samples[i] for i in order], SIZE)), images[order]
     )
-    np.savez(path, train_images=np.zeros((2, 8, 8, 8)), train_labels=labels[:2])
-    assert "Volumes are not read" in refusal(path, cache)
+    np.savez(path, train_images=np.zeros((2, 8, 8, 8, 8)), train_labels=labels[:2])
+    assert "with any channels last" in refusal(path, cache)
 
 
 def test_prediction_takes_the_same_settings(parts):

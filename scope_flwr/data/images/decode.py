@@ -260,16 +260,10 @@ def _from_pillow(image: Image.Image, intensity: Intensity) -> Image.Image | Raw:
     return raw_of(np.asarray(image), intensity.channels)
 
 
-def is_one_image(shape: tuple[int, ...]) -> bool:
-    """Say whether an array's shape is [height, width], or that with the channels last."""
-    if len(shape) != 3:
-        return len(shape) == 2
-    return shape[2] in (1, 3, 4) or shape[2] < min(*shape[:2], MOST_CHANNELS)
-
-
 def _from_array(array: np.ndarray, intensity: Intensity) -> Image.Image | Raw:
     count = array.shape[2] if array.ndim == 3 else 1
-    if not array.size or not is_one_image(array.shape):
+    is_last = count in (1, 3, 4) or count < min(*array.shape[:2], MOST_CHANNELS)
+    if not array.size or array.ndim not in (2, 3) or not is_last:
         raise ValueError(f"its shape is {array.shape}, not [height, width] with the channels last")
     if intensity.is_earlier:
         return earlier_pixels.from_array(array)

@@ -11,19 +11,19 @@ from PIL import Image
 from scope_flwr.config.groups.reading import AUTO
 from scope_flwr.data.images import tiff
 from scope_flwr.data.images.channels import chosen, raw_of
-from scope_flwr.data.images.decode import is_one_image
 from scope_flwr.data.images.intensity import Intensity
 from scope_flwr.data.images.raw import WHOLE_SLIDE, Raw, Unreadable
 from scope_flwr.data.scans.choice import View, check_size, of_frames
 from scope_flwr.data.scans.volume import Volume, steps_of, volume_views
 
 _MANY_PAGES = 16  # More pages than this are hardly channels.
+_NO_CHANNELS = 8  # An array whose last axis is so long is a volume.
 _SLIDES = ("is_svs", "is_ndpi", "is_scn", "is_bif", "is_philips", "is_qpi")
 
 
 def is_scan_array(array: np.ndarray) -> bool:
     """Say whether an array is slices × height × width, with or without channels after that."""
-    return array.ndim in (3, 4) and not is_one_image(array.shape)
+    return array.ndim == 4 or (array.ndim == 3 and array.shape[2] >= _NO_CHANNELS)
 
 
 def array_views(array: np.ndarray, rule: Intensity) -> Iterator[View]:

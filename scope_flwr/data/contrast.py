@@ -18,9 +18,9 @@ from scope_flwr.data.images.channels import looks_like_alpha
 from scope_flwr.data.images.decode import in_rgb
 from scope_flwr.data.images.intensity import Intensity, covering, rounded, written
 from scope_flwr.data.images.raw import FLOAT, HOUNSFIELD, Range, Raw, Unreadable, span
-from scope_flwr.data.images.survey import FIRST_ROWS, by_domain, spread
 from scope_flwr.data.options import Form
 from scope_flwr.data.scans.views import inspect_samples
+from scope_flwr.data.survey import FIRST_ROWS, by_domain, spread
 from scope_flwr.errors import ScopeError
 
 KIND = "contrast"

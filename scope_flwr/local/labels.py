@@ -148,6 +148,11 @@ def read_table(path: Path, form: Form, findings: Sequence[str]) -> list[Given]:
             )
         for cells in ([_as_typed(cell) for cell in row] for row in table.rows):
             label = _joined(cells, wide, findings) if labels is None else cells[labels]
+            if len(label.splitlines()) > 1:
+                raise ScopeError(
+                    f"In {table}, the label of {cells[paths]} has several lines. Look for a "
+                    "quotation mark that is not closed."
+                )
             others = {
                 name: cells[n]
                 for n, name in enumerate(table.header)

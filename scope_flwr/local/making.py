@@ -20,7 +20,7 @@ from scope_flwr.inference.account import unfamiliar_warning
 from scope_flwr.inference.answers import Answers, SiteImages
 from scope_flwr.inference.scoring import Scoring
 from scope_flwr.local import labels
-from scope_flwr.local.pool import Pool, PoolImage, choose
+from scope_flwr.local.pool import Pool, PoolImage, choose, dicom_patients
 from scope_flwr.prediction import Predictor
 from scope_flwr.privacy import lineage
 from scope_flwr.report.card_scores import CardScores
@@ -91,6 +91,12 @@ def make_site(
     warn(_warnings(received, catalog, answers, features, baseline))
 
     samples = [catalog.samples[row] for row in answers.images.rows[: len(features)]]
+    if len(paths) > 1:  # The DICOM patients of each path have been numbered from 1.
+        numbered = {
+            one.path for one in samples if one.group.startswith(("patient no.", "study no."))
+        }
+        groups = dict.fromkeys(numbered, "") | dicom_patients(sorted(numbered))
+        samples = [replace(one, group=groups.get(one.path, one.group)) for one in samples]
     images = [PoolImage.of(one, site.images.read(np.array([n]))) for n, one in enumerate(samples)]
     to_teach = to_check = np.zeros(0, np.int64)
     before = np.zeros((0, len(received.classes)), np.float32)

@@ -7,7 +7,6 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,26 +16,23 @@ from filelock import FileLock
 from scope_flwr import exporting
 from scope_flwr.config.groups.run import MULTILABEL, SEGMENTATION
 from scope_flwr.data import contrast
-from scope_flwr.data.catalog import Sample
-from scope_flwr.data.images.decode import attempt, map_sources, open_image
+from scope_flwr.data.images.decode import map_sources, open_image
 from scope_flwr.data.images.intensity import Intensity
 from scope_flwr.data.names import absolute
 from scope_flwr.data.options import UNSTATED, Form
-from scope_flwr.data.scans.views import holds_scan, read_samples, side_by_side
-from scope_flwr.data.sources import list_images
+from scope_flwr.data.scans.views import read_samples, side_by_side
 from scope_flwr.errors import ScopeError
 from scope_flwr.files import read_mapping, write_json
 from scope_flwr.inference import onnx_graph
 from scope_flwr.inference.opening import PathLike
 from scope_flwr.inference.thresholds import decided
-from scope_flwr.local import labels, learning, making, pool
+from scope_flwr.local import joining, labels, learning, making, pool
 from scope_flwr.local.labels import CANT_TELL as CANT_TELL
-from scope_flwr.local.labels import Finder, Given, Sheet
+from scope_flwr.local.labels import Sheet
 from scope_flwr.local.pool import CHECK, Pool, PoolImage
 from scope_flwr.prediction import Predictor
 from scope_flwr.report.card_scores import CardScores
 from scope_flwr.store import model_file
-from scope_flwr.training.batches import Images
 
 LONGEST_SIDE = 2048  # Of a picture for labelling.
 LONGEST_LABEL = 500
@@ -184,7 +180,7 @@ class Site:
         findings = self.model.classes if self._has_findings else []
         rows = labels.read_labels(Path(source).expanduser(), form, findings)
         with self._turn("labels"):
-            grown, numbers = self._numbered(rows)
+            grown, numbers = joining.numbered(rows, self.pool, self.model.model, self._intensity)
             given: dict[int, str] = {}
             for number, row in zip(numbers, rows, strict=True):
                 if given.setdefault(number, row.label) != row.label:
@@ -305,45 +301,6 @@ class Site:
         if not 0 <= id < len(self.pool.images):
             raise ScopeError(f"The site has no image {id}.")
         return self.pool.images[id]
-
-    def _numbered(self, rows: list[Given]) -> tuple[Pool, list[int]]:
-        """Each row's image in the pool. A file from elsewhere is known by its pixels, or joins."""
-        finder, grown = Finder(self.pool), self.pool
-        numbers = [finder.number(row) for row in rows]
-        outside = [place for place, number in enumerate(numbers) if number is None]
-        if missing := [rows[n].path for n in outside if not labels.file_of(rows[n])]:
-            raise ScopeError(
-                f"{len(missing)} of the {len(rows)} labelled images are neither the site's nor "
-                f"files, such as {missing[0]}."
-            )
-        files = [labels.file_of(rows[place]) for place in outside]
-        rule = self._intensity
-        for file in filter(None, files if rule.views > 1 else ()):
-            if attempt("", partial(holds_scan, file, rule.channels, True)) is False:
-                raise ScopeError(
-                    f"{file} is a single image, and of none of the site's scans. A scan of several "
-                    "files can be labelled only if the site was adapted to it."
-                )
-        # The readers find a DICOM file's patient, who must not both teach and check.
-        listed = list_images(list(filter(None, files)), []).samples if files else []
-        groups = {path: one.group for one in listed for path in one.parts or [one.path]}
-        samples = [
-            Sample(name, "", -1, group=groups.get(name, ""), path=name) for name in map(str, files)
-        ]
-        by_pixels = {image.digest: number for number, image in enumerate(grown.images)}
-        model, size = self.model.model, self.model.model.settings.image_size
-        joining, features, first = list[PoolImage](), [grown.features[:0]], np.zeros(1, int)
-        for place, sample, pixels in zip(
-            outside, samples, read_samples(samples, size, self._intensity), strict=True
-        ):
-            if isinstance(pixels, ScopeError):
-                raise pixels
-            if (image := PoolImage.of(sample, pixels)).digest not in by_pixels:
-                by_pixels[image.digest] = len(grown.images) + len(joining)
-                joining.append(image)
-                features.append(model.features(Images(pixels[None], first, first)))
-            numbers[place] = by_pixels[image.digest]
-        return grown.with_images(joining, np.concatenate(features)), [n or 0 for n in numbers]
 
     def _new_classes(self, given: Iterable[str]) -> list[str]:
         return labels.new_classes(given, self._first.classes, self._has_findings)

@@ -13,6 +13,7 @@ from scope_flwr.errors import ScopeError
 from scope_flwr.local.learning import divided
 from scope_flwr.local.pool import Pool, PoolImage, choose
 from scope_flwr.local.site import Site
+from tests.data.helpers import write_dicom
 from tests.inference.test_using import call
 from tests.local.conftest import labelled, rows_of, truth, write_table
 
@@ -103,6 +104,23 @@ def test_no_patient_both_teaches_and_checks():
     pool = Pool(images, features, teach, check, features, {}).with_images([later], features[:1])
     taught = divided(pool, dict.fromkeys(range(121), "a"))[0].numbers
     assert 120 not in taught and not set(taught // 4) & set(check // 4)
+
+
+def test_a_later_dicom_file_of_a_checked_patient_does_not_teach(finished, tmp_path):
+    pixels = np.random.default_rng(0).integers(0, 256, (12, 16, 16), np.uint16)
+    for number, image in enumerate(pixels):
+        (folder := tmp_path / ("first", "later")[number // 6]).mkdir(exist_ok=True)
+        # The later files list the patients in another order.
+        patient = (number + number // 6) % 6
+        write_dicom(folder / f"{number:02}_{patient}.dcm", image, patient=f"P{patient}")
+    site = scope_flwr.adapt(finished.path, sorted(tmp_path.glob("first/*")), tmp_path / "site")
+    rows = [{"path": path, "label": "down"} for path in sorted(tmp_path.glob("*/*.dcm"))]
+    site.add_labels(write_table(tmp_path / "a.csv", rows))
+    teach, check = (
+        [truth(site.pool.images[number].path) for number in part.numbers]
+        for part in divided(site.pool, dict.fromkeys(range(12), "down"))
+    )
+    assert len(teach) == 8 and len(check) == 2 and not set(teach) & set(check)
 
 
 def test_a_threshold_is_set_again_on_the_sample_and_the_check_says_so(

@@ -139,6 +139,7 @@ def test_a_new_class_can_come_with_images_of_its_own(site, laboratory, tmp_path)
         ([{"path": "0_across.png", "label": "2"}], "no class '2'"),
         ([{"path": "0_across.png", "label": "d"}], "Did you mean 'down'"),
         ([{"path": "0_across.png", "label": "N/A"}], "where you cannot tell"),
+        ([{"path": "0_across.png", "label": "down\n1_down.png,down"}], "quotation mark"),
         ([{"path": "gone.png", "label": "down"}], "neither the site's nor files"),
         ([{"path": "1_down.png", "label": name} for name in ("down", "plain")], "two labels"),
         ([{"path": "0_across.png", "comment": "down"}], "needs the columns"),

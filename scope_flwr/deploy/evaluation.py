@@ -288,6 +288,4 @@ def _as_sent(folder: RunFolder, sites: list[str], of_the_model: dict[str, Any]) 
             "`scope-flwr evaluate`."
         )
     everyone = "+".join(dict.fromkeys([*settings.site_names, *sites]))
-    settings = settings.replace(sites=everyone).with_fitted(of_the_model)
-    # A model of single images must not meet scans at a new site.
-    return settings.replace(views=settings.views or 0).without_places()
+    return settings.replace(sites=everyone).with_fitted(of_the_model).without_places()

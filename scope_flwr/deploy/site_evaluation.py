@@ -234,7 +234,9 @@ def _test_images(
         test_config = config.model_copy(update={"data": config.test_data or config.data})
         cache = Cache(Path(settings.cache_dir), settings.cache_gb)
         with reported_as("Its labelled test images are missing, or cannot be read"):
-            catalog = site_catalog(test_config, cache, form_at(test_config, settings))
+            # For a model of single images, a new site's slices must not become scans.
+            as_trained = settings.replace(views=settings.views or 0)
+            catalog = site_catalog(test_config, cache, form_at(test_config, as_trained))
             dataset = dataset_of(settings, catalog, fit=False)
         with dataset:
             indices = np.arange(len(dataset.labels))

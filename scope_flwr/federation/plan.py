@@ -182,6 +182,10 @@ def domains_apart(settings: Settings, catalog: Catalog) -> tuple[list[str], list
 
 def dataset_of(settings: Settings, catalog: Catalog, *, fit: bool = True) -> Dataset:
     """Decode the images. Pass `fit=False` for images that only score a trained model."""
+    if settings.has_attention and not catalog.has_scans:
+        raise ScopeError(
+            "view_pooling=attention weighs a scan's views, and these are single images."
+        )
     unseen, unused = domains_apart(settings, catalog)
     rule = Intensity.from_settings(settings)
     try:

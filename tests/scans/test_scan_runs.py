@@ -68,7 +68,9 @@ def test_a_model_of_volumes_answers_alike_for_every_format(of_volumes, volumes, 
     assert "28" in said("evaluate", of_volumes.path, volumes / "d")
 
 
-def test_models_refuse_the_other_kind_of_sample(of_volumes, finished, volumes, tiny):
+def test_models_refuse_the_other_kind_of_sample(of_volumes, finished, volumes, tiny, run):
+    with pytest.raises(ScopeError, match="these are single images"):
+        run(view_pooling="attention")
     with pytest.raises(ScopeError, match="a model of scans"):
         scope_flwr.load(finished.path).predict(volumes / "d")
     with pytest.raises(ScopeError, match="layout=class/scan"):

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from PIL import Image
 
-from scope_flwr.data.images.raw import Raw, Unreadable, check_pixel_count
+from scope_flwr.data.images.raw import Raw, Unreadable
 
 MAX_VOXELS = 2_000_000_000  # of a volume
+MAX_FRAME_PIXELS = 40_000_000  # of one slice or frame. 8K video has 33 million.
 MAX_FRAMES = 500_000  # of a clip or a stack. A video has this many in four and a half hours.
 
 
@@ -56,7 +57,8 @@ def check_size(frames: int, pixels: int = 1, is_volume: bool = False) -> None:
     """Refuse a scan that is empty or past a limit, from what its header says."""
     if frames < 1 or pixels < 1:
         raise Unreadable("it holds no picture")
-    check_pixel_count(pixels)
+    if pixels > MAX_FRAME_PIXELS:
+        raise Unreadable(f"each frame has more pixels than the limit of {MAX_FRAME_PIXELS:,}")
     if frames > MAX_FRAMES:
         raise Unreadable(f"it has more frames than the limit of {MAX_FRAMES:,}. Cut it into clips")
     if is_volume and frames * pixels > MAX_VOXELS:

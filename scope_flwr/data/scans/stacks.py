@@ -77,7 +77,8 @@ def tiff_views(file: IO[bytes], rule: Intensity) -> Iterator[View]:
         parts = tiff.main_series(opened)
         if len({part.keyframe.shape for part in parts}) > 1:
             raise Unreadable("its pages differ in size, so they are not the slices of one scan")
-        check_size(length := sum(map(_length, parts)), math.prod(parts[0].keyframe.shape))
+        length, first = sum(map(_length, parts)), parts[0].keyframe
+        check_size(length, math.prod(first.shape) // first.samplesperpixel)
         slices = [(part, pages) for part in parts for pages in _pages_by_slice(part)]
 
         def read(places: list[int]) -> Iterator[Raw]:

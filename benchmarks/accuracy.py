@@ -11,7 +11,7 @@ from scope_flwr.clients.scope import ScopeClient
 from scope_flwr.config import resolve
 from scope_flwr.models.encoding import Encoding
 from scope_flwr.simulation.run import simulate
-from scope_flwr.training.step import Batch, Scored
+from scope_flwr.training.step import Batch, BatchLosses
 from tests.oracle import dense_forward, dense_objective
 
 
@@ -27,7 +27,7 @@ def measure(given: Mapping[str, Any]) -> dict[str, Any]:
     return {"settings": dict(given), "fast_path": run(), "oracle": oracle}
 
 
-def _dense_objective(client: ScopeClient, batch: Batch) -> Scored:
+def _dense_objective(client: ScopeClient, batch: Batch) -> BatchLosses:
     network, layout = client.network, client.network.vit.layout
     skipped = layout.adapter_shapes(s for s in layout.slots if network.vit.adapter(s).skipped)
     tensors = network.vit.tensors() | dict(network.named_parameters())
@@ -36,4 +36,4 @@ def _dense_objective(client: ScopeClient, batch: Batch) -> Scored:
         client.backbone, values, batch.pixels, layout.private_blocks, layout.avg_tokens, True
     )
     loss = dense_objective(*out, batch.labels, client.settings, client.log_prior, client.targets)
-    return Scored({"dense": loss}, Encoding(out[0], torch.stack(out[1])))
+    return BatchLosses({"dense": loss}, Encoding(out[0], torch.stack(out[1])))

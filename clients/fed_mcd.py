@@ -7,7 +7,7 @@ from torch.func import functional_call
 from scope_flwr.clients.dualadapt import DualAdaptClient
 from scope_flwr.protocol import common
 from scope_flwr.training.losses import discrepancy
-from scope_flwr.training.step import Batch, Scored
+from scope_flwr.training.step import Batch, BatchLosses
 from scope_flwr.wire import Step
 
 
@@ -27,7 +27,7 @@ class FedMcdClient(DualAdaptClient):
         self.reset_local_head(request.model)
         self.keep_private(step.round)
 
-    def objective(self, batch: Batch) -> Scored:
+    def objective(self, batch: Batch) -> BatchLosses:
         network = self.network
         with network.keeping_statistics():
             features = self.learner.encode(batch.pixels).features
@@ -36,4 +36,4 @@ class FedMcdClient(DualAdaptClient):
                 for head in (network.head, network.local_head)
                 if head is not None
             ]
-        return Scored({"alignment": discrepancy(*logits).mean()})
+        return BatchLosses({"alignment": discrepancy(*logits).mean()})

@@ -17,7 +17,7 @@ from scope_flwr.protocol.common import TrainRequest, Update
 from scope_flwr.training import loop
 from scope_flwr.training.course import RoundSchedule, epoch_by_epoch, one_span, planned
 from scope_flwr.training.learner import Losses
-from scope_flwr.training.step import Batch, FastPath, Scored
+from scope_flwr.training.step import Batch, BatchLosses, FastPath
 from scope_flwr.wire import Step
 
 
@@ -53,7 +53,7 @@ class FedAvgClient(SiteClient):
             names = [slot.name for slot in self.network.shared_slots]
             reply.expert_use = dict(zip(names, shares.round(decimals=4).tolist(), strict=True))
 
-    def objective(self, batch: Batch) -> Scored:
+    def objective(self, batch: Batch) -> BatchLosses:
         """Return the named terms of one batch's loss. The step minimises their sum."""
         encoding = self.learner.encode(batch.pixels)
         encoding = encoding._replace(features=self.centred(encoding.features, batch.labels))
@@ -62,7 +62,7 @@ class FedAvgClient(SiteClient):
         if not isinstance(further, dict):
             raise SharedError('further_losses must return named terms, as in {"mine": loss}.')
         added = {name: losses[name] + further[name] for name in losses.keys() & further}
-        return Scored(losses | further | added, encoding)
+        return BatchLosses(losses | further | added, encoding)
 
     def centred(self, features: Tensor, labels: Tensor) -> Tensor:
         """Return a batch's features, less this site's shift if the run has site centring."""

@@ -19,7 +19,7 @@ from scope_flwr.errors import SharedError
 from scope_flwr.privacy.summands import IN_CLEAR
 from scope_flwr.training.centring import SiteCentring
 from scope_flwr.training.learner import Learner, forget_learner, shared_learner
-from scope_flwr.training.step import Batch, Scored
+from scope_flwr.training.step import Batch, BatchLosses
 from scope_flwr.wire import Step
 
 if TYPE_CHECKING:
@@ -141,7 +141,7 @@ class _Guarded(_Client):
         arrays, header = wire.pack(reply)
         return arrays, len(self.site.train), header
 
-    def objective(self, batch: Batch) -> Scored:
+    def objective(self, batch: Batch) -> BatchLosses:
         scored = super().objective(batch)
         self._parameter_guard.note(scored.losses.values(), self)
         return scored

@@ -8,7 +8,7 @@ import torch
 
 from scope_flwr import activity
 from scope_flwr.clients.base import Handler, SiteClient
-from scope_flwr.data.options import Form
+from scope_flwr.data.options import ReadingOptions
 from scope_flwr.errors import SharedError
 from scope_flwr.privacy import accounting, head, units
 from scope_flwr.privacy.ledger import Ledger
@@ -72,7 +72,9 @@ class PrivateClient(SiteClient):
 
     @property
     def _ledger(self) -> Ledger:
-        return self.site.ledger or Ledger(self.site.state.folder, form=Form.of(self.settings))
+        return self.site.ledger or Ledger(
+            self.site.state.folder, form=ReadingOptions.of(self.settings)
+        )
 
     @property
     def _plan(self) -> accounting.ReleasePlan:

@@ -114,8 +114,9 @@ def write_model(
     )
     if onnx:  # It comes first, since it may be refused.
         _write_onnx(predictor, folder)
-    model_file.save_model(folder / model_file.FILE_NAME, predictor.model.trained, description)
     write_atomically(folder / model_card.FILE_NAME, card.markdown().encode(errors="replace"))
+    # The model comes last, so that a site whose update was cut short does it again.
+    model_file.save_model(folder / model_file.FILE_NAME, predictor.model.trained, description)
 
 
 def _write_onnx(predictor: Predictor, folder: Path) -> None:

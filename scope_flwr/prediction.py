@@ -20,7 +20,7 @@ from scope_flwr.data.catalog import Catalog
 from scope_flwr.data.images.decode import attempt, map_sources, open_image
 from scope_flwr.data.images.intensity import Intensity
 from scope_flwr.data.masks.classes import number_of
-from scope_flwr.data.options import Form
+from scope_flwr.data.options import ReadingOptions
 from scope_flwr.data.scans.views import decode_views, source_of
 from scope_flwr.data.sources import list_images, open_catalog, unbounded_cache
 from scope_flwr.errors import ScopeError
@@ -161,11 +161,15 @@ class Predictor:
         `reading` takes the settings that say what files mean, such as `path_column`. An answer is
         a `Prediction`, or for the other tasks `Findings` or an `Outline`.
         """
-        form, names, sizes = Form.given(reading), list[str | None](), list[tuple[int, int]]()
+        options, names, sizes = (
+            ReadingOptions.given(reading),
+            list[str | None](),
+            list[tuple[int, int]](),
+        )
         views: list[tuple[str, ...]] = []
 
         def pixels() -> Iterator[np.ndarray | ScopeError]:
-            for image in itertools.chain(*(self._decoded(item, form) for item in items)):
+            for image in itertools.chain(*(self._decoded(item, options) for item in items)):
                 if isinstance(image, ScopeError):  # `staged` names them all, and raises.
                     yield image
                     continue
@@ -188,7 +192,7 @@ class Predictor:
 
     def decode(self, source: ImageLike, name: str | None = None) -> Decoded:
         """Read one image, such as an upload's bytes. Raise a ScopeError if it cannot be read."""
-        rule = contrast.rule_for_call(self.model.settings, Form())
+        rule = contrast.rule_for_call(self.model.settings, ReadingOptions())
         decoded = attempt(name or "The image", lambda: self._sized(source, name, rule))
         if isinstance(decoded, ScopeError):
             raise decoded
@@ -210,7 +214,9 @@ class Predictor:
         if image.views:
             (label,) = self.drawn_labels(self.answers([image]).probabilities)
             return heatmaps.of_scan(self.model, image.pixels, label)
-        whole = open_image(image.source, contrast.rule_for_call(self.model.settings, Form()))
+        whole = open_image(
+            image.source, contrast.rule_for_call(self.model.settings, ReadingOptions())
+        )
         shown, answered = heatmaps.shrunk(whole), self.answers([image])
         if self.task == SEGMENTATION:
             return mask_pictures.overlay(shown, self._mask(answered.probabilities[0], shown.size))
@@ -236,23 +242,23 @@ class Predictor:
         return self.change(features, answers.model.probabilities(features) if has_mix else None)
 
     def listed(
-        self, paths: Sequence[PathLike], form: Form, to_score: bool = False
+        self, paths: Sequence[PathLike], options: ReadingOptions, to_score: bool = False
     ) -> tuple[Catalog, Intensity]:
         """List the images in `paths`, and give the model's rule for their brightness.
 
         Findings and masks are read only `to_score` the model.
         """
-        rule = contrast.rule_for_call(self.model.settings, form)
-        form = replace(form, task=self.task, views=rule.views)
+        rule = contrast.rule_for_call(self.model.settings, options)
+        options = replace(options, task=self.task, views=rule.views)
         if not to_score or self.task == CLASSIFICATION:
-            catalog = list_images(list(map(Path, paths)), self.classes, form)
+            catalog = list_images(list(map(Path, paths)), self.classes, options)
         elif len(paths) != 1:
             raise ScopeError(f"A model of task={self.task} is scored on one folder or table.")
         else:
             source = str(Path(paths[0]).expanduser().absolute())
-            catalog = open_catalog(source, unbounded_cache(), form)
+            catalog = open_catalog(source, unbounded_cache(), options)
         is_site = to_score or self.whole_site
-        return catalog, contrast.checked_rule(catalog, self.model.settings, form, is_site)
+        return catalog, contrast.checked_rule(catalog, self.model.settings, options, is_site)
 
     def answers_for(self, catalog: Catalog, intensity: Intensity, skip_bad: bool) -> Answers:
         """Decode the `listed` images, and adapt to them if they are a whole site's."""
@@ -333,12 +339,12 @@ class Predictor:
             lambda sample, one: self._sized(source_of(sample, one), sample.name, intensity),
         )
 
-    def _decoded(self, item: ImageLike, form: Form) -> Iterator[Decoded | ScopeError]:
+    def _decoded(self, item: ImageLike, options: ReadingOptions) -> Iterator[Decoded | ScopeError]:
         if not isinstance(item, str | os.PathLike):
-            rule = contrast.rule_for_call(self.model.settings, form)
+            rule = contrast.rule_for_call(self.model.settings, options)
             yield attempt("The image", lambda: self._sized(item, None, rule))
             return
-        catalog, intensity = self.listed([Path(item)], form)
+        catalog, intensity = self.listed([Path(item)], options)
         for problem in catalog.problems:
             if problem.kind == contrast.KIND:
                 log.warning("Warning: %s", problem.message)

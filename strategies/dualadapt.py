@@ -19,7 +19,7 @@ from scope_flwr.strategies.source_only import SourceOnlyStrategy
 from scope_flwr.training.batches import to_pixels
 from scope_flwr.training.learner import Learner
 from scope_flwr.training.losses import discrepancy
-from scope_flwr.training.step import Batch, Objective, Scored
+from scope_flwr.training.step import Batch, BatchLosses, Objective
 from scope_flwr.wire import Packet, Step
 
 
@@ -81,7 +81,7 @@ class DualAdaptStrategy(SourceOnlyStrategy):
         learns = any(tensor.requires_grad for tensor in self.network.encoder.parameters())
         return [self.alignment] if self._sites and learns else []  # not with adapter_blocks=none
 
-    def alignment(self, batch: Batch) -> Scored:
+    def alignment(self, batch: Batch) -> BatchLosses:
         """L_align, on the source's images mixed in pairs. Only the extractor learns from it."""
         pixels = batch.pixels
         mixed = (pixels + pixels[torch.randperm(len(pixels))]) / 2
@@ -93,7 +93,7 @@ class DualAdaptStrategy(SourceOnlyStrategy):
                 density = mixtures.log_density(points, mixture)
             weights = torch.tensor(mixtures.batch_weights(density), device=mixed.device)
             parts.append((weights * self._discrepancy(features, head)).mean())
-        return Scored({"alignment": torch.stack(parts).mean()})
+        return BatchLosses({"alignment": torch.stack(parts).mean()})
 
     def _features(self, pixels: Tensor) -> Tensor:
         # With the stored statistics in place of the batch's, this step would shift and scale the
@@ -128,11 +128,11 @@ class DualAdaptStrategy(SourceOnlyStrategy):
 class OracleStrategy(DualAdaptStrategy):
     """It aligns on each site's real images, to show the most that mixed ones could give."""
 
-    def alignment(self, batch: Batch) -> Scored:
+    def alignment(self, batch: Batch) -> BatchLosses:
         images = dict(zip(self.context.sites, self.context.source[2:], strict=True))
         parts = []
         for site, (head, _) in zip(self.latest.sites, self._sites, strict=True):
             drawn = torch.randperm(len(images[site]))[: len(batch.pixels)].numpy()
             pixels = to_pixels(torch.from_numpy(images[site].read(drawn)).to(self.learner.device))
             parts.append(self._discrepancy(self._features(pixels), head).mean())
-        return Scored({"alignment": torch.stack(parts).mean()})
+        return BatchLosses({"alignment": torch.stack(parts).mean()})

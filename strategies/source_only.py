@@ -7,7 +7,7 @@ from scope_flwr.strategies.context import Record, RunContext
 from scope_flwr.strategies.fedavg import FedAvgStrategy
 from scope_flwr.training.course import one_span
 from scope_flwr.training.loop import train
-from scope_flwr.training.step import Batch, FastPath, Objective, Scored
+from scope_flwr.training.step import Batch, BatchLosses, FastPath, Objective
 from scope_flwr.wire import Step
 
 
@@ -55,9 +55,9 @@ class SourceOnlyStrategy(FedAvgStrategy):
             self.network.load(self.learner.solved_head(images))
         log_prior = self.learner.log_prior(images)
 
-        def supervised(batch: Batch) -> Scored:
+        def supervised(batch: Batch) -> BatchLosses:
             encoding = self.learner.encode(batch.pixels)
-            return Scored(self.learner.supervised(encoding, batch.labels, log_prior))
+            return BatchLosses(self.learner.supervised(encoding, batch.labels, log_prior))
 
         def passes(rounds: int) -> int:
             return rounds and settings.pretrain_epochs + (rounds - 1) * settings.server_epochs

@@ -13,7 +13,7 @@ from scope_flwr.api.output import warn
 from scope_flwr.data.catalog import raise_errors
 from scope_flwr.data.masks.catalog import BAD_MASK
 from scope_flwr.data.names import some
-from scope_flwr.data.options import Form
+from scope_flwr.data.options import ReadingOptions
 from scope_flwr.data.renumbering import Renumbering
 from scope_flwr.errors import ScopeError
 from scope_flwr.files import write_json
@@ -49,7 +49,7 @@ def evaluate(
     from scope_flwr.prediction import Predictor
 
     check_output(target := None if output is None else Path(output).expanduser())
-    form = Form.given(reading)
+    options = ReadingOptions.given(reading)
     predictor = Predictor.open(
         run_folder,
         device=device,
@@ -61,7 +61,7 @@ def evaluate(
         code=code,
     )
     paths = [images] if isinstance(images, str | os.PathLike) else list(images)
-    evaluation = evaluated(predictor, Path(run_folder), paths, form, skip_bad_images, None)
+    evaluation = evaluated(predictor, Path(run_folder), paths, options, skip_bad_images, None)
     if target:
         write_evaluation(evaluation, target)
     return evaluation.as_json()
@@ -79,7 +79,7 @@ def evaluated(
     predictor: "Predictor",
     folder: Path,
     paths: Sequence[PathLike],
-    form: Form,
+    options: ReadingOptions,
     skip_bad: bool,
     out: Console | None,
 ) -> Evaluation:
@@ -87,7 +87,7 @@ def evaluated(
     from scope_flwr.inference.account import unfamiliar_warning
     from scope_flwr.inference.scoring import Scoring
 
-    catalog, intensity = predictor.listed(paths, form, to_score=True)
+    catalog, intensity = predictor.listed(paths, options, to_score=True)
     raise_errors(own for own in catalog.problems if not (skip_bad and own.kind == BAD_MASK))
     if out:
         out.print(*catalog.notes, sep="\n", end="\n" if catalog.notes else "")

@@ -10,7 +10,7 @@ from scope_flwr.api.output import warn
 from scope_flwr.api.predictions import answered
 from scope_flwr.data.images.decode import map_sources, open_image
 from scope_flwr.data.masks.classes import number_of
-from scope_flwr.data.options import Form
+from scope_flwr.data.options import ReadingOptions
 from scope_flwr.errors import ScopeError
 from scope_flwr.files import spreadsheet_text, write_atomically
 from scope_flwr.inference import mask_pictures, table
@@ -25,14 +25,14 @@ TABLE_NAME = "masks.csv"
 def write_masks(
     predictor: Predictor,
     paths: Sequence[Path],
-    form: Form,
+    options: ReadingOptions,
     skip_bad: bool,
     folder: Path,
     overlays: Path | None,
     notes: Console,
 ) -> None:
     """Write each image's mask and a table of them into `folder`, and any overlays."""
-    catalog, intensity, answers = answered(predictor, paths, form, skip_bad, notes)
+    catalog, intensity, answers = answered(predictor, paths, options, skip_bad, notes)
     targets, flagged = picture_paths(catalog.samples, Path()), 0
     numbers = np.array(list(map(number_of, predictor.classes)), np.uint8)
     lines = [table.line(["path", "mask", *map(spreadsheet_text, predictor.classes), "unfamiliar"])]

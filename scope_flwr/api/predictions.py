@@ -13,7 +13,7 @@ from scope_flwr.api.output import warn
 from scope_flwr.data.catalog import Catalog
 from scope_flwr.data.images.decode import map_sources, open_image
 from scope_flwr.data.images.intensity import Intensity
-from scope_flwr.data.options import Form
+from scope_flwr.data.options import ReadingOptions
 from scope_flwr.errors import ScopeError
 from scope_flwr.inference import heatmaps, table
 from scope_flwr.inference.account import change_in_words, unfamiliar_warning
@@ -26,10 +26,14 @@ _DRAWN_AT_ONCE = 8
 
 
 def answered(
-    predictor: Predictor, paths: Sequence[Path], form: Form, skip_bad: bool, notes: Console
+    predictor: Predictor,
+    paths: Sequence[Path],
+    options: ReadingOptions,
+    skip_bad: bool,
+    notes: Console,
 ) -> tuple[Catalog, Intensity, Answers]:
     """List and decode the images, and say how they were read and whether the model adapts."""
-    catalog, intensity = predictor.listed(paths, form)
+    catalog, intensity = predictor.listed(paths, options)
     for words in catalog.notes:
         notes.print(words)
     warn(problem.message for problem in catalog.problems)
@@ -47,14 +51,14 @@ def answered(
 def write_predictions(
     predictor: Predictor,
     paths: Sequence[Path],
-    form: Form,
+    options: ReadingOptions,
     skip_bad: bool,
     output: Path | None,
     pictures: Path | None,
     notes: Console,
 ) -> None:
     """Write the CSV to `output` or to standard output, and any heatmaps into `pictures`."""
-    catalog, intensity, answers = answered(predictor, paths, form, skip_bad, notes)
+    catalog, intensity, answers = answered(predictor, paths, options, skip_bad, notes)
     samples = catalog.samples
     seen: Counter[str] = Counter()
 

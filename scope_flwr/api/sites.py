@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from scope_flwr.api.output import warn
-from scope_flwr.data.options import Form, paths_and_form
+from scope_flwr.data.options import ReadingOptions, paths_and_options
 from scope_flwr.errors import ScopeError
 
 if TYPE_CHECKING:
     from scope_flwr.local.making import FirstModel
-    from scope_flwr.local.site import Site
+    from scope_flwr.local.site import LocalSite
     from scope_flwr.prediction import Predictor
 
 PathLike = str | os.PathLike[str]
@@ -34,7 +34,7 @@ def adapt(
     model: PathLike | None = None,
     code: Paths = None,
     **reading: Any,
-) -> "Site":
+) -> "LocalSite":
     """Make a site's own model in the new folder `output`, or teach one that has been made.
 
     Args:
@@ -53,13 +53,13 @@ def adapt(
     from scope_flwr import exporting
     from scope_flwr.inference.opening import as_paths
     from scope_flwr.local.making import digest_of
-    from scope_flwr.local.site import Site, check_accuracy
+    from scope_flwr.local.site import LocalSite, check_accuracy
     from scope_flwr.prediction import Predictor
 
-    source, form = Path(run_folder).expanduser().absolute(), Form.given(reading)
+    source, options = Path(run_folder).expanduser().absolute(), ReadingOptions.given(reading)
     target = source if output is None else Path(output).expanduser().absolute()
     # With labels, the columns that are named are those of their table.
-    of_images = replace(form, path_column="auto", label_column="auto") if labels else form
+    of_images = replace(options, path_column="auto", label_column="auto") if labels else options
     paths = list(map(Path, as_paths(images)))
     # Adapting takes minutes, so what can be refused at once is.
     check_accuracy(accuracy)
@@ -67,9 +67,9 @@ def adapt(
         if not Path(table).expanduser().exists():
             raise ScopeError(f"There is no file or folder '{table}' to read labels from.")
 
-    if Site.is_site(source):
+    if LocalSite.is_site(source):
         if paths:
-            Site(source, device, code=code).find_images(paths, of_images)
+            LocalSite(source, device, code=code).find_images(paths, of_images)
         if target != source:
             exporting.check_target(target)
             shutil.copytree(source, target, dirs_exist_ok=True)
@@ -79,7 +79,7 @@ def adapt(
             "`scope-flwr adapt MODEL IMAGES --output SITE`."
         )
     else:
-        if (goes_on := Site.is_site(target)) and not labels:
+        if (goes_on := LocalSite.is_site(target)) and not labels:
             raise ScopeError(
                 f"{target} holds a site's model already, and adapting never overwrites one. Go on "
                 f"with `scope-flwr adapt {target}`, or name a new folder."
@@ -88,7 +88,7 @@ def adapt(
             exporting.check_target(target)
         received = Predictor.open(source, device=device, model=model, adapt=True, code=code)
         if goes_on:
-            earlier = Site(target, device, code=code)
+            earlier = LocalSite(target, device, code=code)
             if earlier.pool.origin["model"] != digest_of(received):
                 raise ScopeError(f"{target} was made from another model. Name a new folder.")
             earlier.find_images(paths, of_images)
@@ -97,10 +97,10 @@ def adapt(
             first = adapted_site(received, exported, paths, of_images, skip_bad_images)
             with exporting.new_folder(exported, target) as partial:
                 first.write(partial, target.name, scores, onnx=False)
-    site = Site(target, device, code=code)
+    site = LocalSite(target, device, code=code)
     try:
         for table in tables:
-            if not site.add_labels(table, form, new_classes):
+            if not site.add_labels(table, options, new_classes):
                 raise ScopeError(f"{table} holds no label.")
         # Asking for an ONNX file does not undo going back.
         stays = onnx and not tables and not site.versions()[-1].is_current
@@ -124,7 +124,7 @@ def adapted_site(
     received: "Predictor",
     exported: "Predictor",
     images: Sequence[PathLike],
-    form: Form | None = None,
+    options: ReadingOptions | None = None,
     skip_bad: bool = False,
 ) -> "FirstModel":
     """Adapt `received`, whose library serves the blend, under the description of `exported`.
@@ -133,12 +133,12 @@ def adapted_site(
     """
     from scope_flwr.local.making import make_site
 
-    paths, stated = paths_and_form(list(map(Path, images)))
+    paths, stated = paths_and_options(list(map(Path, images)))
     described = replace(received, description=exported.description)
-    return make_site(described, paths, form or stated, warn, skip_bad)
+    return make_site(described, paths, options or stated, warn, skip_bad)
 
 
-def _lost_labels(site: "Site") -> Iterator[str]:
+def _lost_labels(site: "LocalSite") -> Iterator[str]:
     """A spreadsheet that was open while the page labelled saves over those labels."""
     count, table = site.lost_labels()
     if count:

@@ -10,12 +10,12 @@ from rich.table import Table
 
 from scope_flwr.api.output import console
 from scope_flwr.cli.common import Device, MovedBackbone, OwnCode, SkipBad
-from scope_flwr.data.options import UNSTATED, paths_and_form
+from scope_flwr.data.options import DEFAULT_OPTIONS, paths_and_options
 from scope_flwr.errors import ScopeError
 from scope_flwr.imports import load_torch
 
 if TYPE_CHECKING:
-    from scope_flwr.local.site import Entry, Site
+    from scope_flwr.local.site import Entry, LocalSite
 
 
 def adapt(
@@ -48,15 +48,17 @@ def adapt(
     code: OwnCode = None,
 ) -> None:
     """Make your site's own model from its images. Run it on that folder to teach it labels."""
-    paths, form = paths_and_form(images or [])
+    paths, options = paths_and_options(images or [])
     if go_back is not None and (paths or output or labels or new_class or accuracy is not None):
         raise ScopeError("--go-back goes alone, as in `scope-flwr adapt SITE --go-back 1`.")
     load_torch()
     from scope_flwr.api import sites
-    from scope_flwr.local.site import Site
+    from scope_flwr.local.site import LocalSite
 
     if go_back is None:
-        reading = {key: one for key, one in vars(form).items() if one != getattr(UNSTATED, key)}
+        reading = {
+            key: one for key, one in vars(options).items() if one != getattr(DEFAULT_OPTIONS, key)
+        }
         site = sites.adapt(
             received,
             paths,
@@ -72,13 +74,13 @@ def adapt(
             **reading,
         )
     else:
-        (site := Site(received, device, code=code)).go_back(go_back)
+        (site := LocalSite(received, device, code=code)).go_back(go_back)
         if onnx:
             site.add_onnx()
     _show(site, output or received, console())
 
 
-def _show(site: "Site", folder: Path, out: Console) -> None:
+def _show(site: "LocalSite", folder: Path, out: Console) -> None:
     from scope_flwr.report import local_sections, page
 
     model, local = site.model, site.model.description.local or {}

@@ -40,10 +40,10 @@ def evaluate(
 ) -> None:
     """Give sensitivity, specificity, AUROC, calibration and confusion, with their intervals."""
     from scope_flwr.api import evaluations
-    from scope_flwr.data.options import paths_and_form
+    from scope_flwr.data.options import paths_and_options
 
     evaluations.check_output(output)
-    paths, form = paths_and_form(images)
+    paths, options = paths_and_options(images)
     load_torch()
     from scope_flwr.prediction import Predictor
 
@@ -58,7 +58,7 @@ def evaluate(
         code=code,
     )
     out = console(stderr=in_json)
-    evaluation = evaluations.evaluated(predictor, run_folder, paths, form, skip_bad_images, out)
+    evaluation = evaluations.evaluated(predictor, run_folder, paths, options, skip_bad_images, out)
     if in_json:
         typer.echo(as_json(evaluation.as_json(), flat_lists=True))
     else:

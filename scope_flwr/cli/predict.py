@@ -19,7 +19,7 @@ from scope_flwr.cli.common import (
     SkipBad,
 )
 from scope_flwr.config.groups.run import SEGMENTATION
-from scope_flwr.data.options import paths_and_form
+from scope_flwr.data.options import paths_and_options
 from scope_flwr.errors import ScopeError
 from scope_flwr.imports import load_torch
 from scope_flwr.inference.picture_folder import check_picture_folder
@@ -52,7 +52,7 @@ def predict(
     ] = None,
 ) -> None:
     """Classify or outline images. Folders named after the classes also give an accuracy."""
-    paths, form = paths_and_form(images)
+    paths, options = paths_and_options(images)
     if output and output.is_file():
         check_replaceable(output)
     for folder in filter(None, (heatmaps, overlays)):
@@ -79,11 +79,13 @@ def predict(
             raise ScopeError("--overlays is for masks. This model has --heatmaps.")
         if output:
             check_replaceable(output)
-        return write_predictions(predictor, paths, form, skip_bad_images, output, heatmaps, notes)
+        return write_predictions(
+            predictor, paths, options, skip_bad_images, output, heatmaps, notes
+        )
     if heatmaps or not output or output == overlays:
         raise ScopeError(
             "This model draws masks. Name a new folder for them with --output, and another with "
             "--overlays to see them on the images."
         )
     check_picture_folder(output)
-    write_masks(predictor, paths, form, skip_bad_images, output, overlays, notes)
+    write_masks(predictor, paths, options, skip_bad_images, output, overlays, notes)

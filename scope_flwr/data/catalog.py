@@ -12,7 +12,7 @@ import numpy as np
 from scope_flwr.config.groups.run import CLASSIFICATION
 from scope_flwr.data.cache import Hold
 from scope_flwr.data.names import Lookup, Names, as_shown, fold, look_alikes, some
-from scope_flwr.data.options import Form
+from scope_flwr.data.options import ReadingOptions
 from scope_flwr.errors import ScopeError, suggest
 
 # Given a file, a column and a first row, it yields the images from that row on, as bytes or arrays.
@@ -199,7 +199,9 @@ class Entry:
         return Sample(self.name, domain, label, split, self.group, *place, *rest)
 
 
-def build_catalog(entries: Sequence[Entry], problems: Sequence[Problem], options: Form) -> Catalog:
+def build_catalog(
+    entries: Sequence[Entry], problems: Sequence[Problem], options: ReadingOptions
+) -> Catalog:
     """Merge spellings, number the classes and count each file once."""
     problems = list(problems)
     entries = with_groups(_count_once(entries, problems), options, problems)
@@ -215,7 +217,9 @@ def build_catalog(entries: Sequence[Entry], problems: Sequence[Problem], options
     return catalog
 
 
-def with_groups(entries: list[Entry], options: Form, problems: list[Problem]) -> list[Entry]:
+def with_groups(
+    entries: list[Entry], options: ReadingOptions, problems: list[Problem]
+) -> list[Entry]:
     """Apply `group_pattern` if it is set. Otherwise warn if only some images have a group."""
     if options.group_pattern:
         return _group_by_name(entries, options.group_pattern, problems)
@@ -225,7 +229,9 @@ def with_groups(entries: list[Entry], options: Form, problems: list[Problem]) ->
     return entries
 
 
-def _names(entries: Sequence[Entry], role: str, options: Form, problems: list[Problem]) -> Names:
+def _names(
+    entries: Sequence[Entry], role: str, options: ReadingOptions, problems: list[Problem]
+) -> Names:
     """Merge the spellings of the domains or of the labels, as `role` says, and report merges.
 
     Class folders that lie side by side stay apart, however alike their names are. Such domains are

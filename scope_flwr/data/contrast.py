@@ -18,7 +18,7 @@ from scope_flwr.data.images.channels import looks_like_alpha
 from scope_flwr.data.images.decode import in_rgb
 from scope_flwr.data.images.intensity import Intensity, covering, rounded, written
 from scope_flwr.data.images.raw import FLOAT, HOUNSFIELD, Range, Raw, Unreadable, span
-from scope_flwr.data.options import Form
+from scope_flwr.data.options import ReadingOptions
 from scope_flwr.data.scans.views import inspect_samples
 from scope_flwr.data.survey import FIRST_ROWS, by_domain, spread
 from scope_flwr.errors import ScopeError
@@ -68,7 +68,7 @@ def check_contrast(
     )
 
 
-def rule_for_call(settings: Settings, options: Form) -> Intensity:
+def rule_for_call(settings: Settings, options: ReadingOptions) -> Intensity:
     """Return a model's rule, with any `window`, `channels` or `views` that the caller states."""
     window = settings.window if options.window == AUTO else options.window
     channels = settings.channels if options.channels == AUTO else options.channels
@@ -80,7 +80,9 @@ def rule_for_call(settings: Settings, options: Form) -> Intensity:
     return rule if options.channels == AUTO else replace(rule, version=Intensity().version)
 
 
-def checked_rule(catalog: Catalog, settings: Settings, options: Form, is_site: bool) -> Intensity:
+def checked_rule(
+    catalog: Catalog, settings: Settings, options: ReadingOptions, is_site: bool
+) -> Intensity:
     """Return the rule for images that a trained model is given. Nothing is fitted to them.
 
     A call may well hold only dark images, such as a plate of negatives. So a few that are not a

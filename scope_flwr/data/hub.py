@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from scope_flwr.data.names import domain_from, some
-from scope_flwr.data.options import Form
+from scope_flwr.data.options import ReadingOptions
 from scope_flwr.data.readers import claimed_suffixes
 from scope_flwr.data.readers.packed import missing_shards
 from scope_flwr.data.walk import ARCHIVE_SUFFIXES, TABLE_SUFFIXES
@@ -26,7 +26,7 @@ def is_hub_id(source: str) -> bool:
     )
 
 
-def fetch_dataset(repo_id: str, options: Form) -> tuple[Path, list[Path]]:
+def fetch_dataset(repo_id: str, options: ReadingOptions) -> tuple[Path, list[Path]]:
     """Return a hub data set's folder and its Parquet files, downloading them if need be.
 
     A whole local copy needs no network.
@@ -107,7 +107,7 @@ def _config(name: str) -> str:
     return "" if folder == "data" else folder
 
 
-def _chosen(repo_id: str, names: Sequence[str], options: Form) -> list[str]:
+def _chosen(repo_id: str, names: Sequence[str], options: ReadingOptions) -> list[str]:
     configs, stated = sorted({_config(name) or "default" for name in names}), options.dataset_config
     if stated is None and len(configs) > 1 and options.rules.asks_for_hub_config:
         raise ScopeError(

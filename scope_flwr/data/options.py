@@ -19,7 +19,7 @@ from scope_flwr.migrations import STORED_ONLY
 
 
 @dataclass(frozen=True)
-class Form:
+class ReadingOptions:
     """The settings that say how to read a data set. Each field is the setting of that name."""
 
     task: str = CLASSIFICATION
@@ -57,12 +57,12 @@ class Form:
     views: int | None = None
 
     @classmethod
-    def of(cls, settings: Settings) -> "Form":
+    def of(cls, settings: Settings) -> "ReadingOptions":
         """Take the options from a run's settings."""
         return cls(**{key: getattr(settings, key) for key in _ALL_KEYS})
 
     @classmethod
-    def given(cls, values: Mapping[str, Any]) -> "Form":
+    def given(cls, values: Mapping[str, Any]) -> "ReadingOptions":
         """Convert and check options that a user has typed, for a command that has no run."""
         for key in values.keys() - _ALL_KEYS:
             near = difflib.get_close_matches(key.lower(), set(_ALL_KEYS) - STORED_ONLY, n=1)
@@ -103,14 +103,14 @@ class Form:
         return rules_for(self.data_reading, self.label_checks, self.pixel_rule)
 
 
-_ALL_KEYS = tuple(field.name for field in dataclasses.fields(Form))
+_ALL_KEYS = tuple(field.name for field in dataclasses.fields(ReadingOptions))
 # A model keeps the settings about pixels, and a study may sweep them.
 _PIXEL_KEYS = ("window", "channels", "check_contrast", "pixel_rule", "views")
 KEYS = tuple(key for key in _ALL_KEYS if key not in _PIXEL_KEYS)
-UNSTATED = Form()
+DEFAULT_OPTIONS = ReadingOptions()
 
 
-def paths_and_form(words: Sequence[str | Path]) -> tuple[list[Path], Form]:
+def paths_and_options(words: Sequence[str | Path]) -> tuple[list[Path], ReadingOptions]:
     """Sort a command's arguments into paths and options.
 
     A word such as `layout=class/group` is an option, unless a file has that name.
@@ -122,7 +122,7 @@ def paths_and_form(words: Sequence[str | Path]) -> tuple[list[Path], Form]:
             values[key] = value
         else:
             paths.append(Path(word))
-    return paths, Form.given(values)
+    return paths, ReadingOptions.given(values)
 
 
 def as_setting(key: str, value: str) -> str:

@@ -12,7 +12,7 @@ from scope_flwr.data.catalog import Entry, Problem
 from scope_flwr.data.layouts.mask_pairs import pair_masks
 from scope_flwr.data.masks.drawings import Drawing
 from scope_flwr.data.names import some
-from scope_flwr.data.options import Form
+from scope_flwr.data.options import ReadingOptions
 from scope_flwr.data.readers.base import DataSource, bare_entries
 from scope_flwr.data.walk import (
     ARCHIVE_SUFFIXES,
@@ -36,7 +36,7 @@ class Reading:
     """One pass over the paths of a data set. `labelled` is as in `DataSource`."""
 
     cache: Cache
-    options: Form
+    options: ReadingOptions
     labelled: bool = True
     problems: list[Problem] = field(default_factory=list)
     holds: list[Hold] = field(default_factory=list)  # They keep unpacked files in the cache.

@@ -20,9 +20,10 @@ from scope_flwr.data.catalog import (
 from scope_flwr.data.checks import check_catalog
 from scope_flwr.data.demo import open_demo
 from scope_flwr.data.hub import fetch_dataset, is_hub_id
+from scope_flwr.data.layouts.patients import grouped_by_dicom_header
 from scope_flwr.data.masks.catalog import masks_catalog
 from scope_flwr.data.names import Lookup, absolute, some
-from scope_flwr.data.options import UNSTATED, Form
+from scope_flwr.data.options import DEFAULT_OPTIONS, ReadingOptions
 from scope_flwr.data.reading import FORMATS, Reading
 from scope_flwr.data.scans.listing import as_scans
 from scope_flwr.data.tables.findings import findings_catalog
@@ -30,7 +31,7 @@ from scope_flwr.errors import ScopeError
 from scope_flwr.files import default_cache_dir
 
 
-def open_catalog(source: str, cache: Cache, options: Form = UNSTATED) -> Catalog:
+def open_catalog(source: str, cache: Cache, options: ReadingOptions = DEFAULT_OPTIONS) -> Catalog:
     """List a data set's labelled images, without decoding them.
 
     `source` is a path, a hub data set's id or "demo". Faults in the data go into the catalog's
@@ -79,7 +80,7 @@ def open_catalog(source: str, cache: Cache, options: Form = UNSTATED) -> Catalog
 def list_images(
     paths: Sequence[str | Path],
     classes: Sequence[str],
-    options: Form = UNSTATED,
+    options: ReadingOptions = DEFAULT_OPTIONS,
     cache: Cache | None = None,
 ) -> Catalog:
     """List images to classify. One is labelled if its folder or label cell is one of `classes`.
@@ -98,7 +99,12 @@ def list_images(
             elif entry.scan and not entry.label:
                 entry = replace(entry, label=_class_folder(entry, root, lookup))
             by_place[entry.path, entry.row] = entry
-    entries, has_scans = as_scans(list(by_place.values()), options, reading.problems)
+    listed = list(by_place.values())
+    if len(paths) > 1:  # The DICOM patients of each path have been numbered from 1.
+        numbered = ("patient no.", "study no.")
+        listed = [replace(e, group="") if e.group.startswith(numbered) else e for e in listed]
+        listed = grouped_by_dicom_header(listed, options, [])
+    entries, has_scans = as_scans(listed, options, reading.problems)
     problems = reading.final_problems()
     entries = with_groups(reading.final_names(entries), options, problems)
     raise_errors(problems)

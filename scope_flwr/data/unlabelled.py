@@ -9,7 +9,7 @@ from scope_flwr.data.cache import Cache
 from scope_flwr.data.catalog import Catalog
 from scope_flwr.data.dataset import Dataset
 from scope_flwr.data.names import fold, sort_key
-from scope_flwr.data.options import Form
+from scope_flwr.data.options import ReadingOptions
 from scope_flwr.data.sources import list_images, open_catalog
 from scope_flwr.data.splits import ClientSplit
 from scope_flwr.data.walk import walk
@@ -18,7 +18,7 @@ from scope_flwr.seeding import derive_seed
 
 
 def open_with_plain_sites(
-    root: Path, source_domain: str, cache: Cache, options: Form
+    root: Path, source_domain: str, cache: Cache, options: ReadingOptions
 ) -> Catalog | None:
     """Read `<source>/<class>/<image>` beside `<site>/<image>`, or return None if no site is so."""
     children = {fold(child.name): child for child in sorted(root.glob("[!.]*/"))}
@@ -33,7 +33,7 @@ def open_with_plain_sites(
         return None
     catalog = open_catalog(str(source), cache, options)
     samples = [replace(sample, domain=source.name) for sample in catalog.samples]
-    plain = Form(
+    plain = ReadingOptions(
         data_reading=options.data_reading,
         label_checks=options.label_checks,
         pixel_rule=options.pixel_rule,

@@ -12,7 +12,7 @@ from pydantic import Field
 from scope_flwr.config import find_method
 from scope_flwr.config.groups.machine import SITE_NAME
 from scope_flwr.data.options import KEYS as FORM_KEYS
-from scope_flwr.data.options import Form
+from scope_flwr.data.options import ReadingOptions
 from scope_flwr.errors import ScopeError, suggest
 
 _FLOWERS_KEYS = ("partition-id", "num-partitions")
@@ -125,10 +125,10 @@ class NodeConfig(
         return not self.require_secure_aggregation if stated is None else stated
 
     @property
-    def form(self) -> Form:
+    def form(self) -> ReadingOptions:
         """The options with which its images are read."""
         stated = {key: getattr(self, key) for key in FORM_KEYS if key in type(self).model_fields}
-        return Form.given({key: value for key, value in stated.items() if value != ""})
+        return ReadingOptions.given({key: value for key, value in stated.items() if value != ""})
 
     def check_names(self) -> None:
         """Raise a ScopeError now for mistakes that would otherwise show only when a run begins."""

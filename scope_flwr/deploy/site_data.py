@@ -17,7 +17,7 @@ from scope_flwr.data.catalog import Catalog, raise_errors
 from scope_flwr.data.dataset import Dataset
 from scope_flwr.data.masks.catalog import BAD_MASK
 from scope_flwr.data.names import fold, some, split_of
-from scope_flwr.data.options import Form
+from scope_flwr.data.options import ReadingOptions
 from scope_flwr.data.renumbering import Renumbering
 from scope_flwr.data.sources import list_images, open_catalog
 from scope_flwr.data.splits import ClientSplit, split_dataset
@@ -82,7 +82,9 @@ class SiteData:
         )
 
 
-def site_catalog(config: NodeConfig, cache: Cache, form: Form, labelled: bool = True) -> Catalog:
+def site_catalog(
+    config: NodeConfig, cache: Cache, form: ReadingOptions, labelled: bool = True
+) -> Catalog:
     """List the site's images as one domain that has the site's name, without decoding them."""
     if not Path(config.data).exists():  # a bare name would otherwise be looked up on the hub
         raise ScopeError(f"There is no {config.data}. Name the site's images with `data`.")
@@ -134,7 +136,7 @@ def _check_layout(catalog: Catalog, root: Path, levels: list[str]) -> None:
                 raise ScopeError(f"The class of {path} is not clear. {advice}")
 
 
-def form_at(config: NodeConfig, settings: Settings) -> Form:
+def form_at(config: NodeConfig, settings: Settings) -> ReadingOptions:
     """Return the node config's reading options, with the few that a run sets."""
     keys = ("task", "group_pattern", "data_reading", "label_checks", "pixel_rule", "views")
     of_the_run = {key: getattr(settings, key) for key in keys}

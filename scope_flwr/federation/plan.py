@@ -20,7 +20,7 @@ from scope_flwr.data.catalog import Catalog, raise_errors
 from scope_flwr.data.dataset import BlankImages, Dataset, load_dataset
 from scope_flwr.data.images.intensity import Intensity
 from scope_flwr.data.names import some
-from scope_flwr.data.options import Form
+from scope_flwr.data.options import ReadingOptions
 from scope_flwr.data.renumbering import Renumbering
 from scope_flwr.data.sources import open_catalog
 from scope_flwr.data.splits import ClientSplit, Partition, Split, split_dataset
@@ -137,7 +137,7 @@ def cache_of(settings: Settings) -> Cache:
 def catalog_as_read(settings: Settings) -> Catalog:
     """List the data without decoding it. Its faults are left in the catalog's `problems`."""
     source, data_dir = dataset_source(settings.dataset, settings.data_dir)
-    options = dataclasses.replace(Form.of(settings), data_dir=data_dir)
+    options = dataclasses.replace(ReadingOptions.of(settings), data_dir=data_dir)
     cache, catalog = cache_of(settings), None
     is_folder = Path(source).is_absolute() and Path(source).is_dir()
     if settings.source_domain and is_folder and not (options.layout or settings.is_dense):

@@ -33,7 +33,7 @@ def answered_alone(model: Model) -> Account:
             "site's. If they are, in its usual mix of classes, --adapt (adapt=True) can do better.",
         )
     is_a_sites = model.trained.correction or model.trained.baseline
-    cause = "was adapted to one site when it was exported" if is_a_sites else "is fixed"
+    cause = "was adapted to one site once" if is_a_sites else "is fixed"
     return Account(
         (), f"Not adapted to these images: this model {cause}, and answers each one alone."
     )

@@ -12,7 +12,7 @@ import numpy as np
 
 from scope_flwr.config.groups.reading import AUTO
 from scope_flwr.data.names import Lookup, absolute, fold, some
-from scope_flwr.data.options import Form
+from scope_flwr.data.options import ReadingOptions
 from scope_flwr.data.sources import list_images
 from scope_flwr.data.tables.finding_cells import meaning_of
 from scope_flwr.data.tables.table import TextTable, cell_text, read_tables
@@ -52,7 +52,7 @@ class Sheet:
     def read(cls, path: Path, pool: Pool) -> "Sheet":
         """Read it as a spreadsheet may have saved it. If it is gone, nothing has a label."""
         sheet, finder = cls(), Finder(pool)
-        for row in read_table(path, Form(), ()) if path.exists() else ():
+        for row in read_table(path, ReadingOptions(), ()) if path.exists() else ():
             if (number := finder.number(row)) is None:
                 raise ScopeError(
                     f"{path} lists {row.path}, which is not one of the site's images. Give further "
@@ -113,7 +113,7 @@ def file_of(given: Given) -> Path | None:
     return next((absolute(place) for place in places if place.is_file()), None)
 
 
-def read_labels(path: Path, form: Form, findings: Sequence[str]) -> list[Given]:
+def read_labels(path: Path, options: ReadingOptions, findings: Sequence[str]) -> list[Given]:
     """The labels of a table, or of a folder with one subfolder for each class.
 
     Args:
@@ -122,7 +122,7 @@ def read_labels(path: Path, form: Form, findings: Sequence[str]) -> list[Given]:
     if not path.exists():
         raise ScopeError(f"There is no file or folder '{path}' to read labels from.")
     if not path.is_dir():
-        return [row for row in read_table(path, form, findings) if row.label]
+        return [row for row in read_table(path, options, findings) if row.label]
     root, labels = absolute(path), []
     for sample in _files(root):
         folders = sample.relative_to(root).parts[:-1]
@@ -132,14 +132,14 @@ def read_labels(path: Path, form: Form, findings: Sequence[str]) -> list[Given]:
     return labels
 
 
-def read_table(path: Path, form: Form, findings: Sequence[str]) -> list[Given]:
+def read_table(path: Path, options: ReadingOptions, findings: Sequence[str]) -> list[Given]:
     """Each row that names an image, with its label or an empty one."""
     rows = []
-    for table in read_tables(path, form):
+    for table in read_tables(path, options):
         if table.overlong:
             raise ScopeError(f"{table}, row {table.overlong[0]} has more cells than the header.")
-        paths = _column(table, form.path_column, _PATH_NAMES)
-        labels = _column(table, form.label_column, _LABEL_NAMES)
+        paths = _column(table, options.path_column, _PATH_NAMES)
+        labels = _column(table, options.label_column, _LABEL_NAMES)
         wide = {n: findings[f] for n, f in enumerate(map(Lookup(findings), table.header)) if f >= 0}
         if paths is None or (labels is None and not wide):
             raise ScopeError(

@@ -14,13 +14,13 @@ from scope_flwr.algorithms.baseline import FEWEST_IMAGES, Baseline
 from scope_flwr.algorithms.correction import fewest_images
 from scope_flwr.config.groups.run import CLASSIFICATION, SEGMENTATION
 from scope_flwr.data.catalog import Catalog
-from scope_flwr.data.options import Form
+from scope_flwr.data.options import ReadingOptions
 from scope_flwr.errors import ScopeError
 from scope_flwr.inference.account import unfamiliar_warning
 from scope_flwr.inference.answers import Answers, SiteImages
 from scope_flwr.inference.scoring import Scoring
 from scope_flwr.local import labels
-from scope_flwr.local.pool import Pool, PoolImage, choose, dicom_patients
+from scope_flwr.local.pool import Pool, PoolImage, choose
 from scope_flwr.prediction import Predictor
 from scope_flwr.privacy import lineage
 from scope_flwr.report.card_scores import CardScores
@@ -67,7 +67,11 @@ class FirstModel:
 
 
 def make_site(
-    received: Predictor, paths: Sequence[Path], form: Form, warn: Warn, skip_bad: bool = False
+    received: Predictor,
+    paths: Sequence[Path],
+    options: ReadingOptions,
+    warn: Warn,
+    skip_bad: bool = False,
 ) -> FirstModel:
     """Adapt to the images in `paths`, and choose those to label. No label has a say in either.
 
@@ -79,7 +83,7 @@ def make_site(
             "This model has been adapted to a site already, and no longer holds what adapting "
             "needs. Adapt the model that you received."
         )
-    catalog, intensity = received.listed(paths, form)
+    catalog, intensity = received.listed(paths, options)
     warn(problem.message for problem in catalog.problems if problem.kind != "unlabelled")
     answers = received.answers_for(catalog, intensity, skip_bad)
     model, settings = answers.model, received.model.settings
@@ -91,12 +95,6 @@ def make_site(
     warn(_warnings(received, catalog, answers, features, baseline))
 
     samples = [catalog.samples[row] for row in answers.images.rows[: len(features)]]
-    if len(paths) > 1:  # The DICOM patients of each path have been numbered from 1.
-        numbered = {
-            one.path for one in samples if one.group.startswith(("patient no.", "study no."))
-        }
-        groups = dict.fromkeys(numbered, "") | dicom_patients(sorted(numbered))
-        samples = [replace(one, group=groups.get(one.path, one.group)) for one in samples]
     images = [PoolImage.of(one, site.images.read(np.array([n]))) for n, one in enumerate(samples)]
     to_teach = to_check = np.zeros(0, np.int64)
     before = np.zeros((0, len(received.classes)), np.float32)
@@ -104,7 +102,7 @@ def make_site(
         to_teach, to_check = choose(images, features, probabilities, settings.seed)
     if len(to_check):
         before = received.model.probabilities(received.model.features(site.images.some(to_check)))
-    origin = {"model": digest_of(received), "window": form.window, "channels": form.channels}
+    origin = {"model": digest_of(received), "window": options.window, "channels": options.channels}
     pool = Pool(images, features, to_teach, to_check, before, origin)
 
     familiarity = None if baseline else model.trained.familiarity

@@ -13,7 +13,7 @@ from scope_flwr.algorithms.asking import most_teaching
 from scope_flwr.data.catalog import Entry, Sample
 from scope_flwr.data.layouts.patients import grouped_by_dicom_header
 from scope_flwr.data.names import absolute
-from scope_flwr.data.options import UNSTATED
+from scope_flwr.data.options import DEFAULT_OPTIONS
 from scope_flwr.data.readers import READERS
 from scope_flwr.data.readers.packed import PackedReader
 from scope_flwr.store import tensor_file
@@ -117,7 +117,9 @@ class Pool:
 def dicom_patients(paths: Iterable[str]) -> dict[str, str]:
     """Number the patients of those files that are DICOM, all in one count."""
     entries = [Entry(name=path, domain="", label="", path=path) for path in dict.fromkeys(paths)]
-    return {e.path: e.group for e in grouped_by_dicom_header(entries, UNSTATED, []) if e.group}
+    return {
+        e.path: e.group for e in grouped_by_dicom_header(entries, DEFAULT_OPTIONS, []) if e.group
+    }
 
 
 def _related(images: list[PoolImage], numbers: Iterable[int]) -> np.ndarray:

@@ -19,7 +19,7 @@ from scope_flwr.data import contrast
 from scope_flwr.data.images.decode import map_sources, open_image
 from scope_flwr.data.images.intensity import Intensity
 from scope_flwr.data.names import absolute
-from scope_flwr.data.options import UNSTATED, Form
+from scope_flwr.data.options import DEFAULT_OPTIONS, ReadingOptions
 from scope_flwr.data.scans.views import read_samples, side_by_side
 from scope_flwr.errors import ScopeError
 from scope_flwr.files import read_mapping, write_json
@@ -39,7 +39,7 @@ LONGEST_LABEL = 500
 _MEANT = "new_classes.json"  # The new classes that the user has vouched for.
 
 
-class Entry(NamedTuple):
+class ImageToLabel(NamedTuple):
     """An image to label. `purpose` is teach, more, check or given, and `label` may be empty."""
 
     id: int
@@ -58,7 +58,7 @@ class Version(NamedTuple):
     is_current: bool
 
 
-class Site:
+class LocalSite:
     """The folder that `scope_flwr.adapt` writes. It serves wherever a path is taken.
 
     All its state is in the folder, so the command, the page and a spreadsheet can take turns.
@@ -97,12 +97,14 @@ class Site:
         """The images that the model was adapted to."""
         return self._cached(self.folder / pool.FILE_NAME, lambda: Pool.load(self.folder))
 
-    def find_images(self, paths: Sequence[PathLike], form: Form = UNSTATED) -> None:
+    def find_images(
+        self, paths: Sequence[PathLike], options: ReadingOptions = DEFAULT_OPTIONS
+    ) -> None:
         """Recognise the site's images in `paths` by their pixels, and show them from there.
 
         They keep their names in to_label.csv. Raise if most of them are not there.
         """
-        catalog, intensity = self.model.listed(paths, form)
+        catalog, intensity = self.model.listed(paths, options)
         if self.pool.images[0].path in {str(absolute(one.path)) for one in catalog.samples}:
             return
         read, moved = self.model.answers_for(catalog, intensity, skip_bad=True).images, {}
@@ -122,11 +124,11 @@ class Site:
 
     # Labels.
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[ImageToLabel]:
         """The images to label, in the order in which to label them."""
         sheet, images = self._sheet, self.pool.images
         return [
-            Entry(number, images[number].name, purpose, sheet.labels.get(number, ""))
+            ImageToLabel(number, images[number].name, purpose, sheet.labels.get(number, ""))
             for number, purpose in sheet.purposes(self.pool).items()
         ]
 
@@ -170,7 +172,10 @@ class Site:
             replace(sheet, labels=changed).write(self.folder / labels.FILE_NAME, self.pool)
 
     def add_labels(
-        self, source: PathLike, form: Form = UNSTATED, new_classes: Sequence[str] = ()
+        self,
+        source: PathLike,
+        options: ReadingOptions = DEFAULT_OPTIONS,
+        new_classes: Sequence[str] = (),
     ) -> int:
         """Take in a table's labels, or those of class folders, and return their number.
 
@@ -178,7 +183,7 @@ class Site:
         any cannot be used, none is.
         """
         findings = self.model.classes if self._has_findings else []
-        rows = labels.read_labels(Path(source).expanduser(), form, findings)
+        rows = labels.read_labels(Path(source).expanduser(), options, findings)
         with self._turn("labels"):
             grown, numbers = joining.numbered(rows, self.pool, self.model.model, self._intensity)
             given: dict[int, str] = {}
@@ -295,7 +300,7 @@ class Site:
     @property
     def _intensity(self) -> Intensity:
         stated = {key: self.pool.origin[key] for key in ("window", "channels")}
-        return contrast.rule_for_call(self._opened.model.settings, Form(**stated))
+        return contrast.rule_for_call(self._opened.model.settings, ReadingOptions(**stated))
 
     def _image(self, id: int) -> PoolImage:
         if not 0 <= id < len(self.pool.images):

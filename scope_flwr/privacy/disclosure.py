@@ -9,8 +9,8 @@ PUBLIC = "its name, its class names and its numbers of images"
 
 # By the name of the section or field of a reply.
 _WORDS = {
-    "census": "its images of each class",
-    "counts": "its images of each class",
+    "census": "its number of images of each class",
+    "counts": "its number of images of each class",
     "features": "each class's mean feature",
     "directions": "each class's mean feature",
     "centred": "each class's mean feature",

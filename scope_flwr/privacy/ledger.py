@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from scope_flwr.data.options import UNSTATED, Form
+from scope_flwr.data.options import DEFAULT_OPTIONS, ReadingOptions
 from scope_flwr.errors import ScopeError, SharedError
 from scope_flwr.files import check_version, read_mapping, write_json
 from scope_flwr.privacy.accounting import Release, epsilon
@@ -35,7 +35,7 @@ class Ledger:
     folder: Path
     budget: float | None = None
     delta: float = 1e-5
-    form: Form = UNSTATED
+    form: ReadingOptions = DEFAULT_OPTIONS
 
     def charges(self, run: str | None = None) -> list[Charge]:
         """Return the charges of one run, or of all runs, in their order."""

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from scope_flwr.config.groups.reading import AUTO
-from scope_flwr.data.options import Form
+from scope_flwr.data.options import ReadingOptions
 
 Kind = Literal["image", "group"]
 
@@ -21,7 +21,7 @@ class Unit(NamedTuple):
     groups_from: str | None  # what defined the groups, if there are any
 
     @classmethod
-    def of(cls, groups: np.ndarray | None, form: Form) -> "Unit":
+    def of(cls, groups: np.ndarray | None, form: ReadingOptions) -> "Unit":
         """The unit of a site whose images were read with `form`."""
         if groups is None:
             return cls("image", None)

@@ -14,7 +14,7 @@ import scope_flwr
 from scope_flwr.config.groups.run import CLASSIFICATION, SEGMENTATION
 from scope_flwr.errors import ScopeError
 from scope_flwr.inference.predictions import Findings, Prediction
-from scope_flwr.local.site import Site
+from scope_flwr.local.site import LocalSite
 from scope_flwr.prediction import Predictor
 from scope_flwr.serving.drift import Drift
 from scope_flwr.serving.guard import Guard, check_token
@@ -26,14 +26,14 @@ from scope_flwr.serving.service import EncodedOutline, Service
 Answer = TypeVar("Answer")
 
 
-class Reply(BaseModel, Generic[Answer]):
+class PredictReply(BaseModel, Generic[Answer]):
     """One prediction for each image, in the order in which they were sent."""
 
     predictions: list[Answer]
     images_changed: bool | None = Field(description="The last verdict of GET /drift.")
 
 
-class Problem(BaseModel):
+class Refusal(BaseModel):
     """Why a request was refused, in a sentence for a person."""
 
     detail: str
@@ -70,7 +70,7 @@ def make_app(
     """
     check_token(token)
     path = Path(folder).expanduser()
-    opener = Site if Site.is_site(path) else Predictor.open
+    opener = LocalSite if LocalSite.is_site(path) else Predictor.open
     service = Service(opener(path, device=device, model=model, code=code), limits or Limits())
     task = service.predictor.task
     answer_type = {CLASSIFICATION: Prediction, SEGMENTATION: EncodedOutline}.get(task, Findings)
@@ -94,8 +94,8 @@ def make_app(
 
     @app.post(
         "/predict",
-        response_model=Reply[answer_type],  # type: ignore[valid-type]
-        responses={key: {"model": Problem, "description": why} for key, why in _REFUSALS.items()},
+        response_model=PredictReply[answer_type],  # type: ignore[valid-type]
+        responses={key: {"model": Refusal, "description": why} for key, why in _REFUSALS.items()},
         openapi_extra={"requestBody": {"required": True, "content": _BODY}},
         dependencies=secured,
     )

@@ -14,9 +14,9 @@ from fastapi.staticfiles import StaticFiles
 from scope_flwr.data.masks.classes import number_of
 from scope_flwr.errors import ScopeError
 from scope_flwr.inference.predictions import Outline
-from scope_flwr.local.site import Site
+from scope_flwr.local.site import LocalSite
 from scope_flwr.serving.service import Service, for_json, png_text
-from scope_flwr.serving.uploads import Upload
+from scope_flwr.serving.uploads import UploadedFile
 
 _FILES = Path(__file__).parent / "static"
 
@@ -62,7 +62,7 @@ def add_page(app: FastAPI, service: Service, folder: Path) -> None:
     app.mount("/static", StaticFiles(directory=_FILES))
 
 
-def _explained(service: Service, upload: Upload) -> dict[str, Any]:
+def _explained(service: Service, upload: UploadedFile) -> dict[str, Any]:
     """This passes by the queue, so that images which are only tried do not count as drift."""
     predictor, decoded = service.predictor, service.decode(upload)
     prediction = predictor.answers([decoded]).predictions[0]
@@ -74,7 +74,7 @@ def _explained(service: Service, upload: Upload) -> dict[str, Any]:
     return {"prediction": for_json(prediction), "picture": picture, "areas": areas}
 
 
-def _add_site_routes(routes: APIRouter, site: Site, site_id: str) -> None:
+def _add_site_routes(routes: APIRouter, site: LocalSite, site_id: str) -> None:
     @routes.get("/page/entries/{entry}/picture")
     def picture(entry: int) -> Response:
         return Response(site.picture(entry), media_type="image/png")

@@ -13,13 +13,13 @@ from PIL import Image
 
 from scope_flwr.inference.mask_pictures import as_picture
 from scope_flwr.inference.predictions import Outline
-from scope_flwr.local.site import Site
+from scope_flwr.local.site import LocalSite
 from scope_flwr.prediction import Decoded, Predictor
 from scope_flwr.serving.batching import Batcher
 from scope_flwr.serving.drift import DriftWatch
 from scope_flwr.serving.limits import Limits
 from scope_flwr.serving.metrics import Metrics
-from scope_flwr.serving.uploads import Intake, Upload, check_pixels
+from scope_flwr.serving.uploads import Intake, UploadedFile, check_pixels
 
 _MOST_DECODERS = 4  # Each holds one image at its full size.
 
@@ -41,9 +41,9 @@ class Service:
         limits: The sizes beyond which a request is refused.
     """
 
-    def __init__(self, source: Site | Predictor, limits: Limits) -> None:
+    def __init__(self, source: LocalSite | Predictor, limits: Limits) -> None:
         self._source, self.limits = source, limits
-        self.site = source if isinstance(source, Site) else None
+        self.site = source if isinstance(source, LocalSite) else None
         self.intake, self.metrics = Intake(limits), Metrics()
         self.metrics.in_progress.set_function(lambda: self.intake.requests)
         self.decoders = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_DECODERS), "decoder")
@@ -53,7 +53,7 @@ class Service:
     @property
     def predictor(self) -> Predictor:
         """The model that is in use now."""
-        return self._source.model if isinstance(self._source, Site) else self._source
+        return self._source.model if isinstance(self._source, LocalSite) else self._source
 
     @property
     def version(self) -> int | None:
@@ -61,7 +61,7 @@ class Service:
         versions = self.site.versions() if self.site else []
         return next((version.number for version in versions if version.is_current), None)
 
-    async def predict(self, uploads: list[Upload]) -> list[Any]:
+    async def predict(self, uploads: list[UploadedFile]) -> list[Any]:
         """Return a prediction for each upload, or raise for the first that cannot be read."""
         loop = asyncio.get_running_loop()
         decoded = [await loop.run_in_executor(self.decoders, self.decode, one) for one in uploads]
@@ -70,7 +70,7 @@ class Service:
             return await loop.run_in_executor(self.decoders, list, map(for_json, predictions))
         return predictions
 
-    def decode(self, upload: Upload) -> Decoded:
+    def decode(self, upload: UploadedFile) -> Decoded:
         """Read one upload as the model takes it, within the limit on pixels."""
         data = bytes(upload.data)
         check_pixels(data, upload.name or "The image", self.limits)

@@ -24,7 +24,7 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
 
 
 @dataclass
-class Upload:
+class UploadedFile:
     """One image file as it was sent, with the name that its caller gave it, if any."""
 
     name: str | None = None
@@ -40,7 +40,9 @@ class Intake:
         self._bytes = 0
 
     @asynccontextmanager
-    async def uploads(self, request: Request, name: str | None) -> AsyncIterator[list[Upload]]:
+    async def uploads(
+        self, request: Request, name: str | None
+    ) -> AsyncIterator[list[UploadedFile]]:
         """Receive the request's images, which count as held until the block ends.
 
         Args:
@@ -98,7 +100,7 @@ class _Body:
         kind, options = parse_options_header(content_type)
         self._most_images, self._header = limits.images, b""
         self._is_whole = kind.lower() != b"multipart/form-data"
-        self._uploads = [Upload(name)] if self._is_whole else []
+        self._uploads = [UploadedFile(name)] if self._is_whole else []
         self._parser: MultipartParser | None = None
         if kind.lower() == b"application/json":
             raise HTTPException(415, "Send the image file itself, or a multipart form, not JSON.")
@@ -126,7 +128,7 @@ class _Body:
         except FormParserError:
             raise HTTPException(400, "The multipart form is malformed.") from None
 
-    def finish(self) -> list[Upload]:
+    def finish(self) -> list[UploadedFile]:
         if not self._is_whole:
             raise HTTPException(400, "The multipart form ends before its closing boundary.")
         if not any(upload.data for upload in self._uploads):
@@ -138,7 +140,7 @@ class _Body:
             raise HTTPException(
                 413, f"The request has more images than the limit of {self._most_images}."
             )
-        self._uploads.append(Upload())
+        self._uploads.append(UploadedFile())
 
     def _add_to_header(self, data: bytes, start: int, end: int) -> None:
         self._header += data[start:end]

@@ -35,14 +35,14 @@ class Batch(NamedTuple):
     labels: Tensor
 
 
-class Scored(NamedTuple):
+class BatchLosses(NamedTuple):
     """What an objective gives. The step lowers the sum of `losses`."""
 
     losses: Losses
     encoding: Encoding | None = None  # if its moments and its experts' use are to be recorded
 
 
-Objective = Callable[[Batch], Scored]
+Objective = Callable[[Batch], BatchLosses]
 
 
 class StepResult(NamedTuple):

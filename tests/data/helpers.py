@@ -13,7 +13,7 @@ from PIL import Image
 from scope_flwr.data.catalog import raise_errors
 from scope_flwr.data.dataset import load_dataset
 from scope_flwr.data.names import fold
-from scope_flwr.data.options import Form
+from scope_flwr.data.options import ReadingOptions
 from scope_flwr.data.sources import open_catalog
 from scope_flwr.errors import ScopeError
 from scope_flwr.seeding import derive_rng
@@ -67,7 +67,7 @@ def write_shard(path, items=ITEMS, **extra):
 
 def assert_clean(source, cache, **options):
     """Check that `source` gives the domains, classes, counts and pixels of ITEMS."""
-    catalog = open_catalog(str(source), cache, Form(**options))
+    catalog = open_catalog(str(source), cache, ReadingOptions(**options))
     assert [fold(name) for name in catalog.domains] == [fold(name) for name in DOMAINS]
     assert [fold(name) for name in catalog.classes] == [fold(name) for name in CLASSES]
     with load_dataset(catalog, SIZE, cache) as dataset:
@@ -87,7 +87,7 @@ def messages(problems, kind):
 
 def settled(source, cache, **stated):
     """The catalog, which must have no error."""
-    catalog = open_catalog(str(source), cache, Form(**stated))
+    catalog = open_catalog(str(source), cache, ReadingOptions(**stated))
     raise_errors(catalog.problems)
     return catalog
 

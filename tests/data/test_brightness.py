@@ -10,7 +10,7 @@ from scope_flwr.data.contrast import checked_rule
 from scope_flwr.data.dataset import BlankImages
 from scope_flwr.data.images.decode import decode_image
 from scope_flwr.data.images.intensity import Intensity
-from scope_flwr.data.options import Form
+from scope_flwr.data.options import ReadingOptions
 from scope_flwr.data.sources import list_images
 from scope_flwr.errors import ScopeError
 from scope_flwr.federation.plan import catalog_of, dataset_of
@@ -201,7 +201,9 @@ def test_dark_sparse_and_plain_images_are_not_refused(decoded):
 def test_a_call_fits_nothing_and_may_hold_only_dark_images(tmp_path):
     def rule(window, folder, **form):
         catalog = list_images([tmp_path / folder], ["x", "y"])
-        found = checked_rule(catalog, resolve({"window": window}), Form(**form), is_site=False)
+        found = checked_rule(
+            catalog, resolve({"window": window}), ReadingOptions(**form), is_site=False
+        )
         return str(found), messages(catalog.problems, "contrast")
 
     for name in "xy":
@@ -213,7 +215,7 @@ def test_a_call_fits_nothing_and_may_hold_only_dark_images(tmp_path):
     with pytest.raises(ScopeError, match=r"no range.*window=0\.\.255"):
         rule("auto", "site/x")
     catalog = list_images([tmp_path / "site"], ["x", "y"])
-    stated = checked_rule(catalog, resolve({}), Form(window="0..255"), is_site=True)
+    stated = checked_rule(catalog, resolve({}), ReadingOptions(window="0..255"), is_site=True)
     assert stated.stated == (0, 255) and not catalog.problems
 
 

@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from scope_flwr.data.options import Form
+from scope_flwr.data.options import ReadingOptions
 from scope_flwr.data.scans.views import read_samples
 from scope_flwr.data.sources import list_images
 from scope_flwr.data.text import decoded
@@ -271,7 +271,7 @@ def test_medmnists_arrays(tmp_path, cache):
 def test_prediction_takes_the_same_settings(parts):
     write_csv(parts / "meta.csv", "Bild,Befund,Haus", plain)
     assert {sample.label for sample in list_images([parts], CLASSES).samples} == {-1}
-    stated = list_images([parts], CLASSES, Form(label_column="Befund"))
+    stated = list_images([parts], CLASSES, ReadingOptions(label_column="Befund"))
     assert [sample.label for sample in stated.samples] == [CLASSES.index(c) for _, c, _ in ITEMS]
 
 

@@ -2,7 +2,7 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants
 
-from scope_flwr.data.options import Form
+from scope_flwr.data.options import ReadingOptions
 from scope_flwr.data.sources import open_catalog
 from scope_flwr.errors import ScopeError
 from tests.data.helpers import ITEMS, assert_clean, write, write_shard
@@ -62,9 +62,11 @@ def test_only_parquet_files_are_downloaded_if_need_be_from_the_hubs_own_copy(hub
 def test_a_config_and_a_revision_can_be_chosen(hub, cache):
     hub[0]["v2"] = {"small/a.parquet": ITEMS, "large/b.parquet": ITEMS[:3]}
     with pytest.raises(ScopeError, match=r"configs: large, small.*dataset_config=large"):
-        open_catalog("lab/pets", cache, Form(dataset_revision="v2"))
+        open_catalog("lab/pets", cache, ReadingOptions(dataset_revision="v2"))
     with pytest.raises(ScopeError, match="Did you mean 'small'"):
-        open_catalog("lab/pets", cache, Form(dataset_revision="v2", dataset_config="smal"))
+        open_catalog(
+            "lab/pets", cache, ReadingOptions(dataset_revision="v2", dataset_config="smal")
+        )
     assert_clean("lab/pets", cache, dataset_revision="v2", dataset_config="small")
     assert hub[1] == ["a.parquet"]
 

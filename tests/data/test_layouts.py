@@ -7,7 +7,7 @@ import pytest
 from scope_flwr.config import resolve
 from scope_flwr.config.arguments import read_file
 from scope_flwr.data import text, walk
-from scope_flwr.data.options import Form
+from scope_flwr.data.options import ReadingOptions
 from scope_flwr.data.sources import list_images
 from scope_flwr.errors import ScopeError
 from scope_flwr.experiments.study import expand_study
@@ -77,8 +77,8 @@ def test_a_stated_layout_passes_wrappers_and_names_what_does_not_fit(tmp_path, c
     assert "not as deep" in refusal(root, cache, layout="*/*/*/*/class")
     assert "names class twice" in refusal(root, cache, layout="class/class")
     with pytest.raises(ScopeError, match="domain, class, split, group, scan or"):
-        Form.given({"layout": "class/patient"})
-    found = list_images([root], CLASSES, Form(layout="*/class/*/group")).samples
+        ReadingOptions.given({"layout": "class/patient"})
+    found = list_images([root], CLASSES, ReadingOptions(layout="*/class/*/group")).samples
     assert [(s.label, s.group) for s in found[:2]] == [(0, "p0"), (0, "p1")]
 
 

@@ -16,7 +16,7 @@ from scope_flwr.data.cache import Cache
 from scope_flwr.data.dataset import load_dataset
 from scope_flwr.data.images.decode import attempt
 from scope_flwr.data.images.intensity import Intensity
-from scope_flwr.data.options import Form
+from scope_flwr.data.options import ReadingOptions
 from scope_flwr.data.scans.views import decode_views, read_samples
 from scope_flwr.data.sources import list_images, open_catalog
 from scope_flwr.errors import ScopeError
@@ -31,7 +31,7 @@ from tests.data.scan_files import (
     write_video,
 )
 
-SIZE, RULE, STATED = 32, Intensity(views=6), Form(views=6)
+SIZE, RULE, STATED = 32, Intensity(views=6), ReadingOptions(views=6)
 
 
 @pytest.fixture
@@ -116,7 +116,7 @@ def test_a_folder_of_dicom_files_is_sorted_into_its_series(tmp_path, cache):
         fields = {"SeriesInstanceUID": "1.2.4", "EchoNumbers": echo}
         write_series(tmp_path / "data" / "well" / "ben", head(echo), prefix=f"e{echo}-", **fields)
 
-    catalog = open_catalog(str(tmp_path / "data"), cache, Form(layout="class/*"))
+    catalog = open_catalog(str(tmp_path / "data"), cache, ReadingOptions(layout="class/*"))
     assert [len(sample.parts) for sample in catalog.samples] == [20, 19, 20, 20]
     assert len({sample.name for sample in catalog.samples}) == 4
     assert len({sample.group for sample in catalog.samples}) == 2
@@ -130,7 +130,7 @@ def test_a_folder_of_dicom_files_is_sorted_into_its_series(tmp_path, cache):
 
 def test_slices_stay_single_images_if_they_have_their_own_labels_or_are_asked_for(tmp_path, cache):
     def count(**options):
-        return len(open_catalog(str(tmp_path / "data"), cache, Form(**options)).samples)
+        return len(open_catalog(str(tmp_path / "data"), cache, ReadingOptions(**options)).samples)
 
     ill = write_series(tmp_path / "data" / "ill", head())
     assert (count(), count(views=0), count(pixel_rule=2)) == (1, 20, 20)
@@ -167,7 +167,7 @@ def test_a_clip_or_a_stack_gives_frames_at_even_steps(tmp_path, name):
         path.mkdir()
         for number, picture in enumerate(pictures):
             picture.save(path / f"tile{number}.png")
-        (sample,) = list_images([path], [], Form(layout="scan")).samples
+        (sample,) = list_images([path], [], ReadingOptions(layout="scan")).samples
     elif name == "channels.tif":
         by_channel = np.moveaxis(np.stack(frames), 3, 0)
         tifffile.imwrite(path, by_channel, ome=True, metadata={"axes": "CZYX"})
@@ -210,25 +210,25 @@ def slices(tmp_path):
 
 def test_single_images_make_scans_only_if_the_user_says_which(slices, cache):
     write_nifti(slices / "ill" / "stray.nii", head())
-    plain = open_catalog(str(slices), cache, Form(layout="class/*"))
+    plain = open_catalog(str(slices), cache, ReadingOptions(layout="class/*"))
     assert (len(plain.samples), plain.has_scans) == (12, False)
     assert "1 .nii" in messages(plain)
     (slices / "ill" / "stray.nii").unlink()
     assert "layout=class/scan" in messages(open_catalog(str(slices), cache, STATED))
 
     table = slices.with_name("table.csv")
-    by_folder = open_catalog(str(slices), cache, Form(layout="class/scan"))
-    by_column = open_catalog(str(table), cache, Form(scan_column="case"))
+    by_folder = open_catalog(str(slices), cache, ReadingOptions(layout="class/scan"))
+    by_column = open_catalog(str(table), cache, ReadingOptions(scan_column="case"))
     assert [s.parts for s in by_folder.samples] == [s.parts for s in by_column.samples]
     assert [len(sample.parts) for sample in by_folder.samples] == [3] * 4
     table.write_text(table.read_text().replace("2.png,ill", "2.png,well", 1))
-    differing = open_catalog(str(table), cache, Form(scan_column="case"))
+    differing = open_catalog(str(table), cache, ReadingOptions(scan_column="case"))
     assert "differ in their labels" in messages(differing)
 
 
 def test_the_cache_notices_a_change_in_any_slice(slices, cache):
     def fingerprint():
-        catalog = open_catalog(str(slices), cache, Form(layout="class/scan"))
+        catalog = open_catalog(str(slices), cache, ReadingOptions(layout="class/scan"))
         with load_dataset(catalog, 16, cache) as dataset:
             return dataset.fingerprint
 
@@ -264,7 +264,7 @@ def test_what_cannot_be_read_is_refused_by_name(tmp_path, cache):
     for kind in ("images", "masks"):
         write_nifti(tmp_path / "organs" / kind / "a.nii.gz", head())
     with pytest.raises(ScopeError, match="masks of single images"):
-        open_catalog(str(tmp_path / "organs"), cache, Form(task="segmentation"))
+        open_catalog(str(tmp_path / "organs"), cache, ReadingOptions(task="segmentation"))
 
 
 def test_the_data_command_says_what_it_understood_and_shows_the_views(tmp_path):

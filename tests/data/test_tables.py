@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from scope_flwr.data.dataset import load_dataset
-from scope_flwr.data.options import Form
+from scope_flwr.data.options import ReadingOptions
 from scope_flwr.data.scans.views import read_samples
 from scope_flwr.data.sources import open_catalog
 from scope_flwr.errors import ScopeError
@@ -140,12 +140,12 @@ def test_groups_come_from_a_column_or_a_pattern(tmp_path, cache):
     with_gap = write_shard(tmp_path / "c.parquet", group=[None] + [1] * 17)
     assert "row 0" in messages(open_catalog(str(with_gap), cache).problems, "ungrouped")
     plain = str(write_shard(tmp_path / "b.parquet"))
-    catalog = open_catalog(plain, cache, Form(group_pattern=r"p([01])"))
+    catalog = open_catalog(plain, cache, ReadingOptions(group_pattern=r"p([01])"))
     assert {sample.group for sample in catalog.samples} == {"0", "1", ""}
     assert "6 of 18" in messages(catalog.problems, "ungrouped")
     assert "art and real_world" in messages(catalog.problems, "split-group")
     with pytest.raises(ScopeError, match="group_pattern"):
-        open_catalog(plain, cache, Form(group_pattern="("))
+        open_catalog(plain, cache, ReadingOptions(group_pattern="("))
 
 
 def test_the_fingerprint_follows_content_not_form(tree, tmp_path, cache):

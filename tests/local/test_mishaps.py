@@ -12,7 +12,7 @@ import scope_flwr
 from scope_flwr.errors import ScopeError
 from scope_flwr.local.learning import divided
 from scope_flwr.local.pool import Pool, PoolImage, choose
-from scope_flwr.local.site import Site
+from scope_flwr.local.site import LocalSite
 from tests.data.helpers import write_dicom
 from tests.inference.test_using import call
 from tests.local.conftest import labelled, rows_of, truth, write_table
@@ -33,11 +33,11 @@ def shown(site, number):
 def test_a_stated_accuracy_outlasts_going_back_and_zero_ends_it(site, tmp_path, monkeypatch):
     table = write_table(tmp_path / "a.csv", labelled(site, "teach", "check"))
     scope_flwr.adapt(site, labels=table, accuracy=0.9).go_back(0)
-    monkeypatch.setattr(Site, "add_onnx", lambda _: None)
+    monkeypatch.setattr(LocalSite, "add_onnx", lambda _: None)
     assert scope_flwr.adapt(site, onnx=True).versions()[0].is_current
     assert scope_flwr.adapt(site).model.unsure_rule["accuracy"] == 0.9
     call("adapt", site, "--accuracy", 0)
-    (opened := Site(site)).update()
+    (opened := LocalSite(site)).update()
     assert opened.model.unsure_rule is None
 
 
@@ -71,7 +71,7 @@ def test_a_mistake_in_the_first_call_costs_no_adapting(finished, few, tmp_path):
     card = (site / "model_card.md").read_text()
     write_table(table, [{"path": path.name, "label": truth(path)} for path in few.iterdir()])
     call("adapt", finished.path, few, "--output", site, "--labels", table)
-    assert Site(site).versions()[-1].taught == 4
+    assert LocalSite(site).versions()[-1].taught == 4
     assert "simpler model" in card and "simpler model" in (site / "model_card.md").read_text()
 
 

@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 
 import scope_flwr
 from scope_flwr.errors import ScopeError
-from scope_flwr.local.site import Site
+from scope_flwr.local.site import LocalSite
 from scope_flwr.store.model_file import load_model
 from tests.helpers import ROOT, same
 from tests.inference.test_using import call
@@ -46,7 +46,7 @@ def test_twenty_labels_teach_it_and_the_random_sample_checks_it(site, laboratory
 
     sample = write_table(tmp_path / "b.csv", labelled(site, "check"))
     said = call("adapt", site, "--labels", sample, "--accuracy", "0.9").stdout
-    check = Site(site).check()
+    check = LocalSite(site).check()
     assert same(taught, weights(site)), "the random sample must never teach"
     scores = scope_flwr.evaluate(site, sample)["by_image"]
     assert check["images"] == 80 and check["after"]["accuracy"] == scores["accuracy"]
@@ -58,7 +58,7 @@ def test_twenty_labels_teach_it_and_the_random_sample_checks_it(site, laboratory
     answers = list(csv.DictReader((tmp_path / "answers.csv").open()))
     sure = [row["label"] == truth(row["path"]) for row in answers if row["unsure"] == "false"]
     assert len(sure) > 120 and np.mean(sure) >= 0.9
-    assert [(v.number, v.taught, v.checked) for v in Site(site).versions()] == [
+    assert [(v.number, v.taught, v.checked) for v in LocalSite(site).versions()] == [
         (0, 0, 0),
         (1, 20, 0),
         (2, 20, 80),
@@ -80,10 +80,10 @@ def test_going_back_restores_the_model_and_keeps_the_labels(site, first_site, tm
     assert "--go-back 1" in call("adapt", site, "--go-back", 0).stdout
     assert same(weights(site), weights(first_site)) and "version 0" in card(site)
     assert sum(bool(row["label"]) for row in rows_of(site)) == 20
-    Site(site).go_back(1)
+    LocalSite(site).go_back(1)
     assert same(weights(site), taught)
     with pytest.raises(ScopeError, match="has 0 to 1"):
-        Site(site).go_back(7)
+        LocalSite(site).go_back(7)
 
 
 @pytest.mark.parametrize("way", ["excel", "names", "folders", "page"])
@@ -98,7 +98,7 @@ def test_labels_teach_the_same_however_they_come(site, laboratory, tmp_path, way
             for n, row in enumerate(rows_of(site))
         ]
         write_table(site / "to_label.csv", edited[::-1], "cp1252", delimiter=";")
-        scope_flwr.adapt(site).set_label(Site(site).entries()[50].id, "?")
+        scope_flwr.adapt(site).set_label(LocalSite(site).entries()[50].id, "?")
         assert rows_of(site)[3]["note"] == "größer"
     elif way == "names":
         short = [{"File": Path(row["path"]).name, "Class": row["label"]} for row in rows]
@@ -109,10 +109,10 @@ def test_labels_teach_the_same_however_they_come(site, laboratory, tmp_path, way
             shutil.copy(row["path"], folder / f"copy{n}.png")
         scope_flwr.adapt(site, labels=tmp_path / "sorted")
     else:
-        opened = Site(site)
+        opened = LocalSite(site)
         for entry in opened.entries()[:20]:
             opened.set_label(entry.id, truth(entry.path))
-        assert Site(site).has_new_labels
+        assert LocalSite(site).has_new_labels
         opened.update()
         assert not opened.has_new_labels and opened.guess(opened.entries()[-1].id) is None
     assert same(weights(site), weights(usual.folder))
@@ -129,7 +129,7 @@ def test_a_new_class_can_come_with_images_of_its_own(site, laboratory, tmp_path)
     model = scope_flwr.adapt(site, labels=[table, tmp_path / "sorted"]).model
     assert {one.label for one in model.predict(sorted(tmp_path.glob("*.png")))} == {"=dots <b>"}
     assert accuracy(site, laboratory) > 0.9 and rows_of(site)[-1]["label"] == "'=dots <b>"
-    assert r"=dots \<b\>" in card(site) and not Site(site).has_new_labels
+    assert r"=dots \<b\>" in card(site) and not LocalSite(site).has_new_labels
 
 
 @pytest.mark.parametrize(
@@ -206,7 +206,7 @@ def test_adapting_needs_neither_flower_nor_ray(site, tmp_path):
     code = "import sys; sys.modules.update(flwr=None, ray=None); import scope_flwr; "
     code += "scope_flwr.adapt(sys.argv[1], labels=sys.argv[2])"
     subprocess.run([sys.executable, "-c", code, site, table], check=True)
-    assert len(Site(site).versions()) == 2
+    assert len(LocalSite(site).versions()) == 2
 
 
 def test_an_outside_adaptation_acts_and_runs_only_where_it_is_named(run, laboratory, tmp_path):

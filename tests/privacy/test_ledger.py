@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from scope_flwr.config import resolve
-from scope_flwr.data.options import Form
+from scope_flwr.data.options import ReadingOptions
 from scope_flwr.errors import ScopeError, SharedError
 from scope_flwr.privacy import head
 from scope_flwr.privacy.accounting import Release
@@ -31,11 +31,11 @@ def charge(ledger, run, groups, step=HEAD):
 @pytest.mark.parametrize(
     ("groups", "form", "unit"),
     [
-        (None, Form(group_pattern="x"), ("image", None)),
-        (SOME, Form(group_pattern="x"), ("image", "group_pattern=x")),
-        (PAIRS, Form(layout="class/group"), ("group", "layout=class/group")),
-        (PAIRS, Form(group_column="id"), ("group", "group_column=id")),
-        (PAIRS, Form(), ("group", "the ids in its table or its DICOM files")),
+        (None, ReadingOptions(group_pattern="x"), ("image", None)),
+        (SOME, ReadingOptions(group_pattern="x"), ("image", "group_pattern=x")),
+        (PAIRS, ReadingOptions(layout="class/group"), ("group", "layout=class/group")),
+        (PAIRS, ReadingOptions(group_column="id"), ("group", "group_column=id")),
+        (PAIRS, ReadingOptions(), ("group", "the ids in its table or its DICOM files")),
     ],
 )
 def test_a_charge_stores_its_unit(tmp_path, groups, form, unit):
@@ -46,8 +46,8 @@ def test_a_charge_stores_its_unit(tmp_path, groups, form, unit):
 
 
 def test_a_total_over_other_groups_holds_only_for_images(tmp_path):
-    charge(Ledger(tmp_path, form=Form(group_column="patient")), "a", PAIRS)
-    charge(ledger := Ledger(tmp_path, form=Form(group_column="visit")), "b", PAIRS)
+    charge(Ledger(tmp_path, form=ReadingOptions(group_column="patient")), "a", PAIRS)
+    charge(ledger := Ledger(tmp_path, form=ReadingOptions(group_column="visit")), "b", PAIRS)
     assert (ledger.unit("a"), ledger.unit("b"), ledger.unit()) == ("group", "group", "image")
 
 

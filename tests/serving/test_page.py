@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from scope_flwr.local.site import Site
+from scope_flwr.local.site import LocalSite
 from scope_flwr.serving.app import make_app
 from tests.serving.helpers import CLASSES, TOKEN, images, listening
 
@@ -47,7 +47,7 @@ def label_truly(page, count):
 
 def stored(page, folder, purpose="teach"):
     expect(page.locator("#saved")).to_have_text("All labels saved")
-    return [entry.label for entry in Site(folder).entries() if entry.purpose == purpose]
+    return [entry.label for entry in LocalSite(folder).entries() if entry.purpose == purpose]
 
 
 def test_by_keyboard_alone_label_update_reload_and_go_back(page, site):
@@ -89,11 +89,11 @@ def test_by_keyboard_alone_label_update_reload_and_go_back(page, site):
         page.reload()
         expect(page.locator("#accuracy")).to_have_value("80")
         expect(page.locator("#versions li").first).to_contain_text("Taught by 20, checked on 20")
-        assert MARKUP in Site(site).model.classes and not page.locator("img[src=x]").count()
+        assert MARKUP in LocalSite(site).model.classes and not page.locator("img[src=x]").count()
 
         page.get_by_role("button", name="Go back to").press("Enter")
         expect(page.locator("#versions li").last).to_contain_text("In use")
-        assert Site(site).model.classes == list(CLASSES) and all(stored(page, site))
+        assert LocalSite(site).model.classes == list(CLASSES) and all(stored(page, site))
 
 
 def test_labels_given_while_the_server_is_down_arrive_later(page, site):

@@ -12,7 +12,7 @@ from scope_flwr.data.layouts.mask_pairs import IMAGE_FOLDERS
 from scope_flwr.data.layouts.plausible import why_unlikely
 from scope_flwr.data.layouts.stated import ANY, as_advice, levels_of, with_group
 from scope_flwr.data.names import absolute, domain_from, fold, some, split_of
-from scope_flwr.data.options import Form
+from scope_flwr.data.options import ReadingOptions
 from scope_flwr.data.walk import Listing
 
 
@@ -31,7 +31,7 @@ class Place:
 
 
 def read_folders(
-    root: Path, listing: Listing, options: Form, problems: list[Problem]
+    root: Path, listing: Listing, options: ReadingOptions, problems: list[Problem]
 ) -> list[Entry]:
     """List the images under `root`, with the domain, split and class that their folders suggest."""
     places = _infer_layout(root, listing.images)

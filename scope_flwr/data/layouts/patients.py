@@ -9,7 +9,7 @@ from scope_flwr.config.groups.reading import AUTO
 from scope_flwr.data.catalog import Entry, Problem, note
 from scope_flwr.data.images.dicom import Header, read_header
 from scope_flwr.data.names import some
-from scope_flwr.data.options import Form
+from scope_flwr.data.options import ReadingOptions
 from scope_flwr.data.walk import is_dicom
 
 _PATIENT = re.compile(r"(?<![^/])(?:patient|subject)[ _-]?\d+(?=/)", re.IGNORECASE)
@@ -20,7 +20,9 @@ _PLACEHOLDER = re.compile(
 _MANY_STUDIES = 8
 
 
-def grouped_by_folder(entries: list[Entry], options: Form, problems: list[Problem]) -> list[Entry]:
+def grouped_by_folder(
+    entries: list[Entry], options: ReadingOptions, problems: list[Problem]
+) -> list[Entry]:
     """Group images by folders such as `patient042`, if all are in one and have no other group."""
     is_said = options.group_column != AUTO or options.group_pattern or any(e.group for e in entries)
     if is_said or not options.rules.groups_by_folder:
@@ -38,7 +40,7 @@ def grouped_by_folder(entries: list[Entry], options: Form, problems: list[Proble
 
 
 def grouped_by_dicom_header(
-    entries: Sequence[Entry], options: Form, problems: list[Problem]
+    entries: Sequence[Entry], options: ReadingOptions, problems: list[Problem]
 ) -> list[Entry]:
     """Leave out DICOM files that are no images, and make each patient's images a group.
 

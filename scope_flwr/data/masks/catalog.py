@@ -26,7 +26,7 @@ from scope_flwr.data.masks.sets import UNCLEAR_MASKS
 from scope_flwr.data.masks.survey import MaskReader, MaskSummary, survey_masks
 from scope_flwr.data.masks.values import described
 from scope_flwr.data.names import some
-from scope_flwr.data.options import Form
+from scope_flwr.data.options import ReadingOptions
 from scope_flwr.data.tables.findings import with_split_labels
 from scope_flwr.errors import ScopeError
 
@@ -37,7 +37,7 @@ MASKS_FILE = "masks.npy"
 def masks_catalog(
     entries: Sequence[Entry],
     problems: list[Problem],
-    options: Form,
+    options: ReadingOptions,
     cache: Cache,
     table: Path | None,
     drawings: Mapping[str, Drawing],

@@ -9,7 +9,7 @@ from scope_flwr.data.masks.classes import IGNORED, LEAST_GREY, Histogram, MaskCl
 from scope_flwr.data.masks.survey import MaskSummary
 from scope_flwr.data.masks.values import COLOUR, WHITE, described
 from scope_flwr.data.names import some
-from scope_flwr.data.options import Form
+from scope_flwr.data.options import ReadingOptions
 from scope_flwr.errors import ScopeError
 
 _MOST_CLASSES = 64  # that no table names
@@ -46,7 +46,10 @@ def check_instances(masks: Mapping[str, MaskSummary]) -> None:
 
 
 def check_meanings(
-    masks: Mapping[str, Sequence[Histogram]], classes: MaskClasses, options: Form, is_named: bool
+    masks: Mapping[str, Sequence[Histogram]],
+    classes: MaskClasses,
+    options: ReadingOptions,
+    is_named: bool,
 ) -> None:
     """Refuse masks that are mostly ignored, or that code the same classes differently by domain.
 

@@ -13,7 +13,7 @@ from scope_flwr.data.catalog import Masks, Sample
 from scope_flwr.data.masks.survey import MaskReader
 from scope_flwr.data.masks.values import COLOUR, WHITE, channels_of, described
 from scope_flwr.data.names import Names, fold, some
-from scope_flwr.data.options import UNSTATED, Form
+from scope_flwr.data.options import DEFAULT_OPTIONS, ReadingOptions
 from scope_flwr.data.tables.table import read_tables
 from scope_flwr.data.text import peek, read_text
 from scope_flwr.errors import ScopeError
@@ -69,7 +69,7 @@ def pooled(histograms: Iterable[Histogram]) -> Counter[int]:
     return total
 
 
-def ignored_value(options: Form) -> int | None:
+def ignored_value(options: ReadingOptions) -> int | None:
     """Return the value or colour that the setting `ignore_value` names, if it names one."""
     return None if options.ignore_value in (AUTO, NONE) else _value(options.ignore_value)
 
@@ -80,7 +80,10 @@ def named_values(table: Path | None) -> list[int]:
 
 
 def interpret_values(
-    masks: Mapping[str, Sequence[Histogram]], table: Path | None, options: Form, reader: MaskReader
+    masks: Mapping[str, Sequence[Histogram]],
+    table: Path | None,
+    options: ReadingOptions,
+    reader: MaskReader,
 ) -> MaskClasses:
     """Decide which class each value in the masks stands for, and which values to ignore.
 
@@ -134,7 +137,7 @@ def interpret_values(
 
 
 def numbers_by_name(
-    legends: Sequence[Mapping[str, int]], options: Form
+    legends: Sequence[Mapping[str, int]], options: ReadingOptions
 ) -> tuple[dict[str, int], dict[int, str]]:
     """Number the classes that annotation files name, with 0 for the background.
 
@@ -213,7 +216,7 @@ def _inferred(
     masks: Mapping[str, Sequence[Histogram]],
     total: Counter[int],
     values: Collection[int],
-    options: Form,
+    options: ReadingOptions,
     table: Path | None,
 ) -> tuple[dict[int, int], set[int], str]:
     """Return each value's class number, the values to ignore, and the same in words."""
@@ -261,7 +264,7 @@ def _read_table(path: Path) -> tuple[dict[int, str], dict[int, int]]:
     """Return each number's name, and each value's number. Colours are numbered by their rows."""
     if _LABELMAP_ROW.search(peek(path)):
         return read_labelmap(path)
-    table = read_tables(path, UNSTATED)[0]
+    table = read_tables(path, DEFAULT_OPTIONS)[0]
     has_header = not any(_is_value(part) for cell in table.header for part in cell.split())
     rows = table.rows if has_header else [table.header, *table.rows]
     header = [fold(cell) for cell in table.header]

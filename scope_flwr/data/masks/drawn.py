@@ -16,7 +16,7 @@ from scope_flwr.data.masks.classes import ignored_value, numbers_by_name
 from scope_flwr.data.masks.drawings import APART, DISPUTED, Drawing
 from scope_flwr.data.masks.values import orientation_of, turned
 from scope_flwr.data.names import absolute, some
-from scope_flwr.data.options import Form
+from scope_flwr.data.options import ReadingOptions
 from scope_flwr.data.tables.findings import with_split_labels
 from scope_flwr.errors import ScopeError
 from scope_flwr.files import write_json
@@ -38,7 +38,7 @@ class DrawnMasks(Masks):
 
     drawings: Mapping[str, Drawing]
     numbers: Mapping[str, int]
-    options: Form
+    options: ReadingOptions
     used: Sequence[int] = ()
 
     def key(self, samples: Sequence[Sample]) -> list[object]:
@@ -101,7 +101,11 @@ class DrawnMasks(Masks):
 
 
 def drawn_catalog(
-    catalog: Catalog, drawings: Mapping[str, Drawing], options: Form, cache: Cache, bad: list[str]
+    catalog: Catalog,
+    drawings: Mapping[str, Drawing],
+    options: ReadingOptions,
+    cache: Cache,
+    bad: list[str],
 ) -> Catalog:
     """Give a catalog its masks and their classes. This draws every mask once, to check it.
 

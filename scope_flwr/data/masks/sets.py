@@ -12,7 +12,7 @@ from scope_flwr.config.groups.reading import AUTO
 from scope_flwr.data.catalog import Problem
 from scope_flwr.data.layouts.mask_pairs import IMAGE_FOLDERS, MASK_ENDING, MaskPairs, pair_masks
 from scope_flwr.data.names import fold, some, split_in
-from scope_flwr.data.options import Form, as_setting
+from scope_flwr.data.options import ReadingOptions, as_setting
 from scope_flwr.errors import ScopeError, suggest
 
 UNCLEAR_MASKS = "unclear-masks"
@@ -20,7 +20,9 @@ UNCLEAR_MASKS = "unclear-masks"
 Sets = dict[str, dict[Path, list[Path]]]  # by its name, each image's masks
 
 
-def chosen_masks(files: Sequence[Path], options: Form, problems: list[Problem]) -> MaskPairs:
+def chosen_masks(
+    files: Sequence[Path], options: ReadingOptions, problems: list[Problem]
+) -> MaskPairs:
     """Pair images with the masks that `mask_source` names, or else with the only ones there are."""
     paired = pair_masks(files)
     if not options.rules.doubts_masks and options.mask_source == AUTO:

@@ -12,7 +12,7 @@ from scope_flwr.data.layouts.patients import grouped_by_dicom_header, grouped_by
 from scope_flwr.data.layouts.stated import apply_layout
 from scope_flwr.data.masks.drawings import Drawing
 from scope_flwr.data.names import absolute, some
-from scope_flwr.data.options import Form
+from scope_flwr.data.options import ReadingOptions
 from scope_flwr.data.tables.labels import without_hidden_labels
 from scope_flwr.data.walk import Listing
 
@@ -35,7 +35,7 @@ class DataSource:
 
     path: Path
     listing: Listing
-    options: Form
+    options: ReadingOptions
     labelled: bool = True
     problems: list[Problem] = field(default_factory=list)
     archive: Path | None = None

@@ -12,7 +12,7 @@ import numpy as np
 
 from scope_flwr.data.catalog import Problem
 from scope_flwr.data.names import some
-from scope_flwr.data.options import Form
+from scope_flwr.data.options import ReadingOptions
 from scope_flwr.data.readers.base import DataSource
 from scope_flwr.data.readers.packed import PackedReader, Shard
 from scope_flwr.data.tables.table import TextTable, cell_text
@@ -45,7 +45,7 @@ class NpzFiles(PackedReader):
         except ScopeError:
             return True
 
-    def open(self, path: Path, options: Form) -> Shard:
+    def open(self, path: Path, options: ReadingOptions) -> Shard:
         return Shard(_read_table(path), name=path.stem)
 
     @staticmethod

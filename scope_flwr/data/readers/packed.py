@@ -12,7 +12,7 @@ from scope_flwr.config.groups.reading import AUTO, NONE
 from scope_flwr.config.groups.run import SEGMENTATION
 from scope_flwr.data.catalog import Entry, Problem
 from scope_flwr.data.names import absolute, domain_from, some, split_of, split_of_table
-from scope_flwr.data.options import Form
+from scope_flwr.data.options import ReadingOptions
 from scope_flwr.data.readers.base import DataSource, Reader
 from scope_flwr.data.tables.columns import Columns
 from scope_flwr.data.tables.folder_tables import FolderTables
@@ -42,7 +42,7 @@ class PackedReader(Reader):
     """A reader of shards. A subclass gives `name`, `suffixes`, `open` and `images`."""
 
     @abstractmethod
-    def open(self, path: Path, options: Form) -> Shard:
+    def open(self, path: Path, options: ReadingOptions) -> Shard:
         """Read all of a shard but its images. Raise a ScopeError if it is damaged."""
 
     @staticmethod

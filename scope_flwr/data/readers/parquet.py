@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from scope_flwr.data.options import Form
+from scope_flwr.data.options import ReadingOptions
 from scope_flwr.data.readers.packed import PackedReader, Shard
 from scope_flwr.data.tables import arrow
 from scope_flwr.data.walk import ARROW_SUFFIXES
@@ -21,7 +21,7 @@ class ParquetFiles(PackedReader):
     def holds_images(self, path: Path) -> bool:
         return arrow.holds_images(path)
 
-    def open(self, path: Path, options: Form) -> Shard:
+    def open(self, path: Path, options: ReadingOptions) -> Shard:
         table, images = arrow.read_table(path, options)
         return Shard(table, images.column, images.file_names) if images else Shard(table)
 

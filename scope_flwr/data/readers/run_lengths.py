@@ -14,7 +14,7 @@ from scope_flwr.data.layouts.mask_places import domains_of, is_plain_in_export
 from scope_flwr.data.masks.drawings import Drawing, Shape
 from scope_flwr.data.masks.shapes import are_relative, run_pairs, table_runs
 from scope_flwr.data.names import fold, split_of_table
-from scope_flwr.data.options import Form, as_setting
+from scope_flwr.data.options import ReadingOptions, as_setting
 from scope_flwr.data.readers.annotations import (
     Annotated,
     AnnotationReader,
@@ -64,7 +64,7 @@ class RunLengthTables(AnnotationReader):
             yield from _read(manifest, convention, domains[manifest.table.path.parent], export)
 
 
-def _tables(path: Path, options: Form) -> list[TextTable]:
+def _tables(path: Path, options: ReadingOptions) -> list[TextTable]:
     """Return the file's tables that have run lengths."""
     limit = csv.field_size_limit(MOST_TABLE_BYTES)  # One mask may take megabytes.
     try:
@@ -73,7 +73,7 @@ def _tables(path: Path, options: Form) -> list[TextTable]:
         csv.field_size_limit(limit)
 
 
-def _mask_columns(table: TextTable, options: Form) -> list[int]:
+def _mask_columns(table: TextTable, options: ReadingOptions) -> list[int]:
     fitting, stated = [], options.mask_column
     for index, name in enumerate(map(fold, table.header)):
         if _MASKS.search(name) and "box" not in name if stated == AUTO else name == fold(stated):

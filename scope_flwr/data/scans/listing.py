@@ -14,7 +14,7 @@ from scope_flwr.data.images.decode import attempt
 from scope_flwr.data.images.raw import Unreadable
 from scope_flwr.data.images.rows import RowCursor
 from scope_flwr.data.names import fold, some, sort_key
-from scope_flwr.data.options import Form
+from scope_flwr.data.options import ReadingOptions
 from scope_flwr.data.scans.choice import evenly
 from scope_flwr.data.scans.geometry import count_places, stacked
 from scope_flwr.data.scans.series import Slice, Sorted, planes_of, sort_into_series
@@ -28,7 +28,7 @@ _CLEAR_SERIES = 8  # slices
 
 
 def as_scans(
-    entries: list[Entry], options: Form, problems: list[Problem]
+    entries: list[Entry], options: ReadingOptions, problems: list[Problem]
 ) -> tuple[list[Entry], bool]:
     """Return an entry for each sample, and whether the samples are scans.
 
@@ -72,7 +72,7 @@ def as_scans(
     return scans, True
 
 
-def _share_of_scans(entries: Sequence[Entry], options: Form, is_stated: bool) -> float:
+def _share_of_scans(entries: Sequence[Entry], options: ReadingOptions, is_stated: bool) -> float:
     def is_scan(entry: Entry) -> bool:
         if entry.row < 0 and entry.path.lower().endswith(SCAN_SUFFIXES):
             return True

@@ -9,7 +9,7 @@ from typing import Any
 
 from scope_flwr.config.groups.reading import AUTO
 from scope_flwr.data.names import some
-from scope_flwr.data.options import UNSTATED, Form
+from scope_flwr.data.options import DEFAULT_OPTIONS, ReadingOptions
 from scope_flwr.data.tables.roles import candidates
 from scope_flwr.data.tables.table import TextTable, cell_text
 from scope_flwr.errors import ScopeError
@@ -32,7 +32,7 @@ def holds_images(path: Path) -> bool:
         return True
 
 
-def read_table(path: Path, options: Form) -> tuple[TextTable, ImageColumn | None]:
+def read_table(path: Path, options: ReadingOptions) -> tuple[TextTable, ImageColumn | None]:
     """Read all but the images, as text. A file without images is a manifest, and gives None."""
     import pyarrow as pa
 
@@ -64,7 +64,7 @@ def read_table(path: Path, options: Form) -> tuple[TextTable, ImageColumn | None
         if image is None:
             return table, None
         file_names = [""] * count if names is None else list(map(cell_text, names.to_pylist()))
-    for index in candidates("path", header, UNSTATED)[:1]:
+    for index in candidates("path", header, DEFAULT_OPTIONS)[:1]:
         file_names = table.column(index)
     return table, ImageColumn(image.name, file_names)
 
@@ -116,7 +116,7 @@ def _is_text(kind: Any) -> bool:
     return not (pa.types.is_nested(inner) or pa.types.is_floating(inner))
 
 
-def _chosen(fields: list[Any], path: Path, options: Form) -> Any:
+def _chosen(fields: list[Any], path: Path, options: ReadingOptions) -> Any:
     names = [field.name for field in fields]
     fitting = candidates("path", names, options)
     if not fitting and options.path_column != AUTO:

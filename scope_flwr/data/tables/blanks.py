@@ -11,7 +11,7 @@ from dataclasses import replace
 from scope_flwr.config.groups.reading import AUTO
 from scope_flwr.data.catalog import Entry, Problem, note
 from scope_flwr.data.names import fold, some
-from scope_flwr.data.options import Form
+from scope_flwr.data.options import ReadingOptions
 from scope_flwr.data.tables.finding_cells import ABSENT, BLANK, PRESENT, UNCERTAIN, UNKNOWN
 
 NO_FINDING = "none"
@@ -19,7 +19,9 @@ UNCLEAR_CELLS = "unclear-cells"
 BY_WORD = {"present": PRESENT, "absent": ABSENT, "unknown": UNKNOWN, AUTO: UNKNOWN}
 
 
-def settle_cells(entries: Sequence[Entry], options: Form, problems: list[Problem]) -> list[Entry]:
+def settle_cells(
+    entries: Sequence[Entry], options: ReadingOptions, problems: list[Problem]
+) -> list[Entry]:
     """Turn blank and uncertain cells into present, absent or unknown, as the options say.
 
     If the options do not say, and the table could mean either, an error asks for the setting.
@@ -54,7 +56,7 @@ def _withheld(entries: Sequence[Entry]) -> set[tuple[str, str]]:
     return {(domain, "test") for domain, _ in filled} - filled
 
 
-def _unclear_blanks(entries: Sequence[Entry], options: Form) -> list[Problem]:
+def _unclear_blanks(entries: Sequence[Entry], options: ReadingOptions) -> list[Problem]:
     """Ask what blanks mean if they outnumber the written denials, for they may be the denials."""
     if options.blank_means != AUTO:
         return []
@@ -85,7 +87,7 @@ def _of_joined(cell: str) -> int:
     return ABSENT if is_denial else PRESENT if cell else BLANK
 
 
-def _unclear_minus_ones(entries: Sequence[Entry], options: Form) -> list[Problem]:
+def _unclear_minus_ones(entries: Sequence[Entry], options: ReadingOptions) -> list[Problem]:
     if options.uncertain_means != AUTO:
         return []
     denials = {ABSENT, BLANK} if options.blank_means == "absent" else {ABSENT}

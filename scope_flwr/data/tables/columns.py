@@ -8,7 +8,7 @@ from scope_flwr.config.groups.reading import AUTO, NONE
 from scope_flwr.config.groups.run import MULTILABEL, SEGMENTATION
 from scope_flwr.data.catalog import Problem, note
 from scope_flwr.data.names import SPLITS, fold, some, split_of
-from scope_flwr.data.options import Form, as_setting
+from scope_flwr.data.options import ReadingOptions, as_setting
 from scope_flwr.data.tables.bookkeeping import CHECKSUM, is_bookkeeping, maybe_bookkeeping
 from scope_flwr.data.tables.finding_cells import MEANINGS, NO_VALUE, meaning_of, why_no_names
 from scope_flwr.data.tables.roles import PLAIN_NAMES, candidates
@@ -48,7 +48,7 @@ class Columns:
     """
 
     table: TextTable
-    options: Form
+    options: ReadingOptions
     used: dict[str, list[int]] = field(default_factory=dict)  # by role
 
     def choose(self, role: str) -> int | None:

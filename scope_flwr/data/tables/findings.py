@@ -9,14 +9,16 @@ import numpy as np
 from scope_flwr.config.groups.reading import AUTO
 from scope_flwr.data.catalog import Catalog, Entry, Problem, build_catalog, note
 from scope_flwr.data.names import Names, fold, some
-from scope_flwr.data.options import Form, as_setting
+from scope_flwr.data.options import ReadingOptions, as_setting
 from scope_flwr.data.tables.blanks import BY_WORD, NO_FINDING, UNCLEAR_CELLS, settle_cells
 from scope_flwr.data.tables.labels import joined_labels, split_findings
 
 _ONE_VALUE = "one-value"
 
 
-def findings_catalog(entries: Sequence[Entry], problems: list[Problem], options: Form) -> Catalog:
+def findings_catalog(
+    entries: Sequence[Entry], problems: list[Problem], options: ReadingOptions
+) -> Catalog:
     """Build a catalog whose classes are findings, with each sample's values in `present`."""
     entries = settle_cells(entries, options, problems)
     statements = _statements(entries, BY_WORD[options.uncertain_means], problems)
@@ -40,7 +42,7 @@ def findings_catalog(entries: Sequence[Entry], problems: list[Problem], options:
     return catalog
 
 
-def one_valued_findings(catalog: Catalog, options: Form) -> list[Problem]:
+def one_valued_findings(catalog: Catalog, options: ReadingOptions) -> list[Problem]:
     """Return an error if some findings are never both present and absent, and cannot be learnt.
 
     This is for a whole data set. One site of a deployment, or a table to evaluate on, may honestly
@@ -73,7 +75,7 @@ def one_valued_findings(catalog: Catalog, options: Form) -> list[Problem]:
     return [Problem("error", _ONE_VALUE, f"{message}.")]
 
 
-def with_split_labels(catalog: Catalog, classes: list[str], options: Form) -> Catalog:
+def with_split_labels(catalog: Catalog, classes: list[str], options: ReadingOptions) -> Catalog:
     """Set the catalog's classes, and give each sample a `label` by which it can be split.
 
     That is the class in the image that is rarest in its domain, or −1 if nothing is known of it.

@@ -11,7 +11,7 @@ from scope_flwr.data.layouts.mask_pairs import pair_masks
 from scope_flwr.data.layouts.plausible import why_unlikely
 from scope_flwr.data.layouts.stated import as_advice, levels_of
 from scope_flwr.data.names import absolute, fold, some
-from scope_flwr.data.options import Form, as_setting
+from scope_flwr.data.options import ReadingOptions, as_setting
 from scope_flwr.data.tables import arrow
 from scope_flwr.data.tables.columns import NoLabelColumn, UnclearTable
 from scope_flwr.data.tables.lists import is_list, read_lists
@@ -51,7 +51,9 @@ class FolderTables:
     `read`, `has_failed` says whether there were tables for the images, but none could be used.
     """
 
-    def __init__(self, folder: Path, listing: Listing, options: Form, labelled: bool) -> None:
+    def __init__(
+        self, folder: Path, listing: Listing, options: ReadingOptions, labelled: bool
+    ) -> None:
         self._folder, self._options, self._labelled = folder, options, labelled
         self._is_given = False  # the user has named this very table
         self._stems = ImagesByName(
@@ -65,7 +67,7 @@ class FolderTables:
         self.has_failed = False
 
     @classmethod
-    def of_one(cls, path: Path, options: Form, labelled: bool) -> "FolderTables":
+    def of_one(cls, path: Path, options: ReadingOptions, labelled: bool) -> "FolderTables":
         """Take just the table at `path`. The user has named it, so it must be usable."""
         tables = cls(path.parent, Listing(tables=[path]), options, labelled)
         tables._is_given, tables._stems = True, ImagesByName(tables._images_near)

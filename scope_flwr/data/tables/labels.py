@@ -8,14 +8,14 @@ from scope_flwr.config.groups.reading import AUTO
 from scope_flwr.config.groups.run import CLASSIFICATION
 from scope_flwr.data.catalog import Entry, Problem
 from scope_flwr.data.names import some
-from scope_flwr.data.options import Form, as_setting
+from scope_flwr.data.options import ReadingOptions, as_setting
 from scope_flwr.data.tables.table import JOINER, TextTable
 
 _JOINERS = (JOINER, ";", ",", "+", " ")
 
 
 def check_joined(
-    labels: Collection[str], table: TextTable, column: str, options: Form
+    labels: Collection[str], table: TextTable, column: str, options: ReadingOptions
 ) -> list[Problem]:
     """Report labels that join several findings, when each image should have one class.
 

@@ -11,7 +11,7 @@ from scope_flwr.config.groups.run import CLASSIFICATION, MULTILABEL
 from scope_flwr.data.catalog import Entry, Problem
 from scope_flwr.data.layouts.inferred import place_images
 from scope_flwr.data.names import domain_of_table, fold, split_of_table
-from scope_flwr.data.options import Form
+from scope_flwr.data.options import ReadingOptions
 from scope_flwr.data.tables.columns import Columns, UnclearTable
 from scope_flwr.data.tables.finding_rows import FindingRows
 from scope_flwr.data.tables.labels import check_joined
@@ -25,7 +25,7 @@ _FIELD = re.compile(r"\{([^{}]+)\}")
 class Manifest:
     """Reads a table whose rows name image files. `stems` are the images that ids may stand for."""
 
-    def __init__(self, table: TextTable, options: Form, stems: ImagesByName) -> None:
+    def __init__(self, table: TextTable, options: ReadingOptions, stems: ImagesByName) -> None:
         self.table, self._options, self._stems = table, options, stems
         self.columns = Columns(table, options)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from scope_flwr.data.catalog import Entry
 from scope_flwr.data.layouts.plausible import why_unlikely
 from scope_flwr.data.names import domain_of_table, fold, split_in, split_of
-from scope_flwr.data.options import UNSTATED, as_setting
+from scope_flwr.data.options import DEFAULT_OPTIONS, as_setting
 from scope_flwr.data.tables.bookkeeping import CHECKSUM, is_no_label
 from scope_flwr.data.tables.columns import Columns
 from scope_flwr.data.tables.finding_cells import NO_VALUE
@@ -36,7 +36,7 @@ def rival_columns(table: TextTable, paths: int, mentions: Mentions) -> list[int]
     """
     images_named = [mentions.images_named(cell) for cell in table.column(paths)]
     images = [fitting[0] if len(fitting) == 1 else None for fitting in images_named]
-    roles = named_roles(table.header, UNSTATED)
+    roles = named_roles(table.header, DEFAULT_OPTIONS)
     known = {paths, *(index for role, index in roles.items() if role != "label")}
     if _are_boxes(table, images):
         return []
@@ -109,7 +109,7 @@ def _are_boxes(table: TextTable, images: Sequence[Entry | None]) -> bool:
 
 def may_hold_labels(table: TextTable, by_folder: Sequence[Entry], stems: ImagesByName) -> bool:
     """Say whether a table is about these images, and could label them unlike their folders."""
-    columns, roles = Columns(table, UNSTATED), named_roles(table.header, UNSTATED)
+    columns, roles = Columns(table, DEFAULT_OPTIONS), named_roles(table.header, DEFAULT_OPTIONS)
     labels = {Path(entry.path): entry.label for entry in by_folder}
     classes = {fold(label) for label in labels.values()} - {""}
     if "label" in roles and classes and {fold(c) for c in table.column(roles["label"])} <= classes:
@@ -137,7 +137,7 @@ def may_hold_labels(table: TextTable, by_folder: Sequence[Entry], stems: ImagesB
 def folder_column(table: TextTable, by_folder: Sequence[Entry]) -> int | None:
     """Return the column that names the would-be class folders, if each row is a patient."""
     names = {fold(entry.label) for entry in by_folder} | {fold(e.domain) for e in by_folder}
-    roles = named_roles(table.header, UNSTATED)
+    roles = named_roles(table.header, DEFAULT_OPTIONS)
     for index in range(len(table.header)):
         values = set(map(fold, table.column(index)))
         has_labels = roles.get("group") == index or roles.get("label", index) != index

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from scope_flwr.config.groups.reading import AUTO, NONE
 from scope_flwr.config.groups.run import SEGMENTATION
 from scope_flwr.data.names import fold
-from scope_flwr.data.options import Form
+from scope_flwr.data.options import ReadingOptions
 
 # Of these, the first that a table has wins.
 PLAIN_NAMES = {
@@ -41,7 +41,7 @@ OTHER_NAMES = {
 }
 
 
-def candidates(role: str, header: Sequence[str], options: Form) -> list[int]:
+def candidates(role: str, header: Sequence[str], options: ReadingOptions) -> list[int]:
     """Return the columns whose names fit `role`, such as "label", the likeliest first."""
     stated = options.column(role)
     if stated.lower() == NONE or role == ("label" if options.task == SEGMENTATION else "mask"):
@@ -60,7 +60,7 @@ def candidates(role: str, header: Sequence[str], options: Form) -> list[int]:
     return fitting if role in ("label", "domain") else fitting[:1]
 
 
-def named_roles(header: Sequence[str], options: Form) -> dict[str, int]:
+def named_roles(header: Sequence[str], options: ReadingOptions) -> dict[str, int]:
     """Return the likeliest column for each role that some name in `header` fits."""
     by_role = {role: candidates(role, header, options) for role in PLAIN_NAMES}
     return {role: indices[0] for role, indices in by_role.items() if indices}

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from scope_flwr.data.names import fold, some
-from scope_flwr.data.options import Form
+from scope_flwr.data.options import ReadingOptions
 from scope_flwr.data.tables.roles import named_roles
 from scope_flwr.data.text import check_size, read_text
 from scope_flwr.data.walk import IMAGE_SUFFIXES, JSON_SUFFIXES, WORKBOOK_SUFFIXES
@@ -71,7 +71,7 @@ class TextTable:
         return f"It has no header. Its columns are: {some((f'{n} ({c})' for n, c in first), 40)}."
 
 
-def read_tables(path: Path, options: Form) -> list[TextTable]:
+def read_tables(path: Path, options: ReadingOptions) -> list[TextTable]:
     """Read a CSV, text or JSON file as one table, or a workbook as one for each filled sheet."""
     suffix = path.suffix.lower()
     if suffix in WORKBOOK_SUFFIXES:
@@ -117,7 +117,7 @@ def _usual_width(rows: Iterable[Sequence[str]]) -> int:
     return max(widths, key=lambda width: (widths[width], width), default=0)
 
 
-def _header(rows: Sequence[Sequence[str]], options: Form) -> tuple[int, int]:
+def _header(rows: Sequence[Sequence[str]], options: ReadingOptions) -> tuple[int, int]:
     """Find the header, and return how many roles it names and its place among the rows."""
     start = rows[:_TITLE_ROWS]
     roles = [named_roles(row, options) if not _holds_file(row) else {} for row in start]
@@ -134,7 +134,9 @@ def _holds_file(row: Sequence[str]) -> bool:
     return any(cell.strip().lower().endswith(IMAGE_SUFFIXES) for cell in row)
 
 
-def _table(path: Path, rows: list[list[str]], options: Form, first_number: int = 1) -> TextTable:
+def _table(
+    path: Path, rows: list[list[str]], options: ReadingOptions, first_number: int = 1
+) -> TextTable:
     place = _header(rows, options)[1]
     written = rows[place] if rows else []
     has_header = not _holds_file(written)
@@ -152,7 +154,7 @@ def _table(path: Path, rows: list[list[str]], options: Form, first_number: int =
     return table
 
 
-def _workbook(path: Path, options: Form) -> list[TextTable]:
+def _workbook(path: Path, options: ReadingOptions) -> list[TextTable]:
     from python_calamine import CalamineError, CalamineWorkbook
 
     try:

@@ -117,6 +117,8 @@ $("accuracy").oninput = () => ($("accuracy").dataset.edited = "true");
 $("update-form").onsubmit = (event) => {
   event.preventDefault();
   $("update").focus();
-  const accuracy = $("accuracy").value ? $("accuracy").valueAsNumber / 100 : null;
+  // A field that the user has emptied takes the accuracy back, which zero stands for.
+  const unstated = $("accuracy").dataset.edited ? 0 : null;
+  const accuracy = $("accuracy").value ? $("accuracy").valueAsNumber / 100 : unstated;
   change("page/update", { accuracy }, "Teaching and checking the model…");
 };

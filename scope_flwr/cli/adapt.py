@@ -15,7 +15,7 @@ from scope_flwr.errors import ScopeError
 from scope_flwr.imports import load_torch
 
 if TYPE_CHECKING:
-    from scope_flwr.local.site import Entry, LocalSite
+    from scope_flwr.local.site import ImageToLabel, LocalSite
 
 
 def adapt(
@@ -109,6 +109,6 @@ def _show(site: "LocalSite", folder: Path, out: Console) -> None:
         )
 
 
-def _is_untouched(entries: "list[Entry]", purpose: str) -> bool:
+def _is_untouched(entries: "list[ImageToLabel]", purpose: str) -> bool:
     labels = [entry.label for entry in entries if entry.purpose == purpose]
     return bool(labels) and not any(labels)

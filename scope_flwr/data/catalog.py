@@ -193,10 +193,20 @@ class Entry:
 
     def as_sample(self, domain: str, label: int) -> Sample:
         """Return the sample, given its domain's chosen spelling and its class's index."""
-        split = "" if self.split == "full" else self.split
-        place = (self.path, self.row, self.column)
-        rest = (self.present, self.masks, self.unpack, self.parts)
-        return Sample(self.name, domain, label, split, self.group, *place, *rest)
+        return Sample(
+            name=self.name,
+            domain=domain,
+            label=label,
+            split="" if self.split == "full" else self.split,
+            group=self.group,
+            path=self.path,
+            row=self.row,
+            column=self.column,
+            present=self.present,
+            masks=self.masks,
+            unpack=self.unpack,
+            parts=self.parts,
+        )
 
 
 def build_catalog(

@@ -1,7 +1,7 @@
 """DualAdapt's server: it moves its extractor to where the sites' heads agree with its own.
 
 From "Federated Multi-Target Domain Adaptation" (WACV 2022). Its losses are reconstructed:
-docs/dualadapt.md says how.
+docs/companions.md says how.
 """
 
 import numpy as np

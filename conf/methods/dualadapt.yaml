@@ -35,7 +35,7 @@ recipes:
     lr: 0.02
     crop_min_area: 0.7
     color_jitter: 0.4
-  paper:  # for the digits; docs/dualadapt.md has the photographs' settings
+  paper:  # for the digits; docs/companions.md has the photographs' settings
     network: cnn
     comm: 100
     pretrain_epochs: 20

@@ -43,7 +43,7 @@ recipes:
     color_jitter: 0.4
     kl_weight: 0.03
     nce_temp: 0.3
-  paper:  # for the digits; docs/fedpall.md has the photographs' settings
+  paper:  # for the digits; docs/companions.md has the photographs' settings
     network: resnet
     model: resnet50
     pretrained: false

@@ -2,7 +2,7 @@
 
 A block that begins with a comment such as `# idea.py` is a file beside the page's other examples.
 A Python block that begins with an import is a program, and is run. Every command is parsed, and its
-settings are resolved. One that trains with a page's file is run too.
+settings are resolved. One that trains with a page's file is run too. Every link must resolve.
 """
 
 import re
@@ -31,7 +31,7 @@ from tests.tracking.conftest import in_process  # noqa: F401
 
 PAGES = {page.name: page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
 # What the pages leave to the reader.
-READERS_FILES = {"my.yaml": "comm: 2", "classes.yaml": "mug: a mug"}
+READERS_FILES = {"my.yaml": "comm: 2"}
 VARIABLES = {"SLURM_ARRAY_TASK_ID": "1"}
 
 
@@ -77,6 +77,30 @@ def trainings(page):
     code = [name for name, text in files(page).items() if ".py" in name or "extends:" in text]
     words = (words for words in commands(page) if words[:2] == ["scope-flwr", "run"])
     return [command for command in words if any(name in " ".join(command) for name in code)]
+
+
+def prose(path):
+    return re.sub(r"^```.*?^```", "", path.read_text(), flags=re.M | re.S)
+
+
+def links(path):
+    """The relative targets of a page's links and pictures."""
+    targets = re.findall(r"\]\(([^)\s]+)\)", re.sub(r"`[^`]*`", "", prose(path)))
+    return [target for target in targets if "://" not in target]
+
+
+def anchors(path):
+    """The anchors that GitHub gives a page's headings."""
+    headings = re.findall(r"^#+ (.+)", prose(path), re.M)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def broken_links(path):
+    for link in links(path):
+        name, _, anchor = link.partition("#")
+        target = path.parent / name if name else path
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            yield link
 
 
 @pytest.fixture
@@ -170,3 +194,19 @@ def test_every_python_block_is_python():
     for page in PAGES:
         for code in blocks(page, "python"):
             compile(code, page, "exec")
+
+
+def test_every_link_and_anchor_resolves():
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/README.md")]
+    assert [f"{page.name}: {link}" for page in pages for link in broken_links(page)] == []
+
+
+def test_a_missing_page_or_heading_counts_as_broken(tmp_path):
+    page = tmp_path / "a.md"
+    page.write_text("# A site's `key`\n[1](#a-sites-key) [`2`](a.md#gone) ![3](gone.svg)")
+    assert list(broken_links(page)) == ["a.md#gone", "gone.svg"]
+
+
+def test_the_readme_leads_to_every_page():
+    pages = {f"docs/{page.name}" for page in ROOT.glob("docs/*.md")}
+    assert pages <= set(links(ROOT / "README.md"))

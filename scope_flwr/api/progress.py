@@ -1,5 +1,6 @@
 """Show how a run goes, and how it ended."""
 
+import shlex
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,9 +8,9 @@ from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
-from rich.table import Table
 
 from scope_flwr.api.output import console
+from scope_flwr.api.terminal_table import print_table
 from scope_flwr.errors import ScopeError
 from scope_flwr.metrics.scores import NAMES, titled
 from scope_flwr.store.folder import RunFolder
@@ -65,7 +66,7 @@ def watching(folder: RunFolder, rounds: int, out: Console) -> Iterator[Watcher]:
         ScopeError: If the run has not finished when the block ends, with the cause and how to go
             on.
     """
-    advice = f"To go on from its last checkpoint: scope-flwr resume {folder.path}"
+    advice = f"To go on from its last checkpoint: scope-flwr resume {shlex.quote(str(folder.path))}"
     try:
         with Watcher(folder, rounds, out) as watcher:
             yield watcher
@@ -80,31 +81,35 @@ def watching(folder: RunFolder, rounds: int, out: Console) -> Iterator[Watcher]:
 
 def show_result(folder: RunFolder, result: dict[str, Any], out: Console) -> None:
     """Print a finished run's scores as a table. `result` is the content of its result.json."""
-    table = Table("Result", "")
-    table.add_row("Selected round", str(result["selected_round"]))
+    rows: list[tuple[str, str]] = []
+    main: list[int] = []
+
+    def add(name: str, value: str, is_main: bool = False) -> None:
+        main.extend([len(rows)] * is_main)
+        rows.append((name, value))
+
+    add("Selected round", str(result["selected_round"]))
     task = TASKS[result.get("task", "classification")]
     if (value := result["validation"].get(task.validated_by)) is not None:
-        table.add_row(f"Validation {NAMES[task.validated_by]}", f"{value:.1%}")
+        add(f"Validation {NAMES[task.validated_by]}", f"{value:.1%}")
     for score in task.tested_by if result["test_accuracy"] is None else ():
         by_domain = result.get(f"test_{score}_by_domain", {})
         for domain, value in by_domain.items() if len(by_domain) > 1 else ():
-            table.add_row(f"{titled(score)} at {domain}", "–" if value is None else f"{value:.1%}")
+            add(f"{titled(score)} at {domain}", "–" if value is None else f"{value:.1%}")
         if (value := result.get(f"test_{score}")) is not None:
             where = f"on {result['test_domain']}" if result["test_domain"] else "over the sites"
-            table.add_row(f"{titled(score)} {where}", _tested(result, score), style="bold")
+            add(f"{titled(score)} {where}", _tested(result, score), is_main=True)
     if by_domain := result.get("test_accuracy_by_domain"):
         for domain, accuracy in by_domain.items() if len(by_domain) > 1 else ():
-            table.add_row(f"Test accuracy at {domain}", f"{accuracy:.1%}")
-        table.add_row(
-            "Test accuracy, mean over sites", f"{result['test_accuracy']:.1%}", style="bold"
-        )
-        table.add_row("Test accuracy, all images pooled", f"{result['test_pooled_accuracy']:.1%}")
+            add(f"Test accuracy at {domain}", f"{accuracy:.1%}")
+        add("Test accuracy, mean over sites", f"{result['test_accuracy']:.1%}", is_main=True)
+        add("Test accuracy, all images pooled", f"{result['test_pooled_accuracy']:.1%}")
     elif result["test_accuracy"] is not None:
-        table.add_row("Held-out domain", f"{result['test_domain']}, {result['test_images']} images")
-        table.add_row("Held-out accuracy", _tested(result, "accuracy"), style="bold")
-        table.add_row("Held-out balanced accuracy", _tested(result, "balanced_accuracy"))
+        add("Held-out domain", f"{result['test_domain']}, {result['test_images']} images")
+        add("Held-out accuracy", _tested(result, "accuracy"), is_main=True)
+        add("Held-out balanced accuracy", _tested(result, "balanced_accuracy"))
     if (estimate := result.get("new_site_estimate")) and not result["test_domain"]:
-        table.add_row(
+        add(
             "Cautious guide to a new site's balanced accuracy",
             f"{estimate['balanced_accuracy']:.1%}",
         )
@@ -113,9 +118,9 @@ def show_result(folder: RunFolder, result: dict[str, Any], out: Console) -> None
         spent = (
             f"ε = {privacy['epsilon']:.2f}, δ = {privacy['delta']:g}, for each {privacy['unit']}"
         )
-        table.add_row("Privacy spent", spent)
-    table.add_row("Values uploaded per client and round", f"{result['upload_values']:,}")
-    out.print(table)
+        add("Privacy spent", spent)
+    add("Values uploaded per client and round", f"{result['upload_values']:,}")
+    print_table(out, ["Result", ""], rows, words=[1], bold=main)
     out.print(f"Run folder: {folder.path}")
 
 

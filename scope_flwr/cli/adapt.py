@@ -4,11 +4,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich import box
 from rich.console import Console
-from rich.table import Table
 
 from scope_flwr.api.output import console
+from scope_flwr.api.terminal_table import print_table
 from scope_flwr.cli.common import Device, MovedBackbone, OwnCode, SkipBad
 from scope_flwr.data.options import DEFAULT_OPTIONS, paths_and_options
 from scope_flwr.errors import ScopeError
@@ -88,11 +87,8 @@ def _show(site: "LocalSite", folder: Path, out: Console) -> None:
     for block in local_sections.blocks(local, model.task):
         if isinstance(block, page.Text):
             out.print(block.words)
-            continue
-        table = Table(*block.head, box=box.SIMPLE_HEAD)
-        for row in block.rows:
-            table.add_row(*row)
-        out.print(table)
+        else:
+            print_table(out, block.head, block.rows)
     if not (newest := site.versions()[-1]).is_current:
         out.print(
             f"Your labels are kept. `--go-back {newest.number}` returns to the newest version, and "

@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from scope_flwr.api.output import console
+
 
 def cache(
     overrides: Annotated[
@@ -19,9 +21,10 @@ def cache(
 
     settings = load_settings(overrides or [])
     store = Cache(Path(settings.cache_dir), settings.cache_gb)
+    out = console()
     if clear:
-        typer.echo(f"Removed {store.clear() / GB:.3f} GB from {store.folder}.")
+        out.print(f"Removed {store.clear() / GB:.3f} GB from {store.folder}.")
         if held := store.size:
-            typer.echo(f"Kept {held / GB:.3f} GB that running jobs are using.")
+            out.print(f"Kept {held / GB:.3f} GB that running jobs are using.")
     else:
-        typer.echo(f"{store.folder} holds {store.size / GB:.3f} GB of at most {store.max_gb:g} GB.")
+        out.print(f"{store.folder} holds {store.size / GB:.3f} GB of at most {store.max_gb:g} GB.")

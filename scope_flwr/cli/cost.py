@@ -2,9 +2,8 @@
 
 from pathlib import Path
 
-from rich.table import Column, Table
-
 from scope_flwr.api.output import console
+from scope_flwr.api.terminal_table import print_table
 from scope_flwr.cli.common import SettingArguments
 from scope_flwr.config import load_settings, read_arguments
 from scope_flwr.config.extensions import code_named_by
@@ -25,19 +24,12 @@ def cost(arguments: SettingArguments = None) -> None:
 
         uploads = count_uploads(settings, settings.num_classes)
     title = f"One client's upload: {settings.network_name}, {settings.num_classes} classes"
-    table = Table(
-        "Part", Column("Values", justify="right"), Column("MB", justify="right"), "Server needs"
-    )
+    rows = []
 
-    def add(label: str, values: int, last: bool = False) -> None:
+    def add(label: str, values: int) -> None:
         need = uploads.needs.get(label.lower())
-        table.add_row(
-            label,
-            f"{values:,}",
-            f"{values * (8 if settings.secure_aggregation else 4) / 1e6:.2f}",
-            need.value if need else "",
-            end_section=last,
-        )
+        size = values * (8 if settings.secure_aggregation else 4) / 1e6
+        rows.append([label, f"{values:,}", f"{size:.2f}", need.value if need else ""])
 
     parts = dict(uploads.each_round)
     rule = parts.pop("rule", 0)
@@ -46,14 +38,15 @@ def cost(arguments: SettingArguments = None) -> None:
     if rule:
         add("A round, as the paper counts it", sum(parts.values()))
         add("Rule (u, v)", rule)
-    add("Total a round", sum(uploads.each_round.values()), last=True)
+    add("Total a round", sum(uploads.each_round.values()))
+    total = len(rows) - 1
     if uploads.each_image:
-        add("And a round, for each training image", uploads.each_image, last=True)
+        add("And a round, for each training image", uploads.each_image)
     add("Once, at set-up", uploads.setup)
     if uploads.at_end:
         add("Once, at the end", uploads.at_end)
     console().print(title)
-    console().print(table)
+    print_table(console(), ["Part", "Values", "MB", "Server needs"], rows, words=[3], bold=[total])
     if uploads.flops:
         console().print(
             f"Its work in one pass is {uploads.flops / 1e9:.3g} GFLOPs for each image of "

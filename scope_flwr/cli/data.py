@@ -6,11 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
+from scope_flwr.api.output import console
+from scope_flwr.api.terminal_table import print_table
 from scope_flwr.cli.common import SettingArguments
 from scope_flwr.config import read_arguments, resolve
 from scope_flwr.errors import ScopeError
@@ -83,45 +81,33 @@ def data(
 
 
 def _show(catalog: "Catalog") -> None:
-    console = Console(markup=False, highlight=False, emoji=False)
-    counts = catalog.counts()
-    # Classes run down the page. Domains that do not fit across it go into further tables.
-    room = console.width - max(map(len, ["class", *catalog.classes])) - 2
-    pages: list[list[str]] = []
-    for domain in catalog.domains:
-        if not pages or sum(max(len(name), 7) + 3 for name in [*pages[-1], domain]) > room:
-            pages.append([])
-        pages[-1].append(domain)
-    for domains in pages:
-        table = Table(box=box.SIMPLE, show_edge=False, show_footer=True)
-        table.add_column("class", footer="total", overflow="fold")
-        for domain in domains:
-            total = f"{sum(counts[domain].values()):,}"
-            table.add_column(_text(domain), footer=total, justify="right", overflow="fold")
-        for name in catalog.classes:
-            table.add_row(_text(name), *(f"{counts[domain][name]:,}" for domain in domains))
-        console.print(table, "")
+    out, counts = console(), catalog.counts()
+    columns = [counts[domain] for domain in catalog.domains]
+    rows = [[_text(name), *(f"{of[name]:,}" for of in columns)] for name in catalog.classes]
+    total = ["total", *(f"{sum(of.values()):,}" for of in columns)]
+    if columns:
+        print_table(out, ["class", *map(_text, catalog.domains)], [*rows, total], bold=[len(rows)])
     for text in catalog.notes:
-        console.print(_text(text), soft_wrap=True)
+        out.print(_text(text))
     for domain, splits in catalog.splits().items():
         if splits.keys() - {"none"}:
             listed = ", ".join(f"{name} {count:,}" for name, count in splits.items())
-            console.print(_text(f"Splits of {domain}: {listed}."), soft_wrap=True)
-    console.print(
+            out.print(_text(f"Splits of {domain}: {listed}."))
+    out.print(
         f"{'Scans' if catalog.has_scans else 'Images'}: {len(catalog.samples):,}. "
         f"Domains: {len(catalog.domains)}. "
         f"Classes: {len(catalog.classes)}. Groups: {_groups(catalog) or 'none'}. "
         f"Problems: {len(catalog.problems) or 'none'}."
     )
     for problem in catalog.problems:
-        level = (f"{problem.level}: ", "red" if problem.level == "error" else "yellow")
-        console.print(Text.assemble(level, _text(problem.message)), soft_wrap=True)
+        colour = "red" if problem.level == "error" else "yellow"
+        out.print(f"{problem.level}: {_text(problem.message)}", style=colour)
 
 
 def _groups(catalog: "Catalog") -> int:
     return len({(sample.domain, sample.group) for sample in catalog.samples if sample.group})
 
 
-def _text(name: str) -> Text:
+def _text(name: str) -> str:
     """Show a name as it is, even one from a disk with another encoding."""
-    return Text(name.encode(errors="replace").decode())
+    return name.encode(errors="replace").decode()

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.table import Table
 
 from scope_flwr import wire
 from scope_flwr.api.deployments import evaluate_deployed, run_deployed
 from scope_flwr.api.output import console, warn
 from scope_flwr.api.progress import show_result
+from scope_flwr.api.terminal_table import print_table
 from scope_flwr.cli import membership
 from scope_flwr.cli.common import Positive, Sensitivity, SettingArguments
 from scope_flwr.cli.membership import Coordinator
@@ -132,10 +132,9 @@ def status(folder: Coordinator) -> None:
     """Show each site: whether it is connected, its stage, its progress and the time left."""
     bundle = Bundle.open(folder, "coordinator")
     warn(expiry_warnings(bundle))
-    table = Table("Site", "Connection", "Stage", "Progress", "Time")
-    for site, site_status in ask_statuses(daemons.operator_port(bundle)).items():
-        table.add_row(site, *site_status.cells())
-    console().print(table)
+    statuses = ask_statuses(daemons.operator_port(bundle))
+    rows = [[site, *site_status.cells()] for site, site_status in statuses.items()]
+    print_table(console(), ["Site", "Connection", "Stage", "Progress", "Time"], rows, words=[1, 2])
 
 
 @app.command()
@@ -155,18 +154,17 @@ def audit(folder: Site, state: State = None) -> None:
             warn([f"Line {number} of {AUDIT_NAME} cannot be read."])
         else:
             runs[entry.get("run", "")].append(entry)
-    table = Table("Began", "Run", "Method", "Replies", "Refusals", "MB in clear", "MB masked", "ε")
+    rows = []
     for name, entries in runs.items():
         arrays = [pair for entry in entries for pair in entry.get("arrays", {}).items()]
         masked = sum(record["bytes"] for key, record in arrays if key.startswith("masked/"))
         sizes = (sum(record["bytes"] for _, record in arrays) - masked, masked)
         refusals, spent = sum("refusal" in entry for entry in entries), ledger.spent(name)
-        table.add_row(
-            *(entries[0]["time"][:16].replace("T", " "), name[:8], entries[0].get("method", "")),
-            *(str(len(entries) - refusals), str(refusals), *(f"{n / 1e6:.1f}" for n in sizes)),
-            f"{spent:.2f}" if spent else "none",
-        )
-    (out := console()).print(table)
+        began, method = entries[0]["time"][:16].replace("T", " "), entries[0].get("method", "")
+        counts = [str(len(entries) - refusals), str(refusals), *(f"{n / 1e6:.1f}" for n in sizes)]
+        rows.append([began, name[:8], method, *counts, f"{spent:.2f}" if spent else "none"])
+    head = ["Began", "Run", "Method", "Replies", "Refusals", "MB in clear", "MB masked", "ε"]
+    print_table(out := console(), head, rows, words=[1, 2])
     plain = 0
     for name, entries in runs.items():
         out.print("\n  ".join([f"Run {name[:8] or 'unknown'}:", *what_left(entries)]))

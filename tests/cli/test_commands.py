@@ -1,6 +1,7 @@
 import csv
 import io
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -23,8 +24,8 @@ def invoke(*words):
 
 
 def counted(output):
-    rows = [line.split("│") for line in output.splitlines() if "│" in line]
-    return {row[1].strip(): int(row[2].replace(",", "")) for row in rows}
+    rows = re.findall(r"^(\S.*?)  +([\d,]+)  ", output, re.MULTILINE)
+    return {name: int(values.replace(",", "")) for name, values in rows}
 
 
 def test_cost_gives_the_papers_figure_with_no_weights(tmp_path):

@@ -12,6 +12,7 @@ from scope_flwr.data.splits import POOL
 from scope_flwr.experiments.extras import lacking
 from scope_flwr.experiments.jobs import Job
 from scope_flwr.experiments.results import accuracy, kept_round_0, unadapted, validation
+from scope_flwr.experiments.row_names import LAST_ROUND
 from scope_flwr.experiments.study import Study
 from scope_flwr.metrics.scores import NAMES
 
@@ -47,7 +48,7 @@ def summarise(study: Study, jobs: list[Job]) -> dict[str, Any]:
     if selection == "validation" and len(last) == len(study.rows):
         selection, rule = "last", _RULES["last"]
     elif selection == "validation" and last:
-        rule += f" These count with their last round: {'; '.join(last)}."
+        rule += f" {LAST_ROUND}{'; '.join(last)}."
     rule += _CHOSEN.get(study.choose_by, "")
     dataset = Path(study.rows[0].settings.dataset).name
     seeds = ", ".join(map(str, study.seeds))

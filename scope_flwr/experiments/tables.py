@@ -3,24 +3,14 @@
 import csv
 import io
 import re
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from scope_flwr.experiments import marks
+from scope_flwr.experiments import latex, marks
+from scope_flwr.experiments.row_names import with_readable_names
 from scope_flwr.files import spreadsheet_text, write_atomically, write_json
 
-_LATEX = {c: f"\\{c}" for c in "&%$#_{}"} | {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "[": "{[}",
-    "*": "{*}",
-    "±": r"$\pm$",
-    marks.IN_EVERY_RUN: r"$^\dagger$",
-    marks.IN_SOME_RUNS: r"$^\ddagger$",
-}
 _UNADAPTED = "The same models without adapting to the held-out images, as with --no-adapt."
 
 
@@ -99,19 +89,38 @@ def markdown(summary: dict[str, Any]) -> str:
 
 
 def _latex(summary: dict[str, Any]) -> str:
-    def escaped(text: str) -> str:
-        return "".join(_LATEX.get(character, character) for character in text)
+    tables = []
+    for part in parts(with_readable_names(summary)):
+        best = _best_places(part)
+        bold = "The best of each column is in bold"
+        if not all(row["complete"] for row in part["rows"]):
+            bold += ", among the cells that have all their runs"
+        caption = " ".join([part["caption"], *[f"{bold}."] * bool(best), *marks.notes(part)])
+        tables.append(latex.table(cells(part), caption, best))
+    return "\n".join([latex.PREAMBLE, *tables])
 
-    lines = [r"% Needs \usepackage{booktabs}."]
-    for part in parts(summary):
-        table = cells(part)
-        header, *rows = (" & ".join(map(escaped, row)) + r" \\" for row in table)
-        columns = "l" + "r" * (len(table[0]) - 1)
-        caption = escaped(" ".join([part["caption"], *marks.notes(part)])).replace("--", "-{}-")
-        lines += [r"\begin{table}", r"\centering", rf"\caption{{{caption}}}"]
-        lines += [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule", *rows]
-        lines += [r"\bottomrule", r"\end{tabular}", r"\end{table}", ""]
-    return "\n".join(lines)
+
+def _best_places(summary: dict[str, Any]) -> set[tuple[int, int]]:
+    """The (row, column) in `cells` of each column's highest scores, if it has two to compare.
+
+    Scores that are printed alike tie. A cell that lacks runs takes no part, since the missing ones
+    may be those that went badly.
+    """
+    columns: dict[int, dict[int, float]] = defaultdict(dict)
+    for number, row in enumerate(summary["rows"], 1):
+        of_row = [row["cells"][domain] for domain in summary["domains"]]
+        scores = [cell["accuracy"] if cell["runs"] == cell["expected"] else None for cell in of_row]
+        if row["complete"] and len(of_row) > 1:
+            scores += [row["mean_accuracy"], row["worst_accuracy"]]
+        for column, score in enumerate(scores, 1):
+            if score is not None:
+                columns[column][number] = round(100 * score, 1)
+    return {
+        (number, column)
+        for column, by_row in columns.items()
+        for number, score in by_row.items()
+        if len(by_row) > 1 and score == max(by_row.values())
+    }
 
 
 def _csv(summary: dict[str, Any]) -> str:

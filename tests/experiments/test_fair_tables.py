@@ -11,7 +11,7 @@ from rich.console import Console
 from scope_flwr.api.studies import StudyTable
 from scope_flwr.api.study_output import print_tables
 from scope_flwr.experiments.extras import lacking
-from scope_flwr.experiments.marks import lack_in_words
+from scope_flwr.experiments.marks import lack_in_words, notes
 from scope_flwr.experiments.study import expand_study
 from scope_flwr.experiments.summary import paired_difference, summarise
 from scope_flwr.experiments.tables import cells, parts, write_tables
@@ -118,7 +118,8 @@ def test_every_kind_of_table_has_them(marked):
     texts += [latex.replace(r"$^\dagger$", "†").replace(r"$^\ddagger$", "‡")]
     why = "site centring, which was turned off by site_centring=false"
     for text in texts:
-        for words in (f"(a) Lacks {why}.", "=false (a)", "10.0†", "† Round 0", "‡ Round 0", "42.5"):
+        assert "site_centring=false (a)" in text or "site centring off (a)" in text
+        for words in (f"(a) Lacks {why}.", "10.0†", "† Round 0", "‡ Round 0", "42.5"):
             assert words in text
     first, second = csv.DictReader((folder / "table.csv").read_text().splitlines())
     assert (first["lacks"], second["lacks"]) == ("", why)
@@ -162,7 +163,8 @@ def test_no_number_breaks_across_lines(marked, width):
     out = Console(file=io.StringIO(), width=width, soft_wrap=True, markup=False)
     print_tables(out, summary)
     text = out.file.getvalue()
-    assert max(map(len, text.splitlines())) <= width
+    prose = [*(part["caption"] for part in parts(summary)), *notes(summary)]
+    assert max(len(line) for line in text.splitlines() if line not in prose) <= width
     shown = [part.strip() for part in re.split(r"\s{2,}|\n", text)]
     wanted = [cell for part in parts(summary) for row in cells(part)[1:] for cell in row[1:]]
     assert all(shown.count(cell) == wanted.count(cell) for cell in wanted)

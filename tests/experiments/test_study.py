@@ -120,7 +120,7 @@ def test_the_table_by_hand(tiny, tmp_path):
     ]
     summary["rows"][0]["label"] = "=a_b|50%"
     write_tables(tmp_path, summary)
-    assert r"=a\_b|50\% & 85.0 $\pm$ 5.0" in (tmp_path / "table.tex").read_text()
+    assert r"=a\_b\textbar{}50\% & 85.0 $\pm$ 5.0" in (tmp_path / "table.tex").read_text()
     assert r"| =a_b\|50% | 85.0 ± 5.0 |" in (tmp_path / "table.md").read_text()
     row = next(csv.DictReader((tmp_path / "table.csv").read_text().splitlines()))
     assert row["row"] == "'=a_b|50%" and float(row["mean_accuracy"]) == pytest.approx(0.725)

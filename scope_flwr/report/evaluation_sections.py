@@ -29,7 +29,7 @@ def headlines(evaluation: Evaluation) -> list[Headline]:
         alone = evaluation.scores(unadapted).figures()
         for key in shown:
             notes[key].append(f"{_cells(key, alone[key])[0]} without adapting")
-    return [Headline(titled(key), texts[key][0], "; ".join(notes[key])) for key in shown]
+    return [Headline(titled(key), texts[key][0], "\n".join(notes[key])) for key in shown]
 
 
 def sections(evaluation: Evaluation) -> list[Section]:
@@ -45,13 +45,25 @@ def sections(evaluation: Evaluation) -> list[Section]:
     by_site: list[Block] = [sites_table(evaluation)] if evaluation.sites else []
     first = [Section("Evaluation", blocks), Section("Site by site", by_site)]
     if is_plain:
-        return [*first, classes_section(scores), calibration_section(scores)]
+        title = _images(evaluation)
+        return [*first, classes_section(scores, *title), calibration_section(scores, *title)]
     tables = [classes_table(evaluation, evaluation.overall)]
     tables += [
         replace(classes_table(evaluation, scored), folded=f"At {site}")
         for site, scored in evaluation.sites.items()
     ]
     return [*first, Section("Classes", tables)]
+
+
+def _images(evaluation: Evaluation) -> list[str]:
+    """The lines of a figure's title, which say what was scored."""
+    if not evaluation.sites:
+        return [f"The {counted(evaluation.overall.by_image.size, 'labelled image')} evaluated"]
+    kinds = dict.fromkeys(part.on for part in evaluation.sites.values())
+    return [
+        "The sites pooled, each scored on",
+        *(f"or {on}" if n else on for n, on in enumerate(kinds)),
+    ]
 
 
 def classes_table(evaluation: Evaluation, part: Scored) -> Table:

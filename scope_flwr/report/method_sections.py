@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
+from scope_flwr.experiments.row_names import method_title
 from scope_flwr.privacy import lineage
 from scope_flwr.report import figures
 from scope_flwr.report.experts import matchings, reorderings
@@ -15,21 +16,21 @@ MOST_PERMUTATIONS = 200
 _PLACES = ("output_dir", "cache_dir", "data_dir")
 
 
-def method_section(run: StoredRun, lead: Sequence[Block] = ()) -> Section:
-    """The figures on experts, ELMA, DRIFT and L-TTA, after the blocks in `lead`."""
+def method_section(run: StoredRun) -> Section:
+    """The figures on experts, ELMA, DRIFT and L-TTA."""
     title = "Experts, ELMA, DRIFT and L-TTA"
     if not run.has_experts:
         return Section(title, [])
     if not run.rounds:
-        return Section(title, [*lead, Text("This run has no round of training.")])
+        return Section(title, [Text("This run has no round of training.")])
     if run.result.get("privacy"):
-        return Section(title, [*lead, Text("The sites kept all that these figures would show.")])
+        return Section(title, [Text("The sites kept all that these figures would show.")])
     many = len(run.shown_round.get("sites", {})) > MOST_SITES
 
     def limit(which: str) -> str:
         return f" Only the {MOST_SITES} sites with {which} are drawn." if many else ""
 
-    blocks = [*lead, Heading("Expert use")]
+    blocks: list[Block] = [Heading("Expert use")]
     blocks += chart(
         "expert-use",
         figures.expert_use(run),
@@ -74,16 +75,16 @@ def method_section(run: StoredRun, lead: Sequence[Block] = ()) -> Section:
     return Section(title, blocks)
 
 
-def traffic_section(run: StoredRun, lead: Sequence[Block] = ()) -> Section:
-    """The figure and the table of what a site uploads, after the blocks in `lead`."""
+def traffic_section(run: StoredRun) -> Section:
+    """The figure and the table of what a site uploads."""
     reading = (
         "The numbers that one site uploads; round 0, if there, is the set-up. No image is among "
         "them. Downloads are not counted."
     )
     blocks = chart("traffic", figures.traffic(run), reading)
     if uploads_by_round(run):
-        blocks.append(traffic_table({run.method: run}))
-    return Section("Traffic", [*lead, *blocks] if blocks else [])
+        blocks.append(traffic_table({method_title(run.method): run}))
+    return Section("Traffic", blocks)
 
 
 def traffic_table(runs: dict[str, StoredRun]) -> Table:

@@ -1,6 +1,8 @@
 """What a report is made of, and how it becomes HTML."""
 
-from collections.abc import Sequence
+import html
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib import resources
 from typing import ClassVar, NamedTuple
@@ -59,7 +61,16 @@ class Heading:
     words: str
 
 
-Block = Chart | Table | Pairs | Text | Heading
+@dataclass(frozen=True)
+class Folded:
+    """Blocks that open on a click at the `title`."""
+
+    kind: ClassVar = "folded"
+    title: str
+    blocks: Sequence["Block"]
+
+
+Block = Chart | Table | Pairs | Text | Heading | Folded
 
 
 class Section(NamedTuple):
@@ -89,7 +100,15 @@ class Page:
     @property
     def charts(self) -> list[Chart]:
         """The figures of all the sections, in their order."""
-        return [b for section in self.sections for b in section.blocks if isinstance(b, Chart)]
+        return [drawn for section in self.sections for drawn in _charts(section.blocks)]
+
+
+def _charts(blocks: Sequence[Block]) -> Iterator[Chart]:
+    for block in blocks:
+        if isinstance(block, Folded):
+            yield from _charts(block.blocks)
+        elif isinstance(block, Chart):
+            yield block
 
 
 def chart(name: str, figure: Figure | None, reading: str, otherwise: str = "") -> list[Block]:
@@ -99,12 +118,17 @@ def chart(name: str, figure: Figure | None, reading: str, otherwise: str = "") -
     return [Chart(name, figure, reading)]
 
 
+def _with_commands(words: str) -> str:
+    """Escape a paragraph, and set our commands as code. Other backticks may be part of a name."""
+    return re.sub(r"`((?:scope-flwr |predict)[^`]*)`", r"<code>\1</code>", html.escape(words))
+
+
 def render(page: Page) -> str:
     """The page as one HTML file that loads nothing else."""
     source = resources.files("scope_flwr.report").joinpath("report.html").read_text("utf-8")
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters["svg"] = as_svg
+    environment.filters |= {"svg": as_svg, "commands": _with_commands}
     sections = [section for section in page.sections if section.blocks]
     return environment.from_string(source).render(page=page, sections=sections)

@@ -41,30 +41,28 @@ def cautions(predictions: Scores) -> list[Block]:
     return [Text(words, alert=True) for words in sentences]
 
 
-def classes_section(predictions: Scores, lead: Sequence[Block] = ()) -> Section:
-    """Each class's accuracy and the confusion matrix, after the blocks in `lead`."""
-    blocks = list(lead)
-    if len(predictions.classes) == 2:
-        blocks += _two_classes(predictions)
+def classes_section(predictions: Scores, *title: str) -> Section:
+    """Each class's accuracy and the confusion matrix. The `title` says on which images."""
+    blocks = _two_classes(predictions, title) if len(predictions.classes) == 2 else []
     cut = len(predictions.classes) > MOST_CLASSES
     limit = f" Only the {MOST_CLASSES} weakest classes are drawn." if cut else ""
     blocks += chart(
         "class-accuracy",
-        figures.class_accuracy(predictions),
-        "The share of each class's test images that the model gets right, weakest first. "
+        figures.class_accuracy(predictions, *title),
+        "The share of each class's images that the model gets right, weakest first. "
         f"A long line means too few images to be sure.{limit}",
     )
     blocks += chart(
         "confusion",
-        figures.confusion(predictions),
+        figures.confusion(predictions, *title),
         "Each row shows where the images of one class went. A dark cell off the diagonal is a "
         f"habitual mistake, and a dark column is a class that the model falls back on.{limit}",
     )
     return Section("Classes", [*blocks, _class_table(predictions)])
 
 
-def calibration_section(predictions: Scores, lead: Sequence[Block] = ()) -> Section:
-    """The reliability diagram, after the blocks in `lead`."""
+def calibration_section(predictions: Scores, *title: str) -> Section:
+    """The reliability diagram. The `title` says on which images."""
     reading = (
         "Points below the diagonal mean that the model is more confident than it is right; above "
         "it, less. Vertical lines are 95% intervals. The expected calibration error (ECE) is the "
@@ -72,8 +70,8 @@ def calibration_section(predictions: Scores, lead: Sequence[Block] = ()) -> Sect
         f"{percent(predictions.mean_confidence)} and the accuracy "
         f"{percent(predictions.accuracy.value)}."
     )
-    drawn = chart("calibration", figures.calibration(predictions), reading)
-    return Section("Calibration", [*lead, *drawn])
+    drawn = chart("calibration", figures.calibration(predictions, *title), reading)
+    return Section("Calibration", drawn)
 
 
 def features_section(runs: Sequence[StoredRun], lead: Sequence[Block] = ()) -> Section:
@@ -100,7 +98,7 @@ def share_cells(share: Share) -> list[str]:
     return [percent(share.value), interval, f"{share.total:,}"]
 
 
-def _two_classes(predictions: Scores) -> list[Block]:
+def _two_classes(predictions: Scores, title: Sequence[str]) -> list[Block]:
     order = (1 - predictions.positive, predictions.positive)
     negative, positive = (predictions.classes[index] for index in order)
     specificity, sensitivity = (predictions.recalls[index] for index in order)
@@ -122,7 +120,7 @@ def _two_classes(predictions: Scores) -> list[Block]:
         "Sensitivity against false alarms at every threshold: the nearer the top left corner, the "
         "better. A dot far from the curve's bend means that another threshold would serve better."
     )
-    return [table, *chart("roc", figures.roc(predictions), reading)]
+    return [table, *chart("roc", figures.roc(predictions, *title), reading)]
 
 
 def _class_table(predictions: Scores) -> Table:

@@ -29,6 +29,7 @@ class StoredRun:
     result: dict[str, Any]  # empty unless the run finished
     events: list[dict[str, Any]]
     error: str | None
+    row: str = ""  # the name of its row, if it was read as part of a study
 
     def fact(self, key: str) -> Any:
         """The value of `key` in the result, or else in the settings."""
@@ -44,6 +45,18 @@ class StoredRun:
     def at_home(self) -> bool:
         """Whether the sites were scored on their own test images, and no domain was held out."""
         return self.fact("protocol") in ("per_site", "unlabelled")
+
+    @property
+    def test_images(self) -> str:
+        """Which images its test scores are of, in words that can be a figure's title."""
+        if self.at_home:
+            return "The sites' own test images"
+        return f"Held-out domain: {self.fact('test_domain')}"
+
+    @property
+    def validation_images(self) -> str:
+        """Which images chose its round, in words."""
+        return "validation at the sites" if self.at_home else "source validation"
 
     @property
     def has_experts(self) -> bool:

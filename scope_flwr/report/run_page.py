@@ -1,5 +1,6 @@
 """The report of one run."""
 
+from scope_flwr.experiments.row_names import method_title
 from scope_flwr.metrics.predictions import Predictions, Share
 from scope_flwr.metrics.scores import NAMES, titled
 from scope_flwr.report import evaluation_sections, figures
@@ -52,7 +53,10 @@ def run_page(run: StoredRun) -> Page:
         _rounds_section(run),
     ]
     if predictions:
-        sections += [classes_section(predictions), calibration_section(predictions)]
+        sections += [
+            classes_section(predictions, run.test_images),
+            calibration_section(predictions, run.test_images),
+        ]
     sections += [
         features_section([run]),
         method_section(run),
@@ -66,7 +70,7 @@ def run_page(run: StoredRun) -> Page:
         return Page(
             run.folder.path.absolute().name, f"{run.method} · {_subtitle(run)}", first, sections
         )
-    title = f"Run of {run.method}"
+    title = f"Run of {method_title(run.method)}"
     if dataset := run.settings.get("dataset"):
         title += f" on {dataset_name(dataset)}"
     return Page(title, _subtitle(run), first, sections)
@@ -96,14 +100,17 @@ def _headlines(run: StoredRun, predictions: Predictions | None) -> list[Headline
         accuracy, balanced = predictions.accuracy, predictions.balanced_accuracy
         interval = f"95% interval {span(accuracy.interval)}"
         name = "Test accuracy, sites pooled" if run.at_home else "Held-out accuracy"
+        where = "Test" if run.at_home else "Held-out"
         notes = {"accuracy": interval, "balanced_accuracy": "every class counts alike"}
         for score in notes:
             if (alone := run.result.get(f"test_{score}_unadapted")) is not None:
-                notes[score] += f"; {percent(alone)} without adapting"
+                notes[score] += f"\n{percent(alone)} without adapting"
         headlines += [
             Headline(name, percent(accuracy.value), notes["accuracy"]),
-            Headline("Balanced accuracy", percent(balanced), notes["balanced_accuracy"]),
-            Headline("Calibration error", percent(predictions.ece), "ECE; lower is better"),
+            Headline(f"{where} balanced accuracy", percent(balanced), notes["balanced_accuracy"]),
+            Headline(
+                f"{where} calibration error", percent(predictions.ece), "ECE; lower is better"
+            ),
         ]
     if (validation := _validation(run)).total:
         chosen = f"round {run.result['selected_round']}, the selected one"

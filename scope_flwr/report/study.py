@@ -1,8 +1,9 @@
 """Read a study folder, and choose the runs that stand for it."""
 
 import os
+from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from scope_flwr.config.extensions import code_named_by
 from scope_flwr.errors import ScopeError
 from scope_flwr.experiments.extras import lacking
 from scope_flwr.experiments.results import kept_round_0
+from scope_flwr.experiments.row_names import with_readable_names
 from scope_flwr.files import check_version, read_mapping
 from scope_flwr.metrics.scores import NAMES
 from scope_flwr.migrations import as_stored
@@ -77,23 +79,15 @@ class StoredStudy:
         return [run for row in self.rows for run in row.runs.values()]
 
     @property
-    def featured(self) -> StoredRow | None:
-        """The row shown in detail. Its place decides, never its score."""
-        return next(iter(self._rows_of("scope") or [row for row in self.rows if row.runs]), None)
+    def shared_run(self) -> tuple[str, int] | None:
+        """The first fold and seed among those that most rows finished. No score has a say."""
+        counts = Counter(key for row in self.rows for key in row.runs)
+        return max(counts, key=counts.__getitem__, default=None)
 
     def side_by_side(self) -> list[StoredRun]:
-        """FedAvg and the featured row on one fold and seed, or else a featured run alone."""
-        featured = self.featured
-        if featured is None:
-            return []
-        for baseline in self._rows_of("fedavg"):
-            for key, run in featured.runs.items():
-                if key in baseline.runs and run.method != "fedavg":
-                    return [baseline.runs[key], run]
-        return list(featured.runs.values())[:1]
-
-    def _rows_of(self, method: str) -> list[StoredRow]:
-        return [row for row in self.rows if any(r.method == method for r in row.runs.values())]
+        """Each row's run on one and the same fold and seed, if the row finished that run."""
+        key = self.shared_run
+        return [row.runs[key] for row in self.rows if key is not None and key in row.runs]
 
 
 def read_study(path: str | os.PathLike[str]) -> StoredStudy:
@@ -104,6 +98,7 @@ def read_study(path: str | os.PathLike[str]) -> StoredStudy:
     for key in ("rows", "domains", "seeds", "selection", "caption", "dataset"):
         if key not in summary:
             raise ScopeError(f"{file} is not the summary of a study: it has no '{key}'.")
+    summary = with_readable_names(summary)
     rows = [_read_row(Path(path), row) for row in summary["rows"]]
     if not all("lacks" in row.summary for row in rows):
         _add_marks(summary, rows)
@@ -133,14 +128,15 @@ def _add_marks(summary: dict[str, Any], rows: list[StoredRow]) -> None:
 
 
 def _read_row(folder: Path, summary: dict[str, Any]) -> StoredRow:
-    runs, absent = {}, []
+    label, runs, absent = without_paths(summary["label"]), {}, []
     for entry in summary["runs"]:
         entry = entry | {"test_domain": entry["test_domain"] or ALL_SITES}
         if entry["status"] != "finished":
             absent.append(entry)
             continue
         try:
-            runs[entry["test_domain"], entry["seed"]] = read_run(folder / entry["folder"])
+            run = replace(read_run(folder / entry["folder"]), row=label)
+            runs[entry["test_domain"], entry["seed"]] = run
         except ScopeError as error:
             absent.append(entry | {"status": "unreadable", "error": str(error)})
-    return StoredRow(without_paths(summary["label"]), summary, runs, absent)
+    return StoredRow(label, summary, runs, absent)

@@ -36,6 +36,13 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def shortened(name: str, longest: int) -> str:
+    """A long name without its middle. Names often differ only at the end, so that stays."""
+    if len(name) <= longest:
+        return name
+    return f"{name[: longest // 2]}…{name[-(longest // 2 - 1) :]}"
+
+
 def without_paths(text: str) -> str:
     """A report is handed on, so of a path it keeps only the last name."""
     return _FOLDERS.sub("…/", text)

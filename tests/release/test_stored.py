@@ -147,7 +147,7 @@ def test_the_python_of_the_report_page():
     assert figures.accuracy_by_domain(study).axes and figures.study_rounds(study).axes
     for name in ("expert_use", "drift_distance", "blend_weights", "traffic"):
         assert getattr(figures, name)(run).axes
-    assert re.search("method=frozen", write_report("study", output="study.html")[0].read_text())
+    assert re.search("<td>Frozen", write_report("study", output="study.html")[0].read_text())
 
 
 def test_a_studys_run_trains_on_by_itself():

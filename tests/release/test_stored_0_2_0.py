@@ -140,7 +140,7 @@ def test_an_evaluation_opens_and_comes_out_the_same_again(expected, name):
 def test_a_study_has_its_report():
     page = write_report("study")[0].read_text()
     assert read_study("study").side_by_side()
-    assert all(f"method={name}" in page for name in ("scope", "fedavg", "frozen"))
+    assert all(f"<td>{name}" in page for name in ("SCOPE", "FedAvg", "Frozen"))
 
 
 @pytest.mark.parametrize(("centring", "found"), [(True, ["scope"]), (False, ["fedavg", "frozen"])])

@@ -25,7 +25,7 @@ def undrawn(monkeypatch):
     Rendering takes most of a report's time, and tests/report/test_run_report.py covers it.
     """
     monkeypatch.setattr("scope_flwr.report.write.as_pdf", lambda figure: b"")
-    monkeypatch.setattr("scope_flwr.report.page.as_svg", lambda figure: "")
+    monkeypatch.setattr("scope_flwr.report.page.as_svg", lambda figure, name: "")
 
 
 def make_run(

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 from scope_flwr.cli.report import report
 from scope_flwr.errors import ScopeError
 from scope_flwr.report import figures, read_run, save_figure, write_report
-from scope_flwr.report.page import Table, Text
+from scope_flwr.report.page import Page, Section, Table, Text, render
 from scope_flwr.report.write import build_page
 from tests.report.helpers import make_run
 
@@ -70,6 +70,11 @@ def test_names_stay_text(written):
     drawing = re.search(r'<figure id="tsne">.*?</svg>', text, re.DOTALL)[0]
     drawn = {html.unescape(own) for own in re.findall(r">([^<]*)</text>", drawing)}
     assert {*CLASSES, *SITES, "east (held out)"} <= drawn
+
+
+def test_only_our_commands_are_set_as_code():
+    text = render(Page("", "", [], [Section("A", [Text("`scope-flwr x <b>` and `<i>`")])]))
+    assert "<p><code>scope-flwr x &lt;b&gt;</code> and `&lt;i&gt;`</p>" in text
 
 
 def test_curves_and_weights_are_the_recorded_ones(written, tmp_path):

@@ -14,7 +14,6 @@ from scope_flwr.report.run import StoredRun
 from scope_flwr.report.study import StoredStudy
 
 MOST_DOMAINS = 12
-VALIDATION = "source validation"
 HELD_OUT = "held-out domain (not used for selection)"
 
 
@@ -25,11 +24,11 @@ def accuracy_by_round(run: StoredRun) -> Figure | None:
     numbers = list(validation | held_out)
     if not run.rounds or not numbers:
         return None
-    figure = style.canvas(3.3)
+    figure = style.canvas(3.5)
     axes = figure.subplots()
     entries: list[tuple[Artist, str]] = []
     if validation:
-        entries.append((_line(axes, validation, style.BLUE, "o-"), VALIDATION))
+        entries.append((_line(axes, validation, style.BLUE, "o-"), run.validation_images))
     if held_out:
         entries.append((_line(axes, held_out, style.ORANGE, "s--"), HELD_OUT))
     if (selected := run.result.get("selected_round")) is not None:
@@ -37,8 +36,10 @@ def accuracy_by_round(run: StoredRun) -> Figure | None:
         entries.append((mark, f"selected: round {selected}"))
         numbers.append(selected)
     style.round_axis(axes, numbers)
+    axes.set_ylim(_up_to_100(axes.get_ylim()))
     axes.set_ylabel(f"{titled(run.validated_by)} (%)")
-    style.legend(figure, entries, loc="outside upper center", ncols=3)
+    axes.set_title(_curves_title(run, bool(held_out), " "))
+    style.legend(figure, entries, loc="outside lower center", ncols=3)
     return figure
 
 
@@ -47,10 +48,12 @@ def study_rounds(study: StoredStudy) -> Figure | None:
     """A panel for each held-out domain, and in it each row's mean over seeds."""
     if not any(run.rounds and _has_curve(run) for run in study.runs):
         return None
-    domains = [name for name in study.folds if any(row.of_domain(name) for row in study.rows)]
-    domains, rows = domains[:MOST_DOMAINS], study.rows[: len(style.COLOURS)]
+    rows = study.rows[: len(style.COLOURS)]
+    domains = [name for name in study.folds if any(row.of_domain(name) for row in rows)]
+    if not (domains := domains[:MOST_DOMAINS]):
+        return None
     columns = 2 if len(domains) <= 4 else 3
-    figure = style.canvas(2.3 * -(-len(domains) // columns) + 0.7 + 0.1 * len(rows))
+    figure = style.canvas(2.5 * -(-len(domains) // columns) + 0.7 + 0.1 * len(rows))
     numbers = [event["round"] for run in study.runs for event in run.events]
     for axes, domain in zip(style.panels(figure, len(domains), columns), domains, strict=True):
         for row, colour in zip(rows, style.COLOURS, strict=False):
@@ -62,13 +65,16 @@ def study_rounds(study: StoredStudy) -> Figure | None:
             rings = {number: value for number, value in validation.items() if number in selected}
             _line(axes, rings, colour, "o").set(markersize=9, markerfacecolor="none")
         style.round_axis(axes, numbers)
-        title = domain if study.at_home else f"{style.literal(domain, 22)} held out"
-        axes.set(title=title, ylabel=f"{titled(study.runs[0].validated_by)} (%)")
+        axes.set_ylim(_up_to_100(axes.get_ylim()))
+        of_fold = [run for row in rows for run in row.of_domain(domain)]
+        tested = any(run.curve("test_curve") for run in of_fold)
+        axes.set_title(_curves_title(of_fold[0], tested, "\n"))
+        axes.set_ylabel(f"{titled(study.runs[0].validated_by)} (%)")
     entries = [
         (Line2D([], [], color=colour, linewidth=4), style.literal(row.label, 50))
         for row, colour in zip(rows, style.COLOURS, strict=False)
     ]
-    entries.append((Line2D([], [], color=style.INK, marker="."), VALIDATION))
+    entries.append((Line2D([], [], color=style.INK, marker="."), study.runs[0].validation_images))
     if any(run.curve("test_curve") for run in study.runs):
         # Under the oracle rule the table is chosen on this very curve.
         oracle = study.summary["selection"] == "oracle"
@@ -87,7 +93,7 @@ def accuracy_by_domain(study: StoredStudy) -> Figure | None:
     cells = [[row.summary["cells"][name] for name in domains] for row in rows]
     if all(cell["accuracy"] is None for of_row in cells for cell in of_row):
         return None
-    figure = style.canvas(1.1 + len(domains) * max(0.35, 0.13 * len(rows)) + 0.1 * len(rows))
+    figure = style.canvas(1.3 + len(domains) * max(0.35, 0.13 * len(rows)) + 0.1 * len(rows))
     axes = figure.subplots()
     entries = []
     for index, (row, of_row) in enumerate(zip(rows, cells, strict=True)):
@@ -104,9 +110,28 @@ def accuracy_by_domain(study: StoredStudy) -> Figure | None:
     oracle = ", oracle selection" if study.summary["selection"] == "oracle" else ""
     scored = "Test" if study.at_home else "Held-out"
     axes.set(ylim=(len(domains) - 0.5, -0.5), xlabel=f"{scored} {study.score} (%){oracle}")
+    axes.set_xlim(_up_to_100(axes.get_xlim()))
     axes.grid(axis="x")
+    at_home = "Each domain's own test images"
+    axes.set_title(at_home if study.at_home else "Each domain's images, when it was held out")
     style.legend(figure, entries, loc="outside lower center", ncols=2)
     return figure
+
+
+def _curves_title(run: StoredRun, with_held_out: bool, joint: str) -> str:
+    """Which images the curves are of. The held-out domain's name alone would mislead."""
+    if run.at_home or not run.fact("test_domain"):
+        return "The sites' validation images"
+    domain = style.literal(run.fact("test_domain"), 22)
+    if with_held_out:
+        return f"Source validation images,{joint}and the held-out {domain}"
+    return f"Source validation images,{joint}while {domain} is held out"
+
+
+def _up_to_100(limits: tuple[float, float]) -> tuple[float, float]:
+    """Around scores that are all 100%, matplotlib would draw some that cannot be."""
+    low, high = limits
+    return low, min(high, 100 + 0.05 * (100 - low))
 
 
 def _line(axes: Axes, curve: dict[int, float], colour: object, form: str) -> Line2D:

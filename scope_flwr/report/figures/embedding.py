@@ -1,5 +1,6 @@
 """The t-SNE of the final class tokens: colour for class, marker for domain."""
 
+import textwrap
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -10,12 +11,12 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from sklearn.manifold import TSNE
 
+from scope_flwr.experiments.row_names import method_title
 from scope_flwr.report.figures import style
 from scope_flwr.report.run import StoredRun
 from scope_flwr.store.held_out_file import HeldOut
 
 _OTHERS = "#e3e5e9"
-_TITLES = {"scope": "SCOPE", "fedavg": "FedAvg"}
 
 
 @style.styled()
@@ -43,13 +44,18 @@ def tsne(runs: Sequence[StoredRun]) -> Figure | None:
         else (_key(marker, style.GREY), style.literal(name, 22))
         for name, marker in markers.items()
     ]
-    figure = style.canvas(max(4.6, 1 + 0.2 * len(classes)))
-    grid = style.panels(figure, len(samples), len(samples))
+    columns = 2 if len(samples) in (2, 4) else 3
+    height = 4.8 if len(samples) <= 2 else 1 + (6.6 / columns + 0.4) * -(-len(samples) // columns)
+    figure = style.canvas(max(height, 1 + 0.2 * len(classes)))
+    grid = style.panels(figure, len(samples), columns)
     for axes, (run, sample) in zip(grid, samples, strict=True):
         fills = [colours.get(run.classes[label], _OTHERS) for label in sample.feature_labels]
         _scatter(axes, sample, fills, markers, unseen)
-        axes.set_title(style.literal(_TITLES.get(run.method, run.method)))
-    style.legend(figure, classes, loc="outside right upper", title="Class", alignment="left")
+        name = textwrap.wrap(run.row or method_title(run.method), 30, break_long_words=False)
+        axes.set_title("\n".join(style.literal(line, 32) for line in name))
+    shown = f"Source images, and the held-out domain {unseen}"
+    style.title(figure, samples[0][0].test_images if samples[0][0].at_home else shown)
+    style.legend(figure, classes, loc="outside right center", title="Class", alignment="left")
     style.legend(figure, shapes, loc="outside lower left", ncols=4, columnspacing=1)
     return figure
 

@@ -25,7 +25,7 @@ def expert_use(run: StoredRun) -> Figure | None:
     shares = np.array([[uses[name][adapter] for name in names] for adapter in adapters])
     experts = shares.shape[2]
     columns = 2 if experts > 4 else 3 if len(adapters) in (5, 6, 9) else 4
-    figure = style.canvas(0.4 + -(-len(adapters) // columns) * (0.65 + 0.23 * len(names)))
+    figure = style.canvas(0.8 + -(-len(adapters) // columns) * (0.65 + 0.23 * len(names)))
     grid = style.panels(figure, len(adapters), columns, sharey=True)
     for axes, adapter, of_adapter in zip(grid, adapters, shares, strict=True):
         style.heatmap(
@@ -35,6 +35,7 @@ def expert_use(run: StoredRun) -> Figure | None:
         axes.set_xticks(ticks, [str(expert + 1) for expert in ticks])
         axes.set_yticks(range(len(names)), [style.literal(name, 22) for name in names])
         axes.set_title(style.literal(adapter))
+    style.title(figure, run.row, "Each site's training images")
     figure.supxlabel(f"Expert (cells: % of tokens in round {run.shown_round['round']})", size=9)
     return figure
 
@@ -52,7 +53,7 @@ def permutations(run: StoredRun) -> Figure | None:
     counts = np.array([[by_cell[name, number] for number in numbers] for name in names])
     anchors = np.array([[e.get("anchor") == name for e in run.rounds] for name in names])
     texts = np.char.add(np.where(counts > 0, counts.astype(str), ""), np.where(anchors, "*", ""))
-    figure = style.canvas(max(1.9, 0.9 + 0.26 * len(names)))
+    figure = style.canvas(max(2.3, 1.3 + 0.26 * len(names)))
     axes = figure.subplots()
     adapters = len({matching.adapter for matching in every})
     cells = style.heatmap(axes, counts, adapters, texts if len(numbers) <= 30 else None)
@@ -60,6 +61,7 @@ def permutations(run: StoredRun) -> Figure | None:
     axes.set_xticks(ticks, [str(numbers[tick]) for tick in ticks])
     axes.set_yticks(range(len(names)), [style.literal(name, 22) for name in names])
     axes.set_xlabel("Round")
+    style.title(figure, run.row, "Each site's adapters, as the server matched them")
     figure.colorbar(cells, ax=axes, ticks=MaxNLocator(4, integer=True), label="Adapters reordered")
     return figure
 
@@ -77,6 +79,7 @@ def drift_distance(run: StoredRun) -> Figure | None:
     axes.update_datalim([(min(curve), 0)])
     axes.set_ylim(bottom=0)
     axes.set_ylabel("Distance from the targets")
+    style.title(figure, run.row, "The sites' training images")
     return figure
 
 
@@ -92,7 +95,7 @@ def blend_weights(run: StoredRun) -> Figure | None:
         {name: sum(by_site[name] for by_site in by_block.values()) for name in sources}
     )
     weights = np.array([[by_block[block][name] for block in blocks] for name in names])
-    figure = style.canvas(1.1 + 0.27 * len(names))
+    figure = style.canvas(1.5 + 0.27 * len(names))
     axes = figure.subplots()
     # An equal share gets a middle shade, so that a plain average looks plain.
     top = max(2 / len(sources), weights.max())
@@ -100,6 +103,7 @@ def blend_weights(run: StoredRun) -> Figure | None:
     axes.set_xticks(range(len(blocks)), blocks)
     axes.set_yticks(range(len(names)), [style.literal(name, 22) for name in names])
     axes.set_xlabel(f"Block (cells: weight in %; an equal share is {100 / len(sources):.1f})")
+    style.title(figure, run.row, run.test_images)
     return figure
 
 
@@ -127,6 +131,7 @@ def traffic(run: StoredRun) -> Figure | None:
     axes.yaxis.set_major_formatter(EngFormatter())
     axes.set_ylabel("Values uploaded by a site")
     axes.legend(loc="upper left")
+    style.title(figure, run.row)
     return figure
 
 

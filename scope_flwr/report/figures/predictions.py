@@ -1,4 +1,4 @@
-"""Figures of the held-out predictions."""
+"""Figures of predictions. The lines of a `title` say whose they are, and on which images."""
 
 from typing import Any
 
@@ -25,11 +25,11 @@ def weakest_classes(predictions: Scores) -> list[int]:
 
 
 @style.styled()
-def class_accuracy(predictions: Scores) -> Figure:
+def class_accuracy(predictions: Scores, *title: str) -> Figure:
     """Each class's accuracy with its 95% interval, the weakest first."""
     shown, recalls = weakest_classes(predictions)[:MOST_CLASSES], predictions.recalls
     shares, places = [recalls[index] for index in shown], range(len(shown))
-    figure = style.canvas(0.8 + len(shown) * (0.27 if len(shown) <= 20 else 0.16))
+    figure = style.canvas(1.2 + len(shown) * (0.27 if len(shown) <= 20 else 0.16))
     axes = figure.subplots()
     axes.barh(places, [share.hits / share.total for share in shares], height=0.7, color="#8db8e0")
     lows, highs = np.transpose([share.interval for share in shares])
@@ -40,11 +40,12 @@ def class_accuracy(predictions: Scores) -> Figure:
     axes.set(xlim=(0, 1), ylim=(len(shown) - 0.4, -0.6), xlabel="Accuracy, with its 95% interval")
     axes.xaxis.set_major_formatter(style.percent_ticks())
     axes.grid(axis="x")
+    style.title(figure, *title)
     return figure
 
 
 @style.styled()
-def confusion(predictions: Scores) -> Figure:
+def confusion(predictions: Scores, *title: str) -> Figure:
     """The confusion matrix, shaded by the share of each true class."""
     shown = list(range(len(predictions.classes)))
     if len(shown) > MOST_CLASSES:
@@ -55,7 +56,7 @@ def confusion(predictions: Scores) -> Figure:
     names = [style.literal(predictions.classes[index], 22) for index in shown]
     margin = 0.07 * max(map(len, names))
     side = min(1.8 + 0.36 * len(shown) + margin, style.WIDTH)
-    figure = style.canvas(side, side + 1)
+    figure = style.canvas(side + 0.3, max(side + 1, 4.6))
     axes = figure.subplots()
     texts = np.where(counts > 0, counts.astype(str), "") if few else None
     cells = style.heatmap(axes, shares, 1, texts)
@@ -69,11 +70,12 @@ def confusion(predictions: Scores) -> Figure:
     axes.set(xlabel="Predicted class", ylabel="True class")
     label = "Share of the true class"
     figure.colorbar(cells, ax=axes, format=style.percent_ticks(), label=label, aspect=35)
+    style.title(figure, *title)
     return figure
 
 
 @style.styled()
-def roc(predictions: Scores) -> Figure | None:
+def roc(predictions: Scores, *title: str) -> Figure | None:
     """The ROC curve of two classes, with the point at which the model answers."""
     if predictions.auroc is None:
         return None
@@ -81,7 +83,7 @@ def roc(predictions: Scores) -> Figure | None:
     negative, positive = (
         predictions.recalls[n] for n in (1 - predictions.positive, predictions.positive)
     )
-    figure = style.canvas(3.9, 4.4)
+    figure = style.canvas(4.3, 4.6)
     axes = figure.subplots()
     axes.plot([0, 1], [0, 1], ":", color=style.GREY)
     axes.plot(false, true, color=style.BLUE, label=f"AUROC {predictions.auroc:.3f}")
@@ -91,14 +93,15 @@ def roc(predictions: Scores) -> Figure | None:
     axes.set_title(f"Positive class: {style.literal(predictions.classes[predictions.positive])}")
     axes.legend(loc="lower right")
     axes.grid()
+    style.title(figure, *title)
     return figure
 
 
 @style.styled()
-def calibration(predictions: Scores) -> Figure:
+def calibration(predictions: Scores, *title: str) -> Figure:
     """The reliability diagram, beside the number of images at each confidence."""
     bins = predictions.bins
-    figure = style.canvas(3.4)
+    figure = style.canvas(3.7)
     reliability, spread = figure.subplots(1, 2)
     confidences = [group.confidence for group in bins]
     lows, highs = np.transpose([group.right.interval for group in bins])
@@ -118,4 +121,5 @@ def calibration(predictions: Scores) -> Figure:
         axes.set(xlim=(0, 1), xlabel="Confidence")
         axes.xaxis.set_major_formatter(style.percent_ticks())
         axes.grid(axis="y")
+    style.title(figure, *title)
     return figure

@@ -17,6 +17,8 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import get_font_names
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from scope_flwr.report.words import shortened
+
 WIDTH = 8.6  # inches
 BLUE, ORANGE, GREY, INK = "#1f66b0", "#d9650d", "#8a9099", "#1d2430"
 
@@ -38,7 +40,6 @@ _STYLE: dict[Any, Any] = {
     "legend.frameon": False,
     "lines.markersize": 4.5,
     "svg.fonttype": "none",  # text stays text, and the browser finds a font for any script
-    "svg.hashsalt": "scope-flwr",  # equal folders give equal reports
     "pdf.fonttype": 42,
 }
 
@@ -66,11 +67,16 @@ def as_pdf(figure: Figure) -> bytes:
 
 
 @styled()
-def as_svg(figure: Figure) -> str:
-    """An <svg> element to put into HTML, which needs no XML prologue or namespaces."""
+def as_svg(figure: Figure, name: str) -> str:
+    """An <svg> element to put into HTML, which needs no XML prologue or namespaces.
+
+    The `name` sets its ids apart from those of a like figure, which the page may have folded away.
+    With it, equal folders also give equal reports.
+    """
     buffer = io.StringIO()
     bare = dict.fromkeys(("Creator", "Date", "Format", "Type"))
-    figure.savefig(buffer, format="svg", metadata=bare)
+    with matplotlib.rc_context({"svg.hashsalt": name}):
+        figure.savefig(buffer, format="svg", metadata=bare)
     body = buffer.getvalue().partition("<svg")[2].partition(">")[2]
     width, height = figure.get_size_inches() * 72
     return f'<svg width="{width * 1.45:.0f}" viewBox="0 0 {width:g} {height:g}">{body}'
@@ -93,9 +99,14 @@ def panels(figure: Figure, count: int, columns: int, **sharing: Any) -> list[Axe
 def literal(name: str, longest: int = 28) -> str:
     """A name as one line that fits, with no `$` left to start a formula."""
     text = "".join(letter if letter.isprintable() else " " for letter in name)
-    if len(text) > longest:  # names often differ only at the end, so that stays
-        text = f"{text[: longest // 2]}…{text[-(longest // 2 - 1) :]}"
-    return text.replace("$", r"\$")
+    return shortened(text, longest).replace("$", r"\$")
+
+
+def title(figure: Figure, *lines: str) -> None:
+    """Say above the whole figure what it shows. Empty lines are left out."""
+    longest = int(11 * figure.get_figwidth())
+    if text := "\n".join(literal(line, longest) for line in lines if line):
+        figure.suptitle(text, size=10)
 
 
 def legend(figure: Figure, entries: Sequence[tuple[Artist, str]], **options: Any) -> None:

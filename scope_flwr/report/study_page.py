@@ -92,7 +92,7 @@ def _table_row(summary: dict[str, Any], row: dict[str, Any]) -> list[str]:
     worst = _estimate(row["worst_accuracy"], None)
     if domain := row["worst_domain"]:
         mean += marks.round_0_mark(row, summary["domains"])
-        worst += f"{marks.round_0_mark(row, [domain])}\n({shortened(domain, 16)})"
+        worst += f"{marks.round_0_mark(row, [domain])}\n({shortened(domain, 14)})"
     return [
         without_paths(marks.label(summary, row)),
         *(_cell(row, name) for name in summary["domains"]),
@@ -117,6 +117,8 @@ def _table_section(study: StoredStudy) -> Section:
         header = [f"{name} (%)", *study.domains, "Mean", "Worst domain"]
         table = [header, *(_table_row(part, row) for row in part["rows"])]
         header, *rows = with_differences(without_lone_totals(table), part)
+        # A difference's interval goes below it, so that the last column stays on the page.
+        rows = [[*row[:-1], row[-1].replace(" (", "\n(")] for row in rows]
         blocks.append(Table(header, rows, without_paths(part["caption"])))
     blocks += map(Text, marks.notes(study.summary))
     if any(row.get("difference") for part in parts(study.summary) for row in part["rows"]):

@@ -2,8 +2,10 @@
 
 import os
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
-from scope_flwr.prediction import Predictor
+if TYPE_CHECKING:
+    from scope_flwr.prediction import Predictor
 
 
 def load(
@@ -17,7 +19,7 @@ def load(
     positive: str | None = None,
     fast: bool = False,
     code: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None = None,
-) -> Predictor:
+) -> "Predictor":
     """Open a run's model for prediction.
 
     `model` says where its backbone is, if that has moved. Each image is answered alone, unless
@@ -27,6 +29,8 @@ def load(
     `fast` multiplies in bfloat16 on a GPU, or a CPU that has it, which can change a close call.
     `code` names the files or modules of your own that the model needs, such as its trainable part.
     """
+    from scope_flwr.prediction import Predictor  # It imports torch, which takes seconds.
+
     return Predictor.open(
         run_folder,
         device=device,

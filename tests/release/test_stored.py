@@ -45,6 +45,13 @@ def assert_same_models(found, wanted):
         ours, theirs = (tensors(RunFolder(Path(root, file).parent)) for root in (found, wanted))
         assert ours.keys() == theirs.keys()
         for name, array in theirs.items():
+            if name == "familiarity/whitening":
+                # Where the features hardly vary, it magnifies rounding. Its variances do not.
+                variances = (
+                    np.linalg.matrix_power(one.astype(float), -2) for one in (ours[name], array)
+                )
+                np.testing.assert_allclose(*variances, rtol=0.02, atol=2e-5)
+                continue
             difference = ours[name] - array
             if re.search("qkv.bias$", name):
                 # A bias on the keys changes no output, so Adam moves it by rounding errors alone.

@@ -29,7 +29,13 @@ from scope_flwr.inference.thresholds import positive_class, threshold_of
 from scope_flwr.privacy import small_classes
 from scope_flwr.protocol import evaluation, secure
 from scope_flwr.protocol.checks import Refused, check_arrays, decoded
-from scope_flwr.protocol.evaluation import CENSUS, GREETING, SCORING, EvaluationRequest
+from scope_flwr.protocol.evaluation import (
+    CENSUS,
+    GREETING,
+    KEEPS_ITS_SCORES,
+    SCORING,
+    EvaluationRequest,
+)
 from scope_flwr.protocol.quorum import BelowQuorum
 from scope_flwr.store import evaluation_file, model_file
 from scope_flwr.store.checkpoint import Checkpoints
@@ -40,7 +46,7 @@ from scope_flwr.wire import Packet, Step
 
 GREETING_SECONDS = 60
 _TO_SHARE = (
-    "It has its own scores in its state folder. To send them, it adds the line "
+    f"{KEEPS_ITS_SCORES} To send them, it adds the line "
     "`share_scores = true` to its node.toml, and starts its node again."
 )
 _TOO_FEW = (
@@ -145,9 +151,9 @@ class SiteEvaluation:
         if result.status.code != Code.OK:
             self._causes[site] = result.status.message
         elif not shares:
-            self._causes[site] = (
-                f"{cause} {_TO_SHARE}" if (cause := self._causes.get(site)) else _TOO_FEW
-            )
+            cause = self._causes.get(site)
+            if not cause or not cause.endswith(KEEPS_ITS_SCORES):  # Sharing would not help then.
+                self._causes[site] = f"{cause} {_TO_SHARE}" if cause else _TOO_FEW
         else:
             try:
                 arrays = decoded("it", lambda: parameters_to_ndarrays(result.parameters))

@@ -50,9 +50,8 @@ async def serve(bundle: Bundle, state: Path, bind: str) -> None:
     public = hosting.server(gate, bind, bundle.port, lifespan="off", **files)
     operators = hosting.operators_server(app, port)
     servers = [asyncio.create_task(operators.serve())]
-    await _until_started(
-        operators, servers[0]
-    )  # the public port names this one, so it comes second
+    # The public port names the operator's, so it comes second.
+    await _until_started(operators, servers[0])
     servers.append(asyncio.create_task(public.serve()))
     await _until_started(public, servers[1])
     log(f"Ready at {address(bundle.host, bundle.port)} for {', '.join(bundle.sites())}.")
@@ -69,6 +68,8 @@ async def serve(bundle: Bundle, state: Path, bind: str) -> None:
                 log("The renewed certificate is in use.")
         except OSError as error:
             log(f"Warning: {error}")
+    public.should_exit = operators.should_exit = True  # Cancelling one would print a traceback.
+    await asyncio.gather(*servers)
 
 
 async def _until_started(server: uvicorn.Server, task: asyncio.Task[None]) -> None:

@@ -126,7 +126,7 @@ class SiteEvaluator:
         if counts is None:
             raise SharedError(
                 f"It has no class with the {FEWEST_IMAGES} test images that it needs to report on "
-                "it. It has its own scores in its state folder."
+                f"it. {evaluation.KEEPS_ITS_SCORES}"
             )
         return _as_counts(counts, test.on, len(rows))
 

@@ -20,6 +20,7 @@ TOTALS = (
 )
 # Pixels would overflow a secure sum, so counts go in these units. It is a power of two, and exact.
 UNIT = 2.0**10
+KEEPS_ITS_SCORES = "It has its own scores in its state folder."
 
 
 class EvaluationRequest(Message):

@@ -5,11 +5,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rich import box
 from rich.console import Console
-from rich.table import Column, Table
 
 from scope_flwr.api.output import warn
+from scope_flwr.api.terminal_table import print_table
 from scope_flwr.data.catalog import raise_errors
 from scope_flwr.data.masks.catalog import BAD_MASK
 from scope_flwr.data.names import some
@@ -142,13 +141,6 @@ def show_evaluation(evaluation: Evaluation, out: Console) -> None:
     tables = [parts.figures_table(evaluation, evaluation.overall)]
     tables += [parts.classes_table(evaluation, evaluation.overall)]
     for shown in tables + ([parts.sites_table(evaluation)] if evaluation.sites else []):
-        table = Table(Column(shown.head[0], overflow="fold"), box=box.SIMPLE_HEAD, padding=0)
-        for number, name in enumerate(shown.head[1:], 1):
-            pieces = [piece for row in shown.rows for piece in row[number].split()]
-            # A heading may break on a narrow screen, but never a number.
-            table.add_column(name, overflow="fold", min_width=max(map(len, pieces), default=0))
-        for row in shown.rows:
-            table.add_row(*row)
-        out.print(table, crop=False)
+        print_table(out, shown.head, shown.rows)
     for words in parts.remarks(evaluation):
         out.print(words)

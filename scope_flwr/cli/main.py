@@ -87,5 +87,7 @@ def main() -> None:
     try:
         app()
     except (ScopeError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        from scope_flwr.api.output import console
+
+        console(stderr=True).print(f"Error: {error}")
         sys.exit(1)

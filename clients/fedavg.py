@@ -36,8 +36,6 @@ class FedAvgClient(SiteClient):
         self.train(step, request, reply)
         reply.model = self.shared_arrays(request.model)
         self.keep_private(step.round)
-        if self.settings.traits.model == "adapters":  # its runs report what SCOPE's do
-            reply.local = self.score_as_loaded().tolist()
 
     def train(self, step: Step, request: TrainRequest, reply: Update) -> None:
         """Train the loaded model on `objective`."""

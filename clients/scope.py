@@ -32,9 +32,10 @@ class ScopeClient(FedAvgClient):
         self.train(step, request, reply)
         self.keep_private(step.round)
 
-        # 3. Upload the shared parameters, the validation score, and each shared block's moments.
+        # 3. Upload the shared parameters, each shared block's moments, and a score for ELMA.
         reply.model = self.shared_arrays(request.model)
-        reply.local = self.score_as_loaded().tolist()
+        if not request.has_no_anchor:
+            reply.local = self.score_as_loaded().tolist()
         if self.settings.shares_moments and self.settings.moments == "exact":
             reply.moments = self.learner.moments(self.site.train)
         elif self.settings.shares_moments:

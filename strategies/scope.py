@@ -41,7 +41,11 @@ class ScopeStrategy(RoundStrategy):
     def ask(self, step: Step, site: str) -> Packet:
         """1. Send the shared parameters and, from round 2, the DRIFT targets."""
         targets = self.latest.sections.get("targets", {})
-        return scope.ScopeRequest(model=self.model_for(self.latest, site), targets=targets)
+        request = scope.ScopeRequest(model=self.model_for(self.latest, site), targets=targets)
+        matches_here = self.settings.agg_strategy == "elma" and not self.settings.matches_at_sites
+        if not matches_here or self.groups(step):
+            request.has_no_anchor = True
+        return request
 
     def uploads(self, step: Step, site: str) -> dict[str, Shapes]:
         """2, 3. Each site trains, and uploads the shared parameters and its moments."""

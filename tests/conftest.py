@@ -46,6 +46,7 @@ def tiny(tmp_path_factory, own_cache):
         "image_size": 16,
         "private_blocks_count": 2,
         "adapter_blocks": "odd",
+        "blend_margin": 0,
         "comm": 2,
         "local_epochs": 1,  # Planned steps would take three times as long.
         "batch_size": 8,

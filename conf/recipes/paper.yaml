@@ -38,5 +38,6 @@ drift_lambda_var: 5
 drift_form: raw
 moments: exact
 tta_scope: batch
+blend_margin: 0
 tta_correction: false
 site_centring: false

@@ -38,5 +38,6 @@ drift_lambda_var: 0.1
 drift_form: scale_free
 moments: running
 tta_scope: target
+blend_margin: 0.1
 tta_correction: true
 site_centring: true

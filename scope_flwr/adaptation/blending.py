@@ -15,12 +15,14 @@ from scope_flwr.data.row_file import RowFile
 from scope_flwr.inference.answers import SiteImages
 from scope_flwr.inference.model import Model
 from scope_flwr.models.adapted_vit import BlockOutputs
+from scope_flwr.models.products import in_training_precision
 from scope_flwr.store.model_file import Source
 from scope_flwr.training.batches import Images, in_order
 from scope_flwr.training.learner import Learner
 from scope_flwr.training.runtime import explain_out_of_memory
 
 PROBE_IMAGES = 128  # These are enough for a mean. Their lower blocks' tokens are kept meanwhile.
+GLANCED_IMAGES = 32  # These are enough to see that the sources' shares would be even.
 
 
 class Library:
@@ -96,6 +98,7 @@ class Blending:
     def fit(self, model: Model, images: SiteImages) -> Model:
         """Return the model with its library's adapters blended for these images.
 
+        It is returned as it is if the images resemble all sources alike, within `blend_margin`.
         The pass that probes the images also gives their features, which `images` then keeps. With
         `tta_scope=batch` each batch has those of its own blend, and the model the mean blend.
         """
@@ -107,30 +110,46 @@ class Blending:
         library = Library(sources, learner.network.vit.layout, model.settings, learner.device)
         if not library.slots:
             return model
+        passes, settings = _Passes(learner, library, images.images), model.settings
         with explain_out_of_memory("test_batch_size"):
-            weights = _Passes(learner, library).encode(images.images, features)
+            if settings.tta_scope == "target" and settings.blend_margin:
+                # An even blend is all but the model itself, and would cost a pass over the images.
+                self._keep(weights := passes.glance(), library, sources)
+                if weights.max() * len(sources) < 1 + settings.blend_margin:
+                    return model
+            self._keep(weights := passes.encode(features), library, sources)
+        blend = {name: array.cpu().numpy() for name, array in library.blend(weights).items()}
+        images.keep(blended := model.with_arrays(blend), features)
+        return blended
+
+    def _keep(self, weights: Tensor, library: Library, sources: Sequence[Source]) -> None:
         names, rows = [source.name for source in sources], weights.tolist()
         self.weights = {
             slot.block: dict(zip(names, rows[library.row(slot)], strict=True))
             for slot in library.slots
         }
-        blend = {name: array.cpu().numpy() for name, array in library.blend(weights).items()}
-        images.keep(blended := model.with_arrays(blend), features)
-        return blended
 
 
 class _Passes:
     """Probing and answering both start from the tokens below the first blended adapter."""
 
-    def __init__(self, learner: Learner, library: Library) -> None:
+    def __init__(self, learner: Learner, library: Library, images: Images) -> None:
         self._learner, self._library, self._vit = learner, library, learner.network.vit
-        self._first = library.slots[0].block
-        self._views = 0  # of each scan. They pass the blocks as images do.
+        self._first = min(slot.block for slot in library.slots)
+        self._images = images
+        self._views = images.views  # of each scan. They pass the blocks as images do.
 
-    def encode(self, images: Images, features: RowFile) -> Tensor:
+    def glance(self) -> Tensor:
+        """Return rough blending weights, from the first few images."""
+        few = self._images.some(np.arange(min(len(self._images), GLANCED_IMAGES)))
+        with in_training_precision():
+            probed = [self._probe(below) for below in self._lower_blocks(few)]
+        return self._library.weights(torch.cat(probed, dim=1))
+
+    def encode(self, features: RowFile) -> Tensor:
         """Add each image's features to `features`, and return the mean blending weights."""
-        library, settings = self._library, self._learner.settings
-        batches, self._views = self._lower_blocks(images), images.views
+        library, settings, images = self._library, self._learner.settings, self._images
+        batches = self._lower_blocks(images)
         if settings.tta_scope == "batch":
             shares = []
             for below in batches:

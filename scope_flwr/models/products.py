@@ -8,12 +8,15 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 import torch
-from timm.layers import Mlp
+from timm.layers import Attention, Mlp
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 FEWEST_WEIGHTS = 100_000  # oneDNN costs more than it saves on a small layer
 _USUAL_ROWS = 1024  # oneDNN lays a weight out for this many
+# Between these numbers of tokens, attention by plain bfloat16 products is up to three times as
+# quick as torch's fused kernel. Past them, its tokens × tokens weights take too much memory.
+PLAIN_ATTENTION_TOKENS = range(48, 600)
 
 Halving = Literal["never", "in training", "always"]  # when products are in bfloat16
 
@@ -93,9 +96,27 @@ class FrozenLinear(nn.Linear):
         return product(self, x, self.bias)
 
 
+class HalvedAttention(Attention):
+    """timm's attention, which mixes the tokens in bfloat16 whenever its layers multiply in that."""
+
+    def forward(self, x: Tensor, *args: Any, **options: Any) -> Tensor:
+        output = getattr(self.proj, "frozen", self.proj)  # An adapter may have taken its place.
+        is_masked = any(one is not None and one is not False for one in (*args, *options.values()))
+        is_plain = not (is_masked or torch.compiler.is_compiling())
+        if not (is_plain and output.is_halved and x.shape[1] in PLAIN_ATTENTION_TOKENS):
+            return super().forward(x, *args, **options)
+        q, k, v = self.qkv(x).unflatten(2, (3, self.num_heads, -1)).permute(2, 0, 3, 1, 4)
+        q, k, v = (part.bfloat16() for part in (self.q_norm(q) * self.scale, self.k_norm(k), v))
+        mixed = (q @ k.mT).softmax(dim=3) @ v
+        return self.proj(self.norm(mixed.transpose(1, 2).flatten(2).float()))
+
+
 def speed_up(module: nn.Module, halving: Halving) -> None:
-    """Replace the large linear layers of a frozen module."""
+    """Replace the large linear layers of a frozen module, and the attention around them."""
     for name, layer in list(module.named_modules()):
+        is_usual = type(layer) is Attention and getattr(layer, "gate", None) is None
+        if is_usual and layer.proj.weight.numel() >= FEWEST_WEIGHTS:
+            layer.__class__ = HalvedAttention
         if type(layer) is nn.Linear and layer.weight.numel() >= FEWEST_WEIGHTS:
             owner = module.get_submodule(name.rpartition(".")[0])
             # Between a plain MLP's layers, which are of one size, is only its activation.

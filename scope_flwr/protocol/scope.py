@@ -10,13 +10,14 @@ class ScopeRequest(TrainRequest):
     """Asks a site to train the shared arrays, with a pull towards the targets."""
 
     targets: Arrays = section()  # DRIFT's "mean" and "var", from round 2
+    has_no_anchor: bool = value(default=False)  # The site then need not score its own model.
 
 
 class ScopeUpdate(Update):
     """A site's shared arrays, the moments of its features, and its own score."""
 
     moments: Arrays = section(Need.SUM, averaged=True)  # "mean" and "var": blocks × width
-    local: Tally = value(Need.EACH, required=True)  # ELMA draws its anchor by it
+    local: Tally = value(Need.EACH)  # ELMA draws its anchor by it
 
 
 class ReleaseRequest(Request):

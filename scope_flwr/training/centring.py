@@ -1,5 +1,7 @@
 """A labelled site's side of site centring: in training, in scoring and at the close."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -41,8 +43,12 @@ class SiteCentring:
         if not len(images):
             return learner.answers(images)
         further = self._images.evenly(FEWEST_SCORED - len(images))
-        features = torch.cat([learner.features(images), learner.features(further)])
         labels = np.concatenate([images.labels, further.labels])
+        if images.file and images.file == further.file:  # One pass reads the weights only once.
+            rows = np.concatenate([images.rows, further.rows])
+            features = learner.features(replace(images, rows=rows, labels=labels))
+        else:
+            features = torch.cat([learner.features(images), learner.features(further)])
         shifts = centring.shifts_from_others(features.cpu().numpy(), labels, self._means)
         centred = features - self._strength * features.new_tensor(shifts)
         return learner.probabilities(centred[: len(images)])

@@ -101,7 +101,11 @@ class Optics:
     def apply(self, pixels: Tensor, drawn: Tensor) -> Tensor:
         blur, gamma = drawn[:, :, None, None, None].unbind(1)
         soft = F.pad(pixels, [2] * 4, mode="replicate")
-        soft = F.avg_pool2d(F.avg_pool2d(soft, 3, 1), 3, 1)
+        for axis in (2, 2, 3, 3):  # Two 3 × 3 means. Torch's pooling is slow on a CPU.
+            length = soft.shape[axis] - 2
+            first, second, third = (soft.narrow(axis, start, length) for start in range(3))
+            soft = first + second + third
+        soft = soft / 81
         return torch.lerp(pixels, soft, blur).clamp(0, 1) ** gamma
 
 

@@ -99,13 +99,11 @@ def _relative_rates(model: AdaptedViT) -> dict[str, float]:
 
     A backbone with small activations has large weights, and needs larger steps for one effect.
     """
-    scales: dict[str, float] = {}
-    for slot in model.layout.slots:
-        for field in model.layout.part.relative_arrays:
-            frozen = next(model.adapter(slot).frozen.parameters())
-            size = frozen.float().square().mean().sqrt().item()
-            scales[slot.array(field)] = size / USUAL_WEIGHT_SIZE
-    return scales
+    return {
+        slot.array(field): model.frozen_sizes[slot] / USUAL_WEIGHT_SIZE
+        for slot in model.layout.slots
+        for field in model.layout.part.relative_arrays
+    }
 
 
 def rate_factor(policy: str, progress: float) -> float:

@@ -4,7 +4,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from timm.layers import Mlp
+from timm.layers import Attention, Mlp
 from torch import nn
 
 import scope_flwr
@@ -69,8 +69,22 @@ def test_an_mlp_in_bfloat16_takes_and_gives_float32():
     x, pull = torch.randn(3, 17, 192), torch.randn(3, 17, 192)
     found, right = (output_and_gradient(mlp, x, pull) for mlp in (halved, plain))
     torch.testing.assert_close(found, right, atol=0.02, rtol=0)
-    with torch.no_grad(), products.roughly():
+    with torch.no_grad(), products.in_training_precision():
         assert torch.equal(copy.deepcopy(halved)(x), found[0])
+
+
+@needs_bfloat16
+def test_attention_is_in_bfloat16_only_where_the_products_are():
+    torch.manual_seed(0)
+    plain = Attention(384, 6, qkv_bias=True, qk_norm=True, norm_layer=nn.LayerNorm)
+    products.speed_up(halved := copy.deepcopy(plain.requires_grad_(False)), "in training")
+    x, pull = 3 * torch.randn(2, 65, 384), torch.randn(2, 65, 384)
+    found, right = (output_and_gradient(layer, x, pull) for layer in (halved, plain))
+    assert type(halved) is products.HalvedAttention
+    for ours, theirs in zip(found, right, strict=True):
+        assert 0 < (ours - theirs).norm() < 0.02 * theirs.norm()
+    with torch.no_grad():
+        torch.testing.assert_close(halved(x), right[0], atol=1e-5, rtol=0)
 
 
 @needs_bfloat16

@@ -43,6 +43,15 @@ def tinted(run):
     return run(augment="basic")
 
 
+def test_a_blend_acts_only_if_a_share_passes_the_margin(tiny, tinted):
+    blending, images = Blending(), SiteImages(pictures("blue"))
+    blending.fit(site_of(tiny, tinted), images)
+    lead = 3 * max(max(shares.values()) for shares in blending.weights.values()) - 1
+    for margin, acts in ((0.9 * lead, True), (1.1 * lead, False)):
+        model, blending = site_of(tiny, tinted, blend_margin=margin), Blending()
+        assert (blending.fit(model, images) is not model) == acts and blending.weights
+
+
 @pytest.mark.parametrize("scope", ["batch", "target"])
 @pytest.mark.parametrize("domain", ["blue", "green", "red"])
 def test_the_source_that_a_batch_comes_from_weighs_most(tiny, tinted, domain, scope):

@@ -113,6 +113,13 @@ class AdaptationSettings(Group):
     inv_temp: float = setting(
         2, "Higher gives the most similar site more of the blend", at_least=0, read_if=_blends
     )
+    blend_margin: float = setting(
+        BY_RECIPE,
+        "The adapters are blended only if some site's share is this much above an even one. "
+        "With 0.1, that is 36.7% for one of three sites",
+        at_least=0,
+        read_if=lambda s: _blends(s) and s.tta_scope == "target",
+    )
 
     @property
     def blends(self) -> bool:

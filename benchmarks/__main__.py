@@ -22,6 +22,8 @@ PARTS = {
     "received": "benchmarks.received:measure",
     "unfamiliar": "benchmarks.unfamiliar:measure",
     "overhead": "benchmarks.federation:overhead",
+    "start": "benchmarks.waiting:start",
+    "study": "benchmarks.waiting:study",
     "stock": "benchmarks.stock:measure",
     "scaling": "benchmarks.federation:scaling",
     "secure": "benchmarks.privacy:secure",

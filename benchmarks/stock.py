@@ -9,7 +9,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tomli_w
+from PIL import Image
 
 from benchmarks.timing import spread, timed_run
 from scope_flwr.config import Settings, resolve
@@ -21,40 +23,44 @@ from scope_flwr.simulation.resources import usable_cpus
 
 # Each is a whole run, so none is cut short by a look at the held-out domain.
 OURS: dict[str, dict[str, Any]] = {
-    "frozen": {"method": "frozen", "site_centring": True, "comm": 0},
+    "frozen": {"method": "frozen"},
     "one_round": {"comm": 1},
+    "two_rounds": {"comm": 2},
 }
 
 
 def measure(given: Mapping[str, Any]) -> dict[str, Any]:
-    """`rates=a+b+c` are tried, and the sources' validation images choose among them."""
+    """`rates=a+b+c` are tried, and the sources' validation images choose among them.
+
+    Ours get longer until one reaches the stock app's mean accuracy.
+    """
     given = dict(given)
     rates = list(map(float, given.pop("rates", "0.0003+0.001+0.003").split("+")))
     rounds, repeats = int(given.pop("rounds", 6)), int(given.pop("repeats", 2))
     settings = resolve(given)
-    # Ours go first, so that a refused setting wastes none of the stock app's long runs.
-    ours = {
-        name: [timed_run(given | changes) for _ in range(repeats)] for name, changes in OURS.items()
-    }
     with tempfile.TemporaryDirectory() as data:
         sites = _write_split(settings, Path(data))
         config = {"data": data, "model": settings.model, "image_size": settings.image_size}
-        config |= {"rounds": rounds, "seed": 0}
+        config |= {"rounds": rounds, "seed": 0, "curve": False}
         tried = {rate: _stock_run(config | {"lr": rate}, sites) for rate in rates}
         best = max(rates, key=lambda rate: tried[rate]["val"])
-        stock = [tried[best]]
-        stock += [_stock_run(config | {"lr": best, "seed": n}, sites) for n in range(1, repeats)]
-    found: dict[str, Any] = {"tried": tried, "rate": best, "stock": stock}
-    for name, runs in ours.items():
+        again = ({"lr": best, "seed": n, "curve": n == 1} for n in range(1, repeats))
+        stock = [tried[best], *(_stock_run(config | changes, sites) for changes in again)]
+    found: dict[str, Any] = {"tried": tried, "rate": best, "stock": stock, "ours": {}}
+    for name, changes in OURS.items():
+        runs = [timed_run(given | changes | {"seed": seed}) for seed in range(repeats)]
         ratios = [
             theirs["seconds"] / own["seconds"] for theirs, own in zip(stock, runs, strict=True)
         ]
-        reached = runs[0]["accuracy"] >= statistics.fmean(one["test"] for one in stock)
-        found[name] = {
+        accuracy = statistics.fmean(run["accuracy"] for run in runs)
+        reached = accuracy >= statistics.fmean(one["test"] for one in stock)
+        found["ours"][name] = {
             "runs": runs,
             "reaches_its_accuracy": reached,
             "times_sooner": spread(ratios),
         }
+        if reached and name != "frozen":
+            break
     return found
 
 
@@ -69,11 +75,16 @@ def _write_split(settings: Settings, folder: Path) -> int:
                 (folder / part / str(label)).mkdir(parents=True, exist_ok=True)
             for index in indices:
                 source, label = Path(samples[index].path), samples[index].label
-                (folder / part / str(label) / f"{index}{source.suffix}").symlink_to(source)
+                place = folder / part / str(label) / str(index)
+                if samples[index].row < 0:
+                    place.with_suffix(source.suffix).symlink_to(source)
+                else:  # It lies in a shard, which torchvision cannot read.
+                    pixels = plan.images(np.array([index])).read()[0]
+                    Image.fromarray(pixels).save(place.with_suffix(".png"))
     return len(split.clients)
 
 
-def _stock_run(config: dict[str, Any], sites: int) -> dict[str, float]:
+def _stock_run(config: dict[str, Any], sites: int) -> dict[str, Any]:
     scratch = new_scratch()
     output = Path(config["data"], "result.json")
     output.unlink(missing_ok=True)
@@ -102,4 +113,5 @@ def _stock_run(config: dict[str, Any], sites: int) -> dict[str, float]:
         "val": found["val"],
         "test": found["test"],
         "seconds": round(found["ended"] - started, 1),
+        "curve": [(round(at - started, 1), score) for at, score in found.get("curve", [])],
     }

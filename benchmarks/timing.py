@@ -15,7 +15,7 @@ ROOT = Path(__file__).parent.parent
 
 
 def timed_run(settings: Mapping[str, Any]) -> dict[str, float]:
-    """A run's seconds and accuracy. Its cache starts empty, so it decodes the images too."""
+    """A run's seconds and balanced accuracy. Its cache starts empty, so it decodes the images."""
     words = ["run", *(f"{key}={value}" for key, value in settings.items()), "output_dir=out"]
     with tempfile.TemporaryDirectory() as scratch:
         variables = os.environ | {"PYTHONPATH": str(ROOT), "SCOPE_FLWR_CACHE": f"{scratch}/cache"}
@@ -23,7 +23,7 @@ def timed_run(settings: Mapping[str, Any]) -> dict[str, float]:
         subprocess.run(command, cwd=scratch, env=variables, check=True, stdout=subprocess.DEVNULL)
         seconds = round(time.monotonic() - started, 1)
         result = json.loads(Path(scratch, "out/result.json").read_text())
-    return {"seconds": seconds, "accuracy": result["test_accuracy"]}
+    return {"seconds": seconds, "accuracy": result["test_balanced_accuracy"]}
 
 
 def spread(ratios: Sequence[float]) -> dict[str, float]:

@@ -80,12 +80,27 @@ def main(grid: Grid, context: Context) -> None:
     torch.manual_seed(config["seed"])
     model = build(config).eval()
     start = ArrayRecord(get_peft_model_state_dict(model))
-    result = FedAvg(fraction_evaluate=0).start(grid, start, config["rounds"])
-    set_peft_model_state_dict(model, result.arrays.to_torch_state_dict())
-    found = {}
-    for part in ("val", "test"):
+    rounds: list[tuple[float, ArrayRecord]] = []
+    FedAvg(fraction_evaluate=0).start(
+        grid,
+        start,
+        config["rounds"],
+        evaluate_fn=lambda number, arrays: rounds.append((time.time(), arrays)),
+    )
+
+    def score(arrays: ArrayRecord, part: str) -> float:
+        """Return the balanced accuracy."""
+        set_peft_model_state_dict(model, arrays.to_torch_state_dict())
         with torch.no_grad():
             batches = loader(config, Path(config["data"], part), trains=False)
-            right = torch.cat([model(pixel_values=x).logits.argmax(dim=1) == y for x, y in batches])
-        found[part] = right.float().mean().item()
-    Path(config["output"]).write_text(json.dumps(found | {"ended": time.time()}))
+            pairs = [(model(pixel_values=x).logits.argmax(dim=1), y) for x, y in batches]
+        answers, labels = map(torch.cat, zip(*pairs, strict=True))
+        recalls = [(answers[labels == label] == label).float().mean() for label in labels.unique()]
+        return torch.stack(recalls).mean().item()
+
+    found: dict[str, Any] = {part: score(rounds[-1][1], part) for part in ("val", "test")}
+    found["ended"] = time.time()
+    if config["curve"]:  # After the clock has stopped. A shorter run would have had to score too.
+        scoring = found["ended"] - rounds[-1][0]
+        found["curve"] = [(at + scoring, score(arrays, "test")) for at, arrays in rounds[1:-1:2]]
+    Path(config["output"]).write_text(json.dumps(found))

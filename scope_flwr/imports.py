@@ -2,18 +2,21 @@
 
 import gc
 import sys
+from importlib import import_module
 
 
-def load_torch() -> None:
-    """Import them with the garbage collector paused, and keep their objects out of its sight.
+def load_torch(*further: str) -> None:
+    """Import them, and any `further` modules, with the garbage collector paused.
 
-    Those objects live as long as the process, so searching them would only cost time.
+    Their objects live as long as the process, so they are also kept out of its sight afterwards.
     """
-    if "timm" in sys.modules or not gc.isenabled():
+    missing = [name for name in ("timm", *further) if name not in sys.modules]
+    if not missing or not gc.isenabled():
         return
     gc.disable()
     try:
-        import timm  # noqa: F401
+        for name in missing:
+            import_module(name)
     finally:
         gc.freeze()
         gc.enable()

@@ -9,19 +9,14 @@ from typing import Any
 from rich.console import Console
 
 from scope_flwr.api.output import console, warn
-from scope_flwr.api.progress import show_result, watching
-from scope_flwr.config import VIT, Settings, resolve
+from scope_flwr.api.progress import show_result
+from scope_flwr.config import Settings, resolve
 from scope_flwr.config.arguments import chooses, with_files
 from scope_flwr.config.unread import unread_warnings
 from scope_flwr.errors import ScopeError
-from scope_flwr.federation.methods import check_method, check_start
-from scope_flwr.federation.plan import catalog_of, check_backbone, count_clients, make_plan
-from scope_flwr.models.weight_files import find_weights
-from scope_flwr.simulation.resources import find_machines, require_ray, share
 from scope_flwr.simulation.runner import Runner
-from scope_flwr.simulation.simulations import Simulations
 from scope_flwr.store.folder import RunFolder
-from scope_flwr.store.resume import is_complete, last_checkpoint, reopen, resumed_settings
+from scope_flwr.store.resume import is_complete, resumed_settings
 from scope_flwr.tracking.callbacks import Callback, Callbacks
 from scope_flwr.tracking.tracker import RunTracker
 
@@ -124,39 +119,8 @@ def _finished(folder: RunFolder, out: Console) -> Run:
 
 
 def _simulate(settings: Settings, out: Console, on_poll: Callable[[], None], resumed: bool) -> None:
-    folder = RunFolder.of(settings)
     out.print(f"Checking the data ({settings.dataset}) and the network ({settings.network_name})")
-    catalog = catalog_of(settings)
-    require_ray()
-    if settings.network == VIT and not settings.backbone:
-        find_weights(settings.model)
-    nodes = max(count_clients(settings, catalog), 1)
-    shares = share(settings, nodes, find_machines(settings.device))
-    with Runner([settings], shares) as runner, make_plan(settings, catalog) as plan:
-        if (fingerprint := runner.fingerprint()) is None:
-            check_method(settings)
-            fingerprint = check_backbone(settings)
-        if not resumed:
-            check_start(settings, fingerprint)
-        out.print(*plan.notes, sep="\n")
-        warn(plan.warnings)
-        clients = plan.split.clients
-        images = sum(len(client.train) for client in clients)
-        out.print(f"{len(clients)} clients with {images:,} images; {shares.describe()}")
-        if resumed:
-            with folder.locked():
-                if checkpoint := last_checkpoint(folder):
-                    checkpoint.check(fingerprint, plan.dataset.fingerprint)
-            reopen(folder, settings)
-        else:
-            folder.begin(settings)
-        with watching(folder, settings.comm, out) as watcher:
+    with Runner([settings]) as runner:
+        from scope_flwr.api.launching import launch  # The runner is importing too by now.
 
-            def poll() -> None:
-                watcher.show_news()
-                on_poll()
-
-            simulations = Simulations([settings], shares, folder.log)
-            simulations.on_poll = poll
-            simulations.on_restart = watcher.console.print
-            simulations.run(runner)
+        launch(settings, runner, out, on_poll, resumed)

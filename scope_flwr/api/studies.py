@@ -143,9 +143,8 @@ def _train(
             tracker_of(job).end()
     progress, trackers = _Progress(plan, waiting, out), {j.folder: tracker_of(j) for j in waiting}
 
-    def poll() -> None:
-        if trackers:  # The runs take turns, so only the first can have news.
-            next(iter(trackers.values())).poll()
+    def poll(job: Job) -> None:
+        trackers[job.folder].poll()
 
     def done(job: Job) -> None:
         trackers.pop(job.folder).end()
@@ -168,18 +167,16 @@ class _Progress:
 
     def done(self, job: Job) -> None:
         self._waiting.remove(job)
-        started, self._since = self._since, time.monotonic()
         if (result := job.folder.result()) is None:
             outcome = f"failed. {job.folder.error()}"
         else:
             outcome = self._scores(job, result)
-            self._seconds.setdefault(job.row, []).append(self._since - started)
+            self._seconds.setdefault(job.row, []).append(result["seconds"])
         number = self._total - len(self._waiting)
         self._out.print(
             f"[{number}/{self._total}] {self._study.rows[job.row].label}, "
             f"{job.settings.test_domain or 'all sites'}, seed {job.settings.seed}: "
             f"{outcome}{self._time_left()}",
-            soft_wrap=result is None,  # a cause may hold a path, and a score must not be broken
         )
 
     def _scores(self, job: Job, result: dict[str, Any]) -> str:
@@ -196,4 +193,7 @@ class _Progress:
         by_row = {row: statistics.median(seconds) for row, seconds in self._seconds.items()}
         usual = statistics.fmean(by_row.values())
         left = sum(by_row.get(job.row, usual) for job in self._waiting)
+        # Runs may go side by side, so their own seconds can add up to more than the clock's.
+        worked = sum(map(sum, self._seconds.values()))
+        left *= min((time.monotonic() - self._since) / max(worked, 0.1), 1)
         return f" (about {datetime.timedelta(seconds=round(left))} left)"

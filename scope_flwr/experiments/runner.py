@@ -12,7 +12,7 @@ from scope_flwr.data.catalog import Catalog
 from scope_flwr.errors import ScopeError
 from scope_flwr.experiments.jobs import Job
 from scope_flwr.federation.plan import count_clients
-from scope_flwr.simulation.resources import find_machines, require_ray, share
+from scope_flwr.simulation.resources import find_machines, require_ray, share_study
 from scope_flwr.simulation.simulations import Simulations
 from scope_flwr.store.resume import reopen
 
@@ -46,16 +46,16 @@ def run_jobs(
     jobs: list[Job],
     catalog: Catalog,
     done: Done,
-    on_poll: Callable[[], None] = lambda: None,
+    on_poll: Callable[[Job], None] = lambda job: None,
 ) -> None:
-    """Do `jobs` in their order. A run that was cut short goes on from its checkpoint.
+    """Begin `jobs` in their order. A run that was cut short goes on from its checkpoint.
 
     Args:
         folder: The study's folder, which gets Flower's log.
         jobs: The runs that are not finished.
         catalog: The data set that they share.
         done: Called with each job as it finishes or fails.
-        on_poll: Called several times a second meanwhile.
+        on_poll: Called several times a second with each job that is under way.
     """
     if not jobs:
         return
@@ -69,7 +69,8 @@ def run_jobs(
     (folder / "logs").mkdir(exist_ok=True)
     log = folder / "logs" / f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}.log"
     runs = [job.settings for job in jobs]
-    simulations = Simulations(runs, share(runs[0], nodes, find_machines(runs[0].device)), log)
+    shares = share_study(runs[0], nodes, len(runs), find_machines(runs[0].device))
+    simulations = Simulations(runs, shares, log)
     simulations.on_end = lambda ended: done(by_folder[ended])
-    simulations.on_poll = on_poll
+    simulations.on_poll = lambda under_way: on_poll(by_folder[under_way])
     simulations.run()

@@ -68,6 +68,8 @@ def private_environment(scratch: Path) -> dict[str, str]:
     if not cluster_address():
         # Without a token, any user of the machine could run code through Ray's ports.
         ours |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
+        ours["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"  # or `uv run` installs anew for each worker
         ours["RAY_TMPDIR"] = str(scratch)
-        ours["RAY_enable_worker_prestart"] = "0"  # or Ray starts a Python for every CPU
+        # Ray would otherwise start a Python for every CPU.
+        ours |= {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
     return still_at_home | given | switches() | ours

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent import futures
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, TypeVar
 
 from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, MessageType, RecordDict
 from flwr.common import Code, FitIns, FitRes, Parameters, Status
@@ -20,6 +20,8 @@ from scope_flwr.flower import wording
 from scope_flwr.flower.private.error_codes import APP_FAILED
 
 REMIND_SECONDS = 300
+
+Outcome = TypeVar("Outcome")
 
 
 class Mailbox:
@@ -72,9 +74,9 @@ def request(ins: FitIns, node: int, seconds: float) -> Message:
     return Message(_content(ins.parameters, ins.config), node, MessageType.TRAIN, ttl=seconds + 10)
 
 
-def within(seconds: float, wait: Callable[[], Message | None]) -> Message | None:
+def within(seconds: float, wait: Callable[[], Outcome]) -> Outcome | None:
     """Return what `wait()` gives, or None if it takes longer. Its thread is then left running."""
-    outcome: Future[Message | None] = Future()
+    outcome: Future[Outcome] = Future()
 
     def call() -> None:
         try:

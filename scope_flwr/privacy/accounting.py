@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from scipy.optimize import brentq
+import scipy
 
 from scope_flwr.config import Settings
 from scope_flwr.errors import SharedError
@@ -100,4 +100,4 @@ def _calibrated(
         raise SharedError(f"dp_epsilon={most:g} is too small for {steps} steps. Raise it.")
     while excess(low := high - 0.5) < 0:
         high = low
-    return _MARGIN * math.exp(brentq(excess, low, high, xtol=1e-3))
+    return _MARGIN * math.exp(scipy.optimize.brentq(excess, low, high, xtol=1e-3))

@@ -4,7 +4,7 @@ import math
 import os
 
 import numpy as np
-from scipy.special import ndtri
+import scipy
 
 
 def uniform(count: int) -> np.ndarray:
@@ -17,7 +17,7 @@ def gaussian(shape: tuple[int, ...]) -> np.ndarray:
 
     Round the noisy value to float32 afterwards, so that its last bits show nothing.
     """
-    return ndtri(uniform(math.prod(shape))).reshape(shape)
+    return scipy.special.ndtri(uniform(math.prod(shape))).reshape(shape)
 
 
 def poisson_sample(count: int, rate: float) -> np.ndarray:

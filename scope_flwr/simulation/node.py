@@ -4,8 +4,6 @@ import json
 import os
 import traceback
 
-from flwr.app import Context, Message
-from flwr.clientapp import ClientApp
 from flwr.common import FitIns, FitRes
 
 from scope_flwr.config import Settings, stored_settings
@@ -13,20 +11,11 @@ from scope_flwr.errors import ScopeError, explain
 from scope_flwr.federation import secure_node
 from scope_flwr.federation.methods import client_class
 from scope_flwr.federation.site_client import fit
-from scope_flwr.flower.messages import failure, replied
+from scope_flwr.flower.messages import failure
 from scope_flwr.imports import load_torch
 from scope_flwr.privacy.identity import Identity
 from scope_flwr.privacy.site_sum import SiteSum
 from scope_flwr.store.folder import RunFolder
-
-# For the Ray workers of `scope-flwr run`. Under `flwr run`, client_app.py calls `answer`.
-app = ClientApp()
-
-
-@app.train()
-def train(message: Message, context: Context) -> Message:
-    """Answer one of Flower's messages."""
-    return replied(message, answer)
 
 
 def answer(ins: FitIns) -> FitRes:
@@ -35,7 +24,7 @@ def answer(ins: FitIns) -> FitRes:
     The request's settings are trusted, since its server is the user's own simulation. One that
     names no site only has the backbone loaded.
     """
-    load_torch()  # only here: the server's process loads the client app too, before Ray starts
+    load_torch()  # Only here, so that importing this module is quick.
     from scope_flwr.federation.upload_check import checked
     from scope_flwr.simulation.virtual_sites import open_site
 

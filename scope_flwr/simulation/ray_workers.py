@@ -1,73 +1,67 @@
-"""Flower's pool of Ray actors, driven directly.
+"""The Ray actors on which a run's virtual clients take turns.
 
-`flwr run` reaches the same pool through a SuperLink, a SuperExec and a task. On one machine those
-only add their start-up, and a copy of every message.
+`flwr run` reaches such actors through a SuperLink, a SuperExec and a task. For a simulation those
+only add their start-up, and several copies of every message.
 """
 
-import logging
-import threading
+import queue
+from typing import Any
 
 import ray
-from flwr.app import Context, Message, RecordDict
-from flwr.clientapp import ClientApp
 from flwr.common import FitIns, FitRes, Parameters
 
 from scope_flwr.config import Settings
 from scope_flwr.errors import WORKER_DIED, ScopeError
-from scope_flwr.flower import wording
-from scope_flwr.flower.environment import cluster_address
-from scope_flwr.flower.messages import addressed, failure, request, result_of, within
-from scope_flwr.flower.private.ray_pool import start_pool
+from scope_flwr.flower.messages import addressed, failure, result_of, within
+from scope_flwr.simulation import node
+from scope_flwr.simulation.local_ray import print_to_launcher
 from scope_flwr.simulation.resources import Shares
 
-WARM_UP_SECONDS = 3600
+
+class ClientWorker:
+    """Answers for any virtual client. It keeps its backbone from one request to the next."""
+
+    def answer(self, ins: FitIns) -> FitRes:
+        """Return the reply of the client that the request names."""
+        print_to_launcher()
+        return node.answer(ins)
 
 
 class RayWorkers:
-    """Starts Ray, or joins the cluster at RAY_ADDRESS, with the workers that `shares` describes."""
+    """The workers that `shares` describes, on the Ray that this process has joined.
 
-    def __init__(self, shares: Shares) -> None:
-        if not cluster_address():
-            # Flower fills Ray's resources with workers. Ray would count GPUs by other means.
-            ray.init(
-                "local",
-                num_cpus=shares.workers * shares.cpus,
-                num_gpus=shares.devices,
-                include_dashboard=False,
-                logging_level=logging.WARNING,
-            )
-        self._backend = start_pool(_client_app, shares.cpus, shares.gpus)
-        self._idle = threading.Semaphore(self._backend.num_workers)
+    They begin at once to load the backbone of the `first` run.
+    """
 
-    def warm_up(self, settings: Settings) -> None:
-        """Have the workers load the backbone, without waiting for them."""
-        ins = addressed(FitIns(Parameters([], ""), {}), settings, run="", site="")
-        for _ in range(self._backend.num_workers):
-            arguments = (0, request(ins, 1, WARM_UP_SECONDS))
-            threading.Thread(target=self._process, args=arguments, daemon=True).start()
+    def __init__(self, shares: Shares, first: Settings) -> None:
+        # A few requests wait beside each running one, so that no worker idles between clients.
+        self.at_once = 3 * shares.workers
+        self._idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        kind = ray.remote(num_cpus=shares.cpus, num_gpus=shares.gpus)(ClientWorker)
+        warm_up = addressed(FitIns(Parameters([], ""), {}), first, run="", site="")
+        self._workers: list[Any] = [kind.remote() for _ in range(shares.workers)]
+        for worker in self._workers:
+            # On a cluster that others use too, some may wait long for their place.
+            loaded = worker.answer.remote(warm_up).future()
+            loaded.add_done_callback(lambda _, worker=worker: self._idle.put(worker))
 
     def send(self, number: int, ins: FitIns, timeout: float) -> FitRes:
-        """Have the next idle worker answer for the client with this number.
+        """Have the next idle worker answer for a client.
 
         Raises:
             ScopeError: If a worker has died.
         """
         try:
-            reply = within(timeout, lambda: self._process(number, request(ins, number, timeout)))
+            return within(timeout, lambda: self._ask(ins)) or result_of(None, timeout)
+        except ray.exceptions.RayTaskError as error:
+            return failure(str(error.cause))
         except ray.exceptions.RayError as error:
-            # Flower never replaces a dead worker, so whatever the quorum this federation is spent.
-            if wording.worker_died(f"{type(error)} {error}"):
-                raise ScopeError(WORKER_DIED) from error
-            return failure(wording.client_error(str(error)))
-        return result_of(reply, timeout)
+            # A dead worker is not replaced, so whatever the quorum this federation is spent.
+            raise ScopeError(WORKER_DIED) from error
 
-    def _process(self, number: int, message: Message) -> Message:
-        context = Context(1, number, {"partition-id": number}, RecordDict(), {})
-        with self._idle:
-            return self._backend.process_message(message, context)[0]
-
-
-def _client_app() -> ClientApp:
-    from scope_flwr.simulation.node import app
-
-    return app
+    def _ask(self, ins: FitIns) -> FitRes:
+        worker = self._idle.get()
+        try:
+            return ray.get(worker.answer.remote(ins))
+        finally:
+            self._idle.put(worker)

@@ -4,7 +4,7 @@ import logging
 import math
 import os
 import socket
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from scope_flwr.flower.environment import cluster_address, switches
 WORKER_MEMORY = 4 * 2**30  # a worker on the CPU, with room for a ViT-B's activations
 _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")  # NVIDIA's, WSL's and AMD's
 THREAD_SCALING = 0.9  # t threads train about t ** 0.9 times as fast as one
+SERVERS_SHARE = 0.15  # of the work in a usual run
 
 
 @dataclass(frozen=True)
@@ -31,11 +32,15 @@ class Machine:
 
 @dataclass(frozen=True)
 class Shares:
-    """The number of Ray workers on which the clients take turns, and each one's CPUs and GPUs."""
+    """The number of Ray workers, and each one's CPUs and GPUs.
+
+    A worker answers for one client at a time. With `whole_runs` it does one run at a time instead.
+    """
 
     workers: int
     cpus: int
     gpus: float
+    whole_runs: bool = False
 
     @property
     def devices(self) -> int:
@@ -100,6 +105,25 @@ def share(settings: MachineSettings, clients: int, machines: list[Machine]) -> S
     # Ray counts in ten-thousandths of a GPU; rounding up would leave room for one worker fewer.
     gpus = math.floor(1e3 / math.ceil(each / smallest.gpus)) / 1e3 if on_gpu else 0.0
     return Shares(min(each * len(used), clients), max(smallest.cpus // each, 1), gpus)
+
+
+def share_study(
+    settings: MachineSettings, clients: int, runs: int, machines: list[Machine]
+) -> Shares:
+    """Give the workers a study's runs or each run's clients, whichever ends the study sooner."""
+    by_clients = share(settings, clients, machines)
+    if settings.parallel_clients or settings.server_device:  # Both ask for a server of its own.
+        return by_clients
+    by_runs = replace(share(settings, runs, machines), whole_runs=True)
+
+    def duration(shares: Shares, tasks: int) -> float:
+        speed = 1 if shares.gpus else shares.cpus**THREAD_SCALING
+        return math.ceil(tasks / shares.workers) / tasks / speed
+
+    # While the server works, as when it scores the held-out domain, all the workers wait.
+    alone = duration(replace(by_clients, workers=1, cpus=machines[0].cpus), 1)
+    with_server = (1 - SERVERS_SHARE) * duration(by_clients, clients) + SERVERS_SHARE * alone
+    return by_runs if duration(by_runs, runs) <= 1.01 * with_server else by_clients
 
 
 def _quickest_split(clients: int, machine: Machine) -> int:

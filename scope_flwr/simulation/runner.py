@@ -2,65 +2,75 @@
 
 import dataclasses
 import json
+import logging
 import os
 import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from scope_flwr.config import Settings
 from scope_flwr.config.extensions import code_named_by
 from scope_flwr.errors import ScopeError
 from scope_flwr.files import write_json
-from scope_flwr.flower.environment import private_environment
+from scope_flwr.flower.environment import cluster_address, private_environment
 from scope_flwr.flower.processes import Supervised, new_scratch
-from scope_flwr.simulation.resources import Shares
 
-START, CHECKED, RUNS = "start.json", "checked.json", "runs.json"  # in the scratch folder
-POLL_SECONDS = 0.1
+if TYPE_CHECKING:
+    from scope_flwr.simulation.resources import Shares
+
+# These lie in the scratch folder.
+START, CHECKED, RUNS, OUTPUT = "start.json", "checked.json", "runs.json", "output"
+POLL_SECONDS = 0.03
 
 
 class Runner:
-    """Starts the process that will do `runs`, on Ray workers with these `shares`.
+    """Starts the process that will do `runs`. It imports torch while the launcher reads the data.
 
-    Ray starts at once, and loads the first run's backbone while the launcher reads the data.
+    Ray starts, and loads the first run's backbone, as soon as `start_workers` is called.
     """
 
-    def __init__(self, runs: Sequence[Settings], shares: Shares) -> None:
+    def __init__(self, runs: Sequence[Settings]) -> None:
+        self._first = runs[0]
         self.scratch = new_scratch()
         # The launcher fetches the weights and the data, so the runs need no hub.
         environment = private_environment(self.scratch) | {"HF_HUB_OFFLINE": "1"}
+        if not cluster_address():
+            # A worker reads these as it imports Ray, which a forked one does before Ray can give
+            # them: its job, which is the first of a new Ray, and the process that it ends with.
+            environment |= {"RAY_JOB_ID": "01000000", "RAY_RAYLET_PID": str(os.getpid())}
         if any(code_named_by(settings.as_dict()) for settings in runs):
             # A module that the launcher could import must be found from another folder too.
             environment["PYTHONPATH"] = os.pathsep.join(str(Path(p).absolute()) for p in sys.path)
-        start = {"settings": runs[0].as_dict(), "shares": dataclasses.asdict(shares)}
-        write_json(self.scratch / START, start)
         command = [sys.executable, "-m", "scope_flwr.simulation.run_queue"]
-        with (self.scratch / "output").open("wb") as output:
-            self._output = (self.scratch / "output").open("rb")  # it outlasts the folder
+        with (self.scratch / OUTPUT).open("ab") as output:
+            self._output = (self.scratch / OUTPUT).open("rb")  # it outlasts the folder
             self._process = Supervised(command, self.scratch, environment, log=output)
 
-    def fingerprint(self) -> str | None:
-        """Wait for the fingerprint of the first run's backbone.
+    def start_workers(self, shares: "Shares") -> None:
+        """Say which workers Ray is to have."""
+        self._tell(START, {"settings": self._first.as_dict(), "shares": dataclasses.asdict(shares)})
 
-        Return None if the checks of it and of the method failed, or have something to tell the
-        user.
+    def fingerprint(self) -> str | None:
+        """Wait for the fingerprint of the first run's backbone, and pass on its checks' warnings.
+
+        Return None if the checks of it or of the method failed.
         """
         while self._process.is_running():
             try:
-                return json.loads((self.scratch / CHECKED).read_bytes())["fingerprint"]
+                checked = json.loads((self.scratch / CHECKED).read_bytes())
             except FileNotFoundError:
                 time.sleep(POLL_SECONDS)
+                continue
+            for warning in checked["warnings"]:
+                logging.getLogger(__name__).warning(warning)
+            return checked["fingerprint"]
         return None
 
     def run(self, runs: Sequence[Settings], log: Path, finished: Callable[[], bool]) -> None:
         """Do `runs` until `finished()`, which is polled. Raise if the process ends before that."""
-        try:
-            write_json(self.scratch / RUNS, [settings.as_dict() for settings in runs])
-        except (OSError, ScopeError):
-            if self._process.is_running():
-                raise
+        self._tell(RUNS, [settings.as_dict() for settings in runs])
         printed = b""
         with log.open("ab", buffering=0) as copy:
             while True:
@@ -73,6 +83,13 @@ class Runner:
                     tail = "\n".join(printed.decode(errors="replace").strip().splitlines()[-8:])
                     raise ScopeError(f"Flower ended early: {tail}\nIts log is {log}.")
                 time.sleep(POLL_SECONDS)
+
+    def _tell(self, name: str, content: object) -> None:
+        try:
+            write_json(self.scratch / name, content)
+        except (OSError, ScopeError):
+            if self._process.is_running():  # Otherwise its folder is gone, and `run` says why.
+                raise
 
     def close(self) -> None:
         """Stop the process and its Ray, and remove their files."""

@@ -19,28 +19,30 @@ class Simulations:
 
     Args:
         runs: Each run's settings, with its own output_dir.
-        shares: The workers on which all the runs' clients take turns.
+        shares: The workers, which take the runs or the runs' clients.
         log: The file to which their output is appended.
 
     Attributes:
-        on_poll: Called several times a second.
+        on_poll: Called several times a second with the folder of each run that is under way.
         on_end: Called with each run's folder once that run has finished or failed.
         on_restart: Called with a sentence for the user before a run is tried again.
     """
 
     def __init__(self, runs: Sequence[Settings], shares: Shares, log: Path) -> None:
-        self._waiting = [run.replace(parallel_clients=shares.workers) for run in runs]
+        at_once = 1 if shares.whole_runs else shares.workers
+        self._waiting = [run.replace(parallel_clients=at_once) for run in runs]
         self._shares, self._log = shares, log
         self._deaths: list[tuple[Path, int]] = []
         self._slow_starts = SLOW_STARTS
-        self.on_poll: Callable[[], None] = lambda: None
+        self.on_poll: Callable[[RunFolder], None] = lambda folder: None
         self.on_end: Callable[[RunFolder], None] = lambda folder: None
         self.on_restart: Callable[[str], None] = lambda message: None
 
     def run(self, started: Runner | None = None) -> None:
         """Do all the runs. `started` is a runner for them that is already on its way up."""
         while self._waiting:
-            with started or Runner(self._waiting, self._shares) as runner:
+            with started or Runner(self._waiting) as runner:
+                runner.start_workers(self._shares)
                 self._run_until_one_fails(runner)
             started = None
             if self._waiting and self._first.error() is not None:
@@ -73,12 +75,20 @@ class Simulations:
                     raise error from None
 
     def _is_over(self) -> bool:
-        while self._waiting and self._first.result() is not None:
-            self.on_poll()
-            self.on_end(RunFolder.of(self._waiting.pop(0)))
-        over = not self._waiting or self._first.error() is not None
-        self.on_poll()
-        return over
+        """Pass on what has happened, and tell whether this runner has no more to do."""
+        side_by_side, place = self._shares.whole_runs, 0
+        while place < min(len(self._waiting), self._shares.workers if side_by_side else 1):
+            folder = RunFolder.of(self._waiting[place])
+            has_finished, has_failed = folder.result() is not None, folder.error() is not None
+            self.on_poll(folder)
+            if has_finished or (has_failed and side_by_side):
+                del self._waiting[place]
+                self.on_end(folder)
+            elif has_failed:
+                return True
+            else:
+                place += 1
+        return not self._waiting
 
     def _after_failure(self, folder: RunFolder) -> None:
         place = (folder.path, sum(event["event"] == "train" for event in folder.events()))

@@ -19,6 +19,10 @@ NODE_WAIT_SECONDS = 60
 class Nodes(Protocol):
     """Workers that answer for virtual clients."""
 
+    @property
+    def at_once(self) -> int:
+        """The most requests that may be under way."""
+
     def send(self, number: int, ins: FitIns, timeout: float) -> FitRes:
         """Return the reply of the client with this number, or a failure after `timeout` seconds."""
 
@@ -33,6 +37,7 @@ class VirtualNodes:
 
     mailbox: Mailbox
     ids: list[int]
+    at_once = 30
 
     @classmethod
     def of(cls, grid: Grid) -> "VirtualNodes":
@@ -64,8 +69,7 @@ class VirtualLink:
     def __init__(self, settings: Settings, run: str, sites: list[str], nodes: Nodes | None) -> None:
         self._settings, self._run, self._nodes = settings, run, nodes
         self._number = {site: number for number, site in enumerate(sites)}
-        # A few requests wait beside each running one, so that no worker idles between clients.
-        self.at_once = 3 * (settings.parallel_clients or 10) if nodes else 1
+        self.at_once = nodes.at_once if nodes else 1
 
     def gather(self, sites: list[str], needed: int) -> None:
         """Return at once, for virtual sites are always there."""

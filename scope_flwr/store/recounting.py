@@ -7,8 +7,7 @@ data sets that must look alike differ by a replacement, and that costs more.
 import math
 from typing import Any
 
-from scipy.optimize import brentq
-from scipy.special import log_ndtr, ndtr
+import scipy
 
 from scope_flwr import wire
 
@@ -84,7 +83,9 @@ def _of_the_head(stated: float, delta: float) -> float:
 
     def excess(epsilon: float, shift: float) -> float:
         above, below = shift / 2 - epsilon / shift, -shift / 2 - epsilon / shift
-        return float(ndtr(above) - math.exp(epsilon + log_ndtr(below)) - delta)
+        return float(
+            scipy.special.ndtr(above) - math.exp(epsilon + scipy.special.log_ndtr(below)) - delta
+        )
 
-    shift = HEAD_SENSITIVITY * brentq(lambda shift: excess(stated, shift), 1e-6, 100)
-    return float(brentq(lambda epsilon: excess(epsilon, shift), 0, 1e4))
+    shift = HEAD_SENSITIVITY * scipy.optimize.brentq(lambda shift: excess(stated, shift), 1e-6, 100)
+    return float(scipy.optimize.brentq(lambda epsilon: excess(epsilon, shift), 0, 1e4))

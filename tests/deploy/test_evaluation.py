@@ -166,3 +166,5 @@ def test_a_narrow_screen_breaks_no_number(sites):
     show_evaluation(evaluation, out)
     cells = [cell for row in sites_table(evaluation).rows for cell in row]
     assert {word for cell in cells for word in cell.split()} <= set(out.file.getvalue().split())
+    rows = [line for line in out.file.getvalue().splitlines() if "  " in line]
+    assert max(map(len, rows)) <= 60

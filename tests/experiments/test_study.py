@@ -168,11 +168,11 @@ def assert_each_event_was_heard_once(root, rows):
     assert last["summary"]["rows"] == rows
     for row in rows:
         folder = RunFolder(root / "out" / row["runs"][0]["folder"])
-        start, *between, end = heard[: len(folder.events()) + 2]
+        start, *between, end = (event for event in heard if event["folder"] == str(folder.path))
         assert (start["study"], start["row"]) == (first["folder"], row["label"])
         assert between == [event | {"folder": str(folder.path)} for event in folder.events()]
         assert (end["status"], end["result"]) == (row["runs"][0]["status"], folder.result())
-        heard = heard[len(between) + 2 :]
+        heard = [event for event in heard if event["folder"] != str(folder.path)]
     assert not heard
 
 

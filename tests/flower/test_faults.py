@@ -1,5 +1,6 @@
 """Real simulations that are killed, and go on."""
 
+import json
 import os
 import random
 import signal
@@ -69,7 +70,7 @@ def test_kill_9_at_odd_moments_and_inside_a_write(settings, unbroken, tmp_path):
 def test_a_worker_that_dies_costs_one_round_at_most(settings, unbroken, tmp_path):
     launcher = start(settings, tmp_path)
     for process in running(family_once_training(launcher, tmp_path)):
-        if "ClientAppActor" in " ".join(process.cmdline()):
+        if "ClientWorker" in " ".join(process.cmdline()):
             process.kill()
     output = launcher.communicate(timeout=600)[0]
     assert launcher.returncode == 0 and "A Ray worker died. Going on" in output, output
@@ -87,6 +88,36 @@ def test_an_interrupted_studys_run_goes_on(settings, unbroken, tmp_path):
     (folder,) = map(RunFolder, tmp_path.glob("runs/*"))
     assert any(event["event"] == "resumed" and event["round"] for event in folder.events())
     assert same(tensors(folder), unbroken)
+
+
+MISHAPS = """
+import os, time
+from pathlib import Path
+from scope_flwr.clients import ScopeClient
+
+class Client(ScopeClient):
+    def work(self, step, request, reply):
+        seed, died = self.settings.seed, Path(__file__).with_name("died")
+        if step.round == 2 and (seed == 1 or (seed == 0 and not died.exists())):
+            died.touch()
+            os._exit(9)
+        if seed == 2:
+            time.sleep(600)
+        super().work(step, request, reply)
+"""
+
+
+def test_runs_side_by_side_outlast_a_death_and_are_not_held_up_by_others(tiny, run, tmp_path):
+    """Seed 0's worker dies once and seed 1's always. Seed 2 has a site that hangs."""
+    (tmp_path / "mishaps.py").write_text(MISHAPS)
+    (tmp_path / "mishaps.yaml").write_text("extends: scope\nclient: mishaps:Client")
+    given = tiny | {"method": "mishaps.yaml", "seeds": "0,1,2,3", "round_timeout": 20}
+    done = command("benchmark", *arguments(given), "output_dir=out", cwd=tmp_path)
+    assert done.returncode == 1 and "2 of 4 runs failed" in done.stderr, done.stderr
+    (row,) = json.loads((tmp_path / "out/summary.json").read_text())["rows"]
+    once, always, slow, plain = (RunFolder(tmp_path / "out" / one["folder"]) for one in row["runs"])
+    assert same(tensors(once), tensors(run())) and same(tensors(plain), tensors(run(seed=3)))
+    assert "worker died" in always.error() and "round_timeout=20" in slow.error()
 
 
 def test_a_disk_that_really_fills_up(settings, unbroken, tmp_path):

@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import psutil
@@ -19,6 +20,22 @@ from tests.helpers import COMMAND, ROOT, arguments, command, running, same, tens
 from tests.processes import family_once_training, kept, start
 
 pytestmark = pytest.mark.flower
+NOTING = """
+import os
+import numpy as np
+
+def mean(round):
+    with open("{notes}", "a") as notes:
+        print(os.getppid(), file=notes)
+    return {{
+        name: np.average([model[name] for model in round.models], axis=0, weights=round.counts)
+        for name in round.models[0]
+    }}
+"""
+
+
+def settings_of(folder):
+    return (folder / "settings.yaml").read_text()
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +67,13 @@ def test_two_at_once_and_three_clients_on_one_actor_match_a_plain_loop(tiny, pla
         start(settings | {"lr": 1e30}, tmp_path / "bad"),
     ]
     family = family_once_training(launchers[0], tmp_path / "good")
-    assert sum("ClientAppActor" in " ".join(p.cmdline()) for p in running(family)) == 1
+    commands = {process: " ".join(process.cmdline()) for process in running(family)}
+    (actor,) = (process for process, words in commands.items() if "ClientWorker" in words)
+    if sys.platform == "linux":  # It is forked from the server, and Ray has none of its helpers.
+        assert "run_queue" in commands[actor.parent()]
+        assert not [
+            words for words in commands.values() if re.search(r"(agent|monitor)\S*py", words)
+        ]
     good, bad = (launcher.communicate(timeout=600)[0] for launcher in launchers)
     assert [launcher.returncode for launcher in launchers] == [0, 1], good + bad
     assert "Lower lr" in bad and "Traceback" not in bad
@@ -116,13 +139,25 @@ time.sleep(900)
         actors = [
             process
             for process in running(psutil.Process().children(recursive=True))
-            if "ClientAppActor" in " ".join(process.cmdline())
+            if "ClientWorker" in " ".join(process.cmdline())
         ]
         assert len({actor.ppid() for actor in actors}) == 2  # one under each node's raylet
         output = launcher.communicate(timeout=600)[0]
         assert launcher.returncode == 0, output
+        (tmp_path / "noting.py").write_text(NOTING.format(notes=tmp_path / "raylets"))
+        words = arguments(tiny | {"comm": 4, "seeds": "0,1", "aggregator": "noting.py:mean"})
+        studied = command(
+            *("benchmark", *words, "output_dir=study"),
+            cwd=tmp_path,
+            env=os.environ | token | {"RAY_ADDRESS": address},
+        )
     found, expected = tensors(RunFolder(tmp_path / "out")), tensors(run(comm=4))
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
+    # A study gives each node a run of its own.
+    assert studied.returncode == 0, studied.stderr
+    assert len(set((tmp_path / "raylets").read_text().split())) == 2
+    (first,) = (f for f in (tmp_path / "study").glob("runs/*") if "seed: 0" in settings_of(f))
+    torch.testing.assert_close(tensors(RunFolder(first)), expected, atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ import pytest
 from scope_flwr.config import resolve
 from scope_flwr.errors import ScopeError
 from scope_flwr.flower.environment import private_environment
-from scope_flwr.simulation.resources import Machine, Shares, share, usable_cpus
+from scope_flwr.simulation.resources import Machine, Shares, share, share_study, usable_cpus
 
 GB = 2**30
 
@@ -29,6 +29,23 @@ GB = 2**30
 )
 def test_shares(changes, clients, machines, expected):
     assert share(resolve(changes), clients, machines) == expected
+
+
+@pytest.mark.parametrize(
+    ("changes", "clients", "runs", "machines", "expected"),
+    [
+        ({}, 3, 4, [Machine(2, 0, 24 * GB)], Shares(2, 1, 0, whole_runs=True)),
+        ({}, 3, 4, [Machine(1, 0, 24 * GB)], Shares(1, 1, 0, whole_runs=True)),
+        ({}, 3, 12, [Machine(16, 4, 99 * GB)], Shares(4, 4, 1, whole_runs=True)),
+        ({}, 3, 12, [Machine(8, 1, 99 * GB)] * 6, Shares(6, 8, 1, whole_runs=True)),
+        # Two runs would leave six of the GPUs idle, and their clients do not.
+        ({}, 100, 2, [Machine(64, 8, 999 * GB)], Shares(8, 8, 1)),
+        ({"parallel_clients": 2}, 3, 4, [Machine(2, 0, 24 * GB)], Shares(2, 1, 0)),
+        ({"server_device": "cpu"}, 3, 4, [Machine(8, 1, 24 * GB)], Shares(1, 8, 1)),
+    ],
+)
+def test_a_study_gives_the_workers_runs_or_clients(changes, clients, runs, machines, expected):
+    assert share_study(resolve(changes), clients, runs, machines) == expected
 
 
 def test_asking_for_a_gpu_where_there_is_none():

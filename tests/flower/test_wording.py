@@ -50,8 +50,8 @@ def test_a_slow_start_of_ray_is_tried_again_but_not_for_ever(tiny, tmp_path, mon
         tries.append(log.write_text(phrase * (len(tries) + 1)))
         raise ScopeError("Flower ended early")
 
-    runner = SimpleNamespace(run=run, close=lambda: None)
-    monkeypatch.setattr(simulations, "Runner", lambda runs, shares: nullcontext(runner))
+    runner = SimpleNamespace(run=run, close=lambda: None, start_workers=lambda shares: None)
+    monkeypatch.setattr(simulations, "Runner", lambda runs: nullcontext(runner))
     settings = resolve(tiny | {"output_dir": tmp_path / "out"})
     with pytest.raises(ScopeError, match="ended early"):
         simulations.Simulations([settings], Shares(1, 1, 0), tmp_path / "log").run()

@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 
 from scope_flwr.api import runs, studies
@@ -26,7 +28,7 @@ def in_process(monkeypatch):
     def run_jobs(folder, jobs, catalog, done, on_poll):
         for job in jobs:
             if job.settings.head_penalty != 7:
-                simulate_one(job.settings, None, on_poll, resumed=False)
+                simulate_one(job.settings, None, functools.partial(on_poll, job), resumed=False)
             elif not job.folder.path.exists():
                 job.folder.begin(job.settings)
                 job.folder.fail(ScopeError("no luck"))

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Collection, Mapping
 
 import numpy as np
-from scipy import ndimage
+import scipy
 
 from scope_flwr.data.masks.values import COLOUR, WHITE, channels_of, described
 from scope_flwr.data.names import some
@@ -32,8 +32,8 @@ def in_areas(values: np.ndarray) -> np.ndarray:
 
 def on_slopes(values: np.ndarray) -> np.ndarray:
     """Mark the pixels that have both a lower and a higher neighbour."""
-    return (ndimage.minimum_filter(values, 3) < values) & (
-        values < ndimage.maximum_filter(values, 3)
+    return (scipy.ndimage.minimum_filter(values, 3) < values) & (
+        values < scipy.ndimage.maximum_filter(values, 3)
     )
 
 
@@ -92,7 +92,9 @@ def snapped(values: np.ndarray, levels: tuple[int, ...]) -> np.ndarray:
     distances = np.square(gaps, dtype=np.float64).sum(axis=2)
     if len(levels) > 2:
         areas = (is_sure & (values == level) for level in levels)
-        near = np.stack([ndimage.maximum_filter(a, 2 * _REACH + 1)[~is_sure] for a in areas], 1)
+        near = np.stack(
+            [scipy.ndimage.maximum_filter(a, 2 * _REACH + 1)[~is_sure] for a in areas], 1
+        )
         distances[~near & (near.sum(axis=1, keepdims=True) > 1)] = np.inf
     sharp = values.copy()
     sharp[~is_sure] = known[distances.argmin(axis=1)]

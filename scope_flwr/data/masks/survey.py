@@ -6,7 +6,7 @@ from dataclasses import astuple, dataclass
 from pathlib import Path
 
 import numpy as np
-from scipy import ndimage
+import scipy
 
 from scope_flwr.config.groups.reading import AUTO
 from scope_flwr.data.cache import Cache, entry_key, file_stamp
@@ -120,7 +120,7 @@ def _summary(sample: Sample, image: ImageLike, reader: MaskReader) -> MaskSummar
     rows = np.stack([distinct, counts, counts - by_value(~filled), sloping], axis=1).tolist()
     objects = distinct[distinct > 0]
     tried = objects[:: len(objects) // _TRIED_VALUES + 1]
-    single = sum(ndimage.label(values == value, np.ones((3, 3)))[1] == 1 for value in tried)
+    single = sum(scipy.ndimage.label(values == value, np.ones((3, 3)))[1] == 1 for value in tried)
     return MaskSummary(rows, len(tried), int(single), is_unclear)
 
 

@@ -5,8 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import scipy
 from PIL import ExifTags, Image
-from scipy import ndimage
 
 from scope_flwr.data.images.decode import upright
 
@@ -106,7 +106,9 @@ def _is_grey_ramp(image: Image.Image) -> bool:
 def _has_two_objects(colours: np.ndarray) -> bool:
     """Say whether a JPEG has even areas of two shades or colours besides black, however small."""
     window = (5, 5, 1)
-    spread = ndimage.maximum_filter(colours, window) - ndimage.minimum_filter(colours, window)
+    spread = scipy.ndimage.maximum_filter(colours, window) - scipy.ndimage.minimum_filter(
+        colours, window
+    )
     even = colours[(spread.max(axis=2) <= _JPEG_NOISE) & (colours.max(axis=2) > 1.5 * _JPEG_NOISE)]
     return bool(len(even) and np.ptp(even, axis=0).max() > 3 * _JPEG_NOISE)
 

@@ -25,7 +25,8 @@ def study(given: Mapping[str, Any]) -> dict[str, Any]:
     given = dict(given)
     counts, repeats = given.pop("workers", "1+2").split("+"), int(given.pop("repeats", 2))
     _command("benchmark", given | {"method": "frozen"})  # It fills the caches.
-    ways = {"default": {}} | {f"parallel_clients={n}": {"parallel_clients": n} for n in counts}
+    ways: dict[str, dict[str, Any]] = {"default": {}}
+    ways |= {f"parallel_clients={n}": {"parallel_clients": n} for n in counts}
     rounds = [
         {name: _command("benchmark", given | way) for name, way in ways.items()}
         for _ in range(repeats)

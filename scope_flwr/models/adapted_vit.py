@@ -54,7 +54,7 @@ class AdaptedViT(FrozenEncoder):
         for name in (RULE_U, RULE_V) if layout.has_rule else ():
             matrix = torch.tensor(values[name], device=backbone.device)
             self._rule[name] = nn.Parameter(matrix) if layout.train_rule else matrix
-        self._adapters: dict[Slot, AttachedPart] = {}
+        self._by_slot: dict[Slot, AttachedPart] = {}
         for slot in layout.slots:
             start = {
                 field: torch.tensor(values[slot.array(field)], device=backbone.device)
@@ -63,7 +63,7 @@ class AdaptedViT(FrozenEncoder):
             block, path = self.vit.blocks[slot.block - 1], LAYERS[slot.layer]
             adapter = self._attached(block.get_submodule(path), start)
             block.set_submodule(path, adapter.train(self.vit.training))
-            self._adapters[slot] = adapter
+            self._by_slot[slot] = adapter
         self.training = self.vit.training
 
     def _hold(self, backbone: ViTBackbone) -> None:
@@ -86,12 +86,12 @@ class AdaptedViT(FrozenEncoder):
 
     def adapter(self, slot: Slot) -> AttachedPart:
         """Return the module that has taken the place of the slot's layer."""
-        return self._adapters[slot]
+        return self._by_slot[slot]
 
     @functools.cached_property
     def frozen_sizes(self) -> dict[Slot, float]:
         """The root mean square of the frozen weights that each adapter adds to."""
-        weights = {slot: next(one.frozen.parameters()) for slot, one in self._adapters.items()}
+        weights = {slot: next(one.frozen.parameters()) for slot, one in self._by_slot.items()}
         return {slot: one.float().square().mean().sqrt().item() for slot, one in weights.items()}
 
     def tensors(self) -> dict[str, Tensor]:

@@ -78,11 +78,14 @@ def _host(shares: Callable[[], Shares], address: Connection) -> None:
     services.start_ray_process = lambda command, *args, **options: start_process(
         [word for option in command for word in _our_way(option)], *args, **options
     )
-    unused = {"no_monitor": True, "include_log_monitor": False, "include_dashboard": False}
+    unused: dict[str, Any] = {"no_monitor": True, "include_log_monitor": False}
     with socket.socket() as closed:  # It holds the idle agent's port, so that nobody else can.
         closed.bind(("127.0.0.1", 0))
         parameters = RayParams(
-            **_resources(shares()), **unused, runtime_env_agent_port=closed.getsockname()[1]
+            **_resources(shares()),
+            **unused,
+            include_dashboard=False,
+            runtime_env_agent_port=closed.getsockname()[1],
         )
         node = BareNode(parameters, head=True, shutdown_at_exit=False, ray_init_cluster=True)
         address.send(node.gcs_address)

@@ -65,13 +65,13 @@ def _save(path, values, kind, **fields):
     return path
 
 
-def write_series(folder, values, steps=AXIAL, prefix="", skip=(), **fields):
+def write_series(folder, values, steps=AXIAL, prefix="", skip=(), start=0, **fields):
     """Neither the files' names nor their instance numbers follow the slices."""
     orientation, spacing = _directions(steps)
     fields = {"SeriesInstanceUID": uid.generate_uid(), "PixelSpacing": spacing} | fields
     for place, name in enumerate(np.random.default_rng(1).permutation(len(values)).tolist()):
         if place not in skip:
-            fields |= {"ImagePositionPatient": _numbers(place * steps[:, 0])}
+            fields |= {"ImagePositionPatient": _numbers(start + place * steps[:, 0])}
             fields |= {"ImageOrientationPatient": orientation, "InstanceNumber": name}
             _save(folder / f"{prefix}{name}.dcm", values[place], uid.MRImageStorage, **fields)
     return folder

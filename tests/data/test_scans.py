@@ -7,6 +7,7 @@ from pathlib import Path
 
 import nibabel
 import numpy as np
+import pydicom
 import pytest
 import tifffile
 from PIL import Image
@@ -102,6 +103,40 @@ def test_mr_is_scaled_by_itself_and_ct_by_the_stored_rule(tmp_path):
     assert as_nifti[0, 16, 16, 0] == 128
     assert np.array_equal(views_of(series, rule), as_nifti)
     assert "trained on none" in refusal(tmp_path / "ct.nii")
+
+
+def test_nifti_counts_as_ct_by_its_air_or_by_what_fills_its_corners(tmp_path):
+    filling = np.full((20, 24, 28), 40, np.int16)
+    filling[:, :4, :4] = -3024
+    rule = Intensity({"hounsfield": (-160, 240)}, views=6)
+    assert views_of(write_nifti(tmp_path / "ct.nii", filling), rule)[0, 16, 16, 0] == 128
+    phases = np.random.default_rng(0).integers(-3141, 3142, filling.shape, np.int16)
+    path = write_nifti(tmp_path / "phases.nii", phases)
+    assert np.array_equal(views_of(path, rule), views_of(path))
+
+
+def test_slices_tilted_to_each_disc_of_a_spine_are_one_scan_from_the_head_down(tmp_path):
+    fields = {"SeriesInstanceUID": "1.2", "SeriesDescription": "Skeletal survey"}
+    for disc, angle in enumerate(np.radians([30, 10, -10])):
+        turn = [[1, 0, 0], [0, np.cos(angle), -np.sin(angle)], [0, np.sin(angle), np.cos(angle)]]
+        values = head(shape=(3, 24, 28), scale=9) + 100 * np.arange(3)[:, None, None] + 300 * disc
+        start = np.array([0, 0, 40 * disc])
+        write_series(tmp_path, np.int16(values), turn @ AXIAL, f"{disc}-", start=start, **fields)
+    catalog = list_images([tmp_path], [], STATED)
+    assert [len(sample.parts) for sample in catalog.samples] == [9]
+    assert "gaps" not in messages(catalog)
+    assert (np.diff(views_of(tmp_path, Intensity(views=9)).mean(axis=(1, 2, 3))) < -20).all()
+
+
+def test_a_stated_scan_stays_whole_if_each_file_has_a_series_id_of_its_own(tmp_path, cache):
+    expected = views_of(folder := write_series(tmp_path / "data/ill/anna", head()))
+    for number, path in enumerate(sorted(folder.iterdir())):
+        data = pydicom.dcmread(path)
+        data.SeriesInstanceUID = f"1.2.{number}"
+        data.save_as(path)
+    catalog = open_catalog(str(tmp_path / "data"), cache, ReadingOptions(layout="class/scan"))
+    (pixels,) = read_samples(catalog.samples, SIZE, RULE)
+    assert np.array_equal(pixels, expected)
 
 
 def test_a_folder_of_dicom_files_is_sorted_into_its_series(tmp_path, cache):

@@ -10,7 +10,14 @@ from scope_flwr.data.images.dicom_values import raw_of_dicom
 from scope_flwr.data.images.intensity import Intensity
 from scope_flwr.data.images.raw import WHOLE_SLIDE, Raw, Unreadable
 from scope_flwr.data.scans.choice import View, check_size, of_frames
-from scope_flwr.data.scans.geometry import Plane, count_places, plane_of, stacked
+from scope_flwr.data.scans.geometry import (
+    Plane,
+    are_parallel,
+    count_places,
+    fanned_order,
+    plane_of,
+    stacked,
+)
 from scope_flwr.data.scans.volume import Volume, in_one_range, volume_views
 
 _WHOLE_SLIDE_CLASS = "1.2.840.10008.5.1.4.1.1.77.1.6"
@@ -60,16 +67,22 @@ def multiframe_views(file: IO[bytes], header: Any, rule: Intensity) -> Iterator[
 def _views(
     header: Any, planes: Sequence[Plane | None], read: Read, rule: Intensity
 ) -> Iterator[View]:
+    def reordered(order: Sequence[int]) -> Read:
+        return lambda places: read([order[place] for place in places])
+
     placed = [plane for plane in planes if plane]
-    is_mr = header.get("Modality") == "MR"
-    is_parallel = len(placed) == len(planes) and all(map(placed[0].is_like, placed))
-    if not is_parallel or count_places(placed) == 1:
-        views = of_frames(len(planes), rule.views, read)
-        return iter(in_one_range(list(views), False, rule)) if is_mr else views
-    stack = stacked(placed)
+    is_mr, is_placed = header.get("Modality") == "MR", len(placed) == len(planes)
+    if is_placed and are_parallel(placed):
+        if count_places(placed) > 1:
+            stack = stacked(placed)
+            shape = (len(stack.order), header.Rows, header.Columns)
+            volume = Volume(shape, stack.steps, reordered(stack.order), has_units=not is_mr)
+            return iter(volume_views(volume, rule))
+    elif is_placed and (order := fanned_order(placed, header.Rows, header.Columns)):
+        return _as_frames(len(planes), reordered(order), is_mr, rule)
+    return _as_frames(len(planes), read, is_mr, rule)
 
-    def read_steps(places: Sequence[int]) -> Iterator[Raw]:
-        return read([stack.order[place] for place in places])
 
-    shape = (len(stack.order), header.Rows, header.Columns)
-    return iter(volume_views(Volume(shape, stack.steps, read_steps, has_units=not is_mr), rule))
+def _as_frames(length: int, read: Read, is_mr: bool, rule: Intensity) -> Iterator[View]:
+    views = of_frames(length, rule.views, read)
+    return iter(in_one_range(list(views), False, rule)) if is_mr else views

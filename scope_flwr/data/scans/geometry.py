@@ -11,7 +11,9 @@ from scope_flwr.data.scans.choice import check_size
 
 _SAME_PLACE = 0.01  # millimetres
 _SAME_DIRECTION = 0.01  # in a direction's cosines
+_FANNED = 0.7  # The cosine of 45 degrees. A localiser's planes lie at right angles.
 _LOCALISER = re.compile(r"locali[sz]er|scout|topogram|surview|survey", re.IGNORECASE)
+_OF_BONES = re.compile(r"(skeletal|bone|myeloma)[\W_]*survey", re.IGNORECASE)  # a real examination
 _GROUPS = ("PlanePositionSequence", "PlaneOrientationSequence", "PixelMeasuresSequence")
 
 
@@ -75,7 +77,32 @@ def plane_of(header: Any, frame: Any = None) -> Plane | None:
 
 def is_localiser(header: Any) -> bool:
     """Say whether a header calls its image a localiser, which only serves to plan a scan."""
-    return bool(_LOCALISER.search(f"{header.get('ImageType')} {header.get('SeriesDescription')}"))
+    said = f"{header.get('ImageType')} {header.get('SeriesDescription')}"
+    return bool(_LOCALISER.search(_OF_BONES.sub("", said)))
+
+
+def are_parallel(planes: Sequence[Plane]) -> bool:
+    """Say whether slices could make one volume."""
+    return all(map(planes[0].is_like, planes))
+
+
+def fan_axis(planes: Sequence[Plane]) -> np.ndarray | None:
+    """Return the direction that slices roughly face, as along a spine, or None if there is none."""
+    normals = np.array([plane.normal for plane in planes])
+    axis = np.linalg.eigh(normals.T @ normals)[1][:, -1]
+    # Two planes at a right angle are each 45 degrees from their mean, so one of them is the judge.
+    central = normals[np.abs(normals @ axis).argmax()]
+    return axis if np.abs(normals @ central).min() > _FANNED else None
+
+
+def fanned_order(planes: Sequence[Plane], rows: int, columns: int) -> list[int] | None:
+    """Order slices at several angles by their centres, from the head, the front or the right."""
+    if (axis := fan_axis(planes)) is None:
+        return None
+    nearest = np.abs(axis).argmax()
+    axis = axis * np.sign(axis[nearest]) * (-1 if nearest == 2 else 1)
+    centres = [one.corner + (rows * one.down + columns * one.across) / 2 for one in planes]
+    return np.argsort(np.array(centres) @ axis, kind="stable").tolist()
 
 
 def count_places(planes: Sequence[Plane]) -> int:

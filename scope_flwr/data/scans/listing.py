@@ -16,7 +16,7 @@ from scope_flwr.data.images.rows import RowCursor
 from scope_flwr.data.names import fold, some, sort_key
 from scope_flwr.data.options import ReadingOptions
 from scope_flwr.data.scans.choice import evenly
-from scope_flwr.data.scans.geometry import count_places, stacked
+from scope_flwr.data.scans.geometry import are_parallel, count_places, stacked
 from scope_flwr.data.scans.series import Slice, Sorted, planes_of, sort_into_series
 from scope_flwr.data.scans.views import holds_scan
 from scope_flwr.data.walk import NO_VOLUME_MASKS, SCAN_SUFFIXES, is_dicom
@@ -169,7 +169,11 @@ def _named_apart(scans: list[Entry]) -> list[Entry]:
 
 
 def _check_places(series: list[Slice], name: str) -> list[Problem]:
-    if len(planes := planes_of(series)) < 2 or count_places(planes) == 1:
+    if (
+        len(planes := planes_of(series)) < 2
+        or count_places(planes) == 1
+        or not are_parallel(planes)
+    ):
         return []
     try:
         missing = stacked(planes).missing

@@ -16,7 +16,8 @@ from scope_flwr.data.scans.choice import check_size
 from scope_flwr.data.scans.volume import Volume, steps_of
 
 _GZIP = b"\x1f\x8b"
-_AIR = (-1100, -900)  # in Hounsfield units
+_AIR, _BELOW_AIR = (-1100, -900), (-1400, -1200)  # in Hounsfield units
+_OUTSIDE = (-3024, -2048, -2000)  # what CT scanners write beyond their round field of view
 _SOME_AIR = 0.02  # of a CT slice
 
 
@@ -48,9 +49,7 @@ def open_nifti(file: IO[bytes], channels: str) -> Volume:
             raise Unreadable("its values are not real numbers")
         return structured_to_unstructured(values)[..., :3] if values.dtype.names else values
 
-    # NIfTI names no modality. Only CT has much of its picture near −1000, which is air.
-    middle = stored(slices // 2, places[0])
-    is_ct = ((_AIR[0] <= middle) & (middle <= _AIR[1])).mean() > _SOME_AIR
+    is_ct = _looks_like_ct(stored(slices // 2, places[0]))
 
     def read(wanted: Sequence[int]) -> Iterator[Raw]:
         # A gzipped file is slow to read backwards, so several volumes are read in long runs.
@@ -67,6 +66,20 @@ def open_nifti(file: IO[bytes], channels: str) -> Volume:
         return Volume(shape, steps_of(spacing), read, is_oriented=False, has_units=is_ct)
     # NIfTI's coordinates grow towards the right and the front.
     return Volume(shape, np.diag([-1, -1, 1]) @ image.affine[:3, 2::-1], read, has_units=is_ct)
+
+
+def _looks_like_ct(values: np.ndarray) -> bool:
+    """NIfTI names no modality, but only CT has a peak at −1000, which is air.
+
+    A body may fill the field of view, and then the scanner's value for what lies outside it tells.
+    A map of phases has values near −1000 too, but as many below that.
+    """
+
+    def share(low: float, high: float) -> float:
+        return float(((low <= values) & (values <= high)).mean())
+
+    empty = share(*_AIR) + float(np.isin(values, _OUTSIDE).mean())
+    return empty > max(_SOME_AIR, 2 * share(*_BELOW_AIR))
 
 
 def _image(file: IO[bytes]) -> Any:

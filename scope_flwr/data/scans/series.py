@@ -11,7 +11,14 @@ from scope_flwr.data.images import dicom
 from scope_flwr.data.images.raw import Unreadable
 from scope_flwr.data.names import sort_key
 from scope_flwr.data.scans.dicom_scans import Opener, frame_count
-from scope_flwr.data.scans.geometry import Plane, count_places, is_localiser, plane_of
+from scope_flwr.data.scans.geometry import (
+    Plane,
+    are_parallel,
+    count_places,
+    fan_axis,
+    is_localiser,
+    plane_of,
+)
 
 _FEW = 8  # Fewer slices than this, beside others of another direction, only plan the scan.
 _PHASES = ("EchoNumbers", "TemporalPositionIdentifier", "AcquisitionNumber")
@@ -71,19 +78,17 @@ def slice_of(entry: Entry, opener: Opener) -> Slice | None:
 
 def sort_into_series(entries: Sequence[Entry], opener: Opener = str) -> Sorted:
     """Sort DICOM files by their headers. A series keeps to one folder, or to one stated scan."""
-    result, by_series = Sorted(), defaultdict(list)
+    result, by_folder = Sorted(), defaultdict(list)
     for entry in entries:
         one = slice_of(entry, opener)
         if one and one.is_localiser:
             result.localisers.append(entry)
         elif one and one.frames == 1:
-            # Anonymisers may give every series the same id, and some exports each file its own.
-            series = one.series if one.plane or not entry.scan else ""
-            by_series[entry.domain, entry.scan or Path(entry.path).parent, series].append(one)
+            by_folder[entry.domain, entry.scan or Path(entry.path).parent].append(one)
         else:
             result.alone.append(entry)
     singles: list[Slice] = []
-    for slices in by_series.values():
+    for slices in (part for folder in by_folder.values() for part in _by_id(folder)):
         slices.sort(key=lambda one: (one.number, sort_key(one.entry.path)))
         stacks = _by_direction([one for one in slices if one.plane])
         for stack in stacks:
@@ -110,6 +115,17 @@ def planes_of(slices: Sequence[Slice]) -> list[Plane]:
     return [one.plane for one in slices if one.plane]
 
 
+def _by_id(slices: list[Slice]) -> list[list[Slice]]:
+    """Part a folder's slices by their series' ids, unless those mean nothing in a stated scan."""
+    is_stated, parts = bool(slices[0].entry.scan), defaultdict(list)
+    # Some anonymisers give each file an id of its own.
+    if is_stated and len({one.series for one in slices}) == len(slices) >= _FEW:
+        return [slices]
+    for one in slices:
+        parts[one.series if one.plane or not is_stated else ""].append(one)
+    return list(parts.values())
+
+
 def _by_direction(slices: list[Slice]) -> list[list[Slice]]:
     stacks: list[list[Slice]] = []
     for one in slices:
@@ -120,12 +136,18 @@ def _by_direction(slices: list[Slice]) -> list[list[Slice]]:
                 break
         else:
             stacks.append([one])
+    # Along a spine, a few slices are tilted to each disc. Such groups are no localisers.
+    is_in_groups = 1 < min(map(len, stacks), default=0) < _FEW
+    is_of_one_size = len({one.size for one in slices}) == 1
+    if is_in_groups and is_of_one_size and fan_axis(planes_of(slices)) is not None:
+        return [slices]
     return stacks
 
 
 def _by_phase(stack: list[Slice]) -> list[list[Slice]]:
     """Keep apart the echoes or phases of a series that passes each place several times."""
-    if count_places(planes_of(stack)) in (1, len(stack)):
+    planes = planes_of(stack)
+    if count_places(planes) in (1, len(stack)) or not are_parallel(planes):
         return [stack]
     for key in range(len(_PHASES)):
         parts = defaultdict(list)

@@ -32,7 +32,7 @@ from scope_flwr.data.scans.volume import volume_views
 from scope_flwr.data.walk import SLIDE_SUFFIXES, is_dicom
 from scope_flwr.errors import ScopeError
 
-VIEW_RULES = 1  # Raise it with any change that gives a scan other views.
+VIEW_RULES = 2  # Raise it with any change that gives a scan other views.
 _PER_IMAGE = Intensity(per_image=True)
 _START = 352  # bytes, which hold the mark of every format
 _ANIMATIONS = (b"GIF8", b"\x89PNG", b"RIFF")

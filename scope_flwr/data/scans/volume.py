@@ -123,7 +123,7 @@ def in_one_range(views: list[View], has_units: bool, rule: Intensity) -> list[Vi
     else:
         limits = rule.range_for(replace(raws[0], values=together))
     return [
-        view._replace(image=replace(raw, file_range=limits, is_bytes=True))
+        view._replace(image=replace(raw, file_range=limits, shown=None, is_bytes=True))
         for view, raw in zip(views, raws, strict=True)
     ]
 

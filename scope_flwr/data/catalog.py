@@ -322,9 +322,12 @@ def _group_by_name(entries: list[Entry], pattern: str, problems: list[Problem]) 
     grouped, unmatched = [], []
     for entry in entries:
         file_name = PurePosixPath(entry.file_name if entry.row >= 0 else entry.path).name
+        # The slices of a scan often have only numbers, and their folder or id names the patient.
+        scan = entry.scan or (PurePosixPath(entry.path).parent if entry.parts else "")
+        names = [PurePosixPath(scan).name, file_name] if scan else [file_name]
         if entry.group:
             grouped.append(entry)
-        elif match := expression.search(file_name):
+        elif match := next(filter(None, map(expression.search, names)), None):
             group = next((part for part in match.groups() if part), match.group())
             grouped.append(replace(entry, group=group))
         else:

@@ -261,6 +261,16 @@ def test_single_images_make_scans_only_if_the_user_says_which(slices, cache):
     assert "differ in their labels" in messages(differing)
 
 
+def test_a_pattern_finds_the_patient_in_the_name_of_a_scans_folder(tmp_path, cache):
+    for number, name in enumerate(["ill/p1_may", "well/p1_june", "well/p2_may"]):
+        (folder := tmp_path / "data" / name).mkdir(parents=True)
+        for place, grey in enumerate(greys([number, 100 + number])):
+            Image.fromarray(grey).save(folder / f"{place}.png")
+    options = ReadingOptions(layout="class/scan", group_pattern=r"^p\d")
+    catalog = open_catalog(str(tmp_path / "data"), cache, options)
+    assert [sample.group for sample in catalog.samples] == ["p1", "p1", "p2"]
+
+
 def test_the_cache_notices_a_change_in_any_slice(slices, cache):
     def fingerprint():
         catalog = open_catalog(str(slices), cache, ReadingOptions(layout="class/scan"))

@@ -46,7 +46,8 @@ def as_scans(
         raise ScopeError(NO_VOLUME_MASKS)
     if not is_known and (options.task == SEGMENTATION or not _are_mostly_series(entries)):
         return entries, False
-    entries = [_grouped(entry) for entry in entries]
+    if not options.group_pattern:
+        entries = [_grouped(entry) for entry in entries]
     files = sort_into_series([entry for entry in entries if _is_dicom(entry)])
     if not is_known and _have_their_own_labels(files.series):
         message = "The slices of a DICOM series differ in their labels, so each is one image."

@@ -3,7 +3,8 @@
 volumes   five folds of FOLDER/<site>/<class>/*.nii.gz, and the same views from other formats
 bags      attention against the mean, on the slices and the labels.csv of the gliomas in FOLDER
 reading   the clips in FOLDER, and the multi-frame files that are installed with pydicom
-memory    peak memory for long scans and for many, and the seconds that a refusal takes (Linux)
+many      peak memory for ten times the scans (Linux)
+long      peak memory for a long CT and a long video, and the seconds that a refusal takes (Linux)
 """
 
 import csv
@@ -54,6 +55,12 @@ POOLINGS = {
         "comm": 20,
     },
 }
+SIMULATE = """
+import sys
+from scope_flwr.config import resolve
+from scope_flwr.simulation.run import simulate
+simulate(resolve(dict(word.split("=", 1) for word in sys.argv[1:])))
+"""
 
 Given = Mapping[str, Any]
 
@@ -166,16 +173,22 @@ def _has_frames(path: Path) -> bool:
     return str(dicom.whole_header(str(path)).get("NumberOfFrames") or 1) != "1"
 
 
-def memory(work: Path, given: Given) -> dict[str, Any]:
-    """Measure whole commands: `run` with a tiny ViT, and `predict` with the default backbone."""
+def many(work: Path, given: Given) -> dict[str, Any]:
+    """Measure a whole simulation with a tiny ViT, in one process so that all its memory counts."""
     results = {}
-    tiny = {"model": write_tiny_vit(work / "vit"), "private_blocks_count": 2, "image_size": 112}
+    tiny = {"model": write_tiny_vit(work / "vit"), "private_blocks_count": 2, "image_size": 64}
     tiny |= {"adapter_blocks": "odd", "comm": 1, "local_steps": 2, "batch_size": 8}
     for count in (40, 400):
         data = _write_volumes(work / f"data{count}", count)
         own = tiny | {"dataset": data, "test_domain": "d", "output_dir": work / f"run{count}"}
-        results[f"run, {count} scans"] = _watched(0, "run", *arguments(own | dict(given)))
+        words = [sys.executable, "-c", SIMULATE, *arguments(own | dict(given))]
+        results[f"{count} scans"] = _watched(words)
+    return results
 
+
+def long(work: Path, given: Given) -> dict[str, Any]:
+    """Measure whole `predict` commands, with the default backbone."""
+    results = {}
     few = {"dataset": str(_write_volumes(work / "few", 8)), "source_domains": "a+b+c"}
     model = _run(work, few | {"method": "frozen", "window": "-160..240"} | dict(given)).path
     ct = np.random.default_rng(0).integers(0, 80, (600, 512, 512), np.int16)
@@ -187,7 +200,7 @@ def memory(work: Path, given: Given) -> dict[str, Any]:
         "ten minutes of video": _write_video(work / "long.mp4", 25 * 600, (1080, 1920)),
     }
     for name, path in scans.items():
-        results[name] = _watched(0, "predict", model, path)
+        results[name] = _watched([*COMMAND, "predict", model, path])
 
     header = nibabel.Nifti1Header()
     header.set_data_shape((2048, 2048, 600))
@@ -196,7 +209,7 @@ def memory(work: Path, given: Given) -> dict[str, Any]:
         file.truncate(352 + 4 * 2048 * 2048 * 600)  # It is sparse, and takes no room.
     endless = _write_video(work / "endless.mkv", MAX_FRAMES + 100, (16, 16))
     for name, path in {"too many voxels": huge, "too many frames": endless}.items():
-        results[name] = _watched(1, "predict", model, path)
+        results[name] = _watched([*COMMAND, "predict", model, path], is_refused=True)
     return results
 
 
@@ -224,22 +237,22 @@ def _write_video(path: Path, frames: int, shape: tuple[int, int]) -> Path:
     return path
 
 
-def _watched(status: int, *words: object) -> dict[str, Any]:
+def _watched(words: list[Any], is_refused: bool = False) -> dict[str, Any]:
     """Run a command. Its own memory leaves out the pages of files, which the system can drop."""
     started, resident, own = time.monotonic(), 0, 0
     with tempfile.TemporaryFile("w+") as output:
-        process = psutil.Popen([*COMMAND, *map(str, words)], stdout=output, stderr=output)
+        process = psutil.Popen(list(map(str, words)), stdout=output, stderr=output)
         while process.poll() is None:
             used = process.memory_info()
             resident, own = max(resident, used.rss), max(own, used.rss - used.shared)
             time.sleep(0.005)
         output.seek(0)
         said = output.read()
-    if bool(process.returncode) != bool(status):
+    if bool(process.returncode) != is_refused:
         raise RuntimeError(said)
     figures = {"resident MB": resident // 10**6, "own MB": own // 10**6}
     figures["seconds"] = round(time.monotonic() - started)
-    return figures | ({"said": said.strip()} if status else {})
+    return figures | ({"said": said.strip()} if is_refused else {})
 
 
 def _run(work: Path, given: Given) -> RunFolder:
@@ -255,7 +268,7 @@ def _summary(scores: list[float]) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    part: Any = {one.__name__: one for one in (volumes, bags, reading, memory)}[sys.argv[1]]
+    part: Any = {one.__name__: one for one in (volumes, bags, reading, many, long)}[sys.argv[1]]
     folders = [Path(word).absolute() for word in sys.argv[2:] if "=" not in word]
     settings = dict(word.split("=", 1) for word in sys.argv[2:] if "=" in word)
     with tempfile.TemporaryDirectory() as scratch:

@@ -25,6 +25,8 @@ def test_three_nodes_train_on_three_formats_and_a_fourth_site_serves(tiny, tmp_p
             write_nifti(images / "a" / f"{name}.nii.gz", volume(label, number))
             write_series(images / "b" / name, volume(label, 100 + number))
             write_enhanced(images / "c" / name / "scan.dcm", volume(label, 200 + number))
+        federation.configure("b", 'layout = "class/scan"')
+        federation.configure("c", 'layout = "class/group"')
         federation.start_all()
         # All else is at its default. These only fit the run to the tiny backbone.
         given = {k: tiny[k] for k in ("model", "image_size", "private_blocks_count")}

@@ -46,7 +46,7 @@ from tests.helpers import COMMAND, arguments, write_tiny_vit
 FOLDS, CONVERTED = 5, 5
 BAG_SLICES, BAGS_A_CLASS = 12, 2  # A patient gives this many bags with the tumour, and without.
 RULE, SIZE = Intensity(views=18), 224
-POOLINGS = {
+POOLINGS: dict[str, dict[str, Any]] = {
     "mean": {"method": "frozen"},
     "attention": {
         "view_pooling": "attention",

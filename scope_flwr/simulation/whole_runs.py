@@ -35,7 +35,8 @@ def run_side_by_side(runs: Sequence[Settings], shares: Shares) -> None:
     """Begin the runs in their order, and return once each has a result or a cause of failure."""
     # A run whose worker dies goes on from its checkpoint in another, but only once.
     task = ray.remote(num_cpus=shares.cpus, num_gpus=shares.gpus, max_retries=1, max_calls=0)(_do)
-    waiting, under_way = list(runs), {}
+    waiting = list(runs)
+    under_way: dict[Any, Settings] = {}
     while waiting or under_way:
         while waiting and len(under_way) < shares.workers:
             settings = waiting.pop(0)

@@ -25,7 +25,7 @@ from scope_flwr.store.resume import reopen, resumed_settings
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "scope_flwr"]
 # The tuned recipe that both earlier releases had on the ViT. CHANGELOG.md lists it.
-EARLIER_RECIPE = conf("by_epochs") | {"select_margin": 0}
+EARLIER_RECIPE = conf("by_epochs") | {"select_margin": 0, "blend_margin": 0}
 # With these as well, a run trains as one of release 0.1.0 did. CHANGELOG.md says so.
 FIRST_DEFAULTS = {"site_centring": False, "head_penalty": 0.3, "select_start": False}
 FIRST_DEFAULTS |= {"calibrate": False, "flag_unfamiliar": False, "estimate_new_site": False}

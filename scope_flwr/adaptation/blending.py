@@ -114,8 +114,9 @@ class Blending:
         with explain_out_of_memory("test_batch_size"):
             if settings.tta_scope == "target" and settings.blend_margin:
                 # An even blend is all but the model itself, and would cost a pass over the images.
-                self._keep(weights := passes.glance(), library, sources)
-                if weights.max() * len(sources) < 1 + settings.blend_margin:
+                self._keep(passes.glance(), library, sources)
+                largest = max(max(shares.values()) for shares in self.weights.values())
+                if largest * len(sources) < 1 + settings.blend_margin:
                     return model
             self._keep(weights := passes.encode(features), library, sources)
         blend = {name: array.cpu().numpy() for name, array in library.blend(weights).items()}

@@ -117,7 +117,7 @@ def test_opening_a_folder_runs_none_of_the_code_that_it_names(finished, tmp_path
         folder = RunFolder(shutil.copytree(finished.path, tmp_path / name))
         folder.settings.write_text(yaml.dump(yaml.safe_load(folder.settings.read_text()) | changes))
         entry = {"folder": name, "test_domain": "grey", "seed": 0, "status": "finished"}
-        rows.append({"label": name, "runs": [entry]})
+        rows.append({"label": name, "settings": {}, "runs": [entry]})
     summary = {"rows": rows, "domains": ["grey"], "seeds": [0], "selection": "validation"}
     (tmp_path / "summary.json").write_text(json.dumps(summary | {"caption": "", "dataset": ""}))
 

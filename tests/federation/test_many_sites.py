@@ -56,6 +56,8 @@ def test_the_library_has_one_entry_a_group_and_the_run_goes_on(run, tiny):
 
 def test_a_site_that_fails_is_left_out_of_its_group_or_ends_the_run(tiny, tmp_path):
     class OneFails:
+        at_once = 30
+
         def send(self, number, ins, timeout):
             with lock:
                 fails = number == 1 and '"train"' in ins.config["fields"]

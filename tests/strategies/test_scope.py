@@ -115,7 +115,7 @@ def test_the_round_is_chosen_on_validation_and_keeps_its_own_library(measure, ch
         (lambda p: p.fields.update(local=None), "'local' is malformed"),
         (lambda p: p.fields.update(losses={}), "lacks 'loss'"),
         (lambda p: p.fields.update(expert_use={"block3_qkv": 1}), "'expert_use' is malformed"),
-        (lambda p: p.fields.pop("local"), "'local' is missing"),
+        (lambda p: p.fields.pop("losses"), "'losses' is missing"),
     ],
 )
 def test_a_bad_reply_is_named_and_never_averaged(damage, message):

@@ -112,8 +112,8 @@ class Blending:
             return model
         passes, settings = _Passes(learner, library, images.images), model.settings
         with explain_out_of_memory("test_batch_size"):
-            if settings.tta_scope == "target" and settings.blend_margin:
-                # An even blend is all but the model itself, and would cost a pass over the images.
+            if settings.may_skip_blend and settings.blend_margin:
+                # An even blend is one more average of the sites, and costs a pass over the images.
                 self._keep(passes.glance(), library, sources)
                 largest = max(max(shares.values()) for shares in self.weights.values())
                 if largest * len(sources) < 1 + settings.blend_margin:

@@ -104,7 +104,7 @@ def _deciding(settings: Settings) -> dict[str, Any]:
     # A default that has changed is no reason to repeat a run on which it has no effect.
     if not can_solve_own_head(settings):
         del values["own_head"]
-    if not settings.blends:
+    if not settings.may_skip_blend:
         del values["blend_margin"]
     if not settings.centres and "elma_temp" not in settings.traits.reads:
         values["site_centring"] = False

@@ -7,6 +7,7 @@ import runpy
 import socket
 import sys
 
+import numpy as np
 from threadpoolctl import threadpool_limits
 
 from scope_flwr.simulation import stand_in
@@ -36,6 +37,7 @@ def fork(listener: socket.socket, count: int, threads: int) -> None:
 def _work(listener: socket.socket, threads: int) -> None:
     import torch
 
+    np.random.seed()  # Otherwise all workers would draw alike in a user's unseeded code.
     if "OMP_NUM_THREADS" not in os.environ:  # Ray sets it, but the libraries have read it by now.
         torch.set_num_threads(threads)
         threadpool_limits(threads)

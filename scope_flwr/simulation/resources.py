@@ -112,7 +112,8 @@ def share_study(
 ) -> Shares:
     """Give the workers a study's runs or each run's clients, whichever ends the study sooner."""
     by_clients = share(settings, clients, machines)
-    if settings.parallel_clients or settings.server_device:  # Both ask for a server of its own.
+    # Each of these needs a server that is apart from its clients, as to go on without one of them.
+    if settings.parallel_clients or settings.server_device or settings.quorum:
         return by_clients
     by_runs = replace(share(settings, runs, machines), whole_runs=True)
 

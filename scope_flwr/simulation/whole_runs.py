@@ -33,8 +33,11 @@ _catalogs: dict[str, Catalog] = {}  # A worker lists the data once for all its r
 
 def run_side_by_side(runs: Sequence[Settings], shares: Shares) -> None:
     """Begin the runs in their order, and return once each has a result or a cause of failure."""
+    # A process stays on the first GPU that it used, whichever Ray gives its next run.
+    could_move = shares.devices > 1 or (shares.gpus and cluster_address())
     # A run whose worker dies goes on from its checkpoint in another, but only once.
-    task = ray.remote(num_cpus=shares.cpus, num_gpus=shares.gpus, max_retries=1, max_calls=0)(_do)
+    limits: dict[str, Any] = {"max_retries": 1, "max_calls": 1 if could_move else 0}
+    task = ray.remote(num_cpus=shares.cpus, num_gpus=shares.gpus, **limits)(_do)
     waiting = list(runs)
     under_way: dict[Any, Settings] = {}
     while waiting or under_way:
@@ -47,6 +50,8 @@ def run_side_by_side(runs: Sequence[Settings], shares: Shares) -> None:
         try:
             ray.get(ended)
         except ray.exceptions.RayTaskError as error:
+            if isinstance(error.cause, RunIsBusy):  # The folder is the other process's to write in.
+                continue
             cause = str(error.cause)
         except ray.exceptions.RayError:
             cause = WORKER_DIED

@@ -41,6 +41,7 @@ def test_shares(changes, clients, machines, expected):
         # Two runs would leave six of the GPUs idle, and their clients do not.
         ({}, 100, 2, [Machine(64, 8, 999 * GB)], Shares(8, 8, 1)),
         ({"parallel_clients": 2}, 3, 4, [Machine(2, 0, 24 * GB)], Shares(2, 1, 0)),
+        ({"quorum": 0.5}, 3, 4, [Machine(2, 0, 24 * GB)], Shares(1, 2, 0)),
         ({"server_device": "cpu"}, 3, 4, [Machine(8, 1, 24 * GB)], Shares(1, 8, 1)),
     ],
 )

@@ -52,6 +52,12 @@ def test_a_blend_acts_only_if_a_share_passes_the_margin(tiny, tinted):
         assert (blending.fit(model, images) is not model) == acts and blending.weights
 
 
+def test_released_trunks_are_blended_whatever_the_margin(tiny, run):
+    both = {"ttablend_target": "both", "release_private_trunk": True, "blend_margin": 9}
+    model = site_of(tiny, run(comm=1, **both), **both)
+    assert Blending().fit(model, SiteImages(pictures("blue"))) is not model
+
+
 @pytest.mark.parametrize("scope", ["batch", "target"])
 @pytest.mark.parametrize("domain", ["blue", "green", "red"])
 def test_the_source_that_a_batch_comes_from_weighs_most(tiny, tinted, domain, scope):

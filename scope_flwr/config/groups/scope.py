@@ -116,12 +116,17 @@ class AdaptationSettings(Group):
     blend_margin: float = setting(
         BY_RECIPE,
         "The adapters are blended only if some site's share is this much above an even one. "
-        "With 0.1, that is 36.7% for one of three sites",
+        "Otherwise the averaged model answers. With 0.1, one of three sites needs 36.7%",
         at_least=0,
-        read_if=lambda s: _blends(s) and s.tta_scope == "target",
+        read_if=lambda s: s.may_skip_blend,
     )
 
     @property
     def blends(self) -> bool:
         """Whether a new site gets a blend of the sites' adapters, which is L-TTA."""
         return _blends(self)
+
+    @property
+    def may_skip_blend(self) -> bool:
+        """Whether `blend_margin` applies. With `both`, only the blend holds the private trunks."""
+        return self.ttablend_target in ("layer_wise", "shared") and self.tta_scope == "target"

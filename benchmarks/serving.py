@@ -58,6 +58,12 @@ def _timed(work: Callable[..., Any], *arguments: Any) -> tuple[float, Any]:
     return time.perf_counter() - start, result
 
 
+def _timed_after_a_rest(work: Callable[..., Any], *arguments: Any) -> float:
+    """After a pass, torch's threads spin for a while, and would slow the other process down."""
+    time.sleep(0.1)
+    return _timed(work, *arguments)[0]
+
+
 def measure(
     site: Path, paths: list[Path], seconds: float, callers: int, device: str
 ) -> dict[str, Any]:
@@ -72,8 +78,10 @@ def measure(
         # The two take turns, so that a change in the machine's speed falls on both.
         caller, passes, requests = Caller(port), [], []
         for image in images[:55]:
-            passes.append(_timed(predictor.answers, [predictor.decode(image, "image")])[0])
-            requests.append(_timed(caller.label, image)[0])
+            passes.append(
+                _timed_after_a_rest(predictor.answers, [predictor.decode(image, "image")])
+            )
+            requests.append(_timed_after_a_rest(caller.label, image))
         own_pass, request = (statistics.median(times[5:] or times) for times in (passes, requests))
 
         def call_until(end: float, first: int) -> list[tuple[float, bool, bool]]:

@@ -106,7 +106,8 @@ def _megabytes(launcher: psutil.Process) -> dict[str, int]:
                 total += process.memory_full_info().pss
                 if process.cmdline()[2:] == ["scope_flwr.simulation.run_queue"]:
                     status = Path(f"/proc/{process.pid}/status").read_text()
-                    server = 1024 * int(status.partition("VmHWM:")[2].split()[0])
+                    peak = 1024 * int(status.partition("VmHWM:")[2].split()[0])
+                    server = max(server, peak)  # A small fork of it has the same command.
     return {"server": server // 10**6, "all": total // 10**6}
 
 

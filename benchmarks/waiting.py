@@ -24,7 +24,7 @@ def study(given: Mapping[str, Any]) -> dict[str, Any]:
     """A study as the product arranges it, against its runs in turn with `workers=a+b` workers."""
     given = dict(given)
     counts, repeats = given.pop("workers", "1+2").split("+"), int(given.pop("repeats", 2))
-    _command("benchmark", given | {"method": "frozen"})  # It fills the caches.
+    _command("benchmark", given | {"method": "frozen", "comm": 0})  # It fills the caches.
     ways: dict[str, dict[str, Any]] = {"default": {}}
     ways |= {f"parallel_clients={n}": {"parallel_clients": n} for n in counts}
     rounds = [

@@ -72,12 +72,15 @@ def make_app(
     check_token(token)
     path = Path(folder).expanduser()
     opener = LocalSite if LocalSite.is_site(path) else Predictor.open
+
+    def load() -> tuple[Service, str]:
+        service = Service(opener(path, device=device, model=model, code=code), limits or Limits())
+        return service, service.predictor.task
+
     # Each thread that computes keeps a team of OpenMP threads for life. While they outnumber the
     # cores, all of them sleep between operations, which slows a lone request by half.
     with ThreadPoolExecutor(1) as loader:
-        source = loader.submit(opener, path, device=device, model=model, code=code).result()
-        service = Service(source, limits or Limits())
-        task = loader.submit(lambda: service.predictor.task).result()
+        service, task = loader.submit(load).result()
     answer_type = {CLASSIFICATION: Prediction, SEGMENTATION: EncodedOutline}.get(task, Findings)
 
     # FastAPI's own documentation pages are left out, because they load scripts from the internet.

@@ -136,13 +136,13 @@ class _Passes:
 
     def __init__(self, learner: Learner, library: Library, images: Images) -> None:
         self._learner, self._library, self._vit = learner, library, learner.network.vit
-        self._first = min(slot.block for slot in library.slots)
+        self._first = library.slots[0].block
         self._images = images
         self._views = images.views  # of each scan. They pass the blocks as images do.
 
     def glance(self) -> Tensor:
         """Return rough blending weights, from the first few images."""
-        few = self._images.some(np.arange(min(len(self._images), GLANCED_IMAGES)))
+        few = self._images.some(slice(GLANCED_IMAGES))
         with in_training_precision():
             probed = [self._probe(below) for below in self._lower_blocks(few)]
         return self._library.weights(torch.cat(probed, dim=1))

@@ -9,6 +9,7 @@ from scope_flwr.config import find_method
 from scope_flwr.config.declaration import BY_RECIPE, Setting
 from scope_flwr.config.groups import GROUPS
 from scope_flwr.config.library import names, recipe_entry
+from scope_flwr.config.method import Method
 from scope_flwr.config.registry import our_settings
 from scope_flwr.migrations import STORED_ONLY
 
@@ -34,10 +35,14 @@ def _tables() -> str:
         _section(group.title, inspect.getdoc(group) or "", group.declared().values())
         for group in GROUPS
     ]
+    # Methods that have the same settings share one table.
+    sharing: dict[tuple[str, ...], list[Method]] = {}
     for method in map(find_method, names("methods")):
         if method.settings:
-            lead = f"Declared in `conf/methods/{method.name}.yaml`."
-            sections.append(_section(f"`method={method.name}`", lead, method.settings.values()))
+            sharing.setdefault(tuple(method.settings), []).append(method)
+    for methods in sharing.values():
+        title = " and ".join(f"`method={method.name}`" for method in methods)
+        sections.append(_section(title, "", methods[0].settings.values()))
     return "".join(sections)
 
 
@@ -45,14 +50,16 @@ def _section(title: str, lead: str, settings: Iterable[Setting]) -> str:
     offered = [one for one in settings if one.name not in STORED_ONLY]
     rows = [f"| `{one.name}` | {_default(one)} | {_values(one)} | {one.help} |" for one in offered]
     head = ["| Key | Default | Values | Meaning |", "|---|---|---|---|"]
-    return "\n".join(["", f"## {title}", "", lead, "", *head, *rows, ""])
+    return "\n".join(["", f"## {title}", "", *([lead, ""] if lead else []), *head, *rows, ""])
 
 
 def _default(setting: Setting) -> str:
     if setting.default is not BY_RECIPE:
         return _written(setting.default)
-    values = (recipe_entry(name)[setting.name] for name in ("tuned", "paper"))
-    return ", ".join(_written(value) or "unset" for value in values)
+    tuned, paper = (
+        _written(recipe_entry(name)[setting.name]) or "unset" for name in ("tuned", "paper")
+    )
+    return tuned if tuned == paper else f"{tuned} ({paper})"
 
 
 def _written(value: Any) -> str:
@@ -65,7 +72,8 @@ def _values(setting: Setting) -> str:
     if setting.choices:
         more = [setting.allowed] if setting.pattern else []
         return ", ".join(f"`{choice}`" for choice in [*setting.choices, *more])
-    return setting.allowed if setting.pattern or setting.kind in (int, float) else ""
+    # It goes without saying that a count or a rate is not negative.
+    return setting.allowed if setting.pattern or setting.at_most is not None else ""
 
 
 if __name__ == "__main__":

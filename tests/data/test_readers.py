@@ -25,7 +25,7 @@ from tests.data.helpers import (
 )
 
 
-# This is the example in docs/architecture.md.
+# docs/architecture.md gives this as its example.
 class TagFiles(Reader):
     """Reads `X.png` beside `X.tags`, which holds {"site": ..., "label": ...}."""
 

@@ -9,9 +9,8 @@ _THREE = r"\d*\.?\d+(\+\d*\.?\d+){2}"
 
 @dataclass(frozen=True)
 class BackboneSettings(Group):
-    """Each is taken from the checkpoint, or else asked for. One that you give wins.
-
-    See [Backbones](backbones.md#facts-that-a-checkpoint-does-not-state).
+    """These are read from the backbone's files, unless you give them. See
+    [Backbones](backbones.md#facts-that-a-checkpoint-does-not-state).
     """
 
     title = "The backbone's facts"
@@ -21,15 +20,15 @@ class BackboneSettings(Group):
         None, "timm's name of the model that the weights belong to"
     )
     backbone_key: str | None = setting(
-        None, "Which ViT of a training checkpoint, such as `student` or `model_ema`"
+        None, "The ViT to take from a checkpoint that has several, such as `student`"
     )
-    backbone_heads: int | None = setting(None, "The attention's heads", at_least=1)
+    backbone_heads: int | None = setting(None, "The number of attention heads", at_least=1)
     backbone_activation: str | None = setting(
         None,
-        "In the blocks' MLP",
+        "The activation in each block's MLP",
         choices=("gelu", "gelu_tanh", "quick_gelu", "silu", "relu"),
     )
-    backbone_norm_eps: float | None = setting(None, "Of its layer norms", above=0)
+    backbone_norm_eps: float | None = setting(None, "The ε of the layer norms", above=0)
     backbone_pooling: str | None = setting(
         None,
         "How the tokens become one feature",

@@ -52,22 +52,26 @@ class DataSettings(Group):
         names_domain=True,
         read_if=lambda s: s.protocol == "unlabelled",
     )
-    num_classes: int | None = setting(None, "Checked against the data. `cost` needs it", at_least=2)
+    num_classes: int | None = setting(
+        None,
+        "The number of classes, which only `cost` needs. A run checks it against the data",
+        at_least=2,
+    )
     clients_per_domain: int = setting(
         1,
-        "The clients among which each domain is dealt evenly",
+        "The number of clients that share each domain evenly",
         at_least=1,
         read_if=lambda s: s.partition == "domain" and not s.sites,
     )
     partition: str = setting(
         "domain",
-        "The last two pool the domains, and give each client its own mix of classes",
+        "How the images are [dealt to the clients](data.md#partitions-by-label)",
         choices=("domain", "dirichlet", "pathological"),
         read_if=lambda s: not s.sites,
     )
     num_clients: int = setting(
         100,
-        "The clients of such a partition",
+        "The number of clients, unless `partition=domain`",
         at_least=1,
         read_if=lambda s: s.partition != "domain",
     )
@@ -79,7 +83,7 @@ class DataSettings(Group):
     )
     classes_per_client: int = setting(
         2,
-        "With `partition=pathological`",
+        "Each client's number of classes, with `partition=pathological`",
         at_least=1,
         read_if=lambda s: s.partition == "pathological",
     )
@@ -98,14 +102,14 @@ class DataSettings(Group):
         read_if=lambda s: s.protocol != "unseen" and not s.sites,
     )
     max_per_class: int | None = setting(
-        None, "A seeded cap on each class of each training domain", at_least=1
+        None, "A cap on the images of each class in each training domain", at_least=1
     )
     max_train_images: int | None = setting(
-        None, "A seeded cap on each training domain, validation included", at_least=1
+        None, "A cap on the images of each training domain, validation included", at_least=1
     )
     max_test_images: int | None = setting(
         None,
-        "A seeded sample of each scored domain, drawn without labels",
+        "A cap on the scored images of each domain, which are drawn without their labels",
         at_least=1,
         read_if=lambda s: not s.sites and (s.partition == "domain" or s.protocol != "per_site"),
     )
@@ -114,7 +118,10 @@ class DataSettings(Group):
     )
     skip_bad_images: bool = setting(False, "Leave unreadable images out")
     image_size: int = setting(
-        224, "In pixels. For a ViT, a multiple of its patch size", at_least=8, at_most=2048
+        224,
+        "The images' side in pixels. A ViT needs a multiple of its patch size",
+        at_least=8,
+        at_most=2048,
     )
     channels: str = setting(
         "auto",
@@ -142,14 +149,14 @@ def trains(s: Any) -> bool:
 
 @dataclass(frozen=True)
 class AugmentationSettings(Group):
-    """Random changes to the training images."""
+    """Augmentation makes random changes to the training images."""
 
     title = "Augmentation"
 
     augment: str = setting(
         BY_RECIPE,
-        "[A policy](training.md#augmentation): `general`, `microscopy`, `radiology`, `photos`, "
-        "`basic`, `none` or your own. All but `basic` have their own defaults for the next four",
+        "[A policy](training.md#augmentation), `none`, or your own function. Every policy but "
+        "`basic` has its own defaults for the next four settings",
         read_if=trains,
     )
     crop_min_area: float = setting(

@@ -34,21 +34,21 @@ class MachineSettings(Group):
     )
     server_device: str | None = setting(
         None,
-        "The server's own, for scoring and for methods that train there. `cpu` leaves the GPUs to "
-        "the clients. Without it, a GPU if there is one and `device` is not `cpu`",
+        "The server's device. `cpu` leaves the GPUs to the clients. Without it, the server "
+        "follows `device`, but can do without a GPU",
         choices=("cpu", "cuda"),
         role="pace",
     )
     precision: str = setting(
         "auto",
-        "`auto` is `bfloat16` on a GPU that has it. On a CPU that has it, only the backbone's "
-        "products in training and validation are. With `fast` they are in answers too",
+        "[The precision](speed.md#the-fast-path) of the arithmetic. On a CPU that has bfloat16, "
+        "`fast` uses it for answers too",
         choices=("auto", "fast", "float32", "bfloat16"),
         may_change=True,
     )
     compile: str = setting(
         "auto",
-        "Whether training uses `torch.compile`. See [Speed](speed.md#the-fast-path)",
+        "Whether training uses [`torch.compile`](speed.md#the-fast-path)",
         choices=("auto", "always", "never"),
         may_change=True,
         read_if=trains,
@@ -67,9 +67,11 @@ class MachineSettings(Group):
         read_if=lambda s: not s.sites,
     )
     cache_dir: str = setting(
-        "auto", "The [image cache](data.md#the-cache)", free_text=True, role="place"
+        "auto", "The folder of the [image cache](data.md#the-cache)", free_text=True, role="place"
     )
-    cache_gb: float = setting(50, "The most that it may hold", above=0, role="pace")
+    cache_gb: float = setting(
+        50, "The most gigabytes that the cache may hold", above=0, role="pace"
+    )
     sites: str | None = setting(
         None,
         "A [deployment](deployment.md)'s sites",

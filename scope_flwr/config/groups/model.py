@@ -92,12 +92,13 @@ class ModelSettings(Group):
     )
     expert_form: str = setting(
         BY_RECIPE,
-        "`low_rank` mixes plain low-rank experts by the router's probabilities. `kronecker` sends "
-        "a token to one expert of the published form",
+        "`kronecker` is [the published form](scope.md#the-model) of the experts",
         choices=("low_rank", "kronecker"),
         read_if=has_experts,
     )
-    num_experts: int = setting(4, "In each adapter", at_least=1, read_if=has_experts)
+    num_experts: int = setting(
+        4, "The number of experts in each adapter", at_least=1, read_if=has_experts
+    )
     expert_rank: int = setting(
         8, "The rank of each expert, or LoRA's", at_least=1, read_if=has_matrices
     )
@@ -122,37 +123,38 @@ class ModelSettings(Group):
     )
     head_penalty: float | None = setting(
         None,
-        "The closed-form head's ridge penalty. Without it, 20 over the images of an average "
-        "class, kept between 0.1 and 2",
+        "The closed-form head's ridge penalty. Without it, 20 is divided by the images of an "
+        "average class, and kept between 0.1 and 2",
         above=0,
         read_if=lambda s: s.head_init == "ridge" or (s.own_head and can_solve_own_head(s)),
     )
     text_prior: bool = setting(
         True,
-        "If the backbone has a text tower, shrink the closed-form head towards the class names'",
+        "Whether the closed-form head is drawn towards the class names, if the backbone reads text",
         read_if=solves_head,
     )
     class_descriptions: str | None = setting(
         None,
-        "A YAML file of `class: sentence` lines, which the text tower reads in place of the names",
+        "A YAML file of `class: sentence` lines, which are read in place of the names",
         free_text=True,
         read_if=reads_text,
     )
     head_width: int = setting(
         512,
-        "The hidden layers of an `mlp` head, and of FedPall's amplifier",
+        "The width of the hidden layers in an `mlp` head and in FedPall's amplifier",
         at_least=1,
         read_if=lambda s: s.traits.head == "mlp",
     )
     decoder: str = setting(
         BY_RECIPE,
-        "`deep` reads three blocks, and has more layers at full size. `light` reads the last block",
+        "The decoder of masks. `deep` reads three blocks of the backbone, and `light` only the "
+        "last",
         choices=("deep", "light"),
         read_if=lambda s: s.is_dense and s.network == VIT,
     )
     decoder_width: int = setting(
         16,
-        "The channels of a segmentation's decoder on the ViT. 0 leaves it out",
+        "That decoder's number of channels. 0 leaves it out",
         at_least=0,
         read_if=lambda s: s.is_dense and s.network == "vit_adapters",
     )

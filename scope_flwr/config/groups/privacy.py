@@ -14,13 +14,12 @@ class PrivacySettings(Group):
 
     secure_aggregation: bool = setting(
         False,
-        "The coordinator sees only sums over three sites or more. A deployment has it "
-        "[unless it cannot](security.md#secure-aggregation), or is told `false`",
+        "Whether the coordinator sees only sums. A deployment has this on [wherever it "
+        "can](security.md#secure-aggregation), unless you give `false`",
     )
     dp_epsilon: float | None = setting(
         None,
-        "Differential privacy: the ε that the whole run spends, for replacing one image or group. "
-        "The sites then train by DP-SGD, with `PrivateClient` in place of the method's client",
+        "Turns differential privacy on, with the ε that the whole run spends",
         at_least=0.05,
         at_most=100,
     )

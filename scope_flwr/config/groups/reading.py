@@ -33,8 +33,8 @@ def _choice(meaning: str, choices: tuple[str, ...], read_if: Any) -> Any:
 
 @dataclass(frozen=True)
 class ReadingSettings(Group):
-    """[Saying what the files mean](data.md#saying-what-the-files-mean). A column that is `auto` is
-    found by its name, and `none` uses none.
+    """With `auto`, the files decide, and a run stops to ask if they leave a doubt. `none` says that
+    no column has that meaning. [Data](data.md#saying-what-the-files-mean) has examples.
     """
 
     title = "Reading the files"
@@ -46,20 +46,20 @@ class ReadingSettings(Group):
     split_column: str = _column("the splits")
     scan_column: str = _column("the ids by which images make one [scan](scans.md), if it is named")
     blank_means: str = _choice(
-        "What a blank says of a [finding](multilabel.md#the-table). `auto` is unknown if blanks "
-        "are few, and otherwise asks",
+        "What a blank cell says of a [finding](multilabel.md#the-table). `auto` takes a few "
+        "blanks as unknown",
         ("absent", "unknown"),
         _has_findings,
     )
     uncertain_means: str = _choice(
-        "What `-1`, `?` or `uncertain` says of a finding. `auto` is unknown, but asks if no cell "
-        "says absent",
+        "What `-1`, `?` or `uncertain` says of a finding. `auto` takes them as unknown if some "
+        "cell says absent",
         ("unknown", "present", "absent"),
         _has_findings,
     )
     raters: str = _choice(
-        "Where [an image's rows](multilabel.md#a-row-for-each-finding) disagree: how many raters "
-        "must see a finding. `auto` asks",
+        "How many raters must see a finding, where [an image's "
+        "rows](multilabel.md#a-row-for-each-finding) disagree",
         ("any", "majority", "all"),
         _has_findings,
     )
@@ -78,25 +78,25 @@ class ReadingSettings(Group):
         _has_masks,
     )
     mask_orientation: str = _choice(
-        "Where an image's EXIF tag turns it: whether its mask was drawn on the `stored` pixels or "
-        "on the `upright` image",
+        "Whether masks were drawn before or after their images were turned by the EXIF tag",
         ("stored", "upright"),
         _has_masks,
     )
     mask_overlap: str = _choice(
-        "Where [outlined objects](segmentation.md#exports-of-annotation-tools) of two classes "
-        "overlap: whether the `smaller` or the `later` lies on top, or to `ignore` those pixels",
+        "Which object lies on top where two classes' "
+        "[outlines](segmentation.md#exports-of-annotation-tools) overlap. `ignore` leaves those "
+        "pixels out",
         ("smaller", "later", "ignore"),
         _has_masks,
     )
     mask_boxes: str = _choice(
-        "Whether to `fill` or to `skip` an object that has only a box. `auto` asks",
+        "What to do with an object that has only a box",
         ("fill", "skip"),
         _has_masks,
     )
     unlisted_images: str = _choice(
-        "Whether images that an export does not annotate are `empty`, or to `skip` them. `auto` "
-        "asks, but is `empty` for YOLO",
+        "What to do with images that an export does not annotate. `auto` takes them as empty for "
+        "YOLO",
         ("empty", "skip"),
         _has_masks,
     )
@@ -134,7 +134,7 @@ class ReadingSettings(Group):
     )
     dataset_config: str | None = setting(
         None,
-        "Of a hub data set with several: one, `a+b` or `all`. Each becomes a domain",
+        "The configurations of a hub data set to read: one, `a+b` or `all`. Each becomes a domain",
         read_if=has_data,
     )
     dataset_revision: str | None = setting(

@@ -26,7 +26,9 @@ class RunSettings(Group):
         choices=(CLASSIFICATION, MULTILABEL, SEGMENTATION),
     )
     recipe: str = setting(
-        "tuned", "`tuned` is short. `paper` has the published settings", choices=("tuned", "paper")
+        "tuned",
+        "A set of defaults. `tuned` is ours, and `paper` has the published settings",
+        choices=("tuned", "paper"),
     )
     recipe_of: str = setting(
         "scope",
@@ -41,8 +43,7 @@ class RunSettings(Group):
     )
     seed: int = setting(
         0,
-        "Fixes the splits, the start and all training. On a CPU, equal seeds and thread counts "
-        "give equal bytes",
+        "The seed of every random choice",
         at_least=0,
         at_most=2**32 - 1,
     )
@@ -82,8 +83,8 @@ class RunSettings(Group):
     )
     select_by: str = setting(
         BY_RECIPE,
-        "The validation score that chooses the round. `last` keeps the last round. The other tasks "
-        "go by their own score",
+        "The validation score that chooses the round, or `last` to keep the last one. Findings "
+        "and masks go by their own scores",
         choices=("accuracy", "balanced_accuracy", "last"),
         read_if=lambda s: s.comm and s.protocol != "unlabelled",
     )
@@ -96,7 +97,7 @@ class RunSettings(Group):
     )
     select_start: bool = setting(
         True,
-        "Let round 0, the head before any training, be the round that is kept",
+        "Whether round 0, the model before any training, may be the round that is kept",
         read_if=lambda s: s.comm and s.head_init != "random" and not s.keeps_last_round,
     )
     validate_every: int = setting(
@@ -112,19 +113,18 @@ class RunSettings(Group):
     )
     tta_correction: bool = setting(
         BY_RECIPE,
-        "With any method, [correct](scope.md#the-correction) an unseen site's answers with its "
+        "Whether a new site's answers are [corrected](scope.md#the-correction) with its "
         "unlabelled images",
         read_if=lambda s: s.protocol == "unseen" or s.blends,
     )
     site_centring: bool = setting(
         BY_RECIPE,
-        "With any method that has the closed-form head, each site, a new one too, "
-        "[removes its style](scope.md#site-centring) from its features",
+        "Whether each site [removes its style](scope.md#site-centring) from its features",
         read_if=lambda s: s.protocol == "unseen" and s.head_init == "ridge",
     )
     adaptation: str | None = setting(
         None,
-        "[An adaptation of your own](extending.md) to a whole new site, which acts after centring",
+        "[Your own way](extending.md#an-adaptation) of adapting to a new site",
         free_text=True,
         read_if=lambda s: s.protocol == "unseen",
     )
@@ -135,13 +135,11 @@ class RunSettings(Group):
     )
     flag_unfamiliar: bool = setting(
         True,
-        "Keep the features' moments, by which `predict` [tells](prediction.md#unfamiliar-images) "
-        "an image unlike the sites'",
+        "Whether the model flags [unfamiliar images](prediction.md#unfamiliar-images)",
     )
     estimate_new_site: bool = setting(
         True,
-        "Score each site with a head that was solved without it, as a "
-        "[guide](evaluation.md#what-to-expect-at-a-new-site) to a new site",
+        "Whether to estimate [the score at a new site](evaluation.md#what-to-expect-at-a-new-site)",
         read_if=lambda s: s.protocol == "unseen" and s.solves_head and not s.is_protected,
     )
 

@@ -16,14 +16,14 @@ def _classifies(s: Any) -> bool:
 
 @dataclass(frozen=True)
 class ScanSettings(Group):
-    """For [volumes, clips and sets of tiles](scans.md) that have one label each."""
+    """A [scan](scans.md) is a volume, a clip or a set of tiles that has one label."""
 
     title = "Scans"
 
     views: int | None = setting(
         None,
-        f"The views that the model sees of each scan. Without it, {USUAL_VIEWS} if the data holds "
-        "scans. 0 reads single images only, so that each slice of a DICOM series is one",
+        f"The number of views of each scan, which is {USUAL_VIEWS} unless you give it. 0 reads "
+        "each slice of a DICOM series as an image",
         at_least=0,
         at_most=512,
     )

@@ -22,7 +22,7 @@ class ScopeSettings(Group):
     listed_as = "scope_training"
 
     private_blocks_count: int = setting(
-        BY_RECIPE, "The first blocks, whose adapters never leave their site", at_least=0
+        BY_RECIPE, "The number of first blocks whose adapters never leave their site", at_least=0
     )
     private_dropout: float = setting(
         BY_RECIPE,
@@ -39,27 +39,31 @@ class ScopeSettings(Group):
         BY_RECIPE, "The weight of the pull on the variance", at_least=0, read_if=_drifts
     )
     drift_form: str = setting(
-        BY_RECIPE, "`raw` is the published loss", choices=("scale_free", "raw"), read_if=_drifts
+        BY_RECIPE,
+        "The form of DRIFT's loss. `raw` is the published one",
+        choices=("scale_free", "raw"),
+        read_if=_drifts,
     )
     moments: str = setting(
         BY_RECIPE,
-        "Take them from the last epoch's batches, or from a further pass without augmentation",
+        "Whether the moments come from the last epoch's batches, or from a further pass without "
+        "augmentation",
         choices=("running", "exact"),
         read_if=lambda s: s.shares_moments,
     )
     avg_tokens: bool = setting(
         False,
-        "Moments of the mean token in place of the class token",
+        "Take the moments of the mean token in place of the class token",
         read_if=lambda s: s.shares_moments,
     )
     agg_strategy: str = setting(
         "elma",
-        "`fedavg` leaves the experts unmatched before the `aggregator` combines them",
+        "Whether ELMA matches the experts before they are combined",
         choices=("elma", "fedavg"),
     )
     elma_at: str = setting(
         "server",
-        "With `sites`, each matches its own experts to those that it was sent, with no anchor",
+        "Where ELMA runs. With `sites`, each site matches its experts to those that it was sent",
         choices=("server", "sites"),
         read_if=lambda s: s.agg_strategy == "elma",
     )
@@ -73,25 +77,25 @@ class ScopeSettings(Group):
 
 @dataclass(frozen=True)
 class AdaptationSettings(Group):
-    """What a model does with the unlabelled images of a site that took no part."""
+    """These steer [L-TTA](scope.md#a-round), which blends the sites' adapters for a new site."""
 
     title = "SCOPE's test-time adaptation"
     listed_as = "scope_adaptation"
 
     ttablend_target: str = setting(
         "layer_wise",
-        "`shared` uses the last block's weights everywhere. `both` blends the private adapters "
-        "too. `none` blends nothing",
+        "How the sites' adapters are blended. `shared` uses the last block's weights everywhere, "
+        "and `both` blends the private adapters too",
         choices=("layer_wise", "shared", "both", "none"),
     )
     release_private_trunk: bool = setting(
         False,
-        "A simulation's consent for `both`. A deployed site gives its own",
+        "The simulated sites' consent to `both`. A deployed site gives its own",
         read_if=lambda s: s.ttablend_target == "both",
     )
     tta_scope: str = setting(
         BY_RECIPE,
-        "One blend for all the images, or one for each batch",
+        "Whether there is one blend for all the images, or one for each batch",
         choices=("target", "batch"),
         read_if=_blends,
     )
@@ -115,8 +119,8 @@ class AdaptationSettings(Group):
     )
     blend_margin: float = setting(
         BY_RECIPE,
-        "The adapters are blended only if some site's share is this much above an even one. "
-        "Otherwise the averaged model answers. With 0.1, one of three sites needs 36.7%",
+        "How far some site's share must exceed an even one for the adapters to be blended. With "
+        "0.1, one of three sites needs 36.7%",
         at_least=0,
         read_if=lambda s: s.may_skip_blend,
     )

@@ -9,7 +9,7 @@ from scope_flwr.config.groups.run import CLASSIFICATION, VIT
 
 @dataclass(frozen=True)
 class TrainingSettings(Group):
-    """A client's training in one round."""
+    """These say how a client trains in one round."""
 
     title = "Training"
 
@@ -23,7 +23,10 @@ class TrainingSettings(Group):
         None, "A number of batches, in place of `local_epochs`", at_least=1, read_if=trains
     )
     batch_size: int = setting(
-        BY_RECIPE, "An epoch's last batch is filled up from its first", at_least=1, read_if=trains
+        BY_RECIPE,
+        "The images in a training batch. An epoch's last batch is filled up from its first",
+        at_least=1,
+        read_if=trains,
     )
     even_batches: bool = setting(
         BY_RECIPE,
@@ -43,11 +46,12 @@ class TrainingSettings(Group):
             and not (s.is_dense or s.dp_epsilon)
         ),
     )
-    test_batch_size: int = setting(32, "For scoring and prediction", at_least=1)
+    test_batch_size: int = setting(
+        32, "The images in a batch for scoring and prediction", at_least=1
+    )
     optimizer: str = setting(
         BY_RECIPE,
-        "It starts afresh each round. [`muon`](training.md#the-optimiser) is AdamW for all but the "
-        "adapters' and the decoder's matrices",
+        "[The optimiser](training.md#the-optimiser), which starts afresh each round",
         choices=("muon", "adamw", "sgd"),
         read_if=trains,
     )
@@ -66,9 +70,15 @@ class TrainingSettings(Group):
         choices=("constant", "step", "cosine"),
         read_if=trains,
     )
-    momentum: float = setting(BY_RECIPE, "For AdamW, β₁", at_least=0, at_most=0.999, read_if=trains)
+    momentum: float = setting(
+        BY_RECIPE,
+        "The optimiser's momentum, which is β₁ for AdamW",
+        at_least=0,
+        at_most=0.999,
+        read_if=trains,
+    )
     weight_decay: float = setting(
-        BY_RECIPE, "As torch's optimiser takes it", at_least=0, read_if=trains
+        BY_RECIPE, "The optimiser's weight decay", at_least=0, read_if=trains
     )
     balanced_loss: bool = setting(
         BY_RECIPE,
@@ -107,8 +117,10 @@ class ServerTrainingSettings(Group):
         1, "The server's passes a round. TransFed's pass is one step", at_least=1
     )
     server_optimizer: str = setting(
-        "sgd", "Its state lasts through the run", choices=("sgd", "adam")
+        "sgd", "The server's optimiser, whose state lasts through the run", choices=("sgd", "adam")
     )
     server_lr: float = setting(0.01, "Its learning rate", above=0)
-    server_momentum: float = setting(0.9, "For Adam, β₁", at_least=0, at_most=0.999)
+    server_momentum: float = setting(
+        0.9, "Its momentum, which is β₁ for Adam", at_least=0, at_most=0.999
+    )
     server_weight_decay: float = setting(1e-5, "Its weight decay", at_least=0)

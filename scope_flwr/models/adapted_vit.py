@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +19,7 @@ from scope_flwr.models.adapter import KroneckerLinear, LowRankLinear, Rule
 from scope_flwr.models.attached import AttachedPart
 from scope_flwr.models.backbones.kinds import Backbone, ViTBackbone
 from scope_flwr.models.encoding import Encoding, FrozenEncoder, compiled
+from scope_flwr.models.products import around_products
 from scope_flwr.parts import LAYERS
 from scope_flwr.parts.experts import KroneckerExperts, LowRankExperts
 
@@ -182,7 +183,8 @@ class AdaptedViT(FrozenEncoder):
         shortcut = not layout.needs_all_tokens
         # All blocks share one compiled function, whose variants are few.
         call = compiled(_call) if self.compiles else _call
-        with self.watching_loads():
+        precision = nullcontext() if self.compiles else around_products(self.vit.blocks[0])
+        with self.watching_loads(), precision:
             for number in range(first, (layout.depth if last is None else last) + 1):
                 is_last = shortcut and number == layout.depth
                 run = self.family.run_last_block if is_last else self.family.run_block

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from scope_flwr.models.attached import AttachedPart
-from scope_flwr.models.products import product
+from scope_flwr.models.products import input_type, product
 from scope_flwr.parts import TrainablePart
 
 MAX_LOG_TEMPERATURE = math.log(100)
@@ -81,7 +81,7 @@ class LowRankLinear(ExpertsLinear):
     def adapted(self, x: Tensor) -> tuple[Tensor, Tensor]:
         frozen, weights = self.frozen, self.weights
         experts, rank, _ = weights.a.shape
-        tokens = x.flatten(0, -2).to(frozen.weight.dtype)
+        tokens = x.flatten(0, -2).to(input_type(frozen))
         gates = router_scores(tokens, weights).softmax(dim=1)
         low = F.linear(tokens, weights.a.flatten(0, 1)).unflatten(1, (experts, rank))
         low = (low * (experts * gates).to(low.dtype)[:, :, None]).flatten(1)
@@ -100,8 +100,7 @@ def adapted_linear(
     x is … × d, and `noise` is tokens × M or None. The load is 2 × M: each expert's summed
     probability without noise, and the number of tokens that it served.
     """
-    # Autocast would cast them anew for each of the three products that read them.
-    tokens = x.flatten(0, -2).to(frozen.weight.dtype)
+    tokens = x.flatten(0, -2).to(input_type(frozen))
     gates, load = route(tokens, weights, noise)
     bias = weights.bias if frozen.bias is None else weights.bias + frozen.bias
     out = product(frozen, tokens, bias)

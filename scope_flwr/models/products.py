@@ -2,21 +2,21 @@
 
 import functools
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Literal, Self
 
 import torch
-from timm.layers import Attention, Mlp
+from timm.layers import Attention
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 FEWEST_WEIGHTS = 100_000  # oneDNN costs more than it saves on a small layer
 _USUAL_ROWS = 1024  # oneDNN lays a weight out for this many
-# Between these numbers of tokens, attention by plain bfloat16 products is up to three times as
-# quick as torch's fused kernel. Past them, its tokens × tokens weights take too much memory.
-PLAIN_ATTENTION_TOKENS = range(48, 600)
+# Attention by plain bfloat16 products is up to three times as quick as torch's fused kernel. With
+# more tokens than this, its tokens × tokens weights take too much memory.
+MOST_PLAIN_TOKENS = 600
 
 Halving = Literal["never", "in training", "always"]  # when products are in bfloat16
 
@@ -77,13 +77,13 @@ class _Packed:
 class FrozenLinear(nn.Linear):
     """A frozen linear layer that multiplies through oneDNN, and in bfloat16 as `halving` says.
 
-    With `stays_half`, a bfloat16 output is not cast back, since the next layer would undo that.
+    Under autocast a bfloat16 output is not cast back, since the next product would undo that.
     """
 
-    def __init__(self, layer: nn.Linear, halving: Halving, stays_half: bool = False) -> None:
+    def __init__(self, layer: nn.Linear, halving: Halving) -> None:
         super().__init__(layer.in_features, layer.out_features, device="meta")
         self.weight, self.bias = layer.weight, layer.bias
-        self.halving, self.stays_half = halving, stays_half
+        self.halving = halving
         self.packed = _Packed(layer.weight.detach())
 
     @property
@@ -103,12 +103,27 @@ class HalvedAttention(Attention):
         output = getattr(self.proj, "frozen", self.proj)  # An adapter may have taken its place.
         is_masked = any(one is not None and one is not False for one in (*args, *options.values()))
         is_plain = not (is_masked or torch.compiler.is_compiling())
-        if not (is_plain and output.is_halved and x.shape[1] in PLAIN_ATTENTION_TOKENS):
+        if not (is_plain and output.is_halved):
             return super().forward(x, *args, **options)
         q, k, v = self.qkv(x).unflatten(2, (3, self.num_heads, -1)).permute(2, 0, 3, 1, 4)
-        q, k, v = (part.bfloat16() for part in (self.q_norm(q) * self.scale, self.k_norm(k), v))
-        mixed = (q @ k.mT).softmax(dim=3) @ v
-        return self.proj(self.norm(mixed.transpose(1, 2).flatten(2).float()))
+        q, k = self.q_norm(q), self.k_norm(k)
+        if x.shape[1] <= MOST_PLAIN_TOKENS:
+            mixed = ((q * self.scale).bfloat16() @ k.bfloat16().mT).softmax(dim=3) @ v.bfloat16()
+        else:
+            with torch.autocast("cpu", enabled=False):  # Its bfloat16 backward pass is slow.
+                mixed = F.scaled_dot_product_attention(q.float(), k.float(), v.float())
+        return self.proj(self.norm(mixed.transpose(1, 2).flatten(2)))
+
+
+def around_products(block: nn.Module) -> AbstractContextManager[Any]:
+    """Return autocast if the block's frozen products are in bfloat16 just now.
+
+    The adapters then multiply in that too. The sums between blocks stay in float32, as on a GPU.
+    """
+    first = next((layer for layer in block.modules() if isinstance(layer, FrozenLinear)), None)
+    return (
+        torch.autocast("cpu", cache_enabled=False) if first and first.is_halved else nullcontext()
+    )
 
 
 def speed_up(module: nn.Module, halving: Halving) -> None:
@@ -118,11 +133,13 @@ def speed_up(module: nn.Module, halving: Halving) -> None:
         if is_usual and layer.proj.weight.numel() >= FEWEST_WEIGHTS:
             layer.__class__ = HalvedAttention
         if type(layer) is nn.Linear and layer.weight.numel() >= FEWEST_WEIGHTS:
-            owner = module.get_submodule(name.rpartition(".")[0])
-            # Between a plain MLP's layers, which are of one size, is only its activation.
-            is_plain = type(owner) is Mlp and isinstance(owner.norm, nn.Identity)
-            stays_half = is_plain and layer is owner.fc1
-            module.set_submodule(name, FrozenLinear(layer, halving, stays_half))
+            module.set_submodule(name, FrozenLinear(layer, halving))
+
+
+def input_type(layer: nn.Linear) -> torch.dtype:
+    """The type to cast tokens to once, where autocast would cast them for each product."""
+    is_cast = layer.weight.is_cpu and torch.is_autocast_enabled("cpu")
+    return torch.bfloat16 if is_cast else layer.weight.dtype
 
 
 def product(layer: nn.Linear, x: Tensor, bias: Tensor | None) -> Tensor:
@@ -144,7 +161,7 @@ class _Product(torch.autograd.Function):
         if not halved:
             return _onednn(x, layer.packed.whole, bias)
         out = _onednn(x.bfloat16(), layer.packed.half, None if bias is None else bias.bfloat16())
-        return out if layer.stays_half else out.float()
+        return out if torch.is_autocast_enabled("cpu") else out.float()
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

@@ -5,6 +5,7 @@ import onnxruntime
 import pytest
 import torch
 from timm.layers import Attention, Mlp
+from timm.models.vision_transformer import Block
 from torch import nn
 
 import scope_flwr
@@ -65,7 +66,6 @@ def test_an_mlp_in_bfloat16_takes_and_gives_float32():
     torch.manual_seed(0)
     plain = Mlp(192, 768).requires_grad_(False)
     products.speed_up(halved := copy.deepcopy(plain), "in training")
-    assert halved.fc1.stays_half and not halved.fc2.stays_half
     x, pull = torch.randn(3, 17, 192), torch.randn(3, 17, 192)
     found, right = (output_and_gradient(mlp, x, pull) for mlp in (halved, plain))
     torch.testing.assert_close(found, right, atol=0.02, rtol=0)
@@ -74,7 +74,9 @@ def test_an_mlp_in_bfloat16_takes_and_gives_float32():
 
 
 @needs_bfloat16
-def test_attention_is_in_bfloat16_only_where_the_products_are():
+@pytest.mark.parametrize("most_plain", [65, 64])
+def test_attention_is_in_bfloat16_only_where_the_products_are(most_plain, monkeypatch):
+    monkeypatch.setattr(products, "MOST_PLAIN_TOKENS", most_plain)
     torch.manual_seed(0)
     plain = Attention(384, 6, qkv_bias=True, qk_norm=True, norm_layer=nn.LayerNorm)
     products.speed_up(halved := copy.deepcopy(plain.requires_grad_(False)), "in training")
@@ -85,6 +87,19 @@ def test_attention_is_in_bfloat16_only_where_the_products_are():
         assert 0 < (ours - theirs).norm() < 0.02 * theirs.norm()
     with torch.no_grad():
         torch.testing.assert_close(halved(x), right[0], atol=1e-5, rtol=0)
+
+
+@needs_bfloat16
+def test_a_block_in_training_precision_keeps_its_sums_in_float32():
+    torch.manual_seed(0)
+    plain = Block(384, 6, qkv_bias=True).requires_grad_(False)
+    products.speed_up(halved := copy.deepcopy(plain), "in training")
+    x = 1000 + torch.randn(2, 17, 384)  # bfloat16 would round these to multiples of 4.
+    with products.around_products(halved):
+        assert halved.mlp(x).dtype == torch.bfloat16
+        torch.testing.assert_close(halved(x), plain(x), atol=0.02, rtol=0)
+    with torch.no_grad(), products.around_products(halved):
+        assert halved.mlp(x).dtype == torch.float32
 
 
 @needs_bfloat16

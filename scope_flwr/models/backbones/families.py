@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from timm.models.eva import Eva
 from torch import Tensor
 from torch.nn import functional as F
@@ -42,7 +43,8 @@ class ClassTokenViT(PooledViT):
         qkv = attention.qkv(block.norm1(tokens)).unflatten(2, (3, attention.num_heads, -1))
         q, k, v = (part.transpose(1, 2) for part in qkv.unbind(2))
         q, k = attention.q_norm(q[:, :, :1]), attention.k_norm(k)
-        if tokens.device.type != "cpu":  # cuDNN's fused backward pass has failed on a single query
+        # On a single query cuDNN's fused backward pass has failed, and a CPU's is slow in bfloat16.
+        if tokens.device.type != "cpu" or q.dtype == torch.bfloat16:
             mixed = (q * q.shape[3] ** -0.5 @ k.mT).softmax(dim=3) @ v
         else:
             mixed = F.scaled_dot_product_attention(q, k, v)

@@ -53,10 +53,14 @@ def orthogonalised(matrices: Tensor) -> Tensor:
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalised(matrices.mT).mT
     first, third, fifth = _COEFFICIENTS
-    x = matrices / torch.linalg.matrix_norm(matrices, keepdim=True).clamp_min(1e-20)
+    # Each iteration multiplies by a polynomial of the small Gram matrix, so those polynomials are
+    # gathered and applied once. The Gram matrix squares the singular values' range, hence float64.
+    wide = matrices.double()
+    gram = wide @ wide.mT
+    square = gram.diagonal(dim1=1, dim2=2).sum(dim=1).clamp_min(1e-40)[:, None, None]
+    identity = torch.eye(gram.shape[1], dtype=gram.dtype, device=gram.device)
+    gram, gathered = gram / square, identity / square.sqrt()
     for _ in range(_ITERATIONS):
-        gram = x @ x.mT
-        x = torch.baddbmm(
-            x, torch.baddbmm(gram, gram, gram, beta=third, alpha=fifth), x, beta=first
-        )
-    return x
+        factor = torch.baddbmm(gram, gram, gram, beta=third, alpha=fifth) + first * identity
+        gram, gathered = factor @ gram @ factor, factor @ gathered
+    return gathered.to(matrices.dtype) @ matrices

@@ -1,8 +1,12 @@
-"""Import torch and timm more quickly, in a process that we started ourselves."""
+"""Make torch quicker to import and to run, in a process that we started ourselves."""
 
+import ctypes
 import gc
+import platform
 import sys
 from importlib import import_module
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # These are the numbers of glibc's options.
 
 
 def load_torch(*further: str) -> None:
@@ -13,6 +17,7 @@ def load_torch(*further: str) -> None:
     missing = [name for name in ("timm", *further) if name not in sys.modules]
     if not missing or not gc.isenabled():
         return
+    _reuse_memory()
     gc.disable()
     try:
         for name in missing:
@@ -20,3 +25,10 @@ def load_torch(*further: str) -> None:
     finally:
         gc.freeze()
         gc.enable()
+
+
+def _reuse_memory() -> None:
+    """Keep the memory that a step frees, or else the next step must fault each page in again."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 32 * 2**20)
+        ctypes.CDLL(None).mallopt(_TRIM_THRESHOLD, 256 * 2**20)

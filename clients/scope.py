@@ -34,7 +34,7 @@ class ScopeClient(FedAvgClient):
 
         # 3. Upload the shared parameters, each shared block's moments, and a score for ELMA.
         reply.model = self.shared_arrays(request.model)
-        if not request.has_no_anchor:
+        if not request.skips_own_score:
             reply.local = self.score_as_loaded().tolist()
         if self.settings.shares_moments and self.settings.moments == "exact":
             reply.moments = self.learner.moments(self.site.train)

@@ -43,8 +43,9 @@ class ScopeStrategy(RoundStrategy):
         targets = self.latest.sections.get("targets", {})
         request = scope.ScopeRequest(model=self.model_for(self.latest, site), targets=targets)
         matches_here = self.settings.agg_strategy == "elma" and not self.settings.matches_at_sites
-        if not matches_here or self.groups(step):
-            request.has_no_anchor = True
+        # Experts that began alike stay in step, so the anchor is not worth a further pass.
+        if not matches_here or self.groups(step) or self.settings.common_start:
+            request.skips_own_score = True
         return request
 
     def uploads(self, step: Step, site: str) -> dict[str, Shapes]:
@@ -122,9 +123,10 @@ def _shifted(models: list[Arrays], counts: list[int], wanted: Arrays) -> list[Ar
 
 
 def _upload(reply: Reply) -> aggregation.Upload:
-    """A sum and a private reply have no score."""
+    """Without a score of its own model, that of the one it was sent counts. A sum has neither."""
     update = scope.ScopeUpdate.of(reply.packet)
-    accuracy = scores(np.array(update.local)).get("accuracy", 0.0) if update.local else 0.0
+    tally = update.local or update.incoming
+    accuracy = scores(np.array(tally)).get("accuracy", 0.0) if tally else 0.0
     return aggregation.Upload(update.model, reply.count, accuracy, update.moments)
 
 

@@ -10,7 +10,7 @@ class ScopeRequest(TrainRequest):
     """Asks a site to train the shared arrays, with a pull towards the targets."""
 
     targets: Arrays = section()  # DRIFT's "mean" and "var", from round 2
-    has_no_anchor: bool = value(default=False)  # The site then need not score its own model.
+    skips_own_score: bool = value(default=False)  # Only the draw of ELMA's anchor reads that.
 
 
 class ScopeUpdate(Update):

@@ -57,7 +57,8 @@ def _problem(name: str, array: np.ndarray, template: np.ndarray) -> str | None:
     if array.dtype != template.dtype:
         return f"has type {array.dtype}, not {template.dtype}"
     # An attention mask may hold the infinities that it was sent with.
-    if not (np.isfinite(array) | (array == template)).all():
+    finite = np.isfinite(array)
+    if not (finite.all() or (finite | (array == template)).all()):
         return "holds NaN or infinity"
     if name.endswith(_VARIANCES) and (array < 0).any():
         return "has a negative variance"

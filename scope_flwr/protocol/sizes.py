@@ -79,7 +79,8 @@ def check_sizes(
     }
     length = MOST_FEATURE_LENGTH * bounds.scale.feature_length if bounds.scale else math.inf
     tokens = MOST_TOKEN_SIZE * bounds.scale.token_size if bounds.scale else math.inf
-    if "moments" in wide and _growth(sections.get("model", {}), bounds.start) > MOST_GROWTH:
+    growth = _Growth(sections.get("model", {}), bounds.start)
+    if growth.is_too_much and "moments" in wide:
         tokens = math.inf  # Such weights give any tokens, and it is they that are judged.
     checks: dict[str, tuple[str, Callable[[Arrays], bool]]] = {
         "counts": ("class counts", lambda sums: sums["classes"].max() <= _ROUNDING * bounds.images),
@@ -98,7 +99,7 @@ def check_sizes(
     for name, (what, fits) in checks.items():
         if name in wide and not fits(wide[name]):
             raise Refused(f"its {what} are {TOO_LARGE}")
-    if grown := _overgrown(sections.get("model", {}), bounds, settings):
+    if grown := _overgrown(growth, bounds, settings):
         raise Refused(
             f"its weights, {grown} among them, are far larger than a round of training makes them. "
             "Its machine may be faulty, or lr too high"
@@ -147,36 +148,33 @@ def _familiar_fits(gram: np.ndarray, images: int) -> bool:
     return bool(np.linalg.norm(gram) <= _ROUNDING * 2 * images)
 
 
-def _overgrown(model: Arrays, bounds: Bounds, settings: Settings) -> str | None:
+class _Growth:
+    """The sizes of a model's trained arrays, beside those of its start."""
+
+    def __init__(self, model: Arrays, start: Arrays) -> None:
+        # Batch normalisation's statistics follow the images, and not the optimiser.
+        names = [name for name in model if name in start and ".running_" not in name]
+        self.now, self.size = _sizes(model, names)
+        self.before, at_start = _sizes(start, names)
+        self.is_too_much = bool(at_start) and self.size / at_start > MOST_GROWTH
+
+
+def _overgrown(growth: _Growth, bounds: Bounds, settings: Settings) -> str | None:
     """The name of an array that shows it, if the model has grown more than it can."""
-    names, reach = _trained(model, bounds.start), 0.0
-    now = {name: _size([model[name]]) for name in names}
+    now, reach = growth.now, 0.0
     if settings.optimizer != "sgd":  # A step of Muon's is no larger than one of Adam's.
         relative = bounds.scale.rate if bounds.scale and settings.relative_lr else 1
         rate = settings.lr * max(1, settings.head_lr_scale, relative)
         # Past this, the decay itself overshoots and makes the weights grow in every step.
         reach = _ADAM_STEP * rate * bounds.steps if rate * settings.weight_decay <= 2 else math.inf
         if bounds.is_plain:
-            grown = (n for n in names if now[n] > 2 * _size([bounds.start[n]]) + reach)
-            return next(grown, None)
-    if _growth(model, bounds.start) > MOST_GROWTH and _size([model[n] for n in names]) > reach:
-        return max(names, key=now.__getitem__)
-    return None
+            return next((n for n in now if now[n] > 2 * growth.before[n] + reach), None)
+    return max(now, key=now.__getitem__) if growth.is_too_much and growth.size > reach else None
 
 
-def _trained(model: Arrays, start: Arrays) -> list[str]:
-    """Batch normalisation's statistics follow the images, and not the optimiser."""
-    return [name for name in model if name in start and ".running_" not in name]
-
-
-def _growth(model: Arrays, start: Arrays) -> float:
-    """The model's size over its start's, or 1 if that cannot be told."""
-    names = _trained(model, start)
-    now, before = (_size([arrays[name] for name in names]) for arrays in (model, start))
-    return now / before if before else 1
-
-
-def _size(arrays: list[np.ndarray]) -> float:
-    """The root mean square of all their values."""
-    squares = sum(np.square(array, dtype=np.float64).sum() for array in arrays)
-    return math.sqrt(squares / max(sum(array.size for array in arrays), 1))
+def _sizes(arrays: Arrays, names: list[str]) -> tuple[dict[str, float], float]:
+    """The root mean square of each named array, and that of all their values."""
+    squares = {name: np.square(arrays[name], dtype=np.float64).sum() for name in names}
+    each = {name: math.sqrt(squares[name] / max(arrays[name].size, 1)) for name in names}
+    values = sum(arrays[name].size for name in names)
+    return each, math.sqrt(sum(squares.values()) / max(values, 1))

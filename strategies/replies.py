@@ -3,9 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Generic, Self, TypeVar
 
-from flwr.common import Code, FitRes, Status, ndarrays_to_parameters, parameters_to_ndarrays
+from flwr.common import Code, FitRes, Status
 
 from scope_flwr import wire
+from scope_flwr.flower.parameters import to_arrays, to_parameters
 from scope_flwr.protocol.checks import Refused, decoded
 from scope_flwr.wire import Packet, Step
 
@@ -48,14 +49,12 @@ class SummedRes(FitRes):
     def of(cls, total: Packet, images: int, sites: dict[str, Packet]) -> Self:
         """Pack what `summands.pooled` gives for these sites, which have that many images."""
         arrays, header = wire.pack(total)
-        return cls(Status(Code.OK, ""), ndarrays_to_parameters(arrays), images, header, sites)
+        return cls(Status(Code.OK, ""), to_parameters(arrays), images, header, sites)
 
 
 def unpacked(result: FitRes) -> Packet:
     """Decode a result, and free its bytes: with many sites, two copies of each reply add up."""
-    packet = decoded(
-        "it", lambda: wire.unpack(parameters_to_ndarrays(result.parameters), result.metrics)
-    )
+    packet = decoded("it", lambda: wire.unpack(to_arrays(result.parameters), result.metrics))
     result.parameters.tensors.clear()
     return packet
 

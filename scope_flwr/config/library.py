@@ -1,6 +1,7 @@
 """What conf/ says about the networks, the recipes and the named data sets."""
 
 import functools
+import os
 import typing
 from pathlib import Path
 from typing import Any
@@ -61,7 +62,8 @@ def is_method_file(reference: str) -> bool:
 
 def names(folder: str) -> list[str]:
     """The sorted names of the YAML files in one of the folders of conf/."""
-    return sorted(path.stem for path in (CONF / folder).glob("*.yaml"))
+    files = os.listdir(CONF / folder)  # noqa: PTH208  A client asks often, and paths are slow.
+    return sorted(file.removesuffix(".yaml") for file in files if file.endswith(".yaml"))
 
 
 @functools.cache

@@ -58,14 +58,13 @@ def open_site(folder: RunFolder, run: str, name: str, processes: int) -> Site:
     if not folder.splits.is_file():
         raise ScopeError(f"This node cannot see {folder.splits}. {_ADVICE}")
     # A resumed run writes the file again, perhaps with the images in another place.
-    arrays, header = _read_sites(folder.splits, run, folder.splits.stat().st_mtime_ns)
+    arrays, header, everyone = _read_sites(folder.splits, run, folder.splits.stat().st_mtime_ns)
     index = header["sites"].index(name)
     file, masks = Path(header["images"]), header["masks"] and Path(header["masks"])
     train, val = (
         Images.cached(file, arrays[f"{index}/{part}"], arrays[f"{index}/{part}/labels"], masks)
         for part in ("train", "val")
     )
-    everyone = sum(len(array) for key, array in arrays.items() if key.endswith("/train"))
     return Site(
         name=name,
         classes=header["classes"],
@@ -79,8 +78,9 @@ def open_site(folder: RunFolder, run: str, name: str, processes: int) -> Site:
 
 
 @functools.lru_cache(maxsize=1)
-def _read_sites(path: Path, run: str, written: int) -> tuple[Arrays, dict[str, Any]]:
+def _read_sites(path: Path, run: str, written: int) -> tuple[Arrays, dict[str, Any], int]:
+    """The file's arrays and header, and the number of all the sites' training images."""
     arrays, header = tensor_file.read(path, "splits", FORMAT_VERSION)
     if header["run"] != run or not Path(header["images"]).is_file():
         raise ScopeError(f"This node cannot see the run's images, {header['images']}. {_ADVICE}")
-    return arrays, header
+    return arrays, header, sum(len(one) for key, one in arrays.items() if key.endswith("/train"))

@@ -30,9 +30,9 @@ GROUPS: tuple[type[Group], ...] = (
 SHARED: dict[str, Setting] = {
     name: declared for group in GROUPS for name, declared in group.declared().items()
 }
+_LISTED = {group.listed_as: list(group.declared()) for group in GROUPS}
 
 
 def keys_of(listed: list[str]) -> frozenset[str]:
     """Expand a `reads` list, which may name groups as well as keys."""
-    groups = {group.listed_as: list(group.declared()) for group in GROUPS}
-    return frozenset(key for name in listed for key in groups.get(name, [name]))
+    return frozenset(key for name in listed for key in _LISTED.get(name, [name]))

@@ -109,8 +109,9 @@ def _train_span(
 
 def check_finite(loss: float, tensors: Mapping[str, Tensor], rate: str) -> None:
     """Raise if training has diverged. `rate` names the setting that the user should lower."""
-    finite = torch.stack([tensor.isfinite().all() for tensor in tensors.values()]).all()
-    if not (np.isfinite(loss) and finite):
+    # Finite weights cannot overflow such a sum, and it is quicker than testing each of them.
+    sums = torch.stack([tensor.sum(dtype=torch.float64) for tensor in tensors.values()])
+    if not (np.isfinite(loss) and sums.isfinite().all()):
         raise SharedError(
             f"The loss or a weight became NaN or infinite. Lower {rate}, or a loss's weight."
         )

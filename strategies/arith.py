@@ -15,10 +15,10 @@ from scope_flwr.algorithms.arith import arithmetic_direction, uniform_direction
 from scope_flwr.protocol.common import TrainRequest, UnsummedUpdate
 from scope_flwr.protocol.message import Exchange
 from scope_flwr.seeding import derive_rng
-from scope_flwr.strategies.base import Training
 from scope_flwr.strategies.context import Record, RunContext
 from scope_flwr.strategies.fedavg import FedAvgStrategy, models_of
 from scope_flwr.strategies.replies import Reply
+from scope_flwr.strategies.stages import Training
 from scope_flwr.training.server_optimizer import ServerOptimizer
 from scope_flwr.wire import Packet, Step
 

@@ -46,6 +46,7 @@ from scope_flwr.strategies.context import Record, RunContext
 from scope_flwr.strategies.replies import Reply, SummedRes, signed_packet, unpacked
 from scope_flwr.strategies.round_log import RoundLog
 from scope_flwr.strategies.selection import Selection, Snapshot
+from scope_flwr.strategies.stages import MethodStage, Stage
 from scope_flwr.tasks import TASKS
 from scope_flwr.wire import Packet, Step
 
@@ -233,11 +234,11 @@ class SiteStrategy(Strategy):
         dense = backbone.width * taps_of(self.settings)
         return int(dense if self.settings.is_dense else backbone.feature_width)
 
-    def add_stage(self, stage: "Stage") -> None:
+    def add_stage(self, stage: Stage) -> None:
         """Serve a further kind of exchange, or replace the stage that serves one."""
         self._stages[stage.exchange.kind] = stage
 
-    def stage(self, step: Step) -> "Stage":
+    def stage(self, step: Step) -> Stage:
         """Return the stage of a step. The hooks serve any kind that `round_steps` has added."""
         if step.kind in self._stages:
             return self._stages[step.kind]
@@ -449,68 +450,3 @@ class SiteStrategy(Strategy):
             except Refused as reason:
                 raise ScopeError(f"The parameters are not this model's: {reason}.") from None
             self.adopt(given)
-
-
-class Stage:
-    """The server's side of one kind of exchange. Its methods mean what the strategy's hooks do.
-
-    By default every member is asked, is sent nothing, and uploads no array.
-    """
-
-    exchange: Exchange
-
-    def __init__(self, server: SiteStrategy) -> None:
-        self.server = server
-
-    def prepare(self, step: Step) -> None:
-        """Do the server's own work before the exchange."""
-
-    def participants(self, step: Step) -> list[str]:
-        """Return the sites that are asked."""
-        return self.server.members
-
-    def needed(self, step: Step) -> int:
-        """Return the fewest usable replies with which the exchange counts."""
-        return self.server.quorum(len(self.server.participants(step)))
-
-    def validates(self) -> bool:
-        """Whether the sites are to score the latest model first, if it has no score yet."""
-        return False
-
-    def ask(self, step: Step, site: str) -> Packet:
-        """Return what a site is sent, besides the fields that every request has."""
-        return self.exchange.request()
-
-    def uploads(self, step: Step, site: str) -> dict[str, Shapes]:
-        """Return the shapes of the arrays that the site must send back, by section and name."""
-        return {}
-
-    def learn(self, step: Step, replies: list[Reply]) -> None:
-        """Take in the checked replies."""
-
-
-class MethodStage(Stage):
-    """An exchange that the strategy's own `ask`, `uploads` and `learn` describe."""
-
-    def __init__(self, server: SiteStrategy, exchange: Exchange) -> None:
-        super().__init__(server)
-        self.exchange = exchange
-
-    def ask(self, step: Step, site: str) -> Packet:
-        return self.server.ask(step, site)
-
-    def uploads(self, step: Step, site: str) -> dict[str, Shapes]:
-        return self.server.uploads(step, site)
-
-    def learn(self, step: Step, replies: list[Reply]) -> None:
-        self.server.learn(step, replies)
-
-
-class Training(MethodStage):
-    """A round's main exchange, in which the sites that were drawn train."""
-
-    def participants(self, step: Step) -> list[str]:
-        return self.server.round_sites(step.round)
-
-    def validates(self) -> bool:
-        return self.server.latest.round % self.server.settings.validate_every == 0

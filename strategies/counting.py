@@ -10,8 +10,8 @@ from scope_flwr.config.groups.run import MULTILABEL
 from scope_flwr.errors import ScopeError
 from scope_flwr.privacy import small_classes
 from scope_flwr.protocol import common
-from scope_flwr.strategies.base import Stage
 from scope_flwr.strategies.replies import Reply
+from scope_flwr.strategies.stages import Stage
 from scope_flwr.tasks import TASKS
 from scope_flwr.wire import Packet, Step
 

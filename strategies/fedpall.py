@@ -16,10 +16,10 @@ from scope_flwr.algorithms.prototypes import global_prototypes
 from scope_flwr.models.network import Mlp, seeded
 from scope_flwr.protocol import fedpall
 from scope_flwr.seeding import derive_rng
-from scope_flwr.strategies.base import Stage
 from scope_flwr.strategies.context import Record, RunContext
 from scope_flwr.strategies.fedavg import FedAvgStrategy
 from scope_flwr.strategies.replies import Reply
+from scope_flwr.strategies.stages import Stage
 from scope_flwr.training.batches import round_batches
 from scope_flwr.training.loop import check_finite
 from scope_flwr.training.server_optimizer import ServerOptimizer

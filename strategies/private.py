@@ -8,9 +8,8 @@ from scope_flwr.config import Settings
 from scope_flwr.privacy import head, noisy_head
 from scope_flwr.protocol import private
 from scope_flwr.store import recounting
-from scope_flwr.strategies.base import Training
 from scope_flwr.strategies.replies import Reply
-from scope_flwr.strategies.stages import Finishing, SolvingHead
+from scope_flwr.strategies.stages import Finishing, SolvingHead, Training
 from scope_flwr.wire import Packet, Step
 
 

@@ -18,10 +18,11 @@ from scope_flwr.store.model_file import TrainedModel
 from scope_flwr.strategies import aggregators, earlier_model, private, stages, text_head
 from scope_flwr.strategies.aggregation import OnlyTheSum, Round
 from scope_flwr.strategies.assessing import Assessing
-from scope_flwr.strategies.base import SiteStrategy, Training
+from scope_flwr.strategies.base import SiteStrategy
 from scope_flwr.strategies.context import Record, RunContext
 from scope_flwr.strategies.counting import CountingClasses, TakingCensus
 from scope_flwr.strategies.selection import Snapshot
+from scope_flwr.strategies.stages import Training
 from scope_flwr.wire import Packet, Step
 
 # A class that overrides one of these deals with single sites, unless it declares `training` anew.

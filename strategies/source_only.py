@@ -2,9 +2,9 @@
 
 from scope_flwr import wire
 from scope_flwr.algorithms import Arrays
-from scope_flwr.strategies.base import Training
 from scope_flwr.strategies.context import Record, RunContext
 from scope_flwr.strategies.fedavg import FedAvgStrategy
+from scope_flwr.strategies.stages import Training
 from scope_flwr.training.course import one_span
 from scope_flwr.training.loop import train
 from scope_flwr.training.step import Batch, BatchLosses, FastPath, Objective

@@ -1,17 +1,87 @@
-"""The server's side of the closed-form head, the last score and the close."""
+"""The server's side of each kind of exchange: `Stage`, and the stages that the methods share."""
+
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from scope_flwr.algorithms import Arrays, centring, text_prior
 from scope_flwr.algorithms.layout import HEAD_BIAS, HEAD_WEIGHT, Shapes
 from scope_flwr.protocol import common
+from scope_flwr.protocol.message import Exchange
 from scope_flwr.strategies import text_head
-from scope_flwr.strategies.base import Stage
 from scope_flwr.strategies.replies import Reply
 from scope_flwr.tasks import TASKS
 from scope_flwr.wire import Packet, Step
 
+if TYPE_CHECKING:
+    from scope_flwr.strategies.base import SiteStrategy
+
 FEWEST_SITES, MOST_SITES = 3, 32  # for the estimate at a new site
+
+
+class Stage:
+    """The server's side of one kind of exchange. Its methods mean what the strategy's hooks do.
+
+    By default every member is asked, is sent nothing, and uploads no array.
+    """
+
+    exchange: Exchange
+
+    def __init__(self, server: "SiteStrategy") -> None:
+        self.server = server
+
+    def prepare(self, step: Step) -> None:
+        """Do the server's own work before the exchange."""
+
+    def participants(self, step: Step) -> list[str]:
+        """Return the sites that are asked."""
+        return self.server.members
+
+    def needed(self, step: Step) -> int:
+        """Return the fewest usable replies with which the exchange counts."""
+        return self.server.quorum(len(self.server.participants(step)))
+
+    def validates(self) -> bool:
+        """Whether the sites are to score the latest model first, if it has no score yet."""
+        return False
+
+    def ask(self, step: Step, site: str) -> Packet:
+        """Return what a site is sent, besides the fields that every request has."""
+        return self.exchange.request()
+
+    def uploads(self, step: Step, site: str) -> dict[str, Shapes]:
+        """Return the shapes of the arrays that the site must send back, by section and name."""
+        return {}
+
+    def learn(self, step: Step, replies: list[Reply]) -> None:
+        """Take in the checked replies."""
+
+
+class MethodStage(Stage):
+    """An exchange that the strategy's own `ask`, `uploads` and `learn` describe."""
+
+    def __init__(self, server: "SiteStrategy", exchange: Exchange) -> None:
+        super().__init__(server)
+        self.exchange = exchange
+
+    def ask(self, step: Step, site: str) -> Packet:
+        return self.server.ask(step, site)
+
+    def uploads(self, step: Step, site: str) -> dict[str, Shapes]:
+        return self.server.uploads(step, site)
+
+    def learn(self, step: Step, replies: list[Reply]) -> None:
+        self.server.learn(step, replies)
+
+
+class Training(MethodStage):
+    """A round's main exchange, in which the sites that were drawn train."""
+
+    def participants(self, step: Step) -> list[str]:
+        return self.server.round_sites(step.round)
+
+    def validates(self) -> bool:
+        return self.server.latest.round % self.server.settings.validate_every == 0
 
 
 def without(site: str) -> str:

@@ -19,12 +19,12 @@ from scope_flwr.models.network import seeded
 from scope_flwr.protocol.common import TrainRequest, UnsummedUpdate
 from scope_flwr.protocol.message import Exchange, Phase
 from scope_flwr.seeding import derive_rng
-from scope_flwr.strategies.base import Stage
 from scope_flwr.strategies.context import Record, RunContext
 from scope_flwr.strategies.fedavg import FedAvgStrategy, models_of
 from scope_flwr.strategies.replies import Reply
 from scope_flwr.strategies.rounds import Outcome
 from scope_flwr.strategies.selection import Snapshot
+from scope_flwr.strategies.stages import Stage
 from scope_flwr.training.loop import check_finite
 from scope_flwr.training.server_optimizer import ServerOptimizer
 from scope_flwr.wire import Packet, Step

@@ -6,6 +6,8 @@ from pathlib import Path
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
+from scope_flwr.wrapping import say
+
 app = ServerApp()
 
 
@@ -25,7 +27,7 @@ def main(grid: Grid, context: Context) -> None:
         folder = RunFolder(Path(str(resumed)).absolute())
         settings = resumed_settings(folder, given)
         if is_complete(folder, settings):
-            print(f"The run in {folder.path} is finished. Raise comm to train on.")
+            say(f"The run in {folder.path} is finished. Raise comm to train on.", folder.path)
             return
         reopen(folder, settings)
     else:

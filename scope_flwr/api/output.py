@@ -6,7 +6,7 @@ from typing import Any
 
 from rich.console import Console
 
-from scope_flwr.api.wrapping import wrap
+from scope_flwr.wrapping import wrap
 
 
 class _Console(Console):

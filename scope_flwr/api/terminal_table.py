@@ -8,7 +8,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from scope_flwr.api.wrapping import pieces, wrap
+from scope_flwr.wrapping import pieces, wrap
 
 GAP = 2  # between two columns
 SHORT = 24  # A cell of up to this width stays on one line, and a longer one may wrap.

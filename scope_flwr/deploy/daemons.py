@@ -23,6 +23,7 @@ from scope_flwr.flower.processes import (
     health,
     new_scratch,
 )
+from scope_flwr.wrapping import say
 
 GRACE_SECONDS = 8
 RESTART_SECONDS = 1
@@ -98,7 +99,7 @@ def serve_node(bundle: Bundle, config: NodeConfig) -> None:
             quick_ends = quick_ends + 1 if time.monotonic() - started < 60 else 0
             if quick_ends == MOST_QUICK_ENDS:
                 raise ScopeError("The node keeps ending. The lines above say why.")
-            print(f"The node has ended. Starting it again in {RESTART_SECONDS} s.", flush=True)
+            say(f"The node has ended. Starting it again in {RESTART_SECONDS} s.")
             time.sleep(RESTART_SECONDS)
 
 

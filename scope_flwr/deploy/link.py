@@ -20,6 +20,7 @@ from scope_flwr.flower import hosting
 from scope_flwr.flower.private.link_state import LinkState
 from scope_flwr.flower.private.superlink import superlink_app
 from scope_flwr.flower.processes import free_port
+from scope_flwr.wrapping import say
 
 LOG_NAME = "link.log"
 WATCH_SECONDS = 0.5
@@ -30,7 +31,7 @@ async def serve(bundle: Bundle, state: Path, bind: str) -> None:
 
     def log(text: str) -> None:
         log_line(state / LOG_NAME, text)
-        print(text, flush=True)
+        say(text)
 
     app = superlink_app(port := free_port())
     os.environ[status.PORT_VARIABLE] = str(port)  # the server of each run inherits it

@@ -5,7 +5,6 @@ error, and the site's log has the rest. Every reply is in the audit log before i
 """
 
 import json
-import sys
 import traceback
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -49,6 +48,7 @@ from scope_flwr.protocol import secure
 from scope_flwr.protocol.evaluation import CENSUS, GREETING, EvaluationRequest
 from scope_flwr.store.site_state import SiteState
 from scope_flwr.wire import Packet, Step
+from scope_flwr.wrapping import say
 
 if TYPE_CHECKING:
     from scope_flwr.deploy.site_data import SiteData
@@ -85,7 +85,8 @@ def answer_as(ins: FitIns, config: NodeConfig, bundle: Bundle | None) -> FitRes:
             logs.audit(Path(config.state), about, result)
         except OSError as cause:
             result = failure(f"It cannot write its audit log ({cause.strerror}).", config.name)
-        print(f"{config.name} refused: {error} ({Path(config.state, LOG_NAME)})", file=sys.stderr)
+        path = Path(config.state, LOG_NAME)
+        say(f"{config.name} refused: {error} ({path})", path, stderr=True)
     return result
 
 
@@ -265,4 +266,4 @@ def log(config: NodeConfig, text: str, echo: bool = True) -> None:
     """Write to the site's log, and with `echo` to its terminal too."""
     logs.log_line(Path(config.state, LOG_NAME), text)
     if echo:
-        print(f"{config.name}: {text}", flush=True)
+        say(f"{config.name}: {text}")

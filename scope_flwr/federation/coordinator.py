@@ -20,6 +20,7 @@ from scope_flwr.strategies.context import Record, RunContext
 from scope_flwr.strategies.rounds import Outcome, RoundStrategy
 from scope_flwr.training.runtime import backbone_of
 from scope_flwr.training.scale import scale_of
+from scope_flwr.wrapping import say
 
 LOST_HISTORY = "metrics.jsonl was gone, so the figures of the earlier rounds are missing."
 
@@ -44,7 +45,7 @@ class Coordinator:
     def record(self, event: dict[str, Any]) -> None:
         """Add an event to the run's history, and print it."""
         self.metrics.record(event)
-        print(describe(event), flush=True)
+        say(describe(event))
         if event["event"] == "left_out":
             self.on_left_out(event["causes"])
 
@@ -180,7 +181,7 @@ def coordinate(settings: Settings, begun: bool) -> Iterator[Coordinator]:
     if not begun:
         folder.begin(settings)
     with folder.locked():
-        print(f"Run folder: {folder.path}", flush=True)
+        say(f"Run folder: {folder.path}", folder.path)
         try:
             coordinator = Coordinator(folder, settings)
             with coordinator.metrics:

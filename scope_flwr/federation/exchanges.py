@@ -11,6 +11,7 @@ from scope_flwr.federation.grouped_exchange import grouped_sums
 from scope_flwr.federation.secure_exchange import secure_sum
 from scope_flwr.protocol.quorum import BelowQuorum
 from scope_flwr.strategies.rounds import RoundStrategy
+from scope_flwr.wrapping import say
 
 
 class Link(Protocol):
@@ -66,7 +67,7 @@ class Exchanges:
         except BelowQuorum as error:
             if not (error.required or self._link.may_recover(error.causes)):
                 raise
-            print(f"{error}\nTrying once more.", flush=True)
+            say(f"{error}\nTrying once more.")
             self._link.gather(error.required, len(error.required))
             self._attempt(index)
 

@@ -19,6 +19,7 @@ from scope_flwr.store.folder import RunFolder
 from scope_flwr.strategies.selection import Snapshot
 from scope_flwr.tasks import TASKS
 from scope_flwr.training.runtime import backbone_of
+from scope_flwr.wrapping import say
 
 LONG_TEST = 1000  # images, whose scoring can keep a CPU silent for minutes
 
@@ -41,9 +42,9 @@ def simulate(
     with make_plan(settings, catalog or catalog_of(settings)) as plan:
         backbone = backbone_of(settings.on_server())
         with coordinate(settings, begun) as coordinator:
-            print(*plan.notes, sep="\n", flush=True)
+            say("\n".join(plan.notes))
             for warning in plan.warnings:
-                print(f"Warning: {warning}", flush=True)
+                say(f"Warning: {warning}")
             result = _train_and_score(coordinator, plan, backbone, nodes)
             coordinator.finish(result, plan.warnings)
     return coordinator.folder

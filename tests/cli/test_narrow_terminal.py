@@ -4,6 +4,7 @@ import io
 import re
 import shlex
 import sys
+from pathlib import Path
 
 import pytest
 from rich.cells import cell_len
@@ -12,11 +13,13 @@ from typer.testing import CliRunner
 from scope_flwr.api.output import console
 from scope_flwr.api.progress import show_result
 from scope_flwr.api.terminal_table import print_table
-from scope_flwr.api.wrapping import wrap
 from scope_flwr.cli.main import app
+from scope_flwr.deploy import node
 from scope_flwr.deploy.bundles import write_bundles
+from scope_flwr.deploy.node_config import NodeConfig
 from scope_flwr.deploy.status import Activity, SiteStatus
 from scope_flwr.store.folder import RunFolder
+from scope_flwr.wrapping import say, wrap
 from tests.data.helpers import write_tree
 
 FIGURES = ["85.0 ± 1.2†", "0.125 GB", "ε = 1.50", "+2.0 (-0.5 to +4.5)", "3 of 1,200 images"]
@@ -61,6 +64,21 @@ def test_a_terminal_gets_wrapped_text_and_a_file_whole_lines(monkeypatch):
         f"  {path}",
         "  now",
     ]
+
+
+def test_a_nodes_line_is_wrapped_in_a_terminal_and_whole_in_its_log(monkeypatch, tmp_path):
+    config = NodeConfig.of({"name": "a", "data": "images", "state": "."}, tmp_path)
+    text = f"{'word ' * 14}sent 1,200 images in round 3"
+    shown = printed(monkeypatch, lambda out: node.log(config, text))
+    assert shown.splitlines() == [f"a: {'word ' * 14}sent", "1,200 images in round 3"]
+    assert printed(monkeypatch, lambda out: node.log(config, text), False) == f"a: {text}\n"
+    assert (tmp_path / node.LOG_NAME).read_text().count(text) == 2
+
+
+def test_a_named_path_with_spaces_stays_whole(monkeypatch):
+    path = Path("/my runs", LONG, "the first try of the new year")
+    shown = printed(monkeypatch, lambda out: say(f"The run in {path} is finished.", path))
+    assert shown.splitlines() == ["The run in", str(path), "is finished."]
 
 
 def test_a_long_command_can_still_be_pasted():

@@ -1,6 +1,9 @@
 """Break text into lines between its words, and never inside a word, a path or a figure."""
 
 import re
+import shutil
+import sys
+from pathlib import Path
 
 from rich.cells import cell_len
 
@@ -19,6 +22,20 @@ _FIGURES = [
 # A command that the reader may copy stands between backticks, or else ends its line.
 _COMMAND = re.compile(r"`[^`]+`|(?:(?<=: )|(?<=  ))scope-flwr [a-z].*")
 _SHELL_WORD = re.compile(r"""(?:'[^']*'|"[^"]*"|\S)+""")
+_HELD_SPACE = "\U0010fffd"  # a character for private use, which is one column wide
+
+
+def say(text: str, path: Path | None = None, stderr: bool = False) -> None:
+    """Print at once: wrapped in a terminal, and in whole lines to a file or a pipe.
+
+    A `path` that the text names stays in one piece even if it has spaces.
+    """
+    stream = sys.stderr if stderr else sys.stdout
+    if stream.isatty():
+        if path:
+            text = text.replace(str(path), str(path).replace(" ", _HELD_SPACE))
+        text = "\n".join(wrap(text, shutil.get_terminal_size().columns)).replace(_HELD_SPACE, " ")
+    print(text, file=stream, flush=True)
 
 
 def pieces(line: str) -> list[str]:

@@ -3,6 +3,7 @@
 It runs in the launcher's scratch folder, and ends when the launcher stops it.
 """
 
+import functools
 import json
 import logging
 import os
@@ -33,16 +34,17 @@ def main() -> None:
         ray.init(runtime_env={"env_vars": {"PYTHONPATH": os.pathsep.join(sys.path)}})
     else:
         local_ray.start(_shares, Path(OUTPUT), _import_all)
-    if _shares().whole_runs:
+    if (shares := _shares()).whole_runs:
         from scope_flwr.simulation.whole_runs import run_side_by_side
 
-        run_side_by_side(_listed_runs(), _shares())
+        run_side_by_side(_listed_runs(), shares)
     else:
-        _run_in_turn(stored_settings(_awaited(START)["settings"], None), _shares())
+        _run_in_turn(stored_settings(_awaited(START)["settings"], None), shares)
 
 
+@functools.cache
 def _awaited(name: str) -> Any:
-    """Return what the launcher writes into this file, once it has."""
+    """Return what the launcher writes into this file, once it has. Its content never changes."""
     while not Path(name).exists():
         time.sleep(POLL_SECONDS)
     return json.loads(Path(name).read_bytes())

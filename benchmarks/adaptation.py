@@ -55,9 +55,13 @@ class Call:
 
 def measure(given: Mapping[str, Any]) -> dict[str, Any]:
     """`study=A+B` names finished studies or runs. The figures are changes in points."""
-    named = [Path(name) for name in given["study"].split("+")]
-    runs = [run for path in named for run in sorted(path.glob("runs/*")) or [path]]
-    return {run.name: changes(pool_of(RunFolder(run))) for run in runs}
+    return {run.name: changes(pool_of(RunFolder(run))) for run in runs_of(given["study"])}
+
+
+def runs_of(names: str) -> list[Path]:
+    """The folders of the runs that `A+B` names, where each name is a study's or a run's."""
+    named = map(Path, names.split("+"))
+    return [run for path in named for run in sorted(path.glob("runs/*")) or [path]]
 
 
 def pool_of(folder: RunFolder) -> Pool:

@@ -31,7 +31,7 @@ def measure(given: Mapping[str, Any]) -> dict[str, Any]:
     result = step(raw, draws, labels, private=True)
 
     backbone, values, trained = work.dense_inputs()
-    targets = {name: torch.tensor(value, device=device) for name, value in work.targets.items()}
+    targets = work.on_device(work.targets)
     pixels, prior = (
         Augmentation.of(settings)(raw, draws, labels)[0],
         torch.tensor(counts, device=device),

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import scipy
 
+from benchmarks.adaptation import runs_of
 from scope_flwr.algorithms import ridge
 from scope_flwr.algorithms.asking import most_teaching
 from scope_flwr.algorithms.baseline import Baseline
@@ -100,10 +101,8 @@ class Pool:
 
 def measure(given: Mapping[str, Any]) -> dict[str, Any]:
     """Return each figure's mean over the draws of a site, and then over a data set's sites."""
-    named = [Path(name) for name in given["study"].split("+")]
-    runs = [run for path in named for run in sorted(path.glob("runs/*")) or [path]]
     by_site: dict[tuple[str, ...], list[float]] = defaultdict(list)
-    for run in runs:
+    for run in runs_of(given["study"]):
         site, draws = _kept_features(run, given.get("features")), defaultdict(list)
         for part in (teaching, checking, drift):
             for place, value in part(site, np.random.default_rng(0)):

@@ -76,7 +76,7 @@ def _baseline(work: Workload) -> Callable[[], int]:
         ]
     )
     optimizer = torch.optim.AdamW(trained, lr=1e-4)
-    targets = {name: torch.tensor(value, device=device) for name, value in work.targets.items()}
+    targets = work.on_device(work.targets)
     counts = torch.tensor(np.bincount(work.images.labels, minlength=CLASSES), device=device)
     batch = np.arange(settings.batch_size)
 

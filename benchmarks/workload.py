@@ -73,15 +73,17 @@ class Workload:
         site = Site("site", classes, self.images, self.images, state, len(self.images))
         client = ScopeClient(self.settings, site, self.backbone)
         client.network.load(self.values)
-        device = self.runtime.device
-        client.targets = {k: torch.tensor(v, device=device) for k, v in self.targets.items()}
+        client.targets = self.on_device(self.targets)
         return client
+
+    def on_device(self, arrays: Arrays) -> dict[str, Tensor]:
+        return {k: torch.tensor(v, device=self.runtime.device) for k, v in arrays.items()}
 
     def dense_inputs(self) -> tuple[ViTBackbone, dict[str, Tensor], list[Tensor]]:
         """For the dense oracle: a float32 backbone, every tensor by name, and those that train."""
         exact = _backbone(self.settings, self.is_random)
         exact.vit.to(self.runtime.device)
-        values = {k: torch.tensor(v, device=self.runtime.device) for k, v in self.values.items()}
+        values = self.on_device(self.values)
         trained = [values[k].requires_grad_() for k, _ in self.client().network.named_parameters()]
         return exact, values, trained
 

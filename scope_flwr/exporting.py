@@ -15,7 +15,7 @@ from scope_flwr.config import VIT
 from scope_flwr.config.groups.run import FROM_TIMM
 from scope_flwr.data.scans.views import shape_of
 from scope_flwr.errors import ScopeError
-from scope_flwr.files import write_atomically, write_json
+from scope_flwr.files import is_in_use, write_atomically, write_json
 from scope_flwr.inference import onnx_graph, opening
 from scope_flwr.models.backbones.checkpoints import read_weights
 from scope_flwr.models.backbones.transformers_format import WITH_TEXT
@@ -36,7 +36,7 @@ _TRIED_IMAGES = 5  # on which ONNX Runtime must agree
 
 def check_target(target: Path) -> None:
     """Raise if the folder holds anything."""
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+    if is_in_use(target):
         raise ScopeError(f"{target} already exists, and an export never overwrites anything.")
 
 

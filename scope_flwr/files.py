@@ -1,4 +1,4 @@
-"""Write a file whole or not at all, and read one that may be damaged."""
+"""Paths and files: write a file whole or not at all, and read one that may be damaged."""
 
 import json
 import os
@@ -12,6 +12,18 @@ from typing import Any
 import yaml
 
 from scope_flwr.errors import ScopeError
+
+PathLike = str | os.PathLike[str]
+
+
+def as_paths(given: PathLike | Iterable[PathLike] | None) -> list[PathLike]:
+    """A list, for an argument that takes no path, one, or several."""
+    return [given] if isinstance(given, str | os.PathLike) else list(given or ())
+
+
+def is_in_use(folder: Path) -> bool:
+    """Whether anything but an empty folder is at this path."""
+    return folder.exists() and (not folder.is_dir() or any(folder.iterdir()))
 
 
 def default_cache_dir() -> Path:

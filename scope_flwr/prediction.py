@@ -24,11 +24,11 @@ from scope_flwr.data.options import ReadingOptions
 from scope_flwr.data.scans.views import decode_views, source_of
 from scope_flwr.data.sources import list_images, open_catalog, unbounded_cache
 from scope_flwr.errors import ScopeError
+from scope_flwr.files import PathLike, as_paths
 from scope_flwr.inference import heatmaps, mask_pictures, opening
 from scope_flwr.inference.account import change_in_words, unfamiliar_warning
 from scope_flwr.inference.answers import AnswerBatch, Answers, SiteImages, staged
 from scope_flwr.inference.model import Model
-from scope_flwr.inference.opening import PathLike
 from scope_flwr.inference.predictions import Findings, Outline, Prediction, confidences
 from scope_flwr.inference.thresholds import Decision, decided, positive_class, threshold_of
 from scope_flwr.store import model_file
@@ -102,7 +102,7 @@ class Predictor:
         path = opening.model_path((folder.site(site) if site else folder).path)
         trained, description = model_file.load_model(path)
         seams = [PARTS, BACKBONES, *[ADAPTATIONS] * adapt]
-        settings = opening.with_code(description.run_settings(), seams, opening.as_paths(code))
+        settings = opening.with_code(description.run_settings(), seams, as_paths(code))
         settings = for_answers(settings.replace(device=device), fast)
         stated = description.backbone
         name = str(path.parent / stated["model"]) if "bundled" in stated else stated["model"]

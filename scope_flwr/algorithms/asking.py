@@ -9,7 +9,7 @@ import heapq
 
 import numpy as np
 
-from scope_flwr.algorithms.correction import unit_rows
+from scope_flwr.algorithms.rows import unit_rows
 
 LEAST_DOUBT = 0.01  # so that a model that is always certain is still asked about varied images
 

@@ -12,6 +12,7 @@ import scipy
 
 from scope_flwr.algorithms import familiarity
 from scope_flwr.algorithms.familiarity import Familiarity
+from scope_flwr.algorithms.rows import unit_rows
 
 FEWEST_IMAGES = 40  # of which a baseline is made
 FEWEST_RECENT = 30  # that are compared with it
@@ -57,7 +58,7 @@ class Baseline:
             groups = scipy.cluster.hierarchy.fcluster(tree, CLUSTERS, "maxclust")
         else:
             groups = probabilities.argmax(axis=1)
-        units = familiarity.unit_rows(features)
+        units = unit_rows(features)
         prototypes = np.stack([units[groups == one].mean(axis=0) for one in np.unique(groups)])
         prototypes = prototypes.astype(np.float32)
         return cls(usual.mean, usual.whitening, prototypes, _nearest_counts(features, prototypes))
@@ -100,7 +101,5 @@ class Baseline:
 
 
 def _nearest_counts(features: np.ndarray, prototypes: np.ndarray) -> np.ndarray:
-    nearest = scipy.spatial.distance.cdist(familiarity.unit_rows(features), prototypes).argmin(
-        axis=1
-    )
+    nearest = scipy.spatial.distance.cdist(unit_rows(features), prototypes).argmin(axis=1)
     return np.bincount(nearest, minlength=len(prototypes)).astype(np.float32)

@@ -12,6 +12,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import scipy
 
+from scope_flwr.algorithms.rows import unit_rows
+
 FEWEST_IMAGES = 40  # with fewer, an image's neighbours are mostly of other classes
 MOST_NEIGHBOURS = 10
 NEIGHBOURS_SHARE = 0.7  # of an answer, at most; the rest is the image's own
@@ -259,8 +261,3 @@ def neighbour_count(images: int, classes: int) -> int:
 
 def _nearest(similarity: np.ndarray, count: int) -> np.ndarray:
     return np.argpartition(-similarity, count, axis=1)[:, :count]
-
-
-def unit_rows(rows: np.ndarray) -> np.ndarray:
-    """Scale each row to length 1. A row of zeros stays as it is."""
-    return rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)

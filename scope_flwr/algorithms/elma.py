@@ -8,6 +8,7 @@ import scipy
 
 from scope_flwr.algorithms import Arrays
 from scope_flwr.algorithms.averaging import weighted_mean
+from scope_flwr.algorithms.rows import unit_rows
 
 
 @dataclass(frozen=True)
@@ -87,5 +88,4 @@ def merge(
 
 def _unit_signatures(model: Arrays, layer: ExpertAxes) -> np.ndarray:
     signatures = np.moveaxis(model[layer.signatures], layer.axes[layer.signatures], 0)
-    rows = signatures.reshape(len(signatures), -1).astype(np.float64)
-    return rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
+    return unit_rows(signatures.reshape(len(signatures), -1).astype(np.float64))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from scope_flwr.algorithms import Arrays
-from scope_flwr.algorithms.correction import unit_rows
+from scope_flwr.algorithms.rows import unit_rows
 
 FEWEST_IMAGES = 20
 SHRINKAGE = 0.1  # added to every variance, as a share of the mean one

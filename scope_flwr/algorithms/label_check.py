@@ -10,6 +10,7 @@ import scipy
 
 from scope_flwr.algorithms import Arrays
 from scope_flwr.algorithms.layout import Shapes
+from scope_flwr.algorithms.rows import unit_rows
 from scope_flwr.config.protection import FEWEST_IMAGES
 
 MOST_IMAGES = 4096  # on which a site tests what the means suggest
@@ -109,5 +110,4 @@ def _fit_by_chance(features: np.ndarray, labels: np.ndarray, theirs: np.ndarray)
 
 def _unit(means: np.ndarray) -> np.ndarray:
     """Centred again, since the sites need not hold the same classes."""
-    gaps = means - means.mean(axis=0)
-    return gaps / np.maximum(np.linalg.norm(gaps, axis=1, keepdims=True), 1e-12)
+    return unit_rows(means - means.mean(axis=0))

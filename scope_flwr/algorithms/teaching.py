@@ -10,6 +10,7 @@ import scipy
 
 from scope_flwr.algorithms.correction import power_for
 from scope_flwr.algorithms.ridge import LOGIT_SCALE
+from scope_flwr.algorithms.rows import widened
 
 # A class's unlabelled images together weigh as much as this many of its labels.
 POOL_LABELS = 5
@@ -70,7 +71,7 @@ def _with_classes(
     logits = inputs @ head
     head *= np.sum(logits * probabilities) / (np.sum(logits * logits) or 1.0)
     head[-1] += 1 / known
-    start, answers = _widened(head, classes), _widened(probabilities, classes)
+    start, answers = widened(head, classes), widened(probabilities, classes)
     penalty = PENALTY * np.eye(len(head))
     if (exposed := _exposure(probabilities, labels)).any():
         penalty += STAND_INS / classes * _stand_in_moments(head, inputs, exposed)
@@ -144,9 +145,9 @@ def _with_findings(
     probabilities: np.ndarray,
 ) -> np.ndarray:
     """Logistic regression, which keeps the scale of probabilities that thresholds rely on."""
-    start, wanted = _widened(head, findings), _widened(probabilities, findings)
+    start, wanted = widened(head, findings), widened(probabilities, findings)
     # The model's answers say nothing about a new finding.
-    weights = _widened(np.full(probabilities.shape, FINDINGS_POOL_LABELS / len(inputs)), findings)
+    weights = widened(np.full(probabilities.shape, FINDINGS_POOL_LABELS / len(inputs)), findings)
     wanted[rows] = np.where(targets < 0, wanted[rows], targets)
     weights[rows] = np.where(targets < 0, weights[rows], 1)
 
@@ -160,7 +161,3 @@ def _with_findings(
     unchanged = np.zeros(start.size)
     best = scipy.optimize.minimize(loss_and_slope, unchanged, jac=True, method="L-BFGS-B")
     return start + best.x.reshape(start.shape)
-
-
-def _widened(table: np.ndarray, columns: int) -> np.ndarray:
-    return np.pad(table, ((0, 0), (0, columns - table.shape[1])))

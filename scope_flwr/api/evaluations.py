@@ -15,13 +15,11 @@ from scope_flwr.data.names import some
 from scope_flwr.data.options import ReadingOptions
 from scope_flwr.data.renumbering import Renumbering
 from scope_flwr.errors import ScopeError
-from scope_flwr.files import write_json
+from scope_flwr.files import PathLike, is_in_use, write_json
 from scope_flwr.store.evaluation_file import FILE_NAME, Evaluation
 
 if TYPE_CHECKING:
     from scope_flwr.prediction import Predictor
-
-PathLike = str | os.PathLike[str]
 
 
 def evaluate(
@@ -68,7 +66,7 @@ def evaluate(
 
 def check_output(folder: Path | None) -> None:
     """Raise if the folder holds anything."""
-    if folder and folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if folder and is_in_use(folder):
         raise ScopeError(
             f"{folder} is already in use, and an evaluation never overwrites anything."
         )

@@ -1,10 +1,9 @@
 """Hand a model over."""
 
-import os
 from collections.abc import Iterable
 from pathlib import Path
 
-PathLike = str | os.PathLike[str]
+from scope_flwr.files import PathLike, as_paths
 
 
 def export(
@@ -29,7 +28,6 @@ def export(
     """
     from scope_flwr import exporting
     from scope_flwr.api.sites import adapted_site
-    from scope_flwr.inference.opening import as_paths
     from scope_flwr.prediction import Predictor
 
     exporting.check_target(target := Path(output).expanduser().absolute())

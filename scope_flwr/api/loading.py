@@ -1,24 +1,25 @@
 """Open a trained model."""
 
-import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
+
+from scope_flwr.files import PathLike
 
 if TYPE_CHECKING:
     from scope_flwr.prediction import Predictor
 
 
 def load(
-    run_folder: str | os.PathLike[str],
+    run_folder: PathLike,
     *,
     device: str = "auto",
-    model: str | os.PathLike[str] | None = None,
+    model: PathLike | None = None,
     adapt: bool = False,
     site: str | None = None,
     sensitivity: float | None = None,
     positive: str | None = None,
     fast: bool = False,
-    code: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None = None,
+    code: PathLike | Iterable[PathLike] | None = None,
 ) -> "Predictor":
     """Open a run's model for prediction.
 

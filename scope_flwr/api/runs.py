@@ -1,6 +1,5 @@
 """Start a run, or go on with one."""
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,13 +13,12 @@ from scope_flwr.config import Settings, resolve
 from scope_flwr.config.arguments import chooses, with_files
 from scope_flwr.config.unread import unread_warnings
 from scope_flwr.errors import ScopeError
+from scope_flwr.files import PathLike
 from scope_flwr.simulation.runner import Runner
 from scope_flwr.store.folder import RunFolder
 from scope_flwr.store.resume import is_complete, resumed_settings
 from scope_flwr.tracking.callbacks import Callback, Callbacks
 from scope_flwr.tracking.tracker import RunTracker
-
-PathLike = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)

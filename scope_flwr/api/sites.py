@@ -1,6 +1,5 @@
 """Make a site's own model from a received one, and go on teaching it."""
 
-import os
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -10,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 from scope_flwr.api.output import warn
 from scope_flwr.data.options import ReadingOptions, paths_and_options
 from scope_flwr.errors import ScopeError
+from scope_flwr.files import PathLike, as_paths
 
 if TYPE_CHECKING:
     from scope_flwr.local.making import FirstModel
     from scope_flwr.local.site import LocalSite
     from scope_flwr.prediction import Predictor
 
-PathLike = str | os.PathLike[str]
 Paths = PathLike | Iterable[PathLike] | None
 
 
@@ -51,7 +50,6 @@ def adapt(
     `device`, `model` and `code` are as in `load`. Return the site.
     """
     from scope_flwr import exporting
-    from scope_flwr.inference.opening import as_paths
     from scope_flwr.local.making import digest_of
     from scope_flwr.local.site import LocalSite, check_accuracy
     from scope_flwr.prediction import Predictor

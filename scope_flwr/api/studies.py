@@ -14,7 +14,6 @@ from rich.console import Console
 
 from scope_flwr.api.choices import run_trials
 from scope_flwr.api.output import console, warn
-from scope_flwr.api.runs import PathLike
 from scope_flwr.api.study_output import print_tables
 from scope_flwr.config.arguments import with_files
 from scope_flwr.data.catalog import Catalog
@@ -27,6 +26,7 @@ from scope_flwr.experiments.study import Study, expand_study, shipped_study
 from scope_flwr.experiments.summary import summarise
 from scope_flwr.experiments.tables import cells, markdown, parts, write_tables
 from scope_flwr.federation.plan import catalog_of
+from scope_flwr.files import PathLike
 from scope_flwr.tracking.callbacks import Callback, Callbacks
 from scope_flwr.tracking.tracker import RunTracker
 

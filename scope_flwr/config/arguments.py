@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from scope_flwr.errors import ScopeError
+from scope_flwr.files import PathLike
 
 MOST_BYTES, MOST_VALUES, DEEPEST = 1_000_000, 20_000, 20  # of a YAML file
 
@@ -29,7 +30,7 @@ def read_arguments(arguments: Sequence[str]) -> dict[str, Any]:
     return from_files | pairs
 
 
-def with_files(files: Iterable[str | os.PathLike[str]], given: Mapping[str, Any]) -> dict[str, Any]:
+def with_files(files: Iterable[PathLike], given: Mapping[str, Any]) -> dict[str, Any]:
     """Merge YAML `files` with the keyword arguments that a Python call was `given`, which win."""
     files = list(files)
     if not all(isinstance(file, str | os.PathLike) for file in files):

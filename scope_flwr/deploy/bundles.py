@@ -12,7 +12,7 @@ from typing import Any
 from scope_flwr.config.groups.machine import SITE_NAME
 from scope_flwr.deploy import certificates
 from scope_flwr.errors import ScopeError
-from scope_flwr.files import write_json
+from scope_flwr.files import is_in_use, write_json
 from scope_flwr.privacy.identity import (
     Identity,
     as_text,
@@ -202,7 +202,7 @@ def site_files(
 
 def write_folder(target: Path, files: dict[str, bytes]) -> None:
     """Write all of `files` into a new or empty folder, or none of them if anything fails."""
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+    if is_in_use(target):
         raise ScopeError(f"{target} already exists, and keys are never overwritten.")
     target = target.absolute()
     target.parent.mkdir(parents=True, exist_ok=True)

@@ -15,7 +15,7 @@ import scope_flwr
 from scope_flwr import wire
 from scope_flwr.algorithms import Arrays
 from scope_flwr.algorithms.layout import Shapes
-from scope_flwr.config import Settings, stored_settings
+from scope_flwr.config import Settings
 from scope_flwr.config.groups.run import MULTILABEL
 from scope_flwr.config.protection import FEWEST_IMAGES, FEWEST_SITES, MOST_SITES
 from scope_flwr.deploy.asking import ask
@@ -23,7 +23,6 @@ from scope_flwr.deploy.roster import ABSENT, TWICE
 from scope_flwr.deploy.status import refused_sites
 from scope_flwr.errors import ScopeError
 from scope_flwr.federation.secure_exchange import SecureExchange, Sum
-from scope_flwr.files import read_mapping
 from scope_flwr.flower.messages import Mailbox, addressed, result_of
 from scope_flwr.inference.thresholds import positive_class, threshold_of
 from scope_flwr.privacy import small_classes
@@ -287,7 +286,7 @@ def _centring_of(folder: RunFolder, selected: int) -> Arrays:
 
 
 def _as_sent(folder: RunFolder, sites: list[str], of_the_model: dict[str, Any]) -> Settings:
-    settings = stored_settings(read_mapping(folder.settings), folder.traits())
+    settings = folder.stored_settings()
     if not settings.sites:
         raise ScopeError(
             f"{folder.path} is a simulation. Hand its export to the sites, which can then run "

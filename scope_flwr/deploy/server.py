@@ -38,10 +38,7 @@ def deploy(settings: Settings, grid: Grid, *, begun: bool = False) -> RunFolder:
             "backbone_fingerprint": backbone.fingerprint,
             "data_fingerprint": plan.dataset.fingerprint if plan else None,
         }
-
-        def note(text: str) -> None:
-            coordinator.record({"event": "note", "round": 0, "text": text})
-
+        note = coordinator.note
         roster = Roster(Mailbox(grid, 0.5), settings, coordinator.run, backbone.fingerprint, note)
         roster.classes = plan.split.classes if plan else []
         if coordinator.checkpoint:

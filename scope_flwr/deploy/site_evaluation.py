@@ -177,7 +177,7 @@ class SiteEvaluator:
         return floor.counted(images_of(test.dataset, test.indices, self.classes), len(self.classes))
 
     def _left_out_by_policy(self, counts: np.ndarray) -> np.ndarray:
-        return np.asarray(((counts > 0) & (counts < self.config.min_class_images)).any(axis=0))
+        return small_classes.are_small(counts, self.config.min_class_images)
 
     def _small(self, counts: np.ndarray, is_summed: bool) -> np.ndarray:
         """Return for each class whether it stays out of the counts that leave."""

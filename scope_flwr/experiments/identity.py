@@ -6,12 +6,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from scope_flwr.config import PACE, Settings, extensions, method_of, stored_settings
+from scope_flwr.config import PACE, Settings, extensions, method_of
 from scope_flwr.config.components import user_code_digest
 from scope_flwr.config.groups.model import can_solve_own_head
 from scope_flwr.config.groups.run import CLASSIFICATION
 from scope_flwr.errors import ScopeError
-from scope_flwr.files import read_mapping
 from scope_flwr.migrations import ADDED_SETTINGS, STORED_ONLY
 from scope_flwr.store.checkpoint import Checkpoints
 from scope_flwr.store.folder import RunFolder
@@ -78,7 +77,7 @@ def _stored_identity(folder: RunFolder) -> str | None:
         fingerprints, normalisation = checkpoint.federation, []
     else:
         return None
-    settings = stored_settings(read_mapping(folder.settings), folder.traits())
+    settings = folder.stored_settings()
     backbone = [fingerprints["backbone_fingerprint"], *normalisation]
     # Every version was 1 then. A user's code has a digest here, so its runs never match.
     return _identity(settings, fingerprints["data_fingerprint"], backbone, [1, [], ""])

@@ -49,6 +49,10 @@ class Coordinator:
         if event["event"] == "left_out":
             self.on_left_out(event["causes"])
 
+    def note(self, text: str) -> None:
+        """Record a remark that belongs to no round."""
+        self.record({"event": "note", "round": 0, "text": text})
+
     def strategy(
         self, federation: dict[str, Any], backbone: Any, source: tuple[Any, ...]
     ) -> RoundStrategy:
@@ -81,7 +85,7 @@ class Coordinator:
         if self.checkpoint:
             self.record({"event": "resumed", "round": self.checkpoint.round})
         if self._lost_history:
-            self.record({"event": "note", "round": 0, "text": LOST_HISTORY})
+            self.note(LOST_HISTORY)
         self.checkpoint = None  # its arrays would otherwise stay in memory
         save(first)
         for index in range(first, len(steps)):

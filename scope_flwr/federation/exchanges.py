@@ -3,12 +3,13 @@
 import logging
 from typing import Any, Protocol
 
-from flwr.common import Code, FitIns, FitRes, Parameters, Status
+from flwr.common import FitIns, FitRes, Parameters
 from flwr.server import Server, SimpleClientManager
 from flwr.server.client_proxy import ClientProxy
 
 from scope_flwr.federation.grouped_exchange import grouped_sums
 from scope_flwr.federation.secure_exchange import secure_sum
+from scope_flwr.flower.messages import failure
 from scope_flwr.protocol.quorum import BelowQuorum
 from scope_flwr.strategies.rounds import RoundStrategy
 from scope_flwr.wrapping import say
@@ -101,9 +102,5 @@ class Exchanges:
         return strategy.aggregate_fit(
             number,
             [(_SiteProxy(name, link), result) for name, result in sums.items()],
-            [(_SiteProxy(site, link), _failure(cause)) for site, cause in causes.items()],
+            [(_SiteProxy(site, link), failure(cause, site)) for site, cause in causes.items()],
         )[0]
-
-
-def _failure(cause: str) -> FitRes:
-    return FitRes(Status(Code.FIT_NOT_IMPLEMENTED, cause), Parameters([], ""), 0, {})

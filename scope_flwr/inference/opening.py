@@ -8,17 +8,11 @@ from typing import Any
 from scope_flwr.config import Settings
 from scope_flwr.config.extensions import Seam, file_of
 from scope_flwr.errors import ScopeError
+from scope_flwr.files import PathLike
 from scope_flwr.models.opening import StoredBackbone, open_backbone
 from scope_flwr.store.folder import RunFolder
 from scope_flwr.store.model_file import Description
 from scope_flwr.training.runtime import choose_runtime, place
-
-PathLike = str | os.PathLike[str]
-
-
-def as_paths(given: PathLike | Iterable[PathLike] | None) -> list[PathLike]:
-    """A list, for an argument that takes no path, one, or several."""
-    return [given] if isinstance(given, str | os.PathLike) else list(given or ())
 
 
 def model_path(path: Path) -> Path:

@@ -11,11 +11,12 @@ from scope_flwr.data.catalog import Sample
 from scope_flwr.data.names import absolute
 from scope_flwr.data.walk import IMAGE_SUFFIXES
 from scope_flwr.errors import ScopeError
+from scope_flwr.files import is_in_use
 
 
 def check_picture_folder(folder: Path) -> None:
     """Raise if the folder holds anything."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if is_in_use(folder):
         raise ScopeError(f"{folder} is already in use. Name a new or an empty folder.")
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from scope_flwr.algorithms.rows import widened
 from scope_flwr.algorithms.teaching import taught_head
 from scope_flwr.config.groups.run import MULTILABEL
 from scope_flwr.errors import ScopeError
@@ -159,8 +160,8 @@ def _figures(
 ) -> dict[str, Any]:
     """As in evaluation.json. A model never names a class that it does not have."""
     task = TASKS[predictor.task]
-    named = _widened(named, len(classes)) if named.ndim > 1 else named
-    counts = task.counts_type.of(truth, _widened(probabilities, len(classes)), named, False)
+    named = widened(named, len(classes)) if named.ndim > 1 else named
+    counts = task.counts_type.of(truth, widened(probabilities, len(classes)), named, False)
     return dict(task.scores_type(classes, counts, predictor.positive).figures())
 
 
@@ -168,8 +169,4 @@ def _are_right(truth: np.ndarray, named: np.ndarray) -> np.ndarray:
     """An answer of findings is right if all those that are known are."""
     if truth.ndim == 1:
         return truth == named
-    return np.all((truth == _widened(named, truth.shape[1])) | (truth < 0), axis=1)
-
-
-def _widened(table: np.ndarray, columns: int) -> np.ndarray:
-    return np.pad(table, ((0, 0), (0, columns - table.shape[1])))
+    return np.all((truth == widened(named, truth.shape[1])) | (truth < 0), axis=1)

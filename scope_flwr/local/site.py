@@ -22,9 +22,8 @@ from scope_flwr.data.names import absolute
 from scope_flwr.data.options import DEFAULT_OPTIONS, ReadingOptions
 from scope_flwr.data.scans.views import read_samples, side_by_side
 from scope_flwr.errors import ScopeError
-from scope_flwr.files import read_mapping, write_json
+from scope_flwr.files import PathLike, read_mapping, write_json
 from scope_flwr.inference import onnx_graph
-from scope_flwr.inference.opening import PathLike
 from scope_flwr.inference.thresholds import decided
 from scope_flwr.local import joining, labels, learning, making, pool
 from scope_flwr.local.labels import CANT_TELL as CANT_TELL

@@ -14,6 +14,7 @@ import numpy as np
 
 from scope_flwr.algorithms import Arrays
 from scope_flwr.algorithms.layout import Shapes
+from scope_flwr.algorithms.rows import unit_rows
 from scope_flwr.privacy.randomness import gaussian
 
 MEAN_SHARE = 0.15  # of the precision
@@ -141,7 +142,7 @@ def _noise_of_sums(noise: float) -> float:
 
 def _directions(features: np.ndarray) -> np.ndarray:
     finite = np.where(np.isfinite(features).all(axis=1, keepdims=True), features, 0).astype(float)
-    return finite / np.maximum(np.linalg.norm(finite, axis=1, keepdims=True), 1e-12)
+    return unit_rows(finite)
 
 
 def _frame(mean: np.ndarray, error: float) -> Frame:

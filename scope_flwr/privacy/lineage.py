@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from scope_flwr import wire
-from scope_flwr.config import Settings, stored_settings
-from scope_flwr.files import read_mapping
+from scope_flwr.config import Settings
 from scope_flwr.privacy import disclosure
 from scope_flwr.store.folder import RunFolder
 from scope_flwr.store.model_file import load_model
@@ -79,7 +78,7 @@ def of_folder(path: Path, _seen: frozenset[Path] = frozenset()) -> Lineage:
         return description.lineage
     if not ((result := folder.result()) and folder.settings.is_file()):
         return [{"kind": "unknown", "sites": {source.name: {} for source in model.library}}]
-    settings = stored_settings(read_mapping(folder.settings), folder.traits())
+    settings = folder.stored_settings()
     earlier = of_folder(Path(settings.init_from), _seen | {path}) if settings.init_from else []
     return [*earlier, of_run(settings, result, folder.events())]
 

@@ -31,9 +31,9 @@ def census_shape(classes: int, has_findings: bool) -> tuple[int, int]:
     return (2 if has_findings else 1, classes)
 
 
-def are_small(counts: np.ndarray) -> np.ndarray:
-    """For each class, whether one of its `images_by_class` is above 0 and below the floor."""
-    return np.asarray(((counts > 0) & (counts < FEWEST_IMAGES)).any(axis=0))
+def are_small(counts: np.ndarray, fewest: int = FEWEST_IMAGES) -> np.ndarray:
+    """For each class, whether one of its `images_by_class` is above 0 and below `fewest`."""
+    return np.asarray(((counts > 0) & (counts < fewest)).any(axis=0))
 
 
 def for_census(counts: np.ndarray) -> np.ndarray:

@@ -1,10 +1,10 @@
 """Reports, built from run folders alone. Nothing here imports torch, Flower or Ray."""
 
-import os
 import sys
 from pathlib import Path
 from types import ModuleType
 
+from scope_flwr.files import PathLike
 from scope_flwr.report.figures.style import save_figure
 from scope_flwr.report.run import read_run
 from scope_flwr.report.study import read_study
@@ -13,7 +13,7 @@ from scope_flwr.report.write import write_report
 __all__ = ["read_run", "read_study", "save_figure", "write_report"]
 
 
-def report(folder: str | os.PathLike[str], output: str | os.PathLike[str] | None = None) -> Path:
+def report(folder: PathLike, output: PathLike | None = None) -> Path:
     """Write the HTML report of a run or a study, and its figures. Return the HTML file's path."""
     return write_report(folder, output)[0]
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from scope_flwr.data.names import some
 from scope_flwr.metrics.predictions import BINS, Scores, Share
 from scope_flwr.report import figures
 from scope_flwr.report.figures.predictions import MOST_CLASSES, weakest_classes
@@ -28,11 +29,11 @@ def cautions(predictions: Scores) -> list[Block]:
     weak = [i for i in weakest_classes(predictions) if 2 * recalls[i].hits < recalls[i].total]
     if weak:
         names = [f"{predictions.classes[i]} ({percent(recalls[i].value)})" for i in weak]
-        sentences.append(f"Most images of these classes are missed: {_some(names)}.")
+        sentences.append(f"Most images of these classes are missed: {some(names)}.")
     if untested := [
         n for n, recall in zip(predictions.classes, recalls, strict=True) if not recall.total
     ]:
-        sentences.append(f"No image tests these classes: {_some(untested)}.")
+        sentences.append(f"No image tests these classes: {some(untested)}.")
     if predictions.ece > LARGE_GAP:
         sentences.append(
             f"Confidence is off by {100 * predictions.ece:.1f} points on average, so do not read "
@@ -133,8 +134,3 @@ def _class_table(predictions: Scores) -> Table:
         rows.append([name, *share_cells(share), usual if mistakes.any() else NOTHING])
     head = ["Class", "Accuracy", "95% interval", "Images", "Most often taken for"]
     return Table(head, rows, folded="Every class, as a table")
-
-
-def _some(names: list[str], most: int = 5) -> str:
-    rest = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + rest

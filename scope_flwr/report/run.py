@@ -1,6 +1,5 @@
 """Read a run folder, finished or not."""
 
-import os
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +10,7 @@ import numpy as np
 from scope_flwr.config import Settings, stored_settings
 from scope_flwr.config.unread import unread_settings
 from scope_flwr.errors import ScopeError
-from scope_flwr.files import read_mapping
+from scope_flwr.files import PathLike, read_mapping
 from scope_flwr.metrics.predictions import Predictions
 from scope_flwr.migrations import STORED_ONLY
 from scope_flwr.store.folder import RunFolder
@@ -129,7 +128,7 @@ def is_run(path: Path) -> bool:
     return any((path / name).is_file() for name in names)
 
 
-def read_run(path: str | os.PathLike[str]) -> StoredRun:
+def read_run(path: PathLike) -> StoredRun:
     """Read a run's folder, for the functions in `figures`. No code that it names is run."""
     folder = RunFolder(Path(path))
     if not is_run(folder.path):

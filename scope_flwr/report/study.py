@@ -1,6 +1,5 @@
 """Read a study folder, and choose the runs that stand for it."""
 
-import os
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -13,7 +12,7 @@ from scope_flwr.errors import ScopeError
 from scope_flwr.experiments.extras import lacking
 from scope_flwr.experiments.results import kept_round_0
 from scope_flwr.experiments.row_names import with_readable_names
-from scope_flwr.files import check_version, read_mapping
+from scope_flwr.files import PathLike, check_version, read_mapping
 from scope_flwr.metrics.scores import NAMES
 from scope_flwr.migrations import as_stored
 from scope_flwr.report.run import StoredRun, read_run
@@ -90,7 +89,7 @@ class StoredStudy:
         return [row.runs[key] for row in self.rows if key is not None and key in row.runs]
 
 
-def read_study(path: str | os.PathLike[str]) -> StoredStudy:
+def read_study(path: PathLike) -> StoredStudy:
     """Read a study's folder, for the functions in `figures`. No code that it names is run."""
     file = Path(path, SUMMARY_NAME)
     summary = read_mapping(file)

@@ -1,10 +1,9 @@
 """From a run's or a study's folder to the HTML file and the PDF figures."""
 
-import os
 from pathlib import Path
 
 from scope_flwr.errors import ScopeError
-from scope_flwr.files import write_atomically
+from scope_flwr.files import PathLike, write_atomically
 from scope_flwr.report.evaluation_sections import evaluation_page
 from scope_flwr.report.figures.style import as_pdf
 from scope_flwr.report.page import Page, render
@@ -19,9 +18,7 @@ FILE_NAME = "report.html"
 _SIGNATURE = b'<meta name="generator" content="scope-flwr report">'
 
 
-def write_report(
-    folder: str | os.PathLike[str], output: str | os.PathLike[str] | None = None
-) -> list[Path]:
+def write_report(folder: PathLike, output: PathLike | None = None) -> list[Path]:
     """Write the report of a run, a study or an evaluation, as `scope-flwr report` does.
 
     Args:

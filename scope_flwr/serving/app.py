@@ -1,6 +1,5 @@
 """The HTTP interface that other programs call."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Annotated, Any, Generic, TypeVar
@@ -14,6 +13,7 @@ from pydantic import BaseModel, Field
 import scope_flwr
 from scope_flwr.config.groups.run import CLASSIFICATION, SEGMENTATION
 from scope_flwr.errors import ScopeError
+from scope_flwr.files import PathLike
 from scope_flwr.inference.predictions import Findings, Prediction
 from scope_flwr.local.site import LocalSite
 from scope_flwr.prediction import Predictor
@@ -56,12 +56,12 @@ _REFUSALS = {
 
 
 def make_app(
-    folder: str | os.PathLike[str],
+    folder: PathLike,
     *,
     token: str | None = None,
     limits: Limits | None = None,
     device: str = "auto",
-    model: str | os.PathLike[str] | None = None,
+    model: PathLike | None = None,
     code: Any = None,
 ) -> FastAPI:
     """Load a model, and return the app that serves it and its page.

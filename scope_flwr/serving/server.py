@@ -1,6 +1,5 @@
 """Listen on an address, and serve a model there until the process is stopped."""
 
-import os
 import socket
 import ssl
 from collections.abc import Callable, Iterable
@@ -9,11 +8,10 @@ from pathlib import Path
 import uvicorn
 
 from scope_flwr.errors import ScopeError
+from scope_flwr.files import PathLike
 from scope_flwr.imports import load_torch
 from scope_flwr.serving.guard import check_token, is_loopback
 from scope_flwr.serving.limits import Limits
-
-PathLike = str | os.PathLike[str]
 
 
 def serve(

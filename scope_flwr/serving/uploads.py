@@ -17,10 +17,10 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 from starlette.requests import ClientDisconnect
 
+from scope_flwr.data.images.decode import FORMATS
 from scope_flwr.serving.limits import Limits
 
 _LONGEST_NAME = 255
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
 
 
 @dataclass
@@ -169,7 +169,7 @@ def check_pixels(data: bytes, name: str, limits: Limits) -> None:
 
 def _stated_pixels(data: bytes) -> float:
     """Give 0 for a header that cannot be read here. The reader then has its own wider limit."""
-    formats: tuple[str, ...] = _FORMATS
+    formats: tuple[str, ...] = FORMATS
     with suppress(Exception):  # The reader says what is wrong with a damaged file.
         if data[128:132] == b"DICM" or data[:2] in (b"\2\0", b"\10\0", b"\0\10"):
             header = pydicom.dcmread(io.BytesIO(data), stop_before_pixels=True, force=True)

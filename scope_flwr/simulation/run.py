@@ -87,8 +87,7 @@ def _train_and_score(
         and not coordinator.checkpoint
     ):
         sizes = [len(client.train) for client in split.clients]
-        text = forecast(settings, sizes, len(split.classes), backbone)
-        coordinator.record({"event": "note", "round": 0, "text": text})
+        coordinator.note(forecast(settings, sizes, len(split.classes), backbone))
     held_out = HeldOutDomain(settings.on_server(), plan, backbone)
 
     def score_round(snapshot: Snapshot) -> None:
@@ -106,8 +105,7 @@ def _train_and_score(
     outcome = coordinator.train(strategy, link, federation)
 
     if len(split.test) >= LONG_TEST:
-        text = f"scoring the {len(split.test):,} held-out images"
-        coordinator.record({"event": "note", "round": 0, "text": text})
+        coordinator.note(f"scoring the {len(split.test):,} held-out images")
     result: dict[str, Any] = {"test_domain": split.test_domain}
     if settings.task != CLASSIFICATION:
         result |= score_task(settings.on_server(), plan, backbone, folder)

@@ -17,7 +17,7 @@ from filelock import FileLock, Timeout
 
 import scope_flwr
 from scope_flwr import wire
-from scope_flwr.config import Settings
+from scope_flwr.config import Settings, stored_settings
 from scope_flwr.config.method import Traits
 from scope_flwr.errors import ScopeError, explain, suggest
 from scope_flwr.files import check_version, read_mapping, write_atomically, write_json
@@ -136,6 +136,10 @@ class RunFolder:
             return Traits.of(stored) if stored else None
         except (KeyError, TypeError) as error:
             raise ScopeError(f"{self.traits_file} is damaged: {error!r}") from None
+
+    def stored_settings(self) -> Settings:
+        """The settings that the run was done with."""
+        return stored_settings(read_mapping(self.settings), self.traits())
 
     def begun_by(self) -> str | None:
         """The release that began this run, such as "0.2.0", or None for a new folder."""

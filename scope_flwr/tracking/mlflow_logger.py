@@ -11,7 +11,7 @@ from typing import Any
 from filelock import FileLock
 
 from scope_flwr.errors import ScopeError
-from scope_flwr.files import read_mapping, write_json
+from scope_flwr.files import PathLike, read_mapping, write_json
 from scope_flwr.store.metrics import final_scores, scalars
 
 ID_FILE = "mlflow.json"  # In a run's or a study's folder. It names no store, only runs.
@@ -42,7 +42,7 @@ class MlflowLogger:
         ScopeError: If MLflow is not installed, or the store cannot be opened.
     """
 
-    def __init__(self, store: str | os.PathLike[str], experiment: str | None = None) -> None:
+    def __init__(self, store: PathLike, experiment: str | None = None) -> None:
         # MLflow reads this as it is imported, and again before each report of its own use.
         os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
         try:

@@ -49,7 +49,7 @@ DECODE_RULES: dict[str, str | int] = {
     "resize": "bicubic, to a square",
     "max_pixels": MAX_PIXELS,
 }
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
 _PHOTOMETRIC, _WHITE_IS_ZERO = 262, 0  # a TIFF tag, and its value
 _ORIENTATION = 0x0112
 _PER_IMAGE = Intensity(per_image=True)
@@ -92,25 +92,6 @@ def map_sources(
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
-
-
-def inspect_images(
-    samples: Sequence[Sample], intensity: Intensity, look: Callable[[Image.Image | Raw], Result]
-) -> Iterator[tuple[Sample, Result]]:
-    """Yield each readable sample with what `look` makes of its opened image, one at a time.
-
-    An ordinary picture reaches `look` as a Pillow image whose pixels are not yet decoded.
-    """
-
-    def looked_at(sample: Sample) -> Result:
-        with opened_image(cursor.fetch(sample), intensity) as image:
-            return look(image)
-
-    cursor = RowCursor()
-    for sample in samples:
-        result = attempt(sample.name, functools.partial(looked_at, sample))
-        if not isinstance(result, ScopeError):
-            yield sample, result
 
 
 def open_image(source: ImageLike, intensity: Intensity) -> Image.Image:
@@ -213,7 +194,7 @@ def _from_file(file: IO[bytes], name: str, intensity: Intensity) -> Image.Image 
         if raw := tiff.read_tiff(file, intensity.channels):
             return raw
         file.seek(0)
-    image = Image.open(file, formats=_heif() if start[4:8] == b"ftyp" else _FORMATS)
+    image = Image.open(file, formats=_heif() if start[4:8] == b"ftyp" else FORMATS)
     if intensity.is_earlier:
         return _from_pillow(image, intensity)
     # A camera's JPEG may hold a preview as a second frame, and a TIFF a thumbnail.

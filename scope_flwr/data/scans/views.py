@@ -17,7 +17,6 @@ from scope_flwr.data.images.decode import (
     ImageLike,
     attempt,
     in_rgb,
-    inspect_images,
     map_sources,
     open_image,
     opened_image,
@@ -86,13 +85,18 @@ def read_samples(
 def inspect_samples(
     samples: Sequence[Sample], rule: Intensity, look: Callable[[Image.Image | Raw], Result]
 ) -> Iterator[tuple[Sample, Result]]:
-    """As `inspect_images`. A scan is stood for by the view in its middle."""
-    if not rule.views:
-        yield from inspect_images(samples, rule, look)
-        return
+    """Yield each readable sample with what `look` makes of its opened image, one at a time.
+
+    An ordinary picture reaches `look` as a Pillow image whose pixels are not yet decoded. A scan is
+    stood for by the view in its middle.
+    """
 
     def looked_at(sample: Sample) -> Result:
-        with _opened(source_of(sample, cursor.fetch(sample)), replace(rule, views=1)) as views:
+        fetched = cursor.fetch(sample)
+        if not rule.views:
+            with opened_image(fetched, rule) as image:
+                return look(image)
+        with _opened(source_of(sample, fetched), replace(rule, views=1)) as views:
             return look(next(views).image)
 
     cursor = RowCursor()

@@ -1,7 +1,6 @@
 """The look that all figures share, and the way names get into them unharmed."""
 
 import io
-import os
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,6 +16,7 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import get_font_names
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from scope_flwr.files import PathLike
 from scope_flwr.report.words import shortened
 
 WIDTH = 8.6  # inches
@@ -53,7 +53,7 @@ def styled() -> Iterator[None]:
 
 
 @styled()
-def save_figure(figure: Figure, path: str | os.PathLike[str], dpi: int = 160) -> None:
+def save_figure(figure: Figure, path: PathLike, dpi: int = 160) -> None:
     """Save in the format that the name's ending says: .png, .pdf or .svg."""
     figure.savefig(path, dpi=dpi)
 

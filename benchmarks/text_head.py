@@ -13,11 +13,13 @@ from PIL import Image
 
 from scope_flwr.algorithms import ridge, text_prior
 from scope_flwr.config.descriptions import sentences
-from scope_flwr.data.images.decode import decode_image
+from scope_flwr.data.images.intensity import Intensity
+from scope_flwr.data.scans.views import decode_views
 from scope_flwr.models.backbone import load_backbone
 from scope_flwr.models.backbones.kinds import Backbone
 
 MODEL, SIZE, DRAWS = "google/siglip-base-patch16-224", 224, 5
+PER_IMAGE = Intensity(per_image=True)
 
 
 @torch.no_grad()
@@ -28,7 +30,7 @@ def save_features(backbone: Backbone, folder: Path, most: int, file: Path) -> No
     for number, domain in enumerate(domains):
         for label, name in enumerate(classes):
             for path in rng.permutation(sorted(map(str, (domain / name).iterdir())))[:most]:
-                pixels = np.asarray(decode_image(Image.open(path), SIZE)) / 255
+                pixels = decode_views(Image.open(path), SIZE, PER_IMAGE).pixels / 255
                 normalised = torch.tensor((pixels - backbone.mean) / backbone.std).float()
                 rows.append((backbone.module(normalised.permute(2, 0, 1)[None])[0], number, label))
     z, d, y = map(np.array, zip(*rows, strict=True))

@@ -17,12 +17,18 @@ from safetensors.torch import save_file
 from scope_flwr.algorithms.start import starting_values
 from scope_flwr.config import find_method, resolve
 from scope_flwr.config.library import conf
+from scope_flwr.data.images.decode import attempt
+from scope_flwr.data.images.intensity import Intensity
+from scope_flwr.data.scans.views import decode_views
+from scope_flwr.errors import ScopeError
+from scope_flwr.experiments.study import expand_study, read_study_arguments
 from scope_flwr.models.backbone import load_backbone
 from scope_flwr.models.network import Network
 from scope_flwr.simulation.run import simulate
 from scope_flwr.store.resume import reopen, resumed_settings
 
 ROOT = Path(__file__).parent.parent
+PER_IMAGE = Intensity(per_image=True)
 COMMAND = [sys.executable, "-m", "scope_flwr"]
 # The tuned recipe that both earlier releases had on the ViT. CHANGELOG.md lists it.
 EARLIER_RECIPE = conf("by_epochs") | {"select_margin": 0, "blend_margin": 0}
@@ -136,3 +142,17 @@ def running(processes):
             return False
 
     return [process for process in processes if alive(process)]
+
+
+def load_study(arguments):
+    """The study that a command's `[FILE.yaml] [key=value ...]` describe."""
+    return expand_study(read_study_arguments(arguments))
+
+
+def decode_image(image, size, rule=PER_IMAGE):
+    """One image as a model sees it, or the error that a user would be shown."""
+    name = str(image) if isinstance(image, str | Path) else "The image"
+    result = attempt(name, lambda: decode_views(image, size, rule).pixels)
+    if isinstance(result, ScopeError):
+        raise result
+    return result

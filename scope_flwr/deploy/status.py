@@ -10,6 +10,7 @@ from scope_flwr.errors import ScopeError
 
 PATH = "/scope/sites"
 PORT_VARIABLE = "SCOPE_FLWR_OPERATOR_PORT"
+_MOST_IN_A_LINE = 8
 
 
 class Activity(pydantic.BaseModel, defer_build=True):
@@ -67,14 +68,15 @@ def refused_sites() -> dict[str, SiteStatus]:
     return {site: status for site, status in statuses.items() if status.refused}
 
 
-def in_a_line(statuses: dict[str, SiteStatus], most: int = 8) -> str:
-    """Describe up to `most` sites in one line. Those that only wait come last."""
+def in_a_line(statuses: dict[str, SiteStatus]) -> str:
+    """Describe the first few sites in one line. Those that only wait come last."""
     order = sorted(statuses, key=lambda site: statuses[site].cells()[1] == "waiting")
     phrases = [
         f"{site}: {', '.join(filter(None, statuses[site].cells()[statuses[site].connected :]))}"
-        for site in order[:most]
+        for site in order[:_MOST_IN_A_LINE]
     ]
-    return "; ".join(phrases) + (f"; and {len(order) - most} more" if len(order) > most else "")
+    others = len(order) - len(phrases)
+    return "; ".join(phrases) + (f"; and {others} more" if others else "")
 
 
 def _duration(seconds: int) -> str:

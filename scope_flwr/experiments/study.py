@@ -80,11 +80,6 @@ class Study:
         ]
 
 
-def load_study(arguments: Sequence[str]) -> Study:
-    """The study that a command's `[FILE.yaml] [key=value ...]` describe."""
-    return expand_study(read_study_arguments(arguments))
-
-
 def read_study_arguments(arguments: Sequence[str]) -> dict[str, Any]:
     """Read `[FILE.yaml] [key=value ...]`, where a file may be a shipped study's name."""
     return read_arguments([word if "=" in word else shipped_study(word) for word in arguments])

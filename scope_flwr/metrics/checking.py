@@ -46,14 +46,14 @@ def fewest_to_show(accuracy: float) -> int:
     return int(np.ceil(np.log(RISK) / np.log(accuracy)))
 
 
-def labels_to_halve(labels_so_far: int, right: int | None = None) -> int:
+def labels_to_halve(labels_so_far: int, right: int) -> int:
     """Return how many more labels would make the accuracy's interval half as wide.
 
     Args:
         labels_so_far: The size of the random sample, at least 1.
-        right: How many of its answers were right. Half of them are assumed if it is not given.
+        right: How many of its answers were right.
     """
-    share = 0.5 if right is None else right / labels_so_far
+    share = right / labels_so_far
 
     def width(labels: int) -> float:
         low, high = share_interval(share * labels, labels)

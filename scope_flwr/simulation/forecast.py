@@ -13,6 +13,7 @@ from scope_flwr.training.runtime import choose_runtime
 
 # A run's whole time, over that of its training's matrix products at the speed of one large one.
 _OVERHEAD = 2
+_SIDE = 768  # of that large matrix
 
 
 def forecast(settings: Settings, images: list[int], classes: int, backbone: Any) -> str:
@@ -41,10 +42,10 @@ def forecast(settings: Settings, images: list[int], classes: int, backbone: Any)
     return f"{plan}. On this CPU, expect {duration(_OVERHEAD * products / _products_a_second())}"
 
 
-def _products_a_second(side: int = 768) -> float:
-    matrix, seconds = torch.ones(side, side), []
+def _products_a_second() -> float:
+    matrix, seconds = torch.ones(_SIDE, _SIDE), []
     for _ in range(3):
         started = time.perf_counter()
         matrix @ matrix
         seconds.append(time.perf_counter() - started)
-    return side**3 / min(seconds)
+    return _SIDE**3 / min(seconds)

@@ -23,9 +23,9 @@ from scope_flwr.cli.common import callbacks_of
 from scope_flwr.cli.main import app
 from scope_flwr.config import read_arguments, resolve
 from scope_flwr.config.arguments import chooses, with_files
-from scope_flwr.experiments.study import expand_choice, load_study
+from scope_flwr.experiments.study import expand_choice
 from scope_flwr.simulation.run import simulate
-from tests.helpers import ROOT, same, tensors
+from tests.helpers import ROOT, load_study, same, tensors
 from tests.report.helpers import undrawn  # noqa: F401
 from tests.tracking.conftest import in_process  # noqa: F401
 

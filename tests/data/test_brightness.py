@@ -8,13 +8,13 @@ import tifffile
 from scope_flwr.config import resolve
 from scope_flwr.data.contrast import checked_rule
 from scope_flwr.data.dataset import BlankImages
-from scope_flwr.data.images.decode import decode_image
 from scope_flwr.data.images.intensity import Intensity
 from scope_flwr.data.options import ReadingOptions
 from scope_flwr.data.sources import list_images
 from scope_flwr.errors import ScopeError
 from scope_flwr.federation.plan import catalog_of, dataset_of
 from tests.data.helpers import encode, messages, write, write_dicom
+from tests.helpers import decode_image
 
 SIDE = 32
 RAMP = np.tile(np.linspace(0, 1, SIDE), (SIDE, 1))

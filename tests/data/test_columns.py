@@ -32,6 +32,7 @@ from tests.data.helpers import (
     write_shard,
     write_tree,
 )
+from tests.helpers import PER_IMAGE
 
 
 def name(item):
@@ -262,7 +263,7 @@ def test_medmnists_arrays(tmp_path, cache):
     order = [13, 17, 2, 11, 12]
     assert [catalog.samples[i].label for i in order] == [1, 1, 0, 1, 0]
     np.testing.assert_array_equal(
-        list(read_samples([catalog.samples[i] for i in order], SIZE)), images[order]
+        list(read_samples([catalog.samples[i] for i in order], SIZE, PER_IMAGE)), images[order]
     )
     np.savez(path, train_images=np.zeros((2, 8, 8, 8, 8)), train_labels=labels[:2])
     assert "with any channels last" in refusal(path, cache)

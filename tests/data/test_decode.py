@@ -6,10 +6,11 @@ import pytest
 from PIL import Image
 
 from scope_flwr.data.dataset import load_dataset
-from scope_flwr.data.images.decode import MAX_PIXELS, decode_image
+from scope_flwr.data.images.decode import MAX_PIXELS
 from scope_flwr.data.sources import open_catalog
 from scope_flwr.errors import ScopeError
 from tests.data.helpers import SIZE, encode, messages, pixels, write
+from tests.helpers import decode_image
 
 RGB = pixels("clean")
 GREY = np.linspace(0, 255, SIZE * SIZE).astype(np.uint8).reshape(SIZE, SIZE)

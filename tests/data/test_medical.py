@@ -12,7 +12,6 @@ from PIL import Image
 
 from scope_flwr.data.catalog import Sample
 from scope_flwr.data.dataset import load_dataset
-from scope_flwr.data.images.decode import decode_image
 from scope_flwr.data.images.intensity import Intensity
 from scope_flwr.data.scans.views import read_samples
 from scope_flwr.errors import ScopeError
@@ -27,6 +26,7 @@ from tests.data.helpers import (
     write,
     write_dicom,
 )
+from tests.helpers import PER_IMAGE, decode_image
 
 GREY = np.linspace(0, 255, 32 * 32).astype(np.uint8).reshape(32, 32)
 TWELVE = np.rint(GREY / 255 * 4095).astype(np.uint16)
@@ -218,7 +218,9 @@ def test_an_anonymisers_one_id_is_no_group(tmp_path, cache):
 def test_pydicoms_own_samples_are_read_or_refused_by_name():
     files = sorted((Path(pydicom.__file__).parent / "data/test_files").glob("*.dcm"))
     samples = [Sample(path.name, "", 0, path=str(path)) for path in files]
-    found = dict(zip((path.name for path in files), read_samples(samples, 32), strict=True))
+    found = dict(
+        zip((path.name for path in files), read_samples(samples, 32, PER_IMAGE), strict=True)
+    )
     refused = {name for name, one in found.items() if isinstance(one, ScopeError)}
     assert all(str(found[name]).startswith(f"{name} cannot be read: it") for name in refused)
     assert {"rtplan.dcm", "MR_truncated.dcm"} <= refused and len(found) - len(refused) > 40

@@ -23,6 +23,7 @@ from tests.data.helpers import (
     write_shard,
     write_tree,
 )
+from tests.helpers import PER_IMAGE
 
 
 # docs/architecture.md gives this as its example.
@@ -71,7 +72,7 @@ def test_two_readers_that_both_fit_are_refused_by_name(tmp_path, cache):
     assert_clean(shard, cache)
     stored = list_images([shard], CLASSES, cache=cache).samples
     copied = pickle.loads(pickle.dumps(stored))  # A study sends samples to its workers so.
-    assert np.array_equal(next(read_samples(copied, SIZE)), pixels(*ITEMS[0]))
+    assert np.array_equal(next(read_samples(copied, SIZE, PER_IMAGE)), pixels(*ITEMS[0]))
 
 
 def test_a_stored_run_still_reads_parquet_and_npz_files_together(tmp_path, cache):

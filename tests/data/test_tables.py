@@ -23,6 +23,7 @@ from tests.data.helpers import (
     write_shard,
     write_tree,
 )
+from tests.helpers import PER_IMAGE
 
 MANIFEST = "path,label,domain\n" + "".join(f"{d}/{c}/{n}.png,{c},{d}\n" for d, c, n in ITEMS)
 
@@ -130,7 +131,9 @@ def test_shards_match_a_clean_copy(tree, tmp_path, cache):
 def test_rows_can_be_read_in_any_order(tmp_path, cache):
     samples = open_catalog(str(write_shard(tmp_path / "a.parquet")), cache).samples
     order = [9, 17, 2, 2, 3, 0]
-    for row, image in zip(order, read_samples([samples[i] for i in order], SIZE), strict=True):
+    for row, image in zip(
+        order, read_samples([samples[i] for i in order], SIZE, PER_IMAGE), strict=True
+    ):
         np.testing.assert_array_equal(image, pixels(*ITEMS[row]))
 
 

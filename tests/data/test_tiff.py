@@ -7,10 +7,11 @@ import pytest
 import tifffile
 from PIL import Image
 
-from scope_flwr.data.images.decode import decode_image, size_of
+from scope_flwr.data.images.decode import size_of
 from scope_flwr.data.images.intensity import Intensity
 from scope_flwr.errors import ScopeError
 from tests.data.helpers import encode
+from tests.helpers import decode_image
 
 SIDE = 16
 BYTES = np.random.default_rng(0).integers(0, 256, (5, SIDE, SIDE), np.uint8)

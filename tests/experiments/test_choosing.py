@@ -8,11 +8,10 @@ from PIL import Image
 import scope_flwr
 from scope_flwr.api import choices, runs, studies
 from scope_flwr.errors import ScopeError
-from scope_flwr.experiments.study import load_study
 from scope_flwr.report.write import write_report
 from scope_flwr.simulation.run import simulate
 from scope_flwr.store.folder import RunFolder
-from tests.helpers import arguments, command
+from tests.helpers import arguments, command, load_study
 from tests.report.helpers import undrawn  # noqa: F401
 
 # With the first penalty the head learns next to nothing.

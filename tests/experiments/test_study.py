@@ -14,12 +14,11 @@ from scope_flwr.experiments import identity
 from scope_flwr.experiments.jobs import JobMaker, shard_of
 from scope_flwr.experiments.results import accuracy
 from scope_flwr.experiments.runner import hold_shard
-from scope_flwr.experiments.study import load_study
 from scope_flwr.experiments.summary import summarise
 from scope_flwr.experiments.tables import cells, write_tables
 from scope_flwr.federation.plan import catalog_of
 from scope_flwr.store.folder import RunFolder
-from tests.helpers import arguments, command, write_tiny_vit
+from tests.helpers import arguments, command, load_study, write_tiny_vit
 from tests.report.helpers import undrawn  # noqa: F401
 
 RULES = """

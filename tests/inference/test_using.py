@@ -14,12 +14,11 @@ from typer.testing import CliRunner
 
 import scope_flwr
 from scope_flwr.cli.main import app
-from scope_flwr.data.images.decode import decode_image
 from scope_flwr.errors import ScopeError
 from scope_flwr.inference import heatmaps
 from scope_flwr.store.model_file import load_model
 from tests.data.helpers import encode, write, write_dicom
-from tests.helpers import TINTS, picture
+from tests.helpers import TINTS, decode_image, picture
 from tests.methods.helpers import train
 
 WITHOUT_TORCH = """

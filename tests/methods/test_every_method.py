@@ -8,7 +8,6 @@ from scope_flwr.config import load_settings, resolve
 from scope_flwr.config.library import names
 from scope_flwr.config.unread import unread_warnings
 from scope_flwr.errors import ScopeError
-from scope_flwr.experiments.study import load_study
 from scope_flwr.experiments.traffic import count_uploads
 from scope_flwr.federation.exchanges import Exchanges
 from scope_flwr.federation.plan import catalog_of, make_plan
@@ -16,7 +15,7 @@ from scope_flwr.report import write_report
 from scope_flwr.simulation.run import simulate
 from scope_flwr.store.folder import RunFolder
 from scope_flwr.store.held_out_file import load_held_out
-from tests.helpers import arguments, command, resume, same, tensors
+from tests.helpers import arguments, command, load_study, resume, same, tensors
 from tests.methods.helpers import small, train
 
 ON_VIT = {"network": "vit_adapters"}

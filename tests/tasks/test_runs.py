@@ -12,13 +12,12 @@ from sklearn import metrics
 
 import scope_flwr
 from scope_flwr.config import resolve
-from scope_flwr.data.images.decode import decode_image
 from scope_flwr.errors import ScopeError
 from scope_flwr.experiments.traffic import count_uploads
 from scope_flwr.simulation.run import simulate
 from scope_flwr.tasks.segmentation import mask_at
 from tests.deploy.helpers import DOMAINS, deployed, simulated
-from tests.helpers import resume, same, tensors
+from tests.helpers import decode_image, resume, same, tensors
 from tests.inference.test_using import call
 
 SCORES = {"segmentation": "test_dice", "multilabel": "test_auroc"}

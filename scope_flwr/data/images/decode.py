@@ -52,7 +52,6 @@ DECODE_RULES: dict[str, str | int] = {
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
 _PHOTOMETRIC, _WHITE_IS_ZERO = 262, 0  # a TIFF tag, and its value
 _ORIENTATION = 0x0112
-_PER_IMAGE = Intensity(per_image=True)
 
 # Pillow's own limit is below real camera sizes.
 if Image.MAX_IMAGE_PIXELS is not None:
@@ -60,15 +59,6 @@ if Image.MAX_IMAGE_PIXELS is not None:
 
 Result = TypeVar("Result")
 ImageLike = str | Path | bytes | Image.Image | np.ndarray
-
-
-def decode_image(image: ImageLike, size: int, intensity: Intensity = _PER_IMAGE) -> np.ndarray:
-    """Return the image upright, in RGB, as uint8 [size, size, 3]."""
-    name = str(image) if isinstance(image, str | Path) else "The image"
-    result = attempt(name, lambda: resized(open_image(image, intensity), size))
-    if isinstance(result, ScopeError):
-        raise result
-    return result
 
 
 def map_sources(

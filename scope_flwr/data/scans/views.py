@@ -32,7 +32,6 @@ from scope_flwr.data.walk import SLIDE_SUFFIXES, is_dicom
 from scope_flwr.errors import ScopeError
 
 VIEW_RULES = 2  # Raise it with any change that gives a scan other views.
-_PER_IMAGE = Intensity(per_image=True)
 _START = 352  # bytes, which hold the mark of every format
 _ANIMATIONS = (b"GIF8", b"\x89PNG", b"RIFF")
 
@@ -74,7 +73,7 @@ def source_of(sample: Sample, fetched: ImageLike) -> Source:
 
 
 def read_samples(
-    samples: Sequence[Sample], size: int, rule: Intensity = _PER_IMAGE
+    samples: Sequence[Sample], size: int, rule: Intensity
 ) -> Iterator[np.ndarray | ScopeError]:
     """Decode in order, on the CPUs given to this process. A bad sample yields its error."""
     return map_sources(

@@ -24,9 +24,6 @@ if TYPE_CHECKING:
 START, CHECKED, RUNS, OUTPUT = "start.json", "checked.json", "runs.json", "output"
 POLL_SECONDS = 0.03
 
-# Left alone, glibc returns a client's memory to the system, and the next client faults it in again.
-# These are the highest limits that it would reach by itself.
-_KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**26)}
 # A message of adapters goes straight to its worker, which costs less than Ray's object store.
 _DIRECT_MESSAGES = {"RAY_max_direct_call_object_size": str(2**22)}
 
@@ -41,7 +38,7 @@ class Runner:
         self._first = runs[0]
         self.scratch = new_scratch()
         # The launcher fetches the weights and the data, so the runs need no hub.
-        environment = _KEEP_MEMORY | private_environment(self.scratch) | {"HF_HUB_OFFLINE": "1"}
+        environment = private_environment(self.scratch) | {"HF_HUB_OFFLINE": "1"}
         if not cluster_address():
             environment = _DIRECT_MESSAGES | environment
             # A worker reads these as it imports Ray, which a forked one does before Ray can give

@@ -14,9 +14,10 @@ from torch.nn import functional as F
 
 FEWEST_WEIGHTS = 100_000  # oneDNN costs more than it saves on a small layer
 _USUAL_ROWS = 1024  # oneDNN lays a weight out for this many
-# Attention by plain bfloat16 products is up to three times as quick as torch's fused kernel. With
-# more tokens than this, its tokens × tokens weights take too much memory.
-MOST_PLAIN_TOKENS = 600
+# Between these numbers of tokens, attention by plain bfloat16 products is up to three times as
+# quick as torch's fused kernel. Below them it only adds noise to the gradients, and past them its
+# tokens × tokens weights take too much memory.
+PLAIN_ATTENTION_TOKENS = range(48, 600)
 
 Halving = Literal["never", "in training", "always"]  # when products are in bfloat16
 
@@ -97,7 +98,7 @@ class FrozenLinear(nn.Linear):
 
 
 class HalvedAttention(Attention):
-    """timm's attention, which mixes the tokens in bfloat16 whenever its layers multiply in that."""
+    """timm's attention, in the quickest form while its layers multiply in bfloat16."""
 
     def forward(self, x: Tensor, *args: Any, **options: Any) -> Tensor:
         output = getattr(self.proj, "frozen", self.proj)  # An adapter may have taken its place.
@@ -107,7 +108,7 @@ class HalvedAttention(Attention):
             return super().forward(x, *args, **options)
         q, k, v = self.qkv(x).unflatten(2, (3, self.num_heads, -1)).permute(2, 0, 3, 1, 4)
         q, k = self.q_norm(q), self.k_norm(k)
-        if x.shape[1] <= MOST_PLAIN_TOKENS:
+        if x.shape[1] in PLAIN_ATTENTION_TOKENS:
             mixed = ((q * self.scale).bfloat16() @ k.bfloat16().mT).softmax(dim=3) @ v.bfloat16()
         else:
             with torch.autocast("cpu", enabled=False):  # Its bfloat16 backward pass is slow.

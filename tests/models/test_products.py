@@ -74,13 +74,12 @@ def test_an_mlp_in_bfloat16_takes_and_gives_float32():
 
 
 @needs_bfloat16
-@pytest.mark.parametrize("most_plain", [65, 64])
-def test_attention_is_in_bfloat16_only_where_the_products_are(most_plain, monkeypatch):
-    monkeypatch.setattr(products, "MOST_PLAIN_TOKENS", most_plain)
+@pytest.mark.parametrize("tokens", [17, 65])
+def test_attention_is_in_bfloat16_only_where_the_products_are(tokens):
     torch.manual_seed(0)
     plain = Attention(384, 6, qkv_bias=True, qk_norm=True, norm_layer=nn.LayerNorm)
     products.speed_up(halved := copy.deepcopy(plain.requires_grad_(False)), "in training")
-    x, pull = 3 * torch.randn(2, 65, 384), torch.randn(2, 65, 384)
+    x, pull = 3 * torch.randn(2, tokens, 384), torch.randn(2, tokens, 384)
     found, right = (output_and_gradient(layer, x, pull) for layer in (halved, plain))
     assert type(halved) is products.HalvedAttention
     for ours, theirs in zip(found, right, strict=True):

@@ -13,9 +13,8 @@ from scope_flwr.algorithms.layout import Shapes
 from scope_flwr.metrics.scores import scores
 from scope_flwr.protocol import common
 from scope_flwr.store.model_file import TrainedModel
-from scope_flwr.strategies.base import Stage
 from scope_flwr.strategies.replies import Reply
-from scope_flwr.strategies.stages import without
+from scope_flwr.strategies.stages import Stage, without
 from scope_flwr.tasks import TASKS
 from scope_flwr.wire import Packet, Step
 

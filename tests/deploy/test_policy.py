@@ -100,7 +100,8 @@ def test_a_run_cannot_ask_whether_a_file_exists(sites, tmp_path):
 
 def test_a_small_class_is_in_nothing_that_a_site_sends(sites):
     sites.configs[0]["min_class_images"] = 6  # it trains on 8, 8 and 5, and validates on 2, 2 and 1
-    assert "c has no images of: plain." in sites.train(comm=1).result()["warnings"]
+    run = sites.train(comm=1, common_start=False)  # A site then scores its own model too.
+    assert "c has no images of: plain." in run.result()["warnings"]
     sent = {step_of(ins): packet_of(reply) for site, ins, reply in sites.heard if site == "c"}
     assert sent["hello", 0].fields["classes"] == ["across", "down"]
     assert sent["count", 0].sections["counts"]["classes"].tolist() == [8, 8, 0]

@@ -15,8 +15,8 @@ from torch.nn import functional as F
 FEWEST_WEIGHTS = 100_000  # oneDNN costs more than it saves on a small layer
 _USUAL_ROWS = 1024  # oneDNN lays a weight out for this many
 # Between these numbers of tokens, attention by plain bfloat16 products is up to three times as
-# quick as torch's fused kernel. Below them it only adds noise to the gradients, and past them its
-# tokens × tokens weights take too much memory.
+# quick as torch's fused kernel. Below them it saves nothing, and past them its tokens × tokens
+# weights take too much memory.
 PLAIN_ATTENTION_TOKENS = range(48, 600)
 
 Halving = Literal["never", "in training", "always"]  # when products are in bfloat16
@@ -109,6 +109,8 @@ class HalvedAttention(Attention):
         q, k, v = self.qkv(x).unflatten(2, (3, self.num_heads, -1)).permute(2, 0, 3, 1, 4)
         q, k = self.q_norm(q), self.k_norm(k)
         if x.shape[1] in PLAIN_ATTENTION_TOKENS:
+            # The softmax ignores what all keys share, which would leave bfloat16 few digits.
+            k = k - k.detach().mean(dim=2, keepdim=True)
             mixed = ((q * self.scale).bfloat16() @ k.bfloat16().mT).softmax(dim=3) @ v.bfloat16()
         else:
             with torch.autocast("cpu", enabled=False):  # Its bfloat16 backward pass is slow.

@@ -89,6 +89,16 @@ def test_attention_is_in_bfloat16_only_where_the_products_are(tokens):
 
 
 @needs_bfloat16
+def test_what_the_keys_share_does_not_blur_attention_in_bfloat16():
+    torch.manual_seed(0)
+    plain = Attention(384, 6, qkv_bias=True).requires_grad_(False)
+    plain.qkv.bias[:768] = 3  # Each logit is then near 70, where bfloat16's step is a half.
+    products.speed_up(halved := copy.deepcopy(plain), "always")
+    x = torch.randn(2, 65, 384)
+    assert (halved(x) - plain(x)).norm() < 0.03 * plain(x).norm()
+
+
+@needs_bfloat16
 def test_a_block_in_training_precision_keeps_its_sums_in_float32():
     torch.manual_seed(0)
     plain = Block(384, 6, qkv_bias=True).requires_grad_(False)

@@ -37,7 +37,10 @@ def check_expert_layers(
 
     def output(stacked: Arrays) -> np.ndarray:
         model = {name: array.copy() for name, array in experts.unstack(stacked).items()}
-        return _copy("The output", forward(model))
+        if isinstance(found := forward(model), tuple | dict):
+            kind = type(found).__name__
+            raise ScopeError(f"`forward` must return one array, such as the logits, not a {kind}.")
+        return _copy("The output", found)
 
     original = experts.stack(given)
     probe = experts.stack({name: _varied(name, array) for name, array in given.items()})

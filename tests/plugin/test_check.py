@@ -81,6 +81,11 @@ def test_a_check_that_proves_nothing_fails():
         check_expert_layers([], arrays(), forward)
 
 
+def test_several_outputs_are_named_as_the_cause():
+    with pytest.raises(ScopeError, match="must return one array, such as the logits, not a tuple"):
+        check_expert_layers([STACKED], arrays(), lambda model: (forward(model), 0.5))
+
+
 def test_noise_is_not_taken_for_a_wrong_declaration():
     rng = np.random.default_rng(0)
 

@@ -4,6 +4,7 @@
 adapter_blocks: early
 where: every_qkv
 expert_form: kronecker
+lora_alpha: 8
 decoder: light
 augment: basic
 local_epochs: 1

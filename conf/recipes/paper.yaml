@@ -6,6 +6,7 @@ private_blocks_count: 4
 adapter_blocks: 1+3+6+8+10+11
 where: every_qkv
 expert_form: kronecker
+lora_alpha: 8
 decoder: light
 train_rule: true
 common_start: false

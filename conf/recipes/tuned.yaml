@@ -6,6 +6,7 @@ private_blocks_count: 1
 adapter_blocks: all
 where: every_qkv
 expert_form: low_rank
+lora_alpha: 32  # Muon's steps have a fixed size, so this sets how quickly LoRA learns.
 decoder: deep
 train_rule: false
 common_start: true

@@ -103,6 +103,8 @@ def _deciding(settings: Settings) -> dict[str, Any]:
     # A default that has changed is no reason to repeat a run on which it has no effect.
     if not can_solve_own_head(settings):
         del values["own_head"]
+    if settings.adapter != "lora":
+        del values["lora_alpha"]
     if not settings.may_skip_blend:
         del values["blend_margin"]
     if not settings.centres and "elma_temp" not in settings.traits.reads:

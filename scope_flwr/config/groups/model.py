@@ -79,7 +79,7 @@ class ModelSettings(Group):
         read_if=has_adapters,
     )
     lora_alpha: float = setting(
-        8,
+        BY_RECIPE,
         "LoRA's output is multiplied by this over `expert_rank`",
         above=0,
         read_if=lambda s: has_adapters(s) and s.adapter == "lora",

@@ -29,7 +29,10 @@ from scope_flwr.errors import ScopeError
 from scope_flwr.files import default_cache_dir
 from scope_flwr.migrations import as_stored, given_settings
 
-_OF_THE_ADAPTERS = ("adapter_blocks", "where", "expert_form", "num_experts", "expert_rank")
+_OF_THE_ADAPTERS = (
+    *("adapter_blocks", "where", "expert_form"),
+    *("num_experts", "expert_rank", "lora_alpha"),
+)
 
 
 def load_settings(arguments: Sequence[str] = ()) -> Settings:

@@ -175,6 +175,12 @@ def test_a_run_goes_on_with_the_earlier_models_kind_of_experts(run, tiny):
         check_start(reseeded, earlier.result()["backbone_fingerprint"])
 
 
+def test_a_run_goes_on_with_the_earlier_models_scale_of_lora(run):
+    earlier = run(method="lora", lora_alpha=8, comm=1)
+    assert resolve({"method": "lora"}).lora_alpha != 8
+    assert resolve({"method": "lora", "init_from": earlier.path}).lora_alpha == 8
+
+
 def test_a_run_that_starts_from_a_frozen_head_still_has_adapters(run):
     earlier = run(method="frozen", comm=0, adapter_blocks="none", private_blocks_count=0)
     assert resolve({"init_from": earlier.path}).adapter_blocks == "all"

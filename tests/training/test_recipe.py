@@ -176,9 +176,9 @@ def test_a_run_goes_on_with_the_earlier_models_kind_of_experts(run, tiny):
 
 
 def test_a_run_goes_on_with_the_earlier_models_scale_of_lora(run):
-    earlier = run(method="lora", lora_alpha=8, comm=1)
-    assert resolve({"method": "lora"}).lora_alpha != 8
-    assert resolve({"method": "lora", "init_from": earlier.path}).lora_alpha == 8
+    earlier = run(adapter="lora", lora_alpha=8, comm=1)
+    assert resolve({"adapter": "lora"}).lora_alpha != 8
+    assert resolve({"init_from": earlier.path}).lora_alpha == 8
 
 
 def test_a_run_that_starts_from_a_frozen_head_still_has_adapters(run):

@@ -10,30 +10,39 @@ from scope_flwr.clients.reported import Reported
 from scope_flwr.clients.site import Site
 from scope_flwr.metrics.scores import tally
 from scope_flwr.protocol import common
+from scope_flwr.training.batches import Images
 from scope_flwr.training.centring import SiteCentring
 from scope_flwr.training.learner import Learner
+
+PAIRED_IMAGES = 16  # These show how the private trunk moves the features.
+# Beyond moving them all alike, the trunk may change them by this share of their spread.
+MOST_UNEVEN = 1 / 3
 
 
 @dataclass(frozen=True)
 class Assessor:
-    """Measures whichever model is loaded into the learner's network."""
+    """Measures whichever model is loaded into the learner's network, after `rounds` rounds."""
 
     site: Site
     learner: Learner
     centring: SiteCentring | None
+    rounds: int
 
     def measure(self, wants_centre: bool, reported: Reported | None) -> dict[str, Arrays]:
         """Return the model's sums, by the sections of an `Assessment`.
 
         Args:
             wants_centre: Whether to measure where the features lie, if the run has site centring.
-            reported: The images that the site reports on, or None if the sums never leave it.
+            reported: The images that the site reports on, or None for the site's own model, whose
+                sums never leave it.
         """
         settings, site, sums = self.learner.settings, self.site, {}
         images = reported.train if reported else site.train
         features, labels = np.zeros((0, self.learner.network.width), np.float32), images.labels
         if len(images) and (wants_centre or settings.flag_unfamiliar):
-            features, labels = self.learner.sample(images, site.fewest_a_class)
+            some = self.learner.sample(images, site.fewest_a_class)
+            features = self._shared_features(some) if reported else self._own_features(some)
+            labels = some.labels
         if wants_centre and self.centring:
             # This sum may lack sites of the census, so only the site's own images count here.
             kept = reported.are_large(labels) if reported else np.ones(len(labels), bool)
@@ -61,3 +70,21 @@ class Assessor:
             features -= centring.Centre(others["means"], others["variance"]).shift(features, weight)
         predicted = (features @ weight.T + bias).argmax(axis=1)
         return tally(self.site.train.labels, predicted, len(self.site.classes))
+
+    def _shared_features(self, images: Images) -> np.ndarray:
+        features = self.learner.pooled_features(images)
+        # Under the other protocols the sites' own models are scored, so they are measured in full.
+        if self.learner.settings.protocol == "unseen" and len(images) > 2 * PAIRED_IMAGES:
+            self.site.state.save_sample(self.rounds, images.rows, features)
+        return features
+
+    def _own_features(self, images: Images) -> np.ndarray:
+        """Start from the shared model's features, if the trunk does little but move them all."""
+        known, rows = self.site.state.sample(self.rounds), images.rows.tolist()
+        if known.keys() >= set(rows):
+            shared = np.stack([known[row] for row in rows])
+            own = self.learner.pooled_features(images.some(slice(PAIRED_IMAGES)))
+            moves = own - shared[:PAIRED_IMAGES]
+            if moves.var(axis=0).sum() <= MOST_UNEVEN**2 * shared.var(axis=0).sum():
+                return shared + moves.mean(axis=0)
+        return self.learner.pooled_features(images)

@@ -156,7 +156,8 @@ class SiteClient(NumPyClient):
         description = describe_model(plain, self.site.classes, self.backbone)
         description = replace(description, lineage=common.Request.of(request).lineage)
         model = TrainedModel(self.network.arrays(), [])
-        sums = Assessor(self.site, self.learner, self.centring).measure(bool(self.centring), None)
+        assessor = Assessor(self.site, self.learner, self.centring, step.round)
+        sums = assessor.measure(bool(self.centring), None)
         if self.centring:
             model = model.shifted(sums["centred"]["shift"])
         model = model.assessed(sums)
@@ -191,7 +192,7 @@ class SiteClient(NumPyClient):
         SettingUp(self.learner, self._reported).sum_features(request, reply)
 
     def _assess(self, step: Step, request: common.AssessRequest, reply: common.Assessment) -> None:
-        assessor = Assessor(self.site, self.learner, self.centring)
+        assessor = Assessor(self.site, self.learner, self.centring, step.round)
         self.load(request.model, request.chosen)
         with self.network.with_trunk(False):
             sums = assessor.measure(request.wants_centre, self._reported)

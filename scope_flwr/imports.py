@@ -6,7 +6,11 @@ import platform
 import sys
 from importlib import import_module
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # These are the numbers of glibc's options.
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = (
+    -1,
+    -3,
+    -8,
+)  # These are the numbers of glibc's options.
 
 
 def load_torch(*further: str) -> None:
@@ -32,3 +36,5 @@ def _reuse_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 32 * 2**20)
         ctypes.CDLL(None).mallopt(_TRIM_THRESHOLD, 256 * 2**20)
+        # A thread's own arena gives its memory back whatever that threshold is.
+        ctypes.CDLL(None).mallopt(_ARENA_MAX, 1)

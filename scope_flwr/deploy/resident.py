@@ -17,6 +17,7 @@ from scope_flwr.deploy.bundles import NODE_KEY, Bundle, address
 from scope_flwr.deploy.node_config import NodeConfig
 from scope_flwr.flower.fleet import FleetNode
 from scope_flwr.flower.messages import replied
+from scope_flwr.imports import load_torch
 from scope_flwr.privacy.identity import read_private_key
 from scope_flwr.training.runtime import gpu_failure
 
@@ -41,7 +42,6 @@ def serve(bundle: Bundle, config: NodeConfig) -> None:
 if __name__ == "__main__":
     os.umask(0o077)  # its state folder may have been there before, and open to all
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # so that it signs off
-    import scope_flwr.clients.fedavg  # noqa: F401 - torch, before a coordinator is waiting for it
-
+    load_torch("scope_flwr.clients.fedavg")  # This is done before a coordinator waits for it.
     given = json.loads(Path(sys.argv[2]).read_bytes())
     serve(Bundle.open(Path(sys.argv[1]), "site"), NodeConfig.of(given, Path.cwd()))

@@ -25,6 +25,7 @@ from scope_flwr.errors import ScopeError, SharedError
 from scope_flwr.files import read_mapping, write_json
 from scope_flwr.migrations import as_stored
 from scope_flwr.store import tensor_file
+from scope_flwr.store.site_state import SAMPLE_FILE
 
 FORMAT_VERSION = 1
 REPLY_VERSION = 2
@@ -121,8 +122,9 @@ class SiteRun:
         tensor_file.write(self._reply, "reply", REPLY_VERSION, arrays, header)
 
     def close(self) -> None:
-        """Delete the stored reply, and point state/latest at this run's folder."""
+        """Delete the stored reply and features, and point state/latest at this run's folder."""
         self._reply.unlink(missing_ok=True)
+        (self.folder / SAMPLE_FILE).unlink(missing_ok=True)
         link = self.state / ".latest"
         link.unlink(missing_ok=True)
         link.symlink_to(self.folder.relative_to(self.state))

@@ -86,7 +86,8 @@ class LowRankLinear(ExpertsLinear):
         low = F.linear(tokens, weights.a.flatten(0, 1)).unflatten(1, (experts, rank))
         low = (low * (experts * gates).to(low.dtype)[:, :, None]).flatten(1)
         bias = weights.bias if frozen.bias is None else weights.bias + frozen.bias
-        out = torch.addmm(product(frozen, tokens, bias), low, weights.b.flatten(0, 1))
+        out = product(frozen, tokens, bias)
+        out.addmm_(low, weights.b.flatten(0, 1).to(out.dtype))  # In place, which saves a copy.
         favoured = gates.argmax(dim=1, keepdim=True) == torch.arange(experts, device=x.device)
         load = torch.stack([gates.sum(0), favoured.sum(0).to(gates.dtype)])
         return out.unflatten(0, x.shape[:-1]), load

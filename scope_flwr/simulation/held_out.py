@@ -1,5 +1,6 @@
 """Score models on the held-out domain: the only code that reads its labels."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,24 +42,25 @@ class HeldOutDomain:
         """Give the model the centre that the sites would measure if the run kept it."""
         sites = [self.plan.images(client.train) for client in self.plan.split.clients]
         with self._model(trained).running() as learner:
-            parts = [
-                SiteCentring(learner, images, means).measure(*learner.sample(images))
-                for images in sites
-            ]
+            parts = []
+            for images in sites:
+                features = learner.pooled_features(some := learner.sample(images))
+                parts.append(SiteCentring(learner, images, means).measure(features, some.labels))
         return trained.centred(parts, len(sites))
 
-    def score_and_save(self, trained: TrainedModel, folder: RunFolder) -> dict[str, Any]:
-        """Return the result's fields, and store what a report draws."""
+    def score_and_save(
+        self, trained: TrainedModel, folder: RunFolder, known: Mapping[int, np.ndarray]
+    ) -> dict[str, Any]:
+        """Return the result's fields, and store what a report draws.
+
+        `known` has the model's features of some of the sources' images, by their rows in the cache.
+        """
         split, model = self.plan.split, self._model(trained)
         images, steps = self.plan.images(split.test), adaptations_of(model)
         answers = adapted(model, SiteImages(images), steps)
         whole, batch = self._scores(answers), answers.all()
         alone = self._scores(answers.unadapted())
-        samples = {}
-        for domain, indices in self._source_samples().items():
-            source = self.plan.images(indices)
-            with in_training_precision():  # they are only drawn
-                samples[domain] = (model.features(source), source.labels)
+        samples = self._source_samples(model, known)
         shown, encoded = slice(FEATURES_PER_DOMAIN), answers.site.features(answers.model)
         samples[str(split.test_domain)] = (encoded[shown], images.labels[shown])
         features, labels = zip(*samples.values(), strict=True)
@@ -91,17 +93,27 @@ class HeldOutDomain:
         predicted = answers.all().probabilities.argmax(axis=1)
         return scores(tally(answers.images.labels, predicted, len(self.plan.split.classes)))
 
-    def _source_samples(self) -> dict[str, np.ndarray]:
+    def _source_samples(
+        self, model: Model, known: Mapping[int, np.ndarray]
+    ) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        """The features and labels of a few images of each source domain, which are only drawn."""
         by_domain: dict[str, list[int]] = {}
         for client in self.plan.split.clients:
             for index in (*client.train, *client.val):
                 domain = self.plan.dataset.catalog.samples[index].domain
                 by_domain.setdefault(domain, []).append(index)
-        rng = derive_rng(self.settings.seed, "features")
-        return {
-            domain: rng.permutation(indices)[:FEATURES_PER_DOMAIN]
-            for domain, indices in list(by_domain.items())[:MOST_FEATURE_DOMAINS]
-        }
+        rng, samples = derive_rng(self.settings.seed, "features"), {}
+        for domain, indices in list(by_domain.items())[:MOST_FEATURE_DOMAINS]:
+            order = rng.permutation(indices)
+            ready = order[np.isin(self.plan.dataset.rows[order], list(known))]
+            source = self.plan.images((ready if len(ready) else order)[:FEATURES_PER_DOMAIN])
+            if len(ready):
+                features = np.stack([known[row] for row in source.rows.tolist()])
+            else:
+                with in_training_precision():
+                    features = model.features(source)
+            samples[domain] = features, source.labels
+        return samples
 
 
 def _share(flags: np.ndarray | None) -> float | None:

@@ -25,6 +25,8 @@ from scope_flwr.simulation.resources import Shares
 
 _OUTPUT = "SCOPE_FLWR_OUTPUT"
 _NO_AGENTS = {"RAY_enable_metrics_collection": "0", "RAY_task_events_report_interval_ms": "0"}
+# A scheduler that is alone need not tell others of its resources ten times a second.
+_FEW_REPORTS = {"RAY_raylet_report_resources_period_milliseconds": "1000"}
 _NO_PORT = -1  # With 0, the scheduler would wait until an agent had chosen one.
 
 
@@ -40,7 +42,7 @@ def start(shares: Callable[[], Shares], output: Path, prepare: Callable[[], None
         resources = _resources(shares())
         ray.init("local", **resources, include_dashboard=False, logging_level=logging.WARNING)
         return
-    os.environ |= {_OUTPUT: str(output.absolute()), **_NO_AGENTS}
+    os.environ |= {_OUTPUT: str(output.absolute()), **_NO_AGENTS, **_FEW_REPORTS}
     os.environ.pop("RAY_RUNTIME_ENV_HOOK", None)
     address, sender = multiprocessing.Pipe(duplex=False)
     multiprocessing.get_context("fork").Process(target=_host, args=(shares, sender)).start()

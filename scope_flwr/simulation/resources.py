@@ -17,7 +17,7 @@ from scope_flwr.flower.environment import cluster_address, switches
 
 WORKER_MEMORY = 4 * 2**30  # a worker on the CPU, with room for a ViT-B's activations
 _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")  # NVIDIA's, WSL's and AMD's
-THREAD_SCALING = 0.9  # t threads train about t ** 0.9 times as fast as one
+THREAD_SCALING = 0.65  # In batches of 8, t threads train about t ** 0.65 times as fast as one.
 SERVERS_SHARE = 0.15  # of the work in a usual run
 
 
@@ -116,6 +116,10 @@ def share_study(
     if settings.parallel_clients or settings.server_device or settings.quorum:
         return by_clients
     by_runs = replace(share(settings, runs, machines), whole_runs=True)
+    # A whole run's server and clients each have a team of threads. Once those outnumber the CPUs,
+    # OpenMP puts them to sleep after every operation, and the further CPUs gain nothing.
+    if by_runs.workers == 1 and by_runs.cpus > 1 and not by_runs.gpus:
+        return by_clients
 
     def duration(shares: Shares, tasks: int) -> float:
         speed = 1 if shares.gpus else shares.cpus**THREAD_SCALING

@@ -14,7 +14,7 @@ from scope_flwr.simulation.held_out import HeldOutDomain
 from scope_flwr.simulation.site_scores import score_sites
 from scope_flwr.simulation.task_scores import score_task
 from scope_flwr.simulation.virtual_link import Nodes, VirtualLink
-from scope_flwr.simulation.virtual_sites import write_sites
+from scope_flwr.simulation.virtual_sites import take_samples, write_sites
 from scope_flwr.store.folder import RunFolder
 from scope_flwr.strategies.selection import Snapshot
 from scope_flwr.tasks import TASKS
@@ -103,6 +103,7 @@ def _train_and_score(
     write_sites(folder, plan, coordinator.run, "holders" in federation and not settings.dp_epsilon)
     link = VirtualLink(settings, coordinator.run, list(strategy.context.sites), nodes)
     outcome = coordinator.train(strategy, link, federation)
+    known = take_samples(folder, coordinator.run, list(strategy.context.sites), settings.comm)
 
     if len(split.test) >= LONG_TEST:
         coordinator.note(f"scoring the {len(split.test):,} held-out images")
@@ -110,7 +111,7 @@ def _train_and_score(
     if settings.task != CLASSIFICATION:
         result |= score_task(settings.on_server(), plan, backbone, folder)
     elif len(split.test):
-        result |= held_out.score_and_save(outcome.model, folder)
+        result |= held_out.score_and_save(outcome.model, folder, known)
         points = [event for event in folder.events() if event["event"] == "test_curve"]
         for key in ("accuracy", "accuracy_unadapted"):
             curve = {point["round"]: point[key] for point in points if key in point}

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 # These lie in the scratch folder.
 START, CHECKED, RUNS, OUTPUT = "start.json", "checked.json", "runs.json", "output"
-POLL_SECONDS = 0.03
+POLL_SECONDS, LONGEST_POLL_SECONDS = 0.03, 0.3
 
 # A message of adapters goes straight to its worker, which costs less than Ray's object store.
 _DIRECT_MESSAGES = {"RAY_max_direct_call_object_size": str(2**22)}
@@ -75,7 +75,7 @@ class Runner:
     def run(self, runs: Sequence[Settings], log: Path, finished: Callable[[], bool]) -> None:
         """Do `runs` until `finished()`, which is polled. Raise if the process ends before that."""
         self._tell(RUNS, [settings.as_dict() for settings in runs])
-        printed = b""
+        printed, began = b"", time.monotonic()
         with log.open("ab", buffering=0) as copy:
             while True:
                 running, over = self._process.is_running(), finished()
@@ -86,7 +86,9 @@ class Runner:
                 if not running:
                     tail = "\n".join(printed.decode(errors="replace").strip().splitlines()[-8:])
                     raise ScopeError(f"Flower ended early: {tail}\nIts log is {log}.")
-                time.sleep(POLL_SECONDS)
+                # Each look takes a CPU from the training, so a long run gets fewer of them.
+                waited = time.monotonic() - began
+                time.sleep(min(POLL_SECONDS + waited / 100, LONGEST_POLL_SECONDS))
 
     def _tell(self, name: str, content: object) -> None:
         try:

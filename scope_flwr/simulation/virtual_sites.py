@@ -12,11 +12,14 @@ from scope_flwr.errors import ScopeError
 from scope_flwr.federation.plan import Plan
 from scope_flwr.store import tensor_file
 from scope_flwr.store.folder import RunFolder
-from scope_flwr.store.site_state import SiteState
+from scope_flwr.store.site_state import SAMPLE_FILE, SiteState
 from scope_flwr.training.batches import Images
+
+Features = dict[int, np.ndarray]  # by the images' rows in the cache
 
 FORMAT_VERSION = 2
 
+_MOST_TAKEN = 10_000
 _ADVICE = "On a Ray cluster, output_dir and cache_dir must be folders that every node shares."
 
 
@@ -75,6 +78,16 @@ def open_site(folder: RunFolder, run: str, name: str, processes: int) -> Site:
         groups=arrays.get(f"{index}/groups"),
         withholds=header["withhold"],
     )
+
+
+def take_samples(folder: RunFolder, run: str, names: list[str], rounds: int) -> Features:
+    """Remove the features that the sites kept as the run closed, and return the first sites'."""
+    known: Features = {}
+    for index, name in enumerate(names):
+        state = SiteState(folder.site_path(index, name), run, name)
+        known |= state.sample(rounds) if len(known) < _MOST_TAKEN else {}
+        (state.folder / SAMPLE_FILE).unlink(missing_ok=True)
+    return known
 
 
 @functools.lru_cache(maxsize=1)

@@ -5,12 +5,15 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from scope_flwr.algorithms import Arrays
 from scope_flwr.errors import ScopeError, SharedError
 from scope_flwr.store import model_file, tensor_file
 from scope_flwr.store.model_file import Description, TrainedModel
 
 FORMAT_VERSION = 2
+SAMPLE_FILE, _SAMPLE_VERSION = "sample.safetensors", 2
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,25 @@ class SiteState:
         if (stamp["run"], stamp["site"], stamp["round"]) != (self.run, self.site, number):
             raise SharedError(f"Its private state of round {number} is of another run or site.")
         return arrays
+
+    def save_sample(self, number: int, rows: np.ndarray, features: np.ndarray) -> None:
+        """Keep the features of these rows of the image cache while a run of `number` rounds closes.
+
+        Whoever ends the run removes the file.
+        """
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        arrays, stamp = {"rows": rows, "features": features}, {"run": self.run, "round": number}
+        tensor_file.write(self.folder / SAMPLE_FILE, "sample", _SAMPLE_VERSION, arrays, stamp)
+
+    def sample(self, number: int) -> dict[int, np.ndarray]:
+        """What `save_sample` kept, by row. It is empty if that is lost, as it only saves work."""
+        try:
+            arrays, stamp = tensor_file.read(self.folder / SAMPLE_FILE, "sample", _SAMPLE_VERSION)
+        except ScopeError:
+            return {}
+        if (stamp["run"], stamp["round"]) != (self.run, number):
+            return {}
+        return dict(zip(arrays["rows"].tolist(), arrays["features"], strict=True))
 
     def save_model(self, model: TrainedModel, description: Description) -> None:
         """Store the site's own finished model."""

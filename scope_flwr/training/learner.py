@@ -144,15 +144,16 @@ class Learner:
         )
         return sum(parts, np.zeros(self.task.count_shape(self.classes)))
 
-    def sample(self, images: Images, fewest_a_class: int = 1) -> tuple[np.ndarray, np.ndarray]:
-        """Return the features and labels of enough images to describe the loaded model."""
+    def sample(self, images: Images, fewest_a_class: int = 1) -> Images:
+        """Return enough of the images to describe a model. The classes take turns in them."""
         quarter = min(len(images) // 4, MOST_MEASURED)
         a_class = max(MEASURED_A_CLASS, fewest_a_class)
-        some = images.evenly(max(quarter, FEWEST_MEASURED, a_class * self.classes))
-        parts = (
-            pooled(self.features(chunk).cpu().numpy()) for chunk in some.chunks(self.task.chunk)
-        )
-        return np.concatenate(list(parts)), some.labels
+        return images.evenly(max(quarter, FEWEST_MEASURED, a_class * self.classes))
+
+    def pooled_features(self, images: Images) -> np.ndarray:
+        """Return the loaded model's features on the host, as images × width."""
+        chunks = images.chunks(self.task.chunk)
+        return np.concatenate([pooled(self.features(chunk).cpu().numpy()) for chunk in chunks])
 
     def score(self, images: Images) -> np.ndarray:
         """Return the task's tally of the loaded model's answers."""

@@ -16,6 +16,7 @@ GB = 2**30
     ("changes", "clients", "machines", "expected"),
     [
         ({}, 3, [Machine(2, 0, 24 * GB)], Shares(1, 2, 0)),
+        ({}, 3, [Machine(4, 0, 24 * GB)], Shares(3, 1, 0)),
         ({}, 100, [Machine(2, 0, 24 * GB)], Shares(2, 1, 0)),
         ({}, 100, [Machine(16, 0, 8 * GB)], Shares(2, 8, 0)),
         ({}, 3, [Machine(16, 1, 99 * GB)], Shares(1, 16, 1)),
@@ -38,6 +39,9 @@ def test_shares(changes, clients, machines, expected):
         ({}, 3, 4, [Machine(1, 0, 24 * GB)], Shares(1, 1, 0, whole_runs=True)),
         ({}, 3, 12, [Machine(16, 4, 99 * GB)], Shares(4, 4, 1, whole_runs=True)),
         ({}, 3, 12, [Machine(8, 1, 99 * GB)] * 6, Shares(6, 8, 1, whole_runs=True)),
+        # A lone worker's threads would sleep between operations if it held the server too.
+        ({}, 3, 1, [Machine(2, 0, 24 * GB)], Shares(1, 2, 0)),
+        ({}, 3, 1, [Machine(8, 1, 24 * GB)], Shares(1, 8, 1, whole_runs=True)),
         # Two runs would leave six of the GPUs idle, and their clients do not.
         ({}, 100, 2, [Machine(64, 8, 999 * GB)], Shares(8, 8, 1)),
         ({"parallel_clients": 2}, 3, 4, [Machine(2, 0, 24 * GB)], Shares(2, 1, 0)),

@@ -73,15 +73,14 @@ class Assessor:
 
     def _shared_features(self, images: Images) -> np.ndarray:
         features = self.learner.pooled_features(images)
-        # Under the other protocols the sites' own models are scored, so they are measured in full.
-        if self.learner.settings.protocol == "unseen" and len(images) > 2 * PAIRED_IMAGES:
+        if len(images) > 2 * PAIRED_IMAGES:
             self.site.state.save_sample(self.rounds, images.rows, features)
         return features
 
     def _own_features(self, images: Images) -> np.ndarray:
         """Start from the shared model's features, if the trunk does little but move them all."""
         known, rows = self.site.state.sample(self.rounds), images.rows.tolist()
-        if known.keys() >= set(rows):
+        if self.learner.settings.reuse_features and known.keys() >= set(rows):
             shared = np.stack([known[row] for row in rows])
             own = self.learner.pooled_features(images.some(slice(PAIRED_IMAGES)))
             moves = own - shared[:PAIRED_IMAGES]

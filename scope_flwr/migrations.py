@@ -91,6 +91,7 @@ _ADDED_IN_0_3_0: dict[str, Any] = {
     "view_pooling": "mean",
     "train_views": 6,
     "blend_margin": 0,
+    "reuse_features": False,
 }
 ADDED_SETTINGS = _ADDED_IN_0_2_0 | _ADDED_IN_0_3_0
 

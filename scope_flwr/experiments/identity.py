@@ -25,7 +25,7 @@ PRIVACY_VERSION = 2  # likewise, for a change to runs with dp_epsilon alone
 _LEFT_OUT = (*PACE, "output_dir", "dataset", "data_dir", "model", "method", "recipe_of")
 # Where these change anything, the fingerprint of the data or of the backbone differs.
 _IN_FINGERPRINTS = (*STORED_ONLY, "backbone_projection", "backbone_guesses", "check_contrast")
-_CHANGE_NO_ANSWER = ("calibrate", "flag_unfamiliar", "estimate_new_site")
+_CHANGE_NO_ANSWER = ("calibrate", "flag_unfamiliar", "estimate_new_site", "reuse_features")
 
 
 def identity(settings: Settings, data: str, backbone: list[Any]) -> str:

@@ -36,20 +36,25 @@ def passes(monkeypatch):
     return sizes
 
 
-def test_a_sites_own_model_is_measured_nearly_as_by_a_second_pass(run, larger, passes, monkeypatch):
+def test_a_sites_own_model_is_measured_nearly_as_by_a_second_pass(run, larger, passes):
     short = run(**larger)
     assert passes == [TRAINED] * 3 + [assessing.PAIRED_IMAGES] * 3
     assert not list(short.path.rglob(SAMPLE_FILE))
 
     passes.clear()
-    monkeypatch.setattr(assessing, "MOST_UNEVEN", 0)
-    full = run(**larger)
-    assert passes == [TRAINED] * 3 + [assessing.PAIRED_IMAGES, TRAINED] * 3
+    full = run(**larger, reuse_features=False)
+    assert passes == [TRAINED] * 6
     assert same(tensors(short), tensors(full))
 
     exact, near = (load_model(one.site("red").model)[0] for one in (full, short))
     assert np.abs(near.shared[HEAD_BIAS] - exact.shared[HEAD_BIAS]).max() < 0.02
     assert np.abs(near.familiar_with.mean - exact.familiar_with.mean).max() < 0.002
+
+
+def test_a_trunk_that_changes_features_unevenly_gets_a_whole_pass(run, larger, passes, monkeypatch):
+    monkeypatch.setattr(assessing, "MOST_UNEVEN", 0)
+    run(**larger)
+    assert passes == [TRAINED] * 3 + [assessing.PAIRED_IMAGES, TRAINED] * 3
 
 
 def test_own_models_that_are_scored_get_a_whole_pass(run, larger, passes):

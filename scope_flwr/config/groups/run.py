@@ -142,6 +142,11 @@ class RunSettings(Group):
         "Whether to estimate [the score at a new site](evaluation.md#what-to-expect-at-a-new-site)",
         read_if=lambda s: s.protocol == "unseen" and s.solves_head and not s.is_protected,
     )
+    reuse_features: bool = setting(
+        True,
+        "Measure a site's own model by [the shared model's features](speed.md#less-work)",
+        read_if=lambda s: s.assesses,
+    )
 
     @property
     def is_dense(self) -> bool:

@@ -21,12 +21,13 @@ from scope_flwr.experiments.choosing import as_chosen, contests_of
 from scope_flwr.experiments.jobs import Job, JobMaker, shard_of, turns_of
 from scope_flwr.experiments.marks import notes
 from scope_flwr.experiments.results import accuracy, kept_round_0, unadapted
-from scope_flwr.experiments.runner import hold_shard, run_jobs
+from scope_flwr.experiments.runner import hold_shard, run_jobs, start_early
 from scope_flwr.experiments.study import Study, expand_study, shipped_study
 from scope_flwr.experiments.summary import summarise
 from scope_flwr.experiments.tables import cells, markdown, parts, write_tables
 from scope_flwr.federation.plan import catalog_of
 from scope_flwr.files import PathLike
+from scope_flwr.simulation.runner import Runner
 from scope_flwr.tracking.callbacks import Callback, Callbacks
 from scope_flwr.tracking.tracker import RunTracker
 
@@ -87,9 +88,10 @@ def run_study(
     warn(plan.warnings)
     turns = turns_of(shard)  # A mistyped shard is refused before any slow check.
     out.print("Checking the data and the backbones")
-    catalog = catalog_of(plan.rows[0].settings.replace(test_domain=None))
     with ExitStack() as held:
-        make = JobMaker(plan, catalog, held)
+        runner = start_early(plan, held)
+        catalog = catalog_of(plan.rows[0].settings.replace(test_domain=None))
+        make = JobMaker(plan, catalog, held, runner.facts() if runner else ())
         jobs = make.of_the_table()
         contests = contests_of(plan, jobs, catalog, make) if plan.choose_by else []
         out.print(*catalog.notes, sep="\n")
@@ -106,7 +108,7 @@ def run_study(
                 winners = filter(None, (contest.winner() for contest in contests[turns]))
                 mine = [winner.run for winner in winners]
                 hold_shard(plan.folder, [job for job in mine if job.status != "finished"], held)
-            _train(plan, mine, catalog, out, callbacks)
+            _train(plan, mine, catalog, runner, out, callbacks)
             status = "finished" if all(job.status == "finished" for job in mine) else "failed"
         except Exception:
             status = "failed"
@@ -129,7 +131,12 @@ def _as_text(given: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _train(
-    plan: Study, jobs: list[Job], catalog: Catalog, out: Console, callbacks: Callbacks
+    plan: Study,
+    jobs: list[Job],
+    catalog: Catalog,
+    runner: Runner | None,
+    out: Console,
+    callbacks: Callbacks,
 ) -> None:
     waiting = [job for job in jobs if job.status != "finished"]
     runs = "1 run" if len(jobs) == 1 else f"{len(jobs)} runs"
@@ -152,7 +159,7 @@ def _train(
 
     try:
         with out.status("Training"):
-            run_jobs(plan.folder, waiting, catalog, done, poll)
+            run_jobs(plan.folder, waiting, catalog, done, poll, runner)
     except BaseException as error:
         for tracker in trackers.values():
             tracker.end(error)

@@ -3,12 +3,12 @@
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
 from scope_flwr.algorithms.layout import Layout
-from scope_flwr.config import VIT, Settings
+from scope_flwr.config import Settings
 from scope_flwr.config.text_use import used_tower
 from scope_flwr.data.catalog import Catalog
 from scope_flwr.data.dataset import Dataset
@@ -18,6 +18,7 @@ from scope_flwr.experiments.study import Study, slug
 from scope_flwr.federation.methods import check_method
 from scope_flwr.federation.plan import dataset_of
 from scope_flwr.migrations import is_scored_the_old_way
+from scope_flwr.simulation.backbone_facts import BackboneFacts, Backbones
 from scope_flwr.store.folder import RunFolder
 from scope_flwr.store.held_out_file import SCORING_VERSION
 
@@ -67,14 +68,16 @@ def held_out_domains(study: Study, catalog: Catalog) -> Sequence[str | None]:
 class JobMaker:
     """Makes a study's jobs. It checks a run's backbone and data, and names its folder.
 
-    The images stay in the cache until `held` closes.
+    The images stay in the cache until `held` closes. With each row's `facts`, it opens no backbone.
     """
 
-    def __init__(self, study: Study, catalog: Catalog, held: ExitStack) -> None:
-        self._study, self._catalog, self._held = study, catalog, held
+    def __init__(
+        self, study: Study, catalog: Catalog, held: ExitStack, facts: Sequence[BackboneFacts] = ()
+    ) -> None:
+        self._study, self._catalog, self._held, self._facts = study, catalog, held, facts
         self.warnings: dict[str, None] = {}
         self._dataset = functools.cache(self._open_dataset)
-        self._backbones: dict[Hashable, tuple[Any, list[Any]]] = {}
+        self._backbones = Backbones()
         self._overlapping = functools.cache(_overlapping)
         for row in study.rows:
             check_method(row.settings)
@@ -82,7 +85,7 @@ class JobMaker:
 
     def __call__(self, row: int, settings: Settings) -> Job:
         """The job for these settings, in the table's row at place `row`."""
-        sizes, weights = self._backbone(settings)
+        sizes, weights = self._facts[row] if self._facts else self._backbones.facts(settings)
         if sizes:
             Layout.of(settings, sizes[0], sizes[1], len(self._catalog.classes))
             used_tower(settings, sizes[2])
@@ -109,16 +112,6 @@ class JobMaker:
             for domain in held_out_domains(study, self._catalog)
             for index, row in enumerate(study.rows)
         ]
-
-    def _backbone(self, settings: Settings) -> tuple[Any, list[Any]]:
-        """Its width, depth and text tower if it is frozen, and what identifies its weights."""
-        from scope_flwr.models.opening import backbone_key, open_backbone  # It imports torch.
-
-        if (key := backbone_key(settings)) not in self._backbones:
-            opened = open_backbone(settings)
-            sizes = (opened.width, opened.depth, opened.text) if settings.network == VIT else None
-            self._backbones[key] = sizes, [opened.fingerprint, opened.mean, opened.std]
-        return self._backbones[key]
 
     def _open_dataset(
         self, reading: tuple[Any, ...], domain: str | None, sources: str | None

@@ -1,5 +1,6 @@
 """Do a study's unfinished runs on Flower, going on past those that fail."""
 
+import sys
 import time
 import uuid
 from collections.abc import Callable
@@ -8,11 +9,14 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from scope_flwr.config.extensions import code_named_by
 from scope_flwr.data.catalog import Catalog
 from scope_flwr.errors import ScopeError
 from scope_flwr.experiments.jobs import Job
+from scope_flwr.experiments.study import Study
 from scope_flwr.federation.plan import count_clients
 from scope_flwr.simulation.resources import find_machines, require_ray, share_study
+from scope_flwr.simulation.runner import Runner
 from scope_flwr.simulation.simulations import Simulations
 from scope_flwr.store.resume import reopen
 
@@ -41,12 +45,22 @@ def hold_shard(folder: Path, jobs: list[Job], held: ExitStack) -> None:
         our_claim.with_suffix(".txt").write_text("\n".join(names))
 
 
+def start_early(study: Study, held: ExitStack) -> Runner | None:
+    """Start the process that will do the runs, if it can spare this one from importing torch."""
+    rows = [row.settings for row in study.rows]
+    has_own_code = any(row.backbone or code_named_by(row.as_dict()) for row in rows)
+    if "torch" in sys.modules or has_own_code or study.choose_by or sys.platform != "linux":
+        return None
+    return held.enter_context(Runner(rows, finds_facts=True))
+
+
 def run_jobs(
     folder: Path,
     jobs: list[Job],
     catalog: Catalog,
     done: Done,
     on_poll: Callable[[Job], None] = lambda job: None,
+    started: Runner | None = None,
 ) -> None:
     """Begin `jobs` in their order. A run that was cut short goes on from its checkpoint.
 
@@ -56,6 +70,7 @@ def run_jobs(
         catalog: The data set that they share.
         done: Called with each job as it finishes or fails.
         on_poll: Called several times a second with each job that is under way.
+        started: What `start_early` gave.
     """
     if not jobs:
         return
@@ -73,4 +88,4 @@ def run_jobs(
     simulations = Simulations(runs, shares, log)
     simulations.on_end = lambda ended: done(by_folder[ended])
     simulations.on_poll = lambda under_way: on_poll(by_folder[under_way])
-    simulations.run()
+    simulations.run(started)

@@ -21,14 +21,18 @@ from scope_flwr.files import write_json
 from scope_flwr.flower.environment import cluster_address
 from scope_flwr.imports import load_torch
 from scope_flwr.simulation import local_ray
+from scope_flwr.simulation.backbone_facts import write_facts
 from scope_flwr.simulation.resources import Shares
-from scope_flwr.simulation.runner import CHECKED, OUTPUT, POLL_SECONDS, RUNS, START
+from scope_flwr.simulation.runner import ASKED, CHECKED, FACTS, OUTPUT, POLL_SECONDS, RUNS, START
 
 _NEEDED = ("simulation.run", "simulation.whole_runs", "simulation.ray_workers", "clients.scope")
 
 
 def main() -> None:
     """Start Ray or join the user's, and then do the runs that the launcher lists."""
+    if Path(ASKED).exists():
+        _import_all()
+        write_facts([stored_settings(values, None) for values in _awaited(ASKED)], Path(FACTS))
     if cluster_address():
         # Its workers import our code, and any of the user's, from where this process does.
         ray.init(runtime_env={"env_vars": {"PYTHONPATH": os.pathsep.join(sys.path)}})

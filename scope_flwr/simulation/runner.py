@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from scope_flwr.config import Settings
 from scope_flwr.config.extensions import code_named_by
@@ -16,12 +16,14 @@ from scope_flwr.errors import ScopeError
 from scope_flwr.files import write_json
 from scope_flwr.flower.environment import cluster_address, private_environment
 from scope_flwr.flower.processes import Supervised, new_scratch
+from scope_flwr.simulation.backbone_facts import BackboneFacts
 
 if TYPE_CHECKING:
     from scope_flwr.simulation.resources import Shares
 
 # These lie in the scratch folder.
 START, CHECKED, RUNS, OUTPUT = "start.json", "checked.json", "runs.json", "output"
+ASKED, FACTS = "asked.json", "facts.json"
 POLL_SECONDS, LONGEST_POLL_SECONDS = 0.03, 0.3
 
 # A message of adapters goes straight to its worker, which costs less than Ray's object store.
@@ -31,12 +33,15 @@ _DIRECT_MESSAGES = {"RAY_max_direct_call_object_size": str(2**22)}
 class Runner:
     """Starts the process that will do `runs`. It imports torch while the launcher reads the data.
 
-    Ray starts, and loads the first run's backbone, as soon as `start_workers` is called.
+    Ray starts, and loads the first run's backbone, as soon as `start_workers` is called. With
+    `finds_facts`, the process first opens the runs' backbones, for `facts`.
     """
 
-    def __init__(self, runs: Sequence[Settings]) -> None:
+    def __init__(self, runs: Sequence[Settings], finds_facts: bool = False) -> None:
         self._first = runs[0]
         self.scratch = new_scratch()
+        if finds_facts:
+            write_json(self.scratch / ASKED, [settings.as_dict() for settings in runs])
         # The launcher fetches the weights and the data, so the runs need no hub.
         environment = private_environment(self.scratch) | {"HF_HUB_OFFLINE": "1"}
         if not cluster_address():
@@ -61,16 +66,15 @@ class Runner:
 
         Return None if the checks of it or of the method failed.
         """
-        while self._process.is_running():
-            try:
-                checked = json.loads((self.scratch / CHECKED).read_bytes())
-            except FileNotFoundError:
-                time.sleep(POLL_SECONDS)
-                continue
-            for warning in checked["warnings"]:
-                logging.getLogger(__name__).warning(warning)
-            return checked["fingerprint"]
-        return None
+        if (checked := self._awaited(CHECKED)) is None:
+            return None
+        for warning in checked["warnings"]:
+            logging.getLogger(__name__).warning(warning)
+        return checked["fingerprint"]
+
+    def facts(self) -> list[BackboneFacts]:
+        """Wait for the facts of each run's backbone. There are none unless all opened plainly."""
+        return [BackboneFacts(*one) for one in self._awaited(FACTS) or ()]
 
     def run(self, runs: Sequence[Settings], log: Path, finished: Callable[[], bool]) -> None:
         """Do `runs` until `finished()`, which is polled. Raise if the process ends before that."""
@@ -89,6 +93,15 @@ class Runner:
                 # Each look takes a CPU from the training, so a long run gets fewer of them.
                 waited = time.monotonic() - began
                 time.sleep(min(POLL_SECONDS + waited / 100, LONGEST_POLL_SECONDS))
+
+    def _awaited(self, name: str) -> Any:
+        """Return what the process writes into this file, or None if it ends without."""
+        while self._process.is_running():
+            try:
+                return json.loads((self.scratch / name).read_bytes())
+            except FileNotFoundError:
+                time.sleep(POLL_SECONDS)
+        return None
 
     def _tell(self, name: str, content: object) -> None:
         try:

@@ -8,7 +8,7 @@ import pytest
 from scope_flwr.config import resolve
 from scope_flwr.experiments.scope_traffic import worked_out
 from scope_flwr.experiments.traffic import count_uploads
-from tests.helpers import write_domains
+from tests.helpers import arguments, write_domains
 
 
 def main(words, before='import atexit; atexit.register(lambda: print("torch" in sys.modules))'):
@@ -76,3 +76,21 @@ print(gc.isenabled(), gc.get_freeze_count() > 100_000)
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.stdout == f"{collecting} {collecting}\n"
+
+
+@pytest.mark.flower
+def test_a_studys_launcher_needs_no_torch_and_names_the_runs_as_if_it_had(tiny, tmp_path):
+    given = {key: tiny[key] for key in ("model", "dataset", "image_size", "test_domain")}
+    given |= {"method": "frozen", "output_dir": tmp_path}
+    words = " ".join(["benchmark", *arguments(given)])
+    first, again = main(words), main(words, "import torch")
+    assert first.returncode == 0 and first.stdout.endswith("False\n")
+    assert "1 run, 1 of them done" in again.stdout
+
+
+@pytest.mark.flower
+def test_a_study_names_a_backbone_that_its_runner_cannot_open(tiny, tmp_path):
+    (damaged := tmp_path / "vit.safetensors").write_text("no weights")
+    done = main(f"benchmark dataset={tiny['dataset']} model={damaged} output_dir={tmp_path}/out")
+    assert done.returncode == 1 and "cannot be used" in done.stderr
+    assert "Traceback" not in done.stderr

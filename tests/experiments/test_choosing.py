@@ -29,7 +29,7 @@ def ran(monkeypatch):
     """Do the runs in this process, and list their settings."""
     ran = []
 
-    def run_jobs(folder, jobs, catalog, done, on_poll=None):
+    def run_jobs(folder, jobs, catalog, done, on_poll=None, started=None):
         for job in jobs:
             ran.append(job.settings)
             if job.settings.head_penalty == 7:

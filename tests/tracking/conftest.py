@@ -25,7 +25,7 @@ def in_process(monkeypatch):
             reopen(RunFolder.of(settings), settings)
         simulate(settings, begun=resumed)
 
-    def run_jobs(folder, jobs, catalog, done, on_poll):
+    def run_jobs(folder, jobs, catalog, done, on_poll, started):
         for job in jobs:
             if job.settings.head_penalty != 7:
                 simulate_one(job.settings, None, functools.partial(on_poll, job), resumed=False)

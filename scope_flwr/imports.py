@@ -6,11 +6,8 @@ import platform
 import sys
 from importlib import import_module
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = (
-    -1,
-    -3,
-    -8,
-)  # These are the numbers of glibc's options.
+# These are the numbers of glibc's options.
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
 
 
 def load_torch(*further: str) -> None:
